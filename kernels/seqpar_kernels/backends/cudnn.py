@@ -1,0 +1,83 @@
+"""cuDNN's fused attention, through torch's operator.
+
+It is given no masks: its bias path is reported to return NaN gradients (pytorch/pytorch#196678).
+"""
+
+import torch
+from torch import Tensor
+
+from ..backend import Backend, Capabilities, Kernels
+from ..contract import HALF, Case, Grads, Part
+from . import reference
+from .sdpa import aten, transposed
+
+
+def _dense(*tensors: Tensor) -> list[Tensor]:
+    """cuDNN is reported to misread non-contiguous inputs."""
+    return transposed(*(x.contiguous() for x in tensors))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_mask: None) -> Part:
+    if k.shape[1] == 1:  # cuDNN refuses a single key, which an uneven shard can be
+        return reference.forward(q, *_per_query_head(q, k, v), scale=scale, causal=causal, key_mask=None)
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*_dense(q, k, v), None, True, 0.0, causal, scale=scale)
+    return out.transpose(1, 2), lse.squeeze(3)
+
+
+def backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, scale: float, causal: bool, key_mask: None
+) -> Grads:
+    if k.shape[1] == 1:
+        repeated = _per_query_head(q, k, v)
+        dq, dk, dv = reference.backward(dout, q, *repeated, out, lse, scale=scale, causal=causal, key_mask=None)
+        return dq, dk.unflatten(2, (k.shape[2], -1)).sum(3), dv.unflatten(2, (k.shape[2], -1)).sum(3)
+    unused = q.new_zeros((), dtype=torch.int64)  # the dropout state
+    state = (lse.unsqueeze(3), unused, unused, None, None, None, q.shape[1], k.shape[1])
+    dq, dk, dv = transposed(
+        *aten._scaled_dot_product_cudnn_attention_backward(*_dense(dout, q, k, v, out), *state, 0.0, causal, scale=scale)
+    )
+    return dq, dk, dv
+
+
+def _per_query_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    group = q.shape[2] // k.shape[2]
+    return k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+
+
+def _limit(case: Case) -> str | None:
+    """The raw operator skips SDPA's checks, so put the question to torch, whose answer depends on cuDNN's release."""
+    if case.arch is None:
+        return None
+    head_dim, value_dim = (dim + -dim % 8 for dim in (case.head_dim, case.value_dim))
+    q, v = (
+        torch.empty(1, 1, 2, dim, dtype=case.dtype, device="cuda", requires_grad=case.backward)
+        for dim in (head_dim, value_dim)
+    )
+    with torch.set_grad_enabled(case.backward):
+        params = torch.backends.cuda.SDPAParams(q, q, v, None, 0.0, case.causal, False)
+        if torch.backends.cuda.can_use_cudnn_attention(params):
+            return None
+    return f"torch's cuDNN is disabled or does not take head_dim {case.head_dim}/{case.value_dim} on this GPU"
+
+
+def _preferred(case: Case) -> bool:
+    """Ahead of FA2 from Hopper on, and trusted from 9.15.1, which fixed lengths that 128 does not divide."""
+    return (case.arch or 0) >= 90 and (torch.backends.cudnn.version() or 0) >= 91501
+
+
+BACKEND = Backend(
+    "cudnn",
+    Capabilities(
+        devices=("cuda",),
+        dtypes=HALF,
+        archs=range(80, 130),
+        max_head_dim=256,
+        causal="top-left",
+        gqa=True,
+        dim_multiple=8,
+        any_value_dim=True,
+    ),
+    lambda: Kernels(forward, backward),
+    auto=_preferred,
+    limit=_limit,
+)

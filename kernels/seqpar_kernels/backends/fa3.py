@@ -1,0 +1,56 @@
+"""FlashAttention-3, built from source or fetched from the Hugging Face kernel hub.
+
+Its public `flash_attn_func` has returned `(out, lse)`, then `out` alone, then either by a flag, all under one
+version number. `_flash_attn_forward` has returned `(out, lse, ...)` throughout, so that is what we call.
+"""
+
+import functools
+from types import ModuleType
+
+from ..backend import Backend, Kernels
+from ..optional import require
+from .flash import BACKWARD, FORWARD, HOPPER, VARLEN, Entries, bind
+
+# Required before November 2025, and None when unused. "sequed" is FA3's own spelling.
+_NEUTRAL = dict.fromkeys(
+    (
+        *VARLEN,
+        *("k_new", "v_new", "qv", "out", "cu_seqlens_k_new", "seqused_q", "seqused_k", "sequed_q", "sequed_k"),
+        *("page_table", "kv_batch_idx", "leftpad_k", "rotary_cos", "rotary_sin", "seqlens_rotary"),
+        *("q_descale", "k_descale", "v_descale"),
+    )
+)
+
+
+@functools.cache
+def _kernels(interface: ModuleType) -> Kernels:
+    return Entries(
+        bind(interface, "_flash_attn_forward", FORWARD, _NEUTRAL),
+        bind(interface, "_flash_attn_forward", FORWARD + VARLEN, _NEUTRAL),
+        bind(interface, "_flash_attn_backward", BACKWARD, _NEUTRAL),
+        bind(interface, "_flash_attn_backward", BACKWARD + VARLEN, _NEUTRAL),
+    ).kernels()
+
+
+def _load() -> Kernels:
+    try:
+        return _kernels(require("flash_attn_interface"))
+    except ImportError as error:
+        try:
+            return _kernels(require("flash_attn_3.flash_attn_interface"))
+        except ImportError:
+            raise error from None
+
+
+@functools.cache
+def _fetch(hub: ModuleType) -> Kernels:
+    try:
+        interface = hub.get_kernel("kernels-community/flash-attn3", version=1).flash_attn_interface
+    except Exception as error:  # no network, or no build for this torch
+        raise ImportError(f"the `kernels` package could not fetch kernels-community/flash-attn3: {error}") from error
+    return _kernels(interface)
+
+
+UPSTREAM = Backend("fa3", HOPPER, _load, auto=lambda case: case.arch in (90, None))
+# Never `auto`: it downloads and runs code.
+HUB = Backend("fa3_hub", HOPPER, lambda: _fetch(require("kernels")), auto=lambda case: False)

@@ -1,0 +1,118 @@
+"""What the flash-attn family shares: calls bound to a release's real signature, and key masks as packed batches."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from ..backend import Capabilities, Kernels
+from ..contract import HALF, Grads, Part
+
+# Packing away masked keys moves the causal diagonal, so the family serves masks and causal, but not both at once.
+FAMILY = Capabilities(
+    devices=("cuda",), dtypes=HALF, max_head_dim=256, causal="bottom-right", key_mask=True, gqa=True, dim_multiple=8
+)
+HOPPER = replace(FAMILY, archs=range(80, 91), native_dims=((90, 192, 128),))
+
+FORWARD = ("q", "k", "v", "softmax_scale", "causal")
+BACKWARD = (*FORWARD, "dout", "out", "softmax_lse", "dq", "dk", "dv")
+VARLEN = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+
+_RENAMED = {"causal": "is_causal", "softmax_lse": "lse"}
+
+
+def bind(owner: object, name: str, given: tuple[str, ...], neutral: Mapping[str, object]) -> Callable[..., Any]:
+    """`owner.name`, callable with the keywords in `given` whatever this release's order and spelling.
+
+    Its other required parameters take their value from `neutral`. A release that lacks a parameter of ours, or
+    requires one that we do not know, raises ImportError: nothing is dropped or guessed.
+    """
+    function = getattr(owner, name, None)
+    if function is None:
+        raise ImportError(f"this release has no {name}")
+    # A torch custom op hides its signature behind (*args, **kwargs).
+    parameters = inspect.signature(getattr(function, "_init_fn", function)).parameters
+    spelling = {ours: ours if ours in parameters else _RENAMED.get(ours, ours) for ours in given}
+    required = {key for key, p in parameters.items() if p.default is p.empty} - set(spelling.values())
+    if unknown := (set(spelling.values()) - set(parameters)) | (required - set(neutral)):
+        raise ImportError(f"this release's {name} has a signature that seqpar does not know: {sorted(unknown)}")
+    fixed = {key: neutral[key] for key in required}
+    return lambda **values: function(**fixed, **{spelling[key]: value for key, value in values.items()})
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A batch as flash-attn's varlen entry takes it, with no host sync: masked keys are sorted past the end."""
+
+    order: Tensor | None  # (batch * keys,) the attended keys first
+    arguments: dict[str, Any]
+
+    @staticmethod
+    def of(q: Tensor, k: Tensor, key_mask: Tensor | None) -> "Packing":
+        rows = torch.arange(q.shape[0] + 1, dtype=torch.int32, device=q.device)
+        order, ends = None, rows * k.shape[1]
+        if key_mask is not None:
+            order = (~key_mask).flatten().to(torch.uint8).argsort(stable=True)
+            ends = F.pad(key_mask.sum(1).cumsum(0, dtype=torch.int32), (1, 0))
+        return Packing(order, dict(zip(VARLEN, (rows * q.shape[1], ends, q.shape[1], k.shape[1]))))
+
+    def keys(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1) if self.order is None else x.flatten(0, 1)[self.order]
+
+    def unpack_keys(self, x: Tensor, batch: int) -> Tensor:
+        if self.order is not None:
+            x = torch.empty_like(x).index_copy_(0, self.order, x)
+        return x.unflatten(0, (batch, -1))
+
+
+@dataclass(frozen=True)
+class Entries:
+    """One release's entry points, bound. Forwards return `(out, lse, ...)`; backwards fill dq, dk and dv."""
+
+    dense: Callable[..., Any] | None
+    varlen: Callable[..., Any]
+    dense_backward: Callable[..., Any] | None = None
+    varlen_backward: Callable[..., Any] | None = None
+
+    def kernels(self) -> Kernels:
+        return Kernels(self.forward, self.backward if self.varlen_backward else None)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_mask: Tensor | None) -> Part:
+        if key_mask is None and self.dense is not None:
+            return tuple(self.dense(q=q, k=k, v=v, softmax_scale=scale, causal=causal)[:2])
+        packing, batch = Packing.of(q, k, key_mask), q.shape[0]
+        inputs = {"q": q.flatten(0, 1), "k": packing.keys(k), "v": packing.keys(v)}
+        out, lse = self.varlen(**inputs, **packing.arguments, softmax_scale=scale, causal=causal)[:2]
+        return out.unflatten(0, (batch, -1)), rearrange(lse, "h (b s) -> b h s", b=batch)
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        *,
+        scale: float,
+        causal: bool,
+        key_mask: Tensor | None,
+    ) -> Grads:
+        assert self.dense_backward is not None and self.varlen_backward is not None
+        options = {"softmax_scale": scale, "causal": causal}
+        if key_mask is None:
+            dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+            self.dense_backward(dout=dout, q=q, k=k, v=v, out=out, softmax_lse=lse, dq=dq, dk=dk, dv=dv, **options)
+            return dq, dk, dv
+        packing, batch = Packing.of(q, k, key_mask), q.shape[0]
+        dout, q, out, k, v = dout.flatten(0, 1), q.flatten(0, 1), out.flatten(0, 1), packing.keys(k), packing.keys(v)
+        lse = rearrange(lse, "b h s -> h (b s)").contiguous()
+        dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))  # the kernel leaves masked keys unwritten
+        options |= packing.arguments
+        self.varlen_backward(dout=dout, q=q, k=k, v=v, out=out, softmax_lse=lse, dq=dq, dk=dk, dv=dv, **options)
+        return dq.unflatten(0, (batch, -1)), packing.unpack_keys(dk, batch), packing.unpack_keys(dv, batch)

@@ -1,0 +1,111 @@
+"""torch's fused kernels: flash attention on CPU; on CUDA, flash where it serves and memory-efficient otherwise.
+
+The public `scaled_dot_product_attention` returns no lse, so these call the aten operators beneath it, which take
+(batch, heads, tokens, head_dim) and check almost nothing.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backend import Backend, Capabilities, Kernels
+from ..contract import Case, Grads, Part
+
+aten = torch.ops.aten
+
+
+def transposed(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def bias(key_mask: Tensor | None, q: Tensor) -> Tensor | None:
+    """The mask as (batch, heads, q_tokens, keys) of 0 and -inf, in q's dtype. CUDA wants strides in eights."""
+    if key_mask is None:
+        return None
+    batch, keys = key_mask.shape
+    row = q.new_zeros(batch, keys + -keys % 8)[:, :keys].masked_fill_(~key_mask, -math.inf)
+    return row[:, None, None] if q.is_cpu else row[:, None, None].expand(*q.shape[:3], keys)
+
+
+def _flash_serves(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> bool:
+    # Asked with requires_grad set, because on sm86 and sm89 some head sizes have a forward pass but no backward.
+    if key_mask is not None:
+        return False
+    with torch.enable_grad():
+        params = torch.backends.cuda.SDPAParams(q.detach().requires_grad_(), k, v, None, 0.0, False, True)
+        return torch.backends.cuda.can_use_flash_attention(params)
+
+
+def _repeated(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    group = q.shape[1] // k.shape[1]
+    return [k, v] if group == 1 else [x.repeat_interleave(group, dim=1) for x in (k, v)]
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_mask: Tensor | None) -> Part:
+    q, k, v = transposed(q, k, v)
+    mask = bias(key_mask, q)
+    if q.is_cpu:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+    elif _flash_serves(q, k, v, key_mask):
+        out, lse, *_ = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)
+    else:
+        k, v = _repeated(q, k, v)
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, 0.0, causal, scale=scale)
+        lse = lse[:, :, : q.shape[2]]  # padded to a multiple of 32
+    return out.transpose(1, 2), lse
+
+
+def backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    key_mask: Tensor | None,
+) -> Grads:
+    dout, q, k, v, out = transposed(dout.contiguous(), q, k, v, out.contiguous())
+    mask = bias(key_mask, q)
+    if q.is_cpu:
+        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            dout, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale
+        )
+    elif _flash_serves(q, k, v, key_mask):
+        unused = q.new_empty(2, dtype=torch.uint64)  # the dropout state
+        dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
+            dout, q, k, v, out, lse, None, None, q.shape[2], k.shape[2], 0.0, causal, unused, unused, scale=scale
+        )
+    else:
+        unused = torch.zeros((), dtype=torch.int64)
+        if torch.version.hip is None:
+            lse = F.pad(lse, (0, -q.shape[2] % 32), value=math.inf)
+        wanted = [True, True, True, False]
+        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
+            dout, q, *_repeated(q, k, v), mask, out, lse, unused, unused, 0.0, wanted, causal, scale=scale
+        )
+        if k.shape[1] != q.shape[1]:
+            dk, dv = (x.unflatten(1, (k.shape[1], -1)).sum(2, dtype=torch.float32) for x in (dk, dv))
+    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+
+
+def _limit(case: Case) -> str | None:
+    if case.device == "cuda" and case.dtype == torch.float64:
+        return "it takes dtype float64 on CPU only"
+    if case.dtype == torch.bfloat16 and case.arch is not None and case.arch < 80:
+        return "it takes dtype bfloat16 from sm80 on"
+    return None
+
+
+BACKEND = Backend(
+    "sdpa",
+    Capabilities(
+        devices=("cpu", "cuda"), causal="top-left", key_mask=True, causal_with_mask=True, gqa=True, dim_multiple=8
+    ),
+    lambda: Kernels(forward, backward),
+    limit=_limit,
+)

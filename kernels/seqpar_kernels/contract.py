@@ -1,0 +1,114 @@
+"""What attention takes and returns, and the checks on it.
+
+q, k, v and out are (batch, tokens, heads, head_dim); lse is (batch, heads, q_tokens), a natural log with the scale
+included. A query that sees no key has out = 0 and lse = -inf.
+"""
+
+import functools
+import math
+import numbers
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Part = tuple[Tensor, Tensor]
+"""`(out, lse)`: the summary of attention over some of the keys."""
+
+Grads = tuple[Tensor, Tensor, Tensor]
+
+HALF = (torch.float16, torch.bfloat16)
+FLOATS = (*HALF, torch.float32, torch.float64)
+
+
+class Case(NamedTuple):
+    """All that decides which backends can serve a call. Token counts do not, so every rank chooses alike."""
+
+    device: str
+    arch: int | None  # CUDA compute capability, as 90 for sm90
+    dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    causal: bool = False
+    masked: bool = False
+    backward: bool = False
+
+
+def describe(q: Tensor, v: Tensor, causal: bool, masked: bool, backward: bool) -> Case:
+    return Case(*placement(q.device), q.dtype, q.shape[3], v.shape[3], causal, masked, backward)
+
+
+@functools.cache
+def placement(device: torch.device) -> tuple[str, int | None]:
+    if device.type != "cuda" or not torch.cuda.is_available():  # fake CUDA tensors exist without a GPU
+        return device.type, None
+    major, minor = torch.cuda.get_device_capability(device)
+    return "cuda", 10 * major + minor
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of lse and of every running sum."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def refuse_options(options: Mapping[str, object]) -> None:
+    if options:
+        raise ValueError(
+            f"{', '.join(sorted(options))}: not offered. seqpar has no attention dropout, sliding windows, "
+            "soft caps or packed sequences; its options are in the function's signature"
+        )
+
+
+def check_inputs(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, key_mask: Tensor | None, sinks: Tensor | None
+) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor) or x.ndim != 4:
+            raise ValueError(f"{name} must be a tensor of (batch, tokens, heads, head_dim), got {show(x)}")
+        if x.dtype not in FLOATS:
+            raise ValueError(f"{name} must have dtype float16, bfloat16, float32 or float64, got {x.dtype}")
+        if x.dtype != q.dtype:
+            raise ValueError(f"{name} has dtype {x.dtype} but q has {q.dtype}; cast them alike")
+        if x.shape[0] != q.shape[0]:
+            raise ValueError(f"{name} has batch {x.shape[0]} but q has batch {q.shape[0]}")
+        if x.shape[3] == 0:
+            raise ValueError(f"{name} has a head_dim of 0")
+    batch, _, heads, head_dim = q.shape
+    _, keys, kv_heads, key_dim = k.shape
+    if key_dim != head_dim:
+        raise ValueError(f"k has head_dim {key_dim} but q has {head_dim}")
+    if v.shape[1:3] != k.shape[1:3]:
+        raise ValueError(f"v has (tokens, heads) = {tuple(v.shape[1:3])} but k has {(keys, kv_heads)}")
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
+        raise ValueError(f"k has {kv_heads} heads, which does not divide q's {heads}")
+    if scale is not None and not (isinstance(scale, numbers.Real) and -math.inf < float(scale) < math.inf):
+        raise ValueError(f"scale must be a finite number or None, got {show(scale)}")
+    if not isinstance(causal, bool):
+        raise ValueError(f"causal must be True or False, got {show(causal)}")
+    if key_mask is not None and not (
+        isinstance(key_mask, Tensor) and key_mask.dtype == torch.bool and key_mask.shape == (batch, keys)
+    ):
+        raise ValueError(f"key_mask must be a bool tensor of (batch, keys) = {(batch, keys)}, got {show(key_mask)}")
+    if sinks is not None and not (isinstance(sinks, Tensor) and sinks.is_floating_point() and sinks.shape == (heads,)):
+        raise ValueError(f"sinks must be a float tensor of (heads,) = {(heads,)}, got {show(sinks)}")
+    for name, other in (("k", k), ("v", v), ("key_mask", key_mask), ("sinks", sinks)):
+        if other is not None and other.device != q.device:
+            raise ValueError(f"{name} is on device {other.device} but q is on {q.device}")
+
+
+def positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """Kernels scale their -inf masks too, so a scale of 0 or less gives NaN: move its sign into q."""
+    if scale is None:
+        return q, q.shape[3] ** -0.5
+    if scale > 0:
+        return q, float(scale)
+    return (q * 0, 1.0) if scale == 0 else (-q, -float(scale))
+
+
+def show(x: object) -> str:
+    return f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else repr(x)[:80]

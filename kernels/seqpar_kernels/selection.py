@@ -1,0 +1,112 @@
+"""Which backend runs, and why."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from . import contract
+from .backend import Backend, Capabilities, Kernels
+from .backends import BUILT_IN
+from .contract import Case, Grads, Part
+from .local import LocalKernel
+
+_registered: dict[str, Backend] = {}
+
+
+def backends() -> dict[str, Backend]:
+    """Every backend, in the order in which `auto` tries them."""
+    return _registered | BUILT_IN
+
+
+def register_backend(
+    name: str,
+    forward: Callable[..., Part],
+    *,
+    backward: Callable[..., Grads] | None = None,
+    capabilities: Capabilities | None = None,
+    lossy: bool = True,
+) -> None:
+    """Add a backend, or replace one that was added before.
+
+    `forward(q, k, v, *, scale, causal, key_mask)` returns `(out, lse)`, and
+    `backward(dout, q, k, v, out, lse, *, scale, causal, key_mask)` returns `(dq, dk, dv)`.
+    A lossy backend runs only when named; `auto` tries one with `lossy=False` before the built-in ones.
+    """
+    if not isinstance(name, str) or not name or name == "auto" or name in BUILT_IN:
+        raise ValueError(f"name must be a string other than 'auto' and the built-in backends, got {name!r}")
+    if not callable(forward) or not (backward is None or callable(backward)):
+        raise ValueError("forward and backward must be functions")
+    kernels = Kernels(forward, backward)
+    _registered[name] = Backend(
+        name, capabilities or Capabilities(), lambda: kernels, backward is not None, auto=lambda case: not lossy
+    )
+
+
+def requested(backend: str) -> str:
+    """The backend's name once SEQPAR_BACKEND has had its say."""
+    source = "backend"
+    if backend == "auto":
+        source, backend = "backend (from SEQPAR_BACKEND)", os.environ.get("SEQPAR_BACKEND") or "auto"
+    if backend != "auto" and not (isinstance(backend, str) and (backend in BUILT_IN or backend in _registered)):
+        raise ValueError(f"unknown {source} {backend!r}; choose from auto, {', '.join(backends())}")
+    return backend
+
+
+def _verdicts(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]]:
+    """Each candidate with its kernels or the reason against it. Lazy, so nothing past the choice is imported."""
+    for backend in backends().values() if name == "auto" else [backends()[name]]:
+        verdict: Kernels | str | None = backend.refusal(case)
+        if verdict is None and name == "auto" and not backend.auto(case):
+            verdict = "it runs here only when named"
+        if verdict is None:
+            try:
+                verdict = backend.load()
+            except ImportError as error:
+                verdict = str(error)
+        yield backend, verdict
+
+
+def choose(backend: str, case: Case, scale: float) -> LocalKernel:
+    for candidate, verdict in _verdicts(requested(backend), case):
+        if isinstance(verdict, Kernels):
+            return LocalKernel(candidate.name, candidate.capabilities, verdict, case, scale)
+    raise ValueError(f"backend {candidate.name!r} cannot serve this call: {verdict}. Use backend='auto'")
+
+
+@dataclass(frozen=True)
+class Explanation:
+    backend: str | None  # None where a named backend cannot serve
+    skipped: dict[str, str]  # the backends tried before it, each with the reason
+
+    def __str__(self) -> str:
+        lines = [f"backend: {self.backend or 'none'}"]
+        return "\n".join(lines + [f"  not {name}: {reason}" for name, reason in self.skipped.items()])
+
+
+def explain_case(backend: str, case: Case) -> Explanation:
+    skipped = {}
+    for candidate, verdict in _verdicts(requested(backend), case):
+        if isinstance(verdict, str):
+            skipped[candidate.name] = verdict
+        else:
+            return Explanation(candidate.name, skipped)
+    return Explanation(None, skipped)
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    key_mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    backend: str = "auto",
+) -> Explanation:
+    """Which backend `attention` would run for these arguments, and why not those before it. Print the result."""
+    contract.check_inputs(q, k, v, scale, causal, key_mask, sinks)
+    case = contract.describe(q, v, causal, key_mask is not None, contract.needs_grad(q, k, v, sinks))
+    return explain_case(backend, case)

@@ -1,0 +1,1 @@
+"""Triton kernels. Each module imports triton, so load them through `optional`."""

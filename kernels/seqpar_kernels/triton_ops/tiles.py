@@ -1,0 +1,112 @@
+"""Tile shapes for the attention kernels, and the tensor descriptors that load them (by TMA from sm90 on)."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..contract import placement
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    specialize: bool = False  # producer and consumer warps; for sm90, Triton fails on it (4 warps) or ignores it (8)
+
+
+Table = dict[tuple[int, int, int], list[Tile]]
+"""The autotuner's candidates by (GPU family, bytes an element, padded head size)."""
+
+# scripts/compile_kernels.py holds every entry to tensor cores, no spills and the family's shared memory.
+# The last of each sm80 list also fits the 99 KB of sm86, sm89 and sm120.
+FORWARD: Table = {
+    (80, 2, 64): [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)],
+    (80, 2, 128): [Tile(128, 64, 8, 3), Tile(128, 32, 8, 2)],
+    (80, 2, 256): [Tile(32, 32, 8, 2)],
+    (80, 4, 64): [Tile(32, 32, 8, 2)],
+    (80, 4, 128): [Tile(16, 16, 8, 2)],
+    (90, 2, 64): [Tile(128, 128, 8, 3), Tile(64, 64, 4, 3)],
+    (90, 2, 128): [Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)],
+    (90, 2, 256): [Tile(32, 32, 8, 2)],
+    (90, 4, 64): [Tile(32, 16, 8, 2)],
+    (90, 4, 128): [Tile(16, 16, 8, 2)],
+    (100, 2, 64): [Tile(128, 64, 8, 3)],
+    (100, 2, 128): [Tile(128, 128, 8, 2), Tile(128, 64, 8, 2, specialize=True)],
+    (100, 2, 256): [Tile(64, 32, 8, 2)],
+    (100, 4, 64): [Tile(32, 32, 8, 2)],
+    (100, 4, 128): [Tile(16, 16, 8, 2)],
+}
+
+_BACKWARD = {
+    (2, 64): [Tile(64, 64, 4, 2), Tile(32, 32, 4, 2)],
+    (2, 128): [Tile(64, 64, 8, 2), Tile(32, 32, 4, 2)],
+    (2, 256): [Tile(32, 32, 8, 1)],
+    (4, 64): [Tile(32, 32, 8, 1)],
+    (4, 128): [Tile(16, 16, 8, 1)],
+}
+BACKWARD: Table = {(family, *key): tiles for family in (80, 90, 100) for key, tiles in _BACKWARD.items()}
+
+
+def config(tile: Tile, pre_hook: Callable[[dict[str, Any]], None] | None = None) -> triton.Config:
+    constants = {"ROWS": tile.rows, "KEYS": tile.keys, "SPECIALIZE": tile.specialize}
+    return triton.Config(constants, num_warps=tile.warps, num_stages=tile.stages, pre_hook=pre_hook)
+
+
+def autotune(table: Table, **options: Any) -> Callable[..., Any]:
+    """Tune over `table`, once for each head size, dtype, masking and power of two in the lengths."""
+    configs = {tile: config(tile, _set_blocks) for tiles in table.values() for tile in tiles}
+
+    def candidates(_: list[triton.Config], arguments: dict[str, Any], **keywords: Any) -> list[triton.Config]:
+        arguments = arguments | keywords
+        q = arguments["q"].base
+        arch = placement(q.device)[1]
+        family = 100 if arch in range(100, 120) else 90 if arch == 90 else 80
+        tiles = table[family, q.itemsize, max(64, arguments["DIM"], arguments["VALUE_DIM"])]
+        return [configs[tile] for tile in (tiles if q.is_cuda else tiles[-1:])]  # the interpreter cannot time
+
+    key = ["DIM", "VALUE_DIM", "MASKED", "size_class"]
+    return triton.autotune(list(configs.values()), key, prune_configs_by={"early_config_prune": candidates}, **options)
+
+
+def _set_blocks(arguments: dict[str, Any]) -> None:
+    blocks = {"q": ("ROWS", "DIM"), "k": ("KEYS", "DIM"), "v": ("KEYS", "VALUE_DIM"), "dout": ("ROWS", "VALUE_DIM")}
+    for name, (tokens, dim) in blocks.items():
+        if name in arguments:
+            arguments[name].block_shape = [1, arguments[tokens], 1, arguments[dim]]
+
+
+def descriptor(x: Tensor) -> TensorDescriptor:
+    """Loads past the last token or column give zeros, which serves ragged lengths and odd head sizes."""
+    if x.data_ptr() % 16 or any(stride == 0 or stride * x.itemsize % 16 for stride in x.stride()[:3]):
+        x = x.clone(memory_format=torch.contiguous_format)
+    return TensorDescriptor(x, list(x.shape), list(x.stride()), [1, 16, 1, 16])  # the tuner sets the block
+
+
+def shared_arguments(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, key_mask: Tensor | None) -> dict[str, Any]:
+    """The arguments that the forward and backward kernels have in common."""
+    (_, q_tokens, heads, dim), k_tokens = q.shape, k.shape[1]
+    return {
+        "q": descriptor(q),
+        "k": descriptor(k),
+        "v": descriptor(v),
+        "key_mask": None if key_mask is None else key_mask.contiguous().view(torch.uint8),
+        "q_tokens": q_tokens,
+        "k_tokens": k_tokens,
+        "heads": heads,
+        "group": heads // k.shape[2],
+        "diagonal": k_tokens - q_tokens if causal else k_tokens,  # row i sees the keys up to i + diagonal
+        "scale": scale,
+        "size_class": ((q_tokens.bit_length() * 64 + k_tokens.bit_length()) * 2 + causal) * 8 + q.itemsize,
+        "DIM": max(16, triton.next_power_of_2(dim)),
+        "VALUE_DIM": max(16, triton.next_power_of_2(v.shape[3])),
+        "MASKED": key_mask is not None,
+    }
+
+
+# Uneven shards vary these freely; specialising on them would recompile for no gain.
+UNSPECIALIZED = ["q_tokens", "k_tokens", "heads", "group", "diagonal", "size_class"]
