@@ -1,0 +1,99 @@
+"""The `Comm` interface, and the collectives that are built from it."""
+
+import itertools
+import math
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Transfer(Generic[T]):
+    """Data in flight. Until `wait` returns, read no receive buffer and write no send buffer."""
+
+    def __init__(self, finish: Callable[[], T]) -> None:
+        self._finish: Callable[[], T] | None = finish
+
+    def wait(self) -> T:
+        finish, self._finish = self._finish, None  # lets go of the buffers
+        assert finish is not None, "a transfer is waited for once"
+        return finish()
+
+    def then(self, use: Callable[[T], U]) -> "Transfer[U]":
+        return Transfer(lambda: use(self.wait()))
+
+
+class Named:
+    """An object that a torch custom op, whose arguments are plain values, can find by its `key`."""
+
+    _keys = itertools.count()
+    _alive: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.key = next(Named._keys)
+        Named._alive[self.key] = self
+
+    @staticmethod
+    def find(key: int) -> Any:
+        return Named._alive[key]
+
+    def __deepcopy__(self: T, memo: dict[int, Any]) -> T:
+        return self  # a copied model talks to the same ranks
+
+
+class Comm(Named, ABC):
+    """A group of ranks. All members post the same transfers in the same order; buffers are contiguous."""
+
+    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+        super().__init__()
+        self.rank, self.size, self.device = rank, size, device
+
+    @abstractmethod
+    def all_to_all(
+        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
+    ) -> Transfer[None]:
+        """Consecutive runs of flat `send` go to each rank in turn, and arrive likewise. Sizes are in elements."""
+
+    @abstractmethod
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+        """Point to point, by peer rank, which is never this one. Empty tensors do not travel."""
+
+    def gather(self, x: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
+        """Every rank's `x`, concatenated along `dim`, where their sizes are `lengths`."""
+        if self.size == 1:
+            return x.clone(memory_format=torch.contiguous_format)
+        x = x.movedim(dim, 0)
+        whole, row = x.new_empty(sum(lengths), *x.shape[1:]), math.prod(x.shape[1:])
+        copies = x.expand(self.size, *x.shape).contiguous().view(-1)
+        self.all_to_all(copies, [x.numel()] * self.size, whole.view(-1), [n * row for n in lengths]).wait()
+        return whole.movedim(0, dim).contiguous()
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self.gather(x.unsqueeze(0), 0, [1] * self.size).sum(0, dtype=x.dtype)
+
+    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
+        """`source`'s `x`; the other ranks pass a tensor of its shape and dtype."""
+        lengths = [int(rank == source) for rank in range(self.size)]
+        return self.gather(x.unsqueeze(0)[: lengths[self.rank]], 0, lengths)[0]
+
+
+class Alone(Comm):
+    """A group of one."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(0, 1, device)
+
+    def all_to_all(
+        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
+    ) -> Transfer[None]:
+        receive.copy_(send)
+        return self.exchange({}, {})
+
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+        return Transfer(lambda: None)

@@ -1,0 +1,107 @@
+"""`Comm` over torch.distributed: NCCL on GPUs, gloo on CPU."""
+
+import os
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .base import Alone, Comm, Transfer
+
+
+class TorchComm(Comm):
+    def __init__(self, group: Any, device: torch.device) -> None:
+        super().__init__(dist.get_rank(group), dist.get_world_size(group), device)
+        self.group = group
+        self.world_ranks = dist.get_process_group_ranks(group)
+
+    def all_to_all(
+        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
+    ) -> Transfer[None]:
+        width = send.itemsize
+        sizes = [n * width for n in receive_sizes], [n * width for n in send_sizes]
+        work = dist.all_to_all_single(_bytes(receive), _bytes(send), *sizes, group=self.group, async_op=True)
+        return _in_flight([work], send, receive)
+
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+        # Receives first: gloo announces a receive over the same socket, where it would queue behind our own data.
+        ops = [
+            dist.P2POp(op, _bytes(x), self.world_ranks[peer], self.group)
+            for op, tensors in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, x in tensors.items()
+            if x.numel()
+        ]
+        return _in_flight(dist.batch_isend_irecv(ops) if ops else [], sends, receives)
+
+    def sum(self, x: Tensor) -> Tensor:
+        total = x.to(self.device, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self.group)
+        return total.to(x.device)
+
+
+def _bytes(x: Tensor) -> Tensor:
+    """gloo refuses some dtypes, and none of them matters to a copy."""
+    return x.view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
+
+
+def _in_flight(works: list[Any], *buffers: object) -> Transfer[None]:
+    # NCCL works on a stream of its own, unknown to the allocator. Holding the buffers until our stream has waited
+    # for that one keeps their memory from being handed out while it is still being read or written.
+    def finish(held: object = buffers) -> None:
+        for work in works:
+            work.wait()
+
+    return Transfer(finish)
+
+
+def start(timeout: timedelta | None, store: dist.Store | None = None) -> None:
+    """Start torch.distributed from torchrun's environment, unless someone has or there is none."""
+    if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
+        return
+    options: dict[str, Any] = {"timeout": timeout}
+    if store is not None:
+        options.update(store=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+    if torch.cuda.is_available():
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        check_gpu_count(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
+        torch.cuda.set_device(local_rank)
+        options["device_id"] = torch.device("cuda", local_rank)
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", **options)
+
+
+def check_gpu_count(ranks: int) -> None:
+    if 0 < (gpus := torch.cuda.device_count()) < ranks:
+        raise ValueError(f"{ranks} ranks on this machine need a GPU each, but it has {gpus}; start fewer")
+
+
+def world() -> Comm:
+    if not dist.is_initialized():
+        cuda = torch.cuda.is_available()
+        return Alone(torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
+    if "nccl" not in dist.get_backend() or not torch.cuda.is_available():
+        return TorchComm(dist.group.WORLD, torch.device("cpu"))
+    if torch.cuda.current_device() == 0 and "LOCAL_RANK" in os.environ:  # started by the user, and left on GPU 0
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return TorchComm(dist.group.WORLD, torch.device("cuda", torch.cuda.current_device()))
+
+
+def split(parent: Comm, groups: list[list[int]], timeout: timedelta | None, reuse: bool = False) -> Comm:
+    """This rank's group among `groups` of world ranks. With `reuse`, a group of everyone is `parent` itself."""
+    if len(groups[0]) == 1:
+        return Alone(parent.device)
+    if reuse and len(groups[0]) == parent.size and timeout is None:
+        return parent
+    # new_group needs the whole world to take part, unless told that only the members do.
+    members_only = sum(map(len, groups)) < parent.size
+    for ranks in groups:
+        if parent.rank in ranks:
+            comm = TorchComm(dist.new_group(ranks, timeout, use_local_synchronization=members_only), parent.device)
+        elif not members_only:
+            dist.new_group(ranks, timeout)
+    if parent.device.type == "cuda":
+        # NCCL requires all members in a group's first operation, and ranks with empty shards skip point-to-point.
+        comm.sum(torch.zeros(1, device=parent.device))
+    return comm

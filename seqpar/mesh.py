@@ -1,0 +1,200 @@
+"""The mesh: which ranks share a sequence, and how."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from seqpar_kernels.contract import needs_grad, show
+
+from . import shards, topology
+from .comm import Comm, distributed
+from .comm.agreement import Report, agree
+from .comm.base import Named
+from .comm.threads import Network, ThreadComm
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+T = TypeVar("T")
+
+_AXES = ("dp", "cfg", "ring", "ulysses")
+_GROUPS = {
+    "sequence": ("ring", "ulysses"),
+    "ulysses": ("ulysses",),
+    "ring": ("ring",),
+    "cfg": ("cfg",),
+    "replica": ("cfg", "ring", "ulysses"),
+}
+
+
+class Mesh(Named):
+    """Made by `seqpar.init` or `Mesh.from_device_mesh`.
+
+    size, rank: how many ranks share one sequence (ulysses x ring), and this rank's place among them.
+    ulysses, ring, cfg, dp: the degrees.
+    dp_rank: which replica this rank belongs to; give each its own data.
+    device: where this rank computes.
+    """
+
+    def __init__(
+        self, ranks: Tensor, rank: int, connect: Callable[[str, list[list[int]]], Comm], overlap: bool = True
+    ) -> None:
+        """`ranks` holds world ranks as (dp, cfg, ring, ulysses); `connect` makes this rank's group among a list."""
+        super().__init__()
+        self.dp, self.cfg, self.ring, self.ulysses = ranks.shape
+        self.dp_rank, half, _, _ = (ranks == rank).nonzero()[0].tolist()
+        self.overlap = overlap
+        self._comms: dict[str, Comm] = {}
+        for name, axes in _GROUPS.items():
+            dims = [_AXES.index(axis) for axis in axes]
+            groups = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(-1, math.prod(ranks.shape[d] for d in dims))
+            same = name == "replica" and self.cfg == 1
+            self._comms[name] = self._comms["sequence"] if same else connect(name, groups.sort().values.tolist())
+        sequence, block = self._comms["sequence"], ranks[self.dp_rank, half]
+        self.size, self.rank, self.device = sequence.size, sequence.rank, sequence.device
+        self._world_ranks: list[int] = block.flatten().sort().values.tolist()
+        # The mesh rank at each [ring position][Ulysses position].
+        self._grid = [[self._world_ranks.index(rank) for rank in row] for row in block.tolist()]
+
+    def __repr__(self) -> str:
+        return f"Mesh(ulysses={self.ulysses}, ring={self.ring}, cfg={self.cfg}, dp={self.dp}, rank={self.rank})"
+
+    @staticmethod
+    def from_device_mesh(device_mesh: "DeviceMesh", *, overlap: bool | None = None) -> "Mesh":
+        """From dimensions named "ulysses", "ring" and "cfg"; any other counts as replicas. All its ranks call this."""
+        names = list(getattr(device_mesh, "mesh_dim_names", None) or ())
+        if not set(names) & set(_AXES[1:]):
+            raise ValueError(f"device_mesh needs a dimension named 'ulysses', 'ring' or 'cfg', and has {names}")
+        if device_mesh.get_coordinate() is None:
+            raise ValueError("device_mesh does not include this rank")
+        ranks = device_mesh.mesh
+        for axis in _AXES[1:]:
+            if axis not in names:
+                ranks, names = ranks.unsqueeze(-1), [*names, axis]
+        ranks = ranks.movedim([names.index(axis) for axis in _AXES[1:]], [-3, -2, -1])
+        ranks = ranks.reshape(-1, *ranks.shape[-3:])
+        topology.choose_degrees(ranks.numel(), ranks.shape[3], ranks.shape[2], ranks.shape[1], ranks.shape[0])
+        if any((ranks.diff(dim=dim) < 0).any() for dim in (1, 2, 3)):
+            raise ValueError("device_mesh's ranks must increase along its 'ulysses', 'ring' and 'cfg' dimensions")
+        return _connect(ranks, distributed.world(), None, overlap)
+
+    def shard(self, x: Tensor, dim: int = 1) -> Tensor:
+        """This rank's part of `x`: `torch.tensor_split(x, size, dim)[rank]`, which may be uneven or empty."""
+        dim = _check_dim(x, dim)
+        return shards.shard(x, dim, shards.shard_lengths(x.shape[dim], self.size), self._comms["sequence"])
+
+    def gather(self, x: Tensor, dim: int = 1, lengths: Sequence[int] | None = None) -> Tensor:
+        """Every rank's `x`, joined along `dim`. Given each rank's length, it exchanges and checks nothing first."""
+        if lengths is None:
+            lengths = self._lengths_of(x, dim)
+        dim = _check_dim(x, dim)
+        return shards.gather(x, dim, self._check_lengths(lengths, x.shape[dim]), self._comms["sequence"])
+
+    @torch.compiler.disable
+    def _lengths_of(self, x: Tensor, dim: int) -> list[int]:
+        def report() -> Report:
+            axis = _check_dim(x, dim)
+            self._check_device("x", x)
+            rest = tuple("*" if index == axis else n for index, n in enumerate(x.shape))
+            return {"dim": axis, "shape": rest, "dtype": x.dtype, "requires_grad": needs_grad(x)}, [x.shape[axis]]
+
+        return [length for (length,) in agree(self._comms["sequence"], "mesh.gather", report)]
+
+    def _check_lengths(self, lengths: Sequence[int], own: int) -> list[int]:
+        found = lengths.tolist() if isinstance(lengths, Tensor) else lengths
+        if not (
+            isinstance(found, Sequence)
+            and len(found) == self.size
+            and all(isinstance(n, int | torch.SymInt) and n >= 0 for n in found)
+        ):
+            raise ValueError(f"lengths must be {self.size} token counts, one a rank, got {show(lengths)}")
+        if found[self.rank] != own:
+            raise ValueError(f"lengths gives rank {self.rank} {found[self.rank]} tokens, but it holds {own}")
+        return list(found)
+
+    def _check_device(self, name: str, x: Tensor) -> None:
+        if self.size > 1 and self.device.type == "cuda" and x.device != self.device:
+            raise ValueError(f"{name} is on device {x.device} but this rank of the mesh is on {self.device}")
+
+
+def _check_dim(x: Tensor, dim: int) -> int:
+    if not isinstance(x, Tensor):
+        raise ValueError(f"x must be a tensor, got {show(x)}")
+    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
+        raise ValueError(f"dim must be a dimension of x, which is {show(x)}; got {dim!r}")
+    return dim % x.ndim
+
+
+def check_mesh(mesh: object) -> None:
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must come from seqpar.init or seqpar.Mesh.from_device_mesh, got {show(mesh)}")
+
+
+def init(
+    ulysses: int | None = None,
+    ring: int | None = None,
+    cfg: int = 1,
+    dp: int = 1,
+    *,
+    timeout: float | timedelta | None = None,
+    overlap: bool | None = None,
+) -> Mesh:
+    """The mesh over all ranks. Starts torch.distributed from torchrun's environment if nobody has.
+
+    The degrees' product is the world size; `None` is chosen for you, Ulysses within a node and the ring across.
+    timeout: seconds after which a stalled transfer ends the job; by default torch's.
+    overlap: pipeline Ulysses over chunks of heads; by default, wherever its ranks are not joined by NVLink.
+    """
+    if isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf:
+        timeout = timedelta(seconds=float(timeout))
+    limit = timeout if isinstance(timeout, timedelta) else None
+    distributed.start(limit)
+    world = distributed.world()
+
+    def report() -> Report:
+        if timeout is not limit:
+            raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
+        topology.choose_degrees(world.size, ulysses, ring, cfg, dp)
+        fields = {"ulysses": ulysses, "ring": ring, "cfg": cfg, "dp": dp, "timeout": limit, "overlap": overlap}
+        return fields, [topology.ranks_per_node() or world.size]
+
+    per_node = math.gcd(*(count for (count,) in agree(world, "seqpar.init", report)))
+    ulysses, ring = topology.choose_degrees(world.size, ulysses, ring, cfg, dp, per_node)
+    with unset_fake_temporarily():
+        return _connect(torch.arange(world.size).view(dp, cfg, ring, ulysses), world, limit, overlap)
+
+
+def _connect(ranks: Tensor, world: Comm, timeout: timedelta | None, overlap: bool | None) -> Mesh:
+    # The Ulysses and ring groups are always new: a group is one NCCL stream, and theirs must not queue behind FSDP.
+    def connect(name: str, groups: list[list[int]]) -> Comm:
+        return distributed.split(world, groups, timeout, reuse=name in ("sequence", "replica"))
+
+    mesh = Mesh(ranks, world.rank, connect, overlap is not False)
+    if overlap is None and world.device.type == "cuda" and mesh.ulysses > 1:
+        nodes = ranks // (topology.ranks_per_node() or torch.cuda.device_count())
+        fast = bool((nodes == nodes[..., :1]).all()) and topology.has_nvlink()
+        votes = agree(mesh._comms["sequence"], "seqpar.init", lambda: ({}, [int(fast)]))
+        mesh.overlap = not all(vote for (vote,) in votes)
+    return mesh
+
+
+def run_in_threads(
+    job: Callable[[Mesh], T], ulysses: int = 1, ring: int = 1, cfg: int = 1, device: str = "cpu", seed: int = 0
+) -> list[T]:
+    """`job(mesh)` on every rank of a mesh that lives inside this process."""
+    network = Network(cfg * ring * ulysses, torch.empty(0, device=device).device, seed)
+    ranks = torch.arange(network.size).view(1, cfg, ring, ulysses)
+
+    def rank_main(rank: int) -> T:
+        def connect(name: str, groups: list[list[int]]) -> Comm:
+            return ThreadComm(network, name, next(group for group in groups if rank in group), rank)
+
+        return job(Mesh(ranks, rank, connect))
+
+    return network.run(rank_main)

@@ -1,0 +1,204 @@
+"""`seqpar.attention`: checks, agreement between the ranks, and the steps around the loops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqpar_kernels import contract
+from seqpar_kernels.api import local_attention
+from seqpar_kernels.autograd import attention_op
+from seqpar_kernels.contract import Part
+from seqpar_kernels.local import LocalKernel
+from seqpar_kernels.merging import nothing, per_row, sinks_grad
+from seqpar_kernels.selection import choose, requested
+
+from ..comm.agreement import Report, agree
+from ..mesh import Mesh, check_mesh
+from . import loops
+from .schedule import make_schedule
+from .stripes import Stripes
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mesh: Mesh,
+    scale: float | None = None,
+    causal: bool = False,
+    key_mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    backend: str = "auto",
+    lengths: Sequence[int] | None = None,
+    return_lse: bool = False,
+    wire: str | None = None,
+    **not_offered: object,
+) -> Any:
+    """This rank's shard of attention over all ranks' shards: `out`, or `(out, lse)` with `return_lse`.
+
+    q, k, v: (batch, this rank's tokens, heads, head_dim). Shards may be uneven or empty.
+    causal: in the order of the gathered sequence, aligned bottom-right.
+    key_mask: bool (batch, this rank's keys), True = attend.
+    sinks: (heads,) logits that join the softmax denominator, the same on every rank.
+    lengths: every rank's token count. With it, the ranks neither exchange counts nor check each other's arguments.
+    wire: "fp8" halves the bytes of half-precision transfers. Lossy, and for inference only.
+    """
+    check_mesh(mesh)
+
+    def check() -> None:
+        contract.refuse_options(not_offered)
+        contract.check_inputs(q, k, v, scale, causal, key_mask, sinks)
+        mesh._check_device("q", q)
+        check_wire(wire)
+        if wire and contract.needs_grad(q, k, v, sinks):
+            raise ValueError(f"wire={wire!r} has no backward pass, and an input requires grad")
+
+    def report() -> Report:
+        check()
+        wanted = [contract.needs_grad(x) for x in (q, k, v, sinks)]
+        choose(backend, contract.describe(q, v, causal, key_mask is not None, any(wanted)), 1.0)
+        fields = {"scale": float(q.shape[3] ** -0.5 if scale is None else scale), "causal": causal}
+        fields |= {"return_lse": bool(return_lse)}
+        return _report(mesh, q, v, key_mask, sinks, backend=requested(backend), wire=wire, requires_grad=wanted, **fields)
+
+    q_lengths = k_lengths = None
+    if lengths is None and not torch.compiler.is_compiling():
+        q_lengths, k_lengths = _columns(agree(mesh._comms["sequence"], "seqpar.attention", report))
+    else:
+        check()
+    if lengths is not None:
+        q_lengths = k_lengths = mesh._check_lengths(lengths, q.shape[1])
+        mesh._check_lengths(lengths, k.shape[1])
+    q, scale = contract.positive_scale(q, scale)
+    if mesh.size == 1:
+        out, lse = local_attention(q, k, v, key_mask, sinks, bool(return_lse), scale, causal, backend)
+    else:
+        options = (scale, causal, backend, wire, mesh.key, q_lengths or [], k_lengths or [])
+        out, lse = _parallel_attention(q, k, v, key_mask, sinks, bool(return_lse), *options)
+    return (out, lse) if return_lse else out
+
+
+def check_wire(wire: str | None) -> None:
+    if wire not in (None, "fp8"):
+        raise ValueError(f"wire must be None (exact) or 'fp8', got {wire!r}")
+
+
+def _report(mesh: Mesh, q: Tensor, v: Tensor, key_mask: Tensor | None, sinks: Tensor | None, **options: object) -> Report:
+    fields = {
+        "the mesh": f"ulysses {mesh.ulysses} x ring {mesh.ring}",
+        "overlap": mesh.overlap,
+        "q's shape": f"(batch {q.shape[0]}, heads {q.shape[2]}, head_dim {q.shape[3]})",
+        "k's and v's shape": f"(heads {v.shape[2]}, v's head_dim {v.shape[3]})",
+        "dtype": q.dtype,
+        "key_mask": "absent" if key_mask is None else "given",
+        "sinks": "absent" if sinks is None else "given",
+    }
+    return fields | options, (q.shape[1], v.shape[1])
+
+
+def _columns(counts: list[list[int]]) -> tuple[list[int], list[int]]:
+    return [row[0] for row in counts], [row[1] for row in counts]
+
+
+class _Call:
+    """What the forward and backward passes both set up: lengths, the whole mask and, if causal, the stripes."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+        kernel: LocalKernel,
+        wire: str | None,
+        mesh: Mesh,
+        q_lengths: list[int],
+        k_lengths: list[int],
+    ) -> None:
+        comm = mesh._comms["sequence"]
+        if not q_lengths:  # compiled code cannot ask the other ranks, so the operator does
+            options = {"scale": kernel.scale, "causal": kernel.case.causal, "wire": wire}
+            counts = agree(comm, "seqpar.attention", lambda: _report(mesh, q, v, key_mask, None, **options))
+            q_lengths, k_lengths = _columns(counts)
+        whole_mask = None if key_mask is None else comm.gather(key_mask, 1, k_lengths)
+        self.q_stripes = self.k_stripes = None
+        if kernel.case.causal and mesh.ring > 1:
+            self.q_stripes, self.k_stripes = (Stripes.of(comm, mesh._grid, n) for n in (q_lengths, k_lengths))
+            q_lengths, k_lengths = self.q_stripes.lengths, self.k_stripes.lengths
+        self.schedule = make_schedule(mesh, kernel, q, v, q_lengths, k_lengths, whole_mask, wire)
+
+
+def _dealt(stripes: Stripes | None, *tensors: Tensor | None) -> list[Any]:
+    return [x if stripes is None or x is None else stripes.deal(x) for x in tensors]
+
+
+def _undealt(stripes: Stripes | None, *tensors: Tensor | None) -> list[Any]:
+    return [x if stripes is None or x is None else stripes.undeal(x) for x in tensors]
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    sinks: Tensor | None,
+    return_lse: bool,
+    training: bool,
+    scale: float,
+    causal: bool,
+    backend: str,
+    wire: str | None,
+    mesh: int,
+    q_lengths: list[int],
+    k_lengths: list[int],
+) -> Part:
+    kernel = choose(backend, contract.describe(q, v, causal, key_mask is not None, training), scale)
+    if q.shape[0] == 0 or q.shape[2] == 0:
+        out, lse = nothing(q, v)
+        return out.to(q.dtype), lse
+    call = _Call(q, v, key_mask, kernel, wire, Mesh.find(mesh), q_lengths, k_lengths)
+    inputs = *_dealt(call.q_stripes, q), *_dealt(call.k_stripes, k, v)
+    out, lse = _undealt(call.q_stripes, *loops.forward(call.schedule, *inputs, sinks, return_lse or training))
+    if lse is None:  # nobody reads it, but the operator has one signature
+        return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.wide(q.dtype))
+    return out, lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+
+def _backward(
+    dout: Tensor,
+    dlse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    causal: bool,
+    backend: str,
+    wire: str | None,
+    mesh: int,
+    q_lengths: list[int],
+    k_lengths: list[int],
+) -> list[Tensor]:
+    if q.shape[0] == 0 or q.shape[2] == 0:
+        return [x.new_zeros(x.shape) for x in (q, k, v, sinks) if x is not None]
+    kernel = choose(backend, contract.describe(q, v, causal, key_mask is not None, True), scale)
+    call = _Call(q, v, key_mask, kernel, wire, Mesh.find(mesh), q_lengths, k_lengths)
+    by_query = _dealt(call.q_stripes, dout, None if dlse is None else per_row(dlse), out, per_row(lse), q)
+    dq, dk, dv = loops.backward(call.schedule, *by_query, *_dealt(call.k_stripes, k, v))
+    grads = [*_undealt(call.q_stripes, dq), *_undealt(call.k_stripes, dk, dv)]
+    if sinks is not None:
+        grads.append(Mesh.find(mesh)._comms["sequence"].sum(sinks_grad(dout, dlse, out, lse, sinks)).to(sinks.dtype))
+    return grads
+
+
+_parallel_attention = attention_op(
+    "seqpar::attention",
+    "float scale, bool causal, str backend, str? wire, int mesh, SymInt[] q_lengths, SymInt[] k_lengths",
+    _forward,
+    _backward,
+)

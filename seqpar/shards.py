@@ -1,0 +1,91 @@
+"""Cutting a tensor over a group and joining it again, differentiably, with the loss the same on every rank."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .comm import Comm
+
+
+def shard_lengths(total: int, ranks: int) -> list[int]:
+    """The lengths of `torch.tensor_split`."""
+    return [total // ranks + (rank < total % ranks) for rank in range(ranks)]
+
+
+def own_slice(x: Tensor, dim: int, lengths: Sequence[int], rank: int) -> Tensor:
+    return x.narrow(dim, sum(lengths[:rank]), lengths[rank])
+
+
+def shard(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm) -> Tensor:
+    """This rank's slice of a tensor that all ranks hold. The backward pass gathers."""
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _Shard.apply(x, dim, list(lengths), comm.key, comm.rank)
+    return own_slice(x, dim, lengths, comm.rank)
+
+
+def gather(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm, grad_scale: int = 1) -> Tensor:
+    """All ranks' slices as one tensor. The backward pass keeps this rank's slice, times `grad_scale`."""
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _Gather.apply(x, dim, list(lengths), comm.key, comm.rank, grad_scale)
+    return _run_gather(x, dim, list(lengths), comm.key)
+
+
+def replicated(x: Tensor, comm: Comm, grad_scale: float = 1.0) -> Tensor:
+    """A tensor that every rank uses for its own share of the work. The backward pass sums, times `grad_scale`."""
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _Replicated.apply(x, comm.key, grad_scale)
+    return x
+
+
+def _gather(x: Tensor, dim: int, lengths: list[int], comm: int) -> Tensor:
+    return Comm.find(comm).gather(x, dim, lengths)
+
+
+def _sum(x: Tensor, comm: int) -> Tensor:
+    return Comm.find(comm).sum(x)
+
+
+# torch.compile sees the transfers as opaque operators; eager calls skip the operators' overhead.
+_gather_op = torch.library.custom_op("seqpar::gather", _gather, mutates_args=())
+_sum_op = torch.library.custom_op("seqpar::sum", _sum, mutates_args=())
+_gather_op.register_fake(lambda x, dim, lengths, _: x.new_empty(*x.shape[:dim], sum(lengths), *x.shape[dim + 1 :]))
+_sum_op.register_fake(lambda x, _: x.new_empty(x.shape))
+
+
+def _run_gather(x: Tensor, dim: int, lengths: list[int], comm: int) -> Tensor:
+    return (_gather_op if torch.compiler.is_compiling() else _gather)(x, dim, lengths, comm)
+
+
+class _Shard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, lengths: list[int], comm: int, rank: int) -> Tensor:
+        ctx.cut = dim, lengths, comm
+        return own_slice(x, dim, lengths, rank).clone()  # a view, once saved, would keep the whole tensor alive
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _run_gather(grad, *ctx.cut), None, None, None, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, lengths: list[int], comm: int, rank: int, scale: int) -> Tensor:
+        ctx.cut, ctx.scale = (dim, lengths, rank), scale
+        return _run_gather(x, dim, lengths, comm)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return own_slice(grad, *ctx.cut) * ctx.scale, None, None, None, None, None
+
+
+class _Replicated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, comm: int, scale: float) -> Tensor:
+        ctx.comm, ctx.scale = comm, scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (_sum_op if torch.compiler.is_compiling() else _sum)(grad * ctx.scale, ctx.comm), None, None

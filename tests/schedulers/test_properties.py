@@ -1,0 +1,67 @@
+"""Random meshes and calls on the in-process Comm, which punishes a missing wait."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+import seqpar_kernels
+from seqpar.mesh import run_in_threads
+from seqpar.schedulers import rounds
+from tests.support import oracle
+
+
+def random_lengths(rng, total, ranks):
+    cuts = [0, *sorted(rng.randint(0, total) for _ in range(ranks - 1)), total]
+    return [b - a for a, b in itertools.pairwise(cuts)]
+
+
+def one_device_sdpa(q, k, v, **options):
+    """The yardstick for rounding error: torch's fused kernel on the whole sequence, with its lse."""
+    return seqpar_kernels.attention(q, k, v, backend="sdpa", **options)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_any_mesh_equals_float64(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(rounds, "CPU_FLOPS", rng.choice([1, 1, 2**14, 2**40]))
+    ulysses, ring = rng.choice([(u, r) for u in range(1, 17) for r in range(1, 17) if u * r <= (6, 16)[seed % 4 == 0]])
+    kv_heads, tokens = rng.choice([1, 2, 3, 5, 8]), rng.choice([0, 1, 2, rng.randint(3, 70), rng.randint(3, 70)])
+    keys = rng.choice([tokens, tokens, rng.randint(0, 70)])
+    dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16])
+    gain = rng.choice([1, 1, 1, 30, 3000]) if dtype == torch.float32 else 1  # logits up to 1e4
+    qkv, options = oracle.inputs(
+        tokens, keys, rng.randint(1, 3), kv_heads * rng.choice([1, 1, 2, 3]), kv_heads, rng.choice([8, 13]),
+        rng.choice([None, None, 5]), rng.choice([None, None, "random", "prefix", "row"]), rng.random() < 0.3,
+        dtype, seed=seed, gain=gain, causal=rng.random() < 0.4,
+    )  # fmt: skip
+    q_lengths = random_lengths(rng, tokens, ulysses * ring) if rng.random() < 0.5 else None
+    k_lengths = q_lengths if keys == tokens else random_lengths(rng, keys, ulysses * ring)
+    use_lse = rng.random() < 0.5
+
+    def job(mesh):
+        return oracle.with_grads(oracle.over_mesh(mesh, q_lengths, k_lengths), qkv, options, use_lse)
+
+    results = run_in_threads(job, ulysses, ring, seed=seed)
+    expected = oracle.exact_with_grads(qkv, options, use_lse)
+    single = oracle.with_grads(one_device_sdpa, qkv, options, use_lse)
+    for name, found, right, theirs in zip(oracle.NAMES, results[0], expected, single):
+        bound = max(1e-5, 4 * oracle.max_error(theirs, right))
+        assert oracle.max_error(found, right) <= bound, (name, dtype, gain)
+    assert all(torch.equal(a, b) for other in results[1:] for a, b in zip(results[0], other))
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_heads_are_dealt_once_and_evenly(seed):
+    rng = random.Random(seed)
+    kv_heads, group, ranks = rng.randint(1, 12), rng.randint(1, 6), rng.randint(1, 16)
+    hands = list(zip(*rounds.deal(kv_heads * group, kv_heads, ranks, rng.randint(1, 8))))
+    assert [head for hand in hands for heads in hand for head in heads.q] == list(range(kv_heads * group))
+    counts = [sum(len(heads.q) for heads in hand) for hand in hands]
+    assert max(counts) - min(counts) <= 1
+    for hand in hands:
+        sent = [head for heads in hand for head in heads.kv]
+        assert len(sent) == len(set(sent))
+        for q, kv in hand:
+            assert [head // group for head in q] == [head for head in kv for _ in range(len(q) // len(kv))]
