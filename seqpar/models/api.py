@@ -1,0 +1,129 @@
+"""`seqpar.parallelize`, and the handle that it returns."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from seqpar_kernels.contract import show
+from seqpar_kernels.selection import requested
+
+from ..comm.agreement import share
+from ..mesh import Mesh, check_mesh
+from ..schedulers.api import check_wire
+from . import swap, verify
+from .guidance import Guidance
+from .plan import Plan
+from .vae import WrappedVae, is_wan_vae
+from .wan_fusion import FusedNorms
+from .wrapped import WrappedModel
+
+_Part = WrappedModel | WrappedVae | FusedNorms
+
+
+class Handle:
+    """What `parallelize` did to a model or a pipeline."""
+
+    def __init__(self, target: Any, mesh: Mesh, parts: list[_Part], guidance: Guidance | None) -> None:
+        self._target, self._mesh, self._parts, self._guidance = target, mesh, parts, guidance
+        for part in parts:
+            part.attach()
+        if guidance is not None:
+            swap.attach(target, guidance)
+
+    def remove(self) -> None:
+        """Make the model exactly what it was. A second call does nothing."""
+        for part in self._parts:
+            part.detach()
+        if self._guidance is not None:
+            swap.detach(self._target)
+        self._parts, self._guidance = [], None
+
+    def verify(self, *args: Any, **kwargs: Any) -> verify.Report:
+        """Make this call over the mesh, then on each device alone, and compare. All ranks get the same report."""
+        if not self._parts:
+            raise ValueError("verify: this handle has been removed")
+        results = []
+        try:
+            for parallel in (True, False):
+                for part in self._parts:
+                    part.enabled = parallel
+                    getattr(part.model, "_reset_stateful_cache", lambda: None)()  # diffusers' step caches
+                with torch.no_grad(), verify.same_noise((args, kwargs), self._mesh.device):
+                    results.append(self._target(*args, **kwargs))
+        finally:
+            for part in self._parts:
+                part.enabled = True
+        dtypes = {parameter.dtype for part in self._parts for parameter in part.model.parameters()}
+        if torch.is_autocast_enabled(self._mesh.device.type):
+            dtypes.add(torch.get_autocast_dtype(self._mesh.device.type))
+        report = verify.compare(results[0], results[1], dtypes)
+        reports = share(self._mesh._comms["replica"], [report.ok, report.max_abs_error])
+        return verify.Report(all(ok for ok, _ in reports), max(error for _, error in reports))
+
+
+def parallelize(
+    pipeline_or_module: Any,
+    mesh: Mesh,
+    plan: Plan | None = None,
+    backend: str = "auto",
+    *,
+    wire: str | None = None,
+    fuse_norms: bool = False,
+) -> Handle:
+    """Spread a model over `mesh`, in place. It goes on taking and returning whole tensors, the same on every rank.
+
+    Of a diffusers pipeline, this wraps every transformer (or the UNet), and Wan's VAE.
+    plan: by default the built-in one for the model's class; with none, attention alone is spread.
+    wire: "fp8" halves attention's traffic. Lossy, and for inference only.
+    fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels, in eager inference.
+    """
+    target = pipeline_or_module
+    check_mesh(mesh)
+    requested(backend)
+    check_wire(wire)
+    if not (plan is None or isinstance(plan, Plan)):
+        raise ValueError(f"plan must be a seqpar.Plan or None, got {show(plan)}")
+    if isinstance(target, nn.Module):
+        if mesh.cfg > 1:
+            raise ValueError("cfg=2 needs a pipeline, which makes the two guidance passes; for a module use cfg=1")
+        modules = [_unwrapped(target)]
+    else:
+        modules = _components(target)
+    for module in modules:
+        if any(swap.is_attached(x) for x in module.modules()):
+            raise ValueError(f"{type(module).__name__} is already parallelized; call remove() on its handle first")
+
+    guidance = Guidance(mesh) if mesh.cfg > 1 else None
+    parts: list[_Part] = []
+    for module in modules:
+        if not is_wan_vae(module):
+            parts.append(WrappedModel(module, mesh, plan, backend, wire, guidance))
+            parts += [FusedNorms(module)] if fuse_norms else []
+        elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto"):
+            raise ValueError("plan, backend, wire and fuse_norms do not apply to a VAE")
+        else:
+            parts.append(WrappedVae(module, mesh._comms["replica"]))
+    return Handle(target, mesh, parts, guidance)
+
+
+def _components(pipeline: Any) -> list[nn.Module]:
+    components = getattr(pipeline, "components", None)
+    modules = {name: _unwrapped(x) for name, x in (components or {}).items() if isinstance(x, nn.Module)}
+    denoisers = [module for name, module in modules.items() if "transformer" in name or name == "unet"]
+    if not denoisers:
+        raise ValueError(
+            f"pipeline_or_module must be a torch module, or a pipeline with a transformer, got {type(pipeline).__name__}"
+        )
+    return list(dict.fromkeys([*denoisers, *filter(is_wan_vae, modules.values())]))
+
+
+def _unwrapped(module: Any) -> nn.Module:
+    """The model inside DDP, torch.compile, a checkpoint wrapper or PEFT."""
+    if isinstance(module, DistributedDataParallel):
+        return _unwrapped(module.module)
+    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+        if name in module._modules:
+            return _unwrapped(module._modules[name])
+    return _unwrapped(module.get_base_model()) if hasattr(type(module), "get_base_model") else module

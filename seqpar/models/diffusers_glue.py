@@ -1,0 +1,115 @@
+"""What we need to know of diffusers' attention backends and hooks. It imports diffusers only if the model has."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..comm import Comm
+
+# By the start of diffusers' name; the first match counts. The rest are exact kernels that `auto` stands in for.
+_BACKENDS = {
+    "flash_4": "fa4",
+    "_flash_3_hub": "fa3_hub",
+    "_flash_3_varlen_hub": "fa3_hub",
+    "_flash": "fa3",
+    "flash_hub": "auto",
+    "flash_varlen_hub": "auto",
+    "flash": "fa2",
+    "_native_cudnn": "cudnn",
+    "_native_math": "reference",
+    "_native": "sdpa",
+}
+
+# Modules of diffusers.hooks whose hooks treat every token alike and decide from values that all ranks share.
+# first_block_cache does so once `vote_as_one` is in force.
+_TOKENWISE = {
+    "faster_cache",
+    "first_block_cache",
+    "group_offloading",
+    "layerwise_casting",
+    "mag_cache",
+    "pyramid_attention_broadcast",
+    "sea_cache",
+    "taylorseer_cache",
+}
+
+
+def hooks_of(modules: list[nn.Module]) -> list[Any]:
+    registries = (vars(module).get("_diffusers_hook") for module in modules)
+    return [hook for registry in registries if registry is not None for hook in registry.hooks.values()]
+
+
+def family(hook: object) -> str:
+    return type(hook).__module__.removeprefix("diffusers.hooks.")
+
+
+def needs_whole_tokens(hooks: list[Any]) -> str | None:
+    for hook in hooks:
+        if family(hook) == "context_parallel":
+            raise ValueError("the model already has diffusers' context parallelism; use that or seqpar, not both")
+        if family(hook) not in _TOKENWISE or getattr(getattr(hook, "config", None), "calibrate", False):
+            return f"its {type(hook).__name__} may look across tokens"
+    return None
+
+
+def introduce(module: nn.Module) -> None:
+    """The step caches look a block up by its exact class, which `swap` has changed."""
+    original = vars(type(module)).get("_seqpar_original")
+    if original is not None and original.__module__.startswith("diffusers."):
+        from diffusers.hooks._helpers import TransformerBlockRegistry
+
+        with contextlib.suppress(ValueError):  # not a block that the caches know
+            TransformerBlockRegistry.register(type(module), TransformerBlockRegistry.get(original))
+
+
+@contextlib.contextmanager
+def native_attention(modules: list[nn.Module]) -> Iterator[str]:
+    """Route diffusers' attention through SDPA, where we intercept it. Yields our name for the user's choice."""
+    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
+    if dispatch is None:
+        yield "auto"
+        return
+    native = dispatch.AttentionBackendName.NATIVE
+    owners = [(vars(module).get("processor"), "_attention_backend") for module in modules]
+    owners.append((dispatch._AttentionBackendRegistry, "_active_backend"))
+    chosen = [(owner, name, value) for owner, name in owners if (value := getattr(owner, name, None)) not in (None, native)]
+    try:
+        for owner, name, _ in chosen:
+            setattr(owner, name, native)
+        yield _ours(dispatch.AttentionBackendName(chosen[0][2]).value) if chosen else "auto"
+    finally:
+        for owner, name, value in chosen:
+            setattr(owner, name, value)
+
+
+def _ours(name: str) -> str:
+    if "sage" in name:
+        return "sage"  # served only if the user has registered it
+    return next((ours for start, ours in _BACKENDS.items() if name.startswith(start)), "auto")
+
+
+@contextlib.contextmanager
+def vote_as_one(hooks: list[Any], comm: Comm) -> Iterator[None]:
+    """Have the first-block cache judge by all ranks' tokens, as one device would."""
+    voters = [hook for hook in hooks if hasattr(hook, "_should_compute_remaining_blocks")]
+    try:
+        for hook in voters:
+            hook._should_compute_remaining_blocks = torch.compiler.disable(functools.partial(_vote, hook, comm))
+        yield
+    finally:
+        for hook in voters:
+            del hook._should_compute_remaining_blocks
+
+
+def _vote(hook: Any, comm: Comm, residual: Tensor) -> bool:
+    before = hook.state_manager.get_state().head_block_residual
+    if before is None:
+        return True
+    sums = torch.stack([x.detach().abs().sum(dtype=torch.float32) for x in (residual - before, before)])
+    change, size = comm.gather(sums[None], 0, [1] * comm.size).sum(0)  # summed in one order on every rank
+    return (change / size).item() > hook.threshold

@@ -1,0 +1,56 @@
+"""Short descriptions of a call's inputs and a model's weights, for the ranks to compare."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHUNK = 2**22
+
+
+def of_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
+    fields, tensors = {}, {}
+    named = {f"argument {index}": x for index, x in enumerate(args)} | dict(sorted(kwargs.items()))
+    for name, value in named.items():
+        for path, leaf in pytree.tree_flatten_with_path(value)[0]:
+            key = name + pytree.keystr(path)
+            if isinstance(leaf, Tensor):
+                fields[key] = f"{leaf.dtype}{list(leaf.shape)}" + " requiring grad" * leaf.requires_grad
+                if _has_values(leaf):
+                    tensors[key] = leaf
+            else:
+                fields[key] = repr(leaf) if isinstance(leaf, int | float | str | None) else type(leaf).__name__
+    for key, checksum in zip(tensors, _checksums(list(tensors.values()))):
+        fields[key] += f" with checksum {checksum % 2**64:016x}"
+    return fields
+
+
+def of_weights(model: nn.Module) -> str:
+    """From the first few values of each parameter, which is enough to notice an unseeded model."""
+    plain = (p.detach() for p in model.parameters() if _has_values(p) and p.is_contiguous())
+    return f"{hash(tuple(_checksums([p.view(-1)[:64] for p in itertools.islice(plain, 2000)]))) % 2**64:016x}"
+
+
+def _has_values(x: Tensor) -> bool:
+    """Not fake, meta, quantised, sparse or sharded."""
+    plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+    return plain and not (x.is_meta or x.is_quantized or x.is_nested) and x.untyped_storage().nbytes() > 0
+
+
+def _checksums(tensors: list[Tensor]) -> list[int]:
+    """Each a wrapping sum of the values' bits, scrambled with their places: the order counts. One host sync."""
+    sums = []
+    for x in tensors:
+        x = x.detach().resolve_conj()
+        x = (torch.view_as_real(x) if x.is_complex() else x).reshape(-1)
+        total = torch.zeros((), dtype=torch.int64, device=x.device)
+        for start in range(0, len(x), _CHUNK):
+            bits = x[start : start + _CHUNK].view(_BITS[x.itemsize])
+            mixed = torch.arange(start, start + len(bits), device=x.device).mul_(0x2545F4914F6CDD1D).add_(bits)
+            mixed.bitwise_xor_(mixed >> 29).mul_(0x5851F42D4C957F2D)
+            total += mixed.bitwise_xor_(mixed >> 32).sum()
+        sums.append(total)
+    return torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []

@@ -1,0 +1,53 @@
+"""The arguments of one `scaled_dot_product_attention` call, in torch's layout: (..., heads, tokens, head_dim)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class SdpaCall(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None  # with as many dimensions as q
+    causal: bool  # top-left
+    scale: float | None
+
+    @staticmethod
+    def of(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> "SdpaCall":
+        if dropout_p:
+            raise ValueError(f"dropout_p={dropout_p}: attention dropout is not offered; set it to 0 or call eval()")
+        if query.ndim > 2 and not enable_gqa and query.shape[-3] > 1 and key.shape[-3] not in (1, query.shape[-3]):
+            raise ValueError(f"key has {key.shape[-3]} heads and query {query.shape[-3]}, without enable_gqa=True")
+        device = query.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):  # we sit above autocast
+            dtype = torch.get_autocast_dtype(device)
+            query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
+        ndim = max(query.ndim, key.ndim, value.ndim)
+        query, key, value = (_with_dims(x, ndim) for x in (query, key, value))
+        mask = None if attn_mask is None else _with_dims(attn_mask, ndim)
+        return SdpaCall(query, key, value, mask, bool(is_causal), None if scale is None else float(scale))
+
+    def key_mask(self, from_pairs: bool = False) -> Tensor | None:
+        """The mask as bool (batch, keys), if its shape shows that it says no more than that."""
+        mask = self.mask
+        if mask is None or mask.dtype != torch.bool or mask.ndim != 4 or mask.shape[1] != 1:
+            return None
+        if mask.shape[2] != 1 and not from_pairs:
+            return None
+        row = mask[:, 0, 0] if mask.shape[2] == 1 else mask[:, 0].diagonal(dim1=1, dim2=2)
+        return row.expand(self.k.shape[0], self.k.shape[2])
+
+
+def _with_dims(x: Tensor, ndim: int) -> Tensor:
+    return x if x.ndim >= ndim else x.reshape(*[1] * (ndim - x.ndim), *x.shape)

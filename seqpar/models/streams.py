@@ -1,0 +1,86 @@
+"""One model call's token streams: their lengths, and the cuts and joins on them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import shards
+from ..mesh import Mesh
+from .plan import Cut, Join, names
+
+
+class NeedsWholeTokens(Exception):
+    """The plan does not hold for this call, which starts again attention-only. Every rank raises it at one point."""
+
+
+@dataclass
+class Call:
+    mesh: Mesh
+    backend: str
+    wire: str | None
+    sharded: bool  # False: attention-only
+    lengths: dict[str, list[int]] = field(default_factory=dict)  # by stream, each rank's tokens
+    intercepting: bool = False
+
+    def lengths_of(self, streams: tuple[str, ...], where: str) -> list[int]:
+        for stream in streams:
+            if stream not in self.lengths:
+                raise ValueError(f"plan: {where} needs the stream {stream!r}, which has not been cut in this call")
+        return [sum([self.lengths[stream][rank] for stream in streams]) for rank in range(self.mesh.size)]
+
+    def cut(self, value: Any, rule: Cut) -> Any:
+        if rule.item is None:
+            return self._cut_all(value, rule)
+        return _like(value, [self._cut_all(x, rule) if index == rule.item else x for index, x in enumerate(value)])
+
+    def _cut_all(self, value: Any, rule: Cut) -> Any:
+        if isinstance(value, tuple | list):
+            return _like(value, [self._cut_all(x, rule) for x in value])
+        if isinstance(value, Tensor):
+            return self._cut_tensor(value, rule) if rule.ndim in (None, value.ndim) else value
+        if rule.prefix and value is not None:
+            return self._own_prefix(value, rule)[1]
+        return value
+
+    def _cut_tensor(self, x: Tensor, rule: Cut) -> Tensor:
+        dims, streams = (rule.dim,) if isinstance(rule.dim, int) else rule.dim, names(rule.stream)
+        dim = dims[0] % x.ndim
+        x = x.flatten(dim, dims[-1])
+        total = x.shape[dim]
+        if rule.prefix:
+            x = x.narrow(dim, *self._own_prefix(total, rule))
+        elif not (rule.broadcast and total == 1):
+            if len(streams) == 1 and streams[0] not in self.lengths:
+                if total < self.mesh.size:  # many models cannot reshape an empty shard
+                    raise NeedsWholeTokens(f"its {streams[0]!r} stream has fewer tokens than the mesh has ranks")
+                self.lengths[streams[0]] = shards.shard_lengths(total, self.mesh.size)
+            expected = sum(self.lengths_of(streams, rule.module))
+            if total != expected:
+                raise ValueError(f"{rule} found {total} tokens in shape {tuple(x.shape)}, where {expected} were expected")
+            segments = x.split([sum(self.lengths[stream]) for stream in streams], dim)
+            # A copy even of one segment: a view would keep the whole tensor alive.
+            x = torch.cat([shards.own_slice(s, dim, self.lengths[n], self.mesh.rank) for s, n in zip(segments, streams)], dim)
+        return x.reshape(*x.shape[: dim + 1], *[1] * (len(dims) - 1), *x.shape[dim + 1 :])
+
+    def _own_prefix(self, count: int, rule: Cut) -> tuple[int, int]:
+        """The start and length of this rank's part of the stream's first `count` tokens."""
+        lengths = self.lengths_of(names(rule.stream), rule.module)
+        start = min(sum(lengths[: self.mesh.rank]), count)
+        return start, min(lengths[self.mesh.rank], count - start)
+
+    def join(self, value: Any, rule: Join) -> Any:
+        if isinstance(value, tuple | list):
+            return _like(value, [self.join(x, rule) for x in value])
+        if not isinstance(value, Tensor):
+            raise ValueError(f"{rule} needs a tensor, or a tuple of them, and the module gave a {type(value).__name__}")
+        lengths, dim = self.lengths_of((rule.stream,), rule.module), rule.dim % value.ndim
+        if value.shape[dim] != lengths[self.mesh.rank]:
+            raise ValueError(f"{rule} found {value.shape[dim]} tokens, where this rank's are {lengths[self.mesh.rank]}")
+        # Each rank's gradients then hold `size` times its share, and their mean over the ranks is the whole.
+        return shards.gather(value, dim, lengths, self.mesh._comms["sequence"], grad_scale=self.mesh.size)
+
+
+def _like(original: Any, items: list[Any]) -> Any:
+    return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)
