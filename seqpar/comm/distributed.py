@@ -105,3 +105,10 @@ def split(parent: Comm, groups: list[list[int]], timeout: timedelta | None, reus
         # NCCL requires all members in a group's first operation, and ranks with empty shards skip point-to-point.
         comm.sum(torch.zeros(1, device=parent.device))
     return comm
+
+
+def finish() -> None:
+    """Leave together: a rank that closes its connections early can cut off another's last transfer."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,0 +1,84 @@
+"""Time contenders against each other on all ranks."""
+
+import functools
+import random
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+import seqpar_kernels
+
+from . import schedulers
+from .comm import Comm, distributed
+from .mesh import init
+
+ALONE = "compute alone"
+
+
+def race(contenders: Mapping[str, Callable[[], object]], comm: Comm, runs: int) -> dict[str, float]:
+    """Each one's seconds: the minimum over `runs` of the slowest rank's time, interleaved in shuffled order."""
+    names, order = list(contenders), random.Random(0)
+    times = torch.zeros(1, 1 + runs, len(names), dtype=torch.float64)
+    for run in range(1 + runs):  # the first warms up
+        for index in order.sample(range(len(names)), len(names)):
+            comm.sum(torch.zeros(1, device=comm.device)).item()  # a barrier
+            start = time.perf_counter()
+            contenders[names[index]]()
+            if comm.device.type == "cuda":
+                torch.cuda.synchronize()
+            times[0, run, index] = time.perf_counter() - start
+    slowest = comm.gather(times.to(comm.device), 0, [1] * comm.size).amax(0)
+    return dict(zip(names, slowest[1:].amin(0).tolist()))
+
+
+def without_communication(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, comm: Comm, backend: str
+) -> dict[str, Callable[[], object]]:
+    """This rank's share of the work as one kernel call, split by queries and by heads. The faster is the floor."""
+    attend = functools.partial(seqpar_kernels.attention, backend=backend)
+    by_heads = [x.tensor_split(comm.size, 2)[comm.rank].contiguous() for x in (q, k, v)]
+    return {
+        f"{ALONE}, by queries": functools.partial(attend, q.tensor_split(comm.size, 1)[comm.rank], k, v),
+        f"{ALONE}, by heads": functools.partial(attend, *by_heads),
+    }
+
+
+def pop_floor(seconds: dict[str, float]) -> float:
+    return min(seconds.pop(name) for name in list(seconds) if name.startswith(ALONE))
+
+
+def bench_meshes(shape: tuple[int, int, int, int], dtype: str | None, backend: str, runs: int, threads: int) -> None:
+    """Attention of (batch, tokens, heads, head_dim) on every mesh of this job's ranks."""
+    world = distributed.world()
+    cuda = world.device.type == "cuda"
+    torch.set_num_threads(threads)
+    dtype = dtype or ("bfloat16" if cuda else "float32")
+    generator = torch.Generator(world.device).manual_seed(0)
+    q, k, v = (torch.randn(shape, generator=generator, device=world.device, dtype=getattr(torch, dtype)) for _ in "qkv")
+    local = [x.tensor_split(world.size, 1)[world.rank].contiguous() for x in (q, k, v)]
+    lengths = [x.shape[1] for x in q.tensor_split(world.size, 1)]
+
+    contenders = without_communication(q, k, v, world, backend)
+    expected, _ = seqpar_kernels.attention(local[0], k, v, backend=backend)
+    errors = {}
+    for ulysses in (n for n in range(world.size, 0, -1) if world.size % n == 0):
+        for overlap in (True, False) if cuda and ulysses > 1 else (True,):
+            mesh = init(ulysses, world.size // ulysses, overlap=overlap)
+            name = f"ulysses {ulysses} x ring {mesh.ring}" + ", overlap=False" * (not overlap)
+            contenders[name] = functools.partial(schedulers.attention, *local, mesh=mesh, backend=backend, lengths=lengths)
+            error = (contenders[name]() - expected).abs().float().flatten()
+            errors[name] = world.gather(torch.cat([error, error.new_zeros(1)]).amax()[None], 0, [1] * world.size).max()
+    seconds = race(contenders, world, runs)
+    if world.rank:
+        return
+    floor, kernel = pop_floor(seconds), seqpar_kernels.explain(q, k, v, backend=backend).backend
+    device = torch.cuda.get_device_name() if cuda else f"CPU, {threads} thread{'s' * (threads > 1)} each"
+    print(f"{world.size} ranks ({device}); batch {shape[0]}, {shape[1]} tokens, {shape[2]} heads of {shape[3]}, {dtype}")
+    print(f"backend {kernel}; minimum of {runs} interleaved runs, slowest rank\n")
+    print(f"{'mesh':<36}{'ms':>10}{'over compute':>14}{'max error':>11}")
+    print(f"{ALONE:<36}{floor * 1e3:>10.1f}{1:>14.3f}")
+    ranking = sorted(seconds, key=seconds.__getitem__)
+    for name in ranking:
+        print(f"{name:<36}{seconds[name] * 1e3:>10.1f}{seconds[name] / floor:>14.3f}{errors[name]:>11.1e}")
+    print(f"\nbest: {ranking[0]} (differences under 4% are ties)")

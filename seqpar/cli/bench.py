@@ -1,0 +1,30 @@
+"""Time attention on every mesh of this machine, and name the best."""
+
+import argparse
+
+import torch
+
+from seqpar_kernels.selection import requested
+
+from .. import launch
+from ..bench import bench_meshes
+from .options import add_backend, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--num-gpus", type=int, help="ranks to start (default: every GPU, or 2 CPU ranks)")
+    parser.add_argument("--tokens", type=positive, help="default: 75600 on GPUs, 4096 on CPU")
+    parser.add_argument("--heads", type=positive, help="default: 40 on GPUs, 8 on CPU")
+    parser.add_argument("--head-dim", type=positive, default=128)
+    parser.add_argument("--batch", type=positive, default=1)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on GPUs")
+    parser.add_argument("--runs", type=positive, default=9)
+    parser.add_argument("--threads", type=positive, default=1, help="CPU threads a rank (default: 1)")
+    add_backend(parser)
+
+
+def main(flags: argparse.Namespace) -> None:
+    gpus = torch.cuda.device_count()
+    ranks = launch.world_size(flags.num_gpus, default=gpus or 2)
+    shape = flags.batch, flags.tokens or (75600 if gpus else 4096), flags.heads or (40 if gpus else 8), flags.head_dim
+    launch.run(bench_meshes, (shape, flags.dtype, requested(flags.attention_backend), flags.runs, flags.threads), ranks)

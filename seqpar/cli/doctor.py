@@ -1,0 +1,67 @@
+"""Show the installed versions, which backend runs and why, and settings that cost speed."""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+
+import torch
+
+from seqpar_kernels import contract, selection
+
+from .. import topology
+
+_HARMFUL = {
+    ("NCCL_P2P_DISABLE", "1"): "GPUs exchange data through host memory",
+    ("NCCL_SHM_DISABLE", "1"): "GPUs without peer access exchange data through sockets",
+    ("NCCL_IB_DISABLE", "1"): "nodes exchange data over TCP",
+    ("CUDA_LAUNCH_BLOCKING", "1"): "no transfer can overlap compute",
+    ("TORCH_NCCL_BLOCKING_WAIT", "1"): "the host stops at every transfer",
+    ("TRITON_INTERPRET", "1"): "Triton kernels run in Python",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def main(flags: argparse.Namespace) -> None:
+    packages = ("seqpar", "torch", "triton", "diffusers", "transformers")
+    print(", ".join([f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in packages)]))
+    cuda = torch.cuda.is_available()
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        print(f"GPU {index}: {gpu.name}, sm{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB")
+    print(f"NVLink: {'yes' if topology.has_nvlink() else 'not found'}" if cuda else "no GPU: ranks run on CPU, over gloo")
+
+    dtype = torch.bfloat16 if cuda else torch.float32
+    case = contract.Case(*contract.placement(torch.device("cuda" if cuda else "cpu")), dtype, 128, 128)
+    print(f"\nbackends, for {dtype} and head_dim 128:")
+    for name, backend in selection.backends().items():
+        print(f"  {name:<10} {_status(backend, case)}")
+    print(f"\nSEQPAR_BACKEND={os.environ['SEQPAR_BACKEND']}" if os.environ.get("SEQPAR_BACKEND") else "\nauto", "picks:")
+    uses = {"inference": {}, "training": {"backward": True}, "key mask": {"masked": True}, "causal": {"causal": True}}
+    for use, changes in uses.items():
+        print(f"  {use:<10} {selection.explain_case('auto', case._replace(**changes)).backend or 'none can serve'}")  # type: ignore[arg-type]
+    for (name, value), effect in _HARMFUL.items():
+        if os.environ.get(name) == value:
+            print(f"warning: {name}={value} is set, so {effect}")
+
+
+def _status(backend: selection.Backend, case: contract.Case) -> str:
+    """Loaded even where it could not run, so that a broken install is named on any machine."""
+    reasons = [backend.refusal(case)]
+    if backend.name == "fa3_hub":
+        return reasons[0] or "downloaded when first named"
+    try:
+        backend.load()
+    except ImportError as error:
+        reasons.insert(0, str(error))
+    return "; ".join(dict.fromkeys(filter(None, reasons))) or ("ready" if backend.auto(case) else "ready when named")
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,38 @@
+"""Exact sequence-parallel attention for diffusion transformers."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import launch
+from . import bench, doctor, generate, plan
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"seqpar: error: {message} (see `{self.prog} --help`)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="seqpar", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, command in {"generate": generate, "plan": plan, "bench": bench, "doctor": doctor}.items():
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.set_defaults(command=command.main)
+    flags = parser.parse_args(argv)
+    try:
+        with launch.exit_on_sigterm():
+            flags.command(flags)
+    except KeyboardInterrupt:
+        print("seqpar: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        rank = f"rank {os.environ['RANK']}: " if launch.under_torchrun() and not isinstance(error, ValueError) else ""
+        print(f"seqpar: error: {rank}{launch.describe(error)}", file=sys.stderr, flush=True)
+        if rank:
+            os._exit(1)  # at once: an orderly exit could wait for the other ranks
+        return 2 if isinstance(error, ValueError) else 1
+    return 0

@@ -1,0 +1,67 @@
+"""Say which mesh to run a Wan job on, with no GPU and no weights."""
+
+import argparse
+import math
+from pathlib import Path
+
+from .. import topology
+from ..generate import sizes
+from ..generate.checkpoint import Checkpoint
+from ..planning.catalogue import GPUS, MODELS, Model
+from ..planning.estimate import WEIGHT_FLAGS, Cluster, Estimate, best_first
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model-path", default="I2V-A14B", help=f"{', '.join(MODELS)}, a hub id or a folder")
+    options.add_size(parser)
+    parser.add_argument("--num-gpus", type=options.positive, default=4)
+    parser.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100")
+    parser.add_argument("--gpus-per-node", type=options.positive, default=8)
+    parser.add_argument("--network-gbps", type=float, default=200, help="between nodes, a GPU's share in Gb/s")
+    options.add_switch(parser, "--use-fsdp-inference", "plan for sharded weights, even if all would fit")
+    options.add_switch(parser, "--dit-layerwise-offload", "plan for streamed weights")
+
+
+def main(flags: argparse.Namespace) -> None:
+    if not 0 < flags.network_gbps < math.inf:
+        raise ValueError(f"--network-gbps must be positive, got {flags.network_gbps}")
+    model, frames = _model(flags.model_path), 81 if flags.num_frames is None else flags.num_frames
+    preset = sizes.PRESETS[flags.preset or "720p"]
+    height, width = sizes.video_size(flags.height, flags.width, preset, None, model.pixels_a_token)
+    tokens = math.prod(sizes.token_grid(frames, height, width, model.frames_a_token, model.pixels_a_token))
+    cluster = Cluster(GPUS[flags.gpu], flags.num_gpus, min(flags.gpus_per_node, flags.num_gpus), flags.network_gbps * 1e9 / 8)
+    weights = "streamed" if flags.dit_layerwise_offload else "sharded" if flags.use_fsdp_inference else None
+    rows = best_first(model, tokens, cluster, weights)
+    default = (*topology.choose_degrees(cluster.gpus, per_node=cluster.per_node, heads=model.heads), 1)
+
+    print(f"{flags.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cluster.gpus} x {flags.gpu}")
+    print("All figures are modelled, for one GPU and one guided step in bf16.\n")
+    print("ulysses  ring  cfg  weights   memory GB   Ulysses GB  ring GB  weights GB   s/step")
+    for row in rows:
+        note = "  default mesh" * ((row.ulysses, row.ring, row.cfg) == default) + "  does not fit" * (not row.fits)
+        print(
+            f"{row.ulysses:>7}{row.ring:>6}{row.cfg:>5}  {row.weights:<9}{row.memory / 1e9:>10.1f}"
+            f"{row.ulysses_bytes / 1e9:>13.1f}{row.ring_bytes / 1e9:>9.1f}{row.weight_bytes / 1e9:>12.1f}"
+            f"{row.seconds:>9.2f}{note}"
+        )
+    print(f"\nbest: {_flags(rows[0])}" if rows[0].fits else "\nNothing fits: use more GPUs, or a smaller video.")
+
+
+def _model(name: str) -> Model:
+    known = [model for key, model in MODELS.items() if name.lower() in (key.lower(), f"wan-ai/wan2.2-{key}-diffusers".lower())]
+    if known and not Path(name).is_dir():
+        return known[0]
+    checkpoint = Checkpoint.locate(name)
+    return Model.from_config(
+        checkpoint.transformer,
+        experts=len(checkpoint.experts),
+        pixels_a_token=checkpoint.pixels_a_token,
+        frames_a_token=checkpoint.frames_a_token,
+        per_token_timesteps=bool(checkpoint.index.get("expand_timesteps")),
+    )
+
+
+def _flags(row: Estimate) -> str:
+    mesh = f"--num-gpus {row.ulysses * row.ring * row.cfg} --ulysses-degree {row.ulysses} --ring-degree {row.ring}"
+    return " ".join(filter(None, [mesh, "--enable-cfg-parallel" * (row.cfg > 1), WEIGHT_FLAGS[row.weights]]))

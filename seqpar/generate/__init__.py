@@ -1,0 +1,1 @@
+"""`seqpar generate`. Only `run`, `loading` and `weights` import diffusers, so a bad request is refused quickly."""

@@ -1,0 +1,104 @@
+"""The user's files, as they come: an image from a path or a URL, and a file of prompts."""
+
+import codecs
+import http.client
+import io
+import time
+import urllib.parse
+import urllib.request
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+MAX_FILE_BYTES = 100 * 2**20
+MAX_IMAGE_PIXELS = 80_000_000
+DOWNLOAD_SECONDS = 30
+
+
+def load_image(source: str) -> Image.Image:
+    """Upright 8-bit sRGB, with any transparency laid on white."""
+    is_url = source.lower().startswith(("http://", "https://"))
+    data = _download(source) if is_url else _read(Path(source).expanduser(), "--image-path")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            image = Image.open(io.BytesIO(data))
+        if image.width * image.height > MAX_IMAGE_PIXELS:  # known from the header, before decoding
+            raise Image.DecompressionBombError
+        return _to_rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        raise ValueError(f"--image-path {source!r} is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"--image-path {source!r} is not an image in a known format") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise ValueError(f"--image-path {source!r} is a damaged image: {error}") from None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these to 255
+        values = np.asarray(image, dtype=np.float32)
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    if profile and image.mode in ("RGB", "CMYK"):
+        try:
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if "srgb" not in ImageCms.getProfileDescription(source).lower():
+                image = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+        except (ImageCms.PyCMSError, OSError):
+            pass  # viewers also ignore a profile that is broken or for another colour space
+    return image.convert("RGB")
+
+
+def _download(url: str) -> bytes:
+    deadline, data = time.monotonic() + DOWNLOAD_SECONDS, bytearray()
+    try:
+        quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+        request = urllib.request.Request(quoted, headers={"User-Agent": "seqpar"})
+        with urllib.request.urlopen(request, timeout=DOWNLOAD_SECONDS) as response:
+            announced = response.length or 0
+            while max(announced, len(data)) <= MAX_FILE_BYTES and (chunk := response.read1(2**20)):
+                data += chunk
+                if time.monotonic() > deadline:  # the socket's timeout alone lets a slow drip go on for ever
+                    raise TimeoutError(f"timed out after {DOWNLOAD_SECONDS} s")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise ValueError(f"--image-path {url!r} could not be downloaded: {error}") from None
+    _check_size(max(announced, len(data)), "--image-path", url)
+    return bytes(data)
+
+
+def _read(path: Path, flag: str) -> bytes:
+    try:
+        _check_size(path.stat().st_size, flag, str(path))
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
+    except OSError as error:
+        raise ValueError(f"{flag} {str(path)!r} cannot be read: {error.strerror}") from None
+    _check_size(len(data), flag, str(path))
+    return data
+
+
+def _check_size(size: int, flag: str, source: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise ValueError(f"{flag} {source!r} is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
+
+
+def load_prompts(source: str) -> list[str]:
+    """One prompt a line; blank lines are skipped. UTF-8, or UTF-16 with a byte order mark."""
+    data = _read(Path(source).expanduser(), "--prompt-path")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"--prompt-path {source!r} is not UTF-8 at line {line}; save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"--prompt-path {source!r} is not text, or is UTF-16 without a mark; save it as UTF-8")
+    lines = text.replace("\r", "\n").split("\n")
+    prompts = [prompt for line in lines if (prompt := line.replace("\ufeff", "").strip(" \t\x1a").strip())]
+    if not prompts:
+        raise ValueError(f"--prompt-path {source!r} holds no prompt")
+    return prompts

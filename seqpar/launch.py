@@ -1,0 +1,155 @@
+"""Start the ranks of a job on this machine, and end them all together."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from .comm import distributed
+
+_GRACE_SECONDS = 5
+
+
+class JobFailed(RuntimeError):
+    """A rank raised or died. The message is the first cause."""
+
+
+def world_size(num_gpus: int | None, default: int = 1) -> int:
+    """The job's ranks, from torchrun's environment or from --num-gpus."""
+    if num_gpus is not None and num_gpus < 1:
+        raise ValueError(f"--num-gpus must be at least 1, got {num_gpus}")
+    if not under_torchrun():
+        distributed.check_gpu_count(num_gpus or default)
+        return num_gpus or default
+    size = int(os.environ["WORLD_SIZE"])
+    if num_gpus not in (None, size):
+        raise ValueError(f"--num-gpus is {num_gpus} but torchrun's world size is {size}; drop it or make them agree")
+    return size
+
+
+def under_torchrun() -> bool:
+    return "WORLD_SIZE" in os.environ and "RANK" in os.environ
+
+
+def run(
+    job: Callable[..., None], args: tuple[Any, ...], ranks: int, timeout: float | None = None, preload: Sequence[str] = ()
+) -> None:
+    """`job(*args)` on `ranks` ranks, with torch.distributed started; in this process if there is one, or torchrun.
+
+    The ranks meet through a file and talk over loopback, so no port can collide or be reached from outside.
+    CPU ranks fork from a server that has imported `preload`, which spares each the seconds that imports take.
+    """
+    limit = None if timeout is None else timedelta(seconds=timeout)
+    if ranks == 1 or under_torchrun():
+        distributed.start(limit)
+        job(*args)
+        distributed.finish()
+        return
+    method = "spawn" if torch.cuda.device_count() else "forkserver"
+    multiprocessing.set_forkserver_preload(["seqpar", *preload])
+    with tempfile.TemporaryDirectory(prefix="seqpar-") as folder:
+        before = set(multiprocessing.active_children())
+        try:
+            context = torch.multiprocessing.start_processes(
+                _rank_main, (job, args, ranks, Path(folder), limit), ranks, join=False, start_method=method
+            )
+            cause = _wait(context.processes, Path(folder))
+        finally:
+            _stop([process for process in multiprocessing.active_children() if process not in before])
+    if cause is not None:
+        raise JobFailed(cause)
+
+
+def _wait(processes: list[Any], folder: Path) -> str | None:
+    while running := [process for process in processes if process.exitcode is None]:
+        if any(process.exitcode for process in processes):
+            break
+        multiprocessing.connection.wait([process.sentinel for process in running])
+    if not any(process.exitcode for process in processes):
+        return None
+    time.sleep(0.3)  # a rank's death can be seen by its peers before it is seen here
+    reports = sorted(folder.glob("*.error"))
+    for rank, process in enumerate(processes):
+        # A rank that left no report died first: the reports are of lost connections.
+        if (code := process.exitcode) and not any(path.stem.endswith(f"-{rank}") for path in reports):
+            if code > 0:
+                return f"rank {rank} exited with code {code}"
+            return f"rank {rank} was killed by {signal.Signals(-code).name}" + ", perhaps out of memory" * (code == -9)
+    return reports[0].read_text()
+
+
+def _stop(processes: list[Any]) -> None:
+    with _handling((signal.SIGINT, signal.SIGTERM), signal.SIG_IGN):  # a second Ctrl-C must not leave ranks behind
+        for process in processes:
+            process.terminate()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for process in processes:
+            process.join(max(0.0, deadline - time.monotonic()))
+            process.kill()
+            process.join()
+
+
+def _rank_main(
+    rank: int, job: Callable[..., None], args: tuple[Any, ...], ranks: int, folder: Path, timeout: timedelta | None
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole terminal; the launcher answers it
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    try:
+        distributed.start(timeout, dist.FileStore(str(folder / "store"), ranks))
+        job(*args)
+        distributed.finish()
+    except Exception as error:
+        cause = describe(error) if isinstance(error, ValueError) else f"rank {rank} failed: {describe(error)}"
+        (folder / f"{time.time_ns()}-{rank}.error").write_text(cause)
+        sys.stdout.flush()
+        os._exit(1)  # at once: an orderly exit could wait for the other ranks
+
+
+def _exit_with_launcher() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def describe(error: BaseException) -> str:
+    """One line for a user's mistake; for anything else, its traceback too."""
+    if isinstance(error, ValueError | JobFailed) and not os.environ.get("SEQPAR_DEBUG"):
+        return str(error) if isinstance(error, JobFailed) else " ".join(str(error).split())
+    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"
+
+
+@contextlib.contextmanager
+def _handling(signals: Sequence[int], handler: Any) -> Iterator[None]:
+    allowed = threading.current_thread() is threading.main_thread()
+    before = [(number, signal.signal(number, handler)) for number in signals if allowed]
+    try:
+        yield
+    finally:
+        for number, old in before:
+            signal.signal(number, old)
+
+
+def exit_on_sigterm() -> contextlib.AbstractContextManager[None]:
+    """SIGTERM unwinds like Ctrl-C, so that ranks are stopped and temporary files removed."""
+    return _handling([signal.SIGTERM], lambda number, _: sys.exit(128 + number))

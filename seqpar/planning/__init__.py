@@ -1,0 +1,1 @@
+"""`seqpar plan`: what a Wan job costs on each mesh, by arithmetic alone."""

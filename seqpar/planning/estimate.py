@@ -1,0 +1,88 @@
+"""The memory, traffic and time of one denoising step, on one rank of a mesh."""
+
+from dataclasses import dataclass
+
+from .attention_cost import AttentionCost
+from .catalogue import HOST_LINK, Gpu, Model
+
+TEXT_TOKENS = 512
+WEIGHT_FLAGS = {"resident": "", "sharded": "--use-fsdp-inference", "streamed": "--dit-layerwise-offload"}
+_USABLE = 0.9  # of a GPU's memory; the rest goes to CUDA, NCCL and fragmentation
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpu: Gpu
+    gpus: int
+    per_node: int
+    network: float  # bytes/s that one GPU can send to another node
+
+    def link(self, span: int) -> float:
+        """For a group that lies within `span` consecutive ranks."""
+        return self.gpu.link if self.gpus <= self.per_node or self.per_node % span == 0 else min(self.network, self.gpu.link)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    ulysses: int
+    ring: int
+    cfg: int
+    weights: str
+    memory: int
+    fits: bool
+    ulysses_bytes: int  # each of these is sent by one GPU in one step
+    ring_bytes: int
+    weight_bytes: int
+    seconds: float
+
+
+def estimate(model: Model, tokens: int, cluster: Cluster, ulysses: int, ring: int, cfg: int, weights: str) -> Estimate:
+    """In bf16, with guidance: two passes a step."""
+    gpu, ranks, passes = cluster.gpu, cluster.gpus, 2 // cfg
+    links = cluster.link(ulysses), cluster.link(ulysses * ring)
+    overlap = not (gpu.nvlink and links[0] == gpu.link)
+    attention = AttentionCost(ulysses, ring, tokens, model.heads, model.head_dim, overlap)
+    own, dim = attention.lengths[0], model.dim
+
+    # The time embedder, and each block's modulation table and affine norm, stay float32.
+    block, outer = 2 * (model.block_parameters + 8 * dim), 2 * (model.outer_parameters + dim * (dim + 260))
+    gathered = 0 if weights == "resident" else block * (ranks - 1) // ranks
+    matmuls = 2 * own * (6 * dim**2 + 2 * dim * model.ffn_dim) + 4 * TEXT_TOKENS * dim * (dim + own)
+    compute = matmuls / gpu.matmul + attention.seconds(gpu.attention, *links, one_link=links[0] == links[1])
+    fetch = gathered / cluster.link(ranks) + (block / ranks / HOST_LINK if weights == "streamed" else 0)
+
+    memory = _peak(model, attention, ranks, weights, block, outer)
+    sent = [passes * model.layers * n for n in (*attention.sent_bytes(), gathered)]
+    seconds = passes * model.layers * max(compute, fetch)
+    return Estimate(ulysses, ring, cfg, weights, memory, memory <= _USABLE * gpu.memory, *sent, seconds)
+
+
+def _peak(model: Model, attention: AttentionCost, ranks: int, weights: str, block: int, outer: int) -> int:
+    """The larger of two moments: the patch embedding, which sees all tokens, and the fullest point of a block."""
+    tokens, shard = attention.tokens, 2 * attention.lengths[0] * model.dim
+    stored = model.experts * (model.layers * block + outer)
+    stored = {"resident": stored, "sharded": stored // ranks, "streamed": 0}[weights]
+    # FSDP2 holds the outer layers, this block, and the next block's gather buffer beside this one's.
+    sharded = weights != "resident"
+    inputs = 8 * tokens * (model.in_channels + model.out_channels) + 2 * TEXT_TOKENS * (model.text_dim + model.dim)
+    embedding = 2 * tokens * model.dim + shard + 8 * tokens * model.head_dim + sharded * (2 * outer + block)
+    feed_forward = max(11 * shard, 4 * shard + 2 * shard * model.ffn_dim // model.dim)
+    modulation = model.per_token_timesteps * 19 * shard  # six vectors a token, in bf16 and in float32, and temb
+    in_block = max(feed_forward, 6 * shard + attention.buffer_bytes()) + modulation + sharded * (outer + 3 * block)
+    return stored + inputs + max(embedding, in_block)
+
+
+def best_first(model: Model, tokens: int, cluster: Cluster, weights: str | None = None) -> list[Estimate]:
+    """Every mesh, each with the lightest-handed placement of weights that fits, unless one is given."""
+    rows = []
+    for cfg in (1, 2) if cluster.gpus % 2 == 0 else (1,):
+        size = cluster.gpus // cfg
+        for ulysses in (n for n in range(1, size + 1) if size % n == 0):
+            options = [
+                estimate(model, tokens, cluster, ulysses, size // ulysses, cfg, placement)
+                for placement in ([weights] if weights else WEIGHT_FLAGS)
+            ]
+            rows.append(next((option for option in options if option.fits), options[-1]))
+    # Among meshes within 1% of the fastest, the one that sends least depends least on the links being as assumed.
+    tie = 1.01 * min(row.seconds for row in rows)
+    return sorted(rows, key=lambda row: (not row.fits, max(row.seconds, tie), row.ulysses_bytes + row.ring_bytes))
