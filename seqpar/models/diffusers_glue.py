@@ -75,7 +75,9 @@ def native_attention(modules: list[nn.Module]) -> Iterator[str]:
         yield "auto"
         return
     native = dispatch.AttentionBackendName.NATIVE
-    owners = [(vars(module).get("processor"), "_attention_backend") for module in modules]
+    # A backend that a processor's class sets is not the user's choice but a need, such as flex's block masks.
+    processors = (vars(module).get("processor") for module in modules)
+    owners = [(p, "_attention_backend") for p in processors if getattr(type(p), "_attention_backend", None) is None]
     owners.append((dispatch._AttentionBackendRegistry, "_active_backend"))
     chosen = [(owner, name, value) for owner, name in owners if (value := getattr(owner, name, None)) not in (None, native)]
     try:

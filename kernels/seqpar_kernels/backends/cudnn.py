@@ -46,7 +46,7 @@ def _per_query_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 def _limit(case: Case) -> str | None:
     """The raw operator skips SDPA's checks, so put the question to torch, whose answer depends on cuDNN's release."""
-    if case.arch is None:
+    if not torch.cuda.is_available():  # fake tensors
         return None
     head_dim, value_dim = (dim + -dim % 8 for dim in (case.head_dim, case.value_dim))
     q, v = (

@@ -1,0 +1,18 @@
+import sys
+
+import pytest
+
+from seqpar_kernels import contract, optional
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """Selection takes CPU tensors for an H100's. Returns a function that installs modules."""
+    monkeypatch.setattr(contract, "placement", lambda device: ("cuda", 90))
+    monkeypatch.setattr(optional, "_failures", {})
+
+    def install(modules):
+        for name, module in modules.items():
+            monkeypatch.setitem(sys.modules, name, module)
+
+    return install

@@ -1,0 +1,49 @@
+"""Each flash-attn adapter against a stand-in for each release."""
+
+import pytest
+import torch
+
+import seqpar_kernels
+from seqpar.mesh import run_in_threads
+from tests.backends import standins
+from tests.support import contract, oracle
+
+REFUSED = {"mask and causal", "MLA 576/512"}
+
+
+@pytest.fixture(params=standins.RELEASES)
+def backend(request, hopper):
+    name, modules = standins.RELEASES[request.param]
+    hopper(modules())
+    return name
+
+
+def test_the_contract(backend):
+    served = {case: contract.check(backend, case, torch.float16) for case in contract.CASES}
+    best = "forward" if "vllm" in backend else "both"
+    assert served == {case: "refused" if case in REFUSED else best for case in contract.CASES}
+
+
+@pytest.mark.parametrize("options", [{"mask": "prefix"}, {"causal": True}])
+@pytest.mark.parametrize("degrees", [(1, 3), (3, 1), (2, 2)])
+def test_under_each_scheduler(backend, degrees, options):
+    qkv, options = oracle.inputs(sinks=True, kv_heads=2, dtype=torch.float16, **options)
+
+    def job(mesh):
+        attend = oracle.over_mesh(mesh, backend=backend)
+        return attend(*qkv, **options) if "vllm" in backend else oracle.with_grads(attend, qkv, options)
+
+    oracle.assert_matches(run_in_threads(job, *degrees)[0], oracle.exact_with_grads(qkv, options), torch.float16)
+
+
+def test_a_release_that_we_do_not_know_is_refused(hopper):
+    x = torch.ones(1, 2, 1, 8).half()
+    hopper(standins.fa4("bundled"))
+    with pytest.raises(ValueError, match=r"'fa4'.*return_lse"):
+        seqpar_kernels.attention(x, x, x, backend="fa4")
+    hopper({"flash_attn_interface": standins.module(_flash_attn_forward=("q, k, v, softmax_scale, causal, novel", None))})
+    with pytest.raises(ValueError, match=r"'fa3'.*novel"):
+        seqpar_kernels.attention(x, x, x, backend="fa3")
+    hopper(standins.fa2("2.5.9"))
+    with pytest.raises(ValueError, match=r"older than 2\.6"):
+        seqpar_kernels.attention(x, x, x, backend="fa2")

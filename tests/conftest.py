@@ -1,0 +1,44 @@
+import os
+import threading
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is imported
+
+from seqpar_kernels.local import LocalKernel
+from tests.support.ranks import Pools
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", help="run the contract suite on this backend alone")
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """`on_ranks(n, function, *args)`: the results from n real processes, which tests of one world size share."""
+    pools = Pools()
+    yield pools.run
+    pools.close()
+
+
+@pytest.fixture(autouse=True)
+def _no_backend_from_the_shell(monkeypatch):
+    monkeypatch.delenv("SEQPAR_BACKEND", raising=False)
+
+
+@pytest.fixture
+def one_kernel_at_a_time(monkeypatch):
+    """For ranks that are threads: Triton's interpreter and autotuner keep global state."""
+    lock = threading.RLock()
+
+    def locked(method):
+        def run(*args, **kwargs):
+            with lock:
+                return method(*args, **kwargs)
+
+        return run
+
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(LocalKernel, name, locked(getattr(LocalKernel, name)))
