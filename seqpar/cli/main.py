@@ -15,14 +15,18 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"seqpar: error: {message} (see `{self.prog} --help`)\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="seqpar", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, command in {"generate": generate, "plan": plan, "bench": bench, "doctor": doctor}.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(command=command.main)
-    flags = parser.parse_args(argv)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = parse(argv)
     try:
         with launch.exit_on_sigterm():
             flags.command(flags)

@@ -37,12 +37,12 @@ def main(flags: argparse.Namespace) -> None:
 
     print(f"{flags.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cluster.gpus} x {flags.gpu}")
     print("All figures are modelled, for one GPU and one guided step in bf16.\n")
-    print("ulysses  ring  cfg  weights   memory GB   Ulysses GB  ring GB  weights GB   s/step")
+    print("ulysses  ring  cfg  weights   memory GB all-to-all GB  ring GB  weights GB   s/step")
     for row in rows:
         note = "  default mesh" * ((row.ulysses, row.ring, row.cfg) == default) + "  does not fit" * (not row.fits)
         print(
             f"{row.ulysses:>7}{row.ring:>6}{row.cfg:>5}  {row.weights:<9}{row.memory / 1e9:>10.1f}"
-            f"{row.ulysses_bytes / 1e9:>13.1f}{row.ring_bytes / 1e9:>9.1f}{row.weight_bytes / 1e9:>12.1f}"
+            f"{row.all_to_all_bytes / 1e9:>14.1f}{row.ring_bytes / 1e9:>9.1f}{row.weight_bytes / 1e9:>12.1f}"
             f"{row.seconds:>9.2f}{note}"
         )
     print(f"\nbest: {_flags(rows[0])}" if rows[0].fits else "\nNothing fits: use more GPUs, or a smaller video.")

@@ -65,7 +65,7 @@ def place(
     if placement != "resident":
         on_host = placement in ("parked", "streamed")
         options = {
-            "mesh": _all_ranks(device),
+            "mesh": all_ranks(device),
             "reshard_after_forward": placement != "parked",
             "offload_policy": CPUOffloadPolicy(pin_memory) if on_host else OffloadPolicy(),
         }
@@ -102,7 +102,7 @@ def release(experts: list[Any], active: nn.Module | None = None) -> None:
                 unit.reshard()
 
 
-def _all_ranks(device: torch.device) -> DeviceMesh:
+def all_ranks(device: torch.device) -> DeviceMesh:
     if not dist.is_initialized():  # FSDP2 wants a process group even for one rank
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     return init_device_mesh(device.type, (dist.get_world_size(),))

@@ -49,7 +49,8 @@ class Handle:
             for parallel in (True, False):
                 for part in self._parts:
                     part.enabled = parallel
-                    getattr(part.model, "_reset_stateful_cache", lambda: None)()  # diffusers' step caches
+                    if (hooks := vars(part.model).get("_diffusers_hook")) is not None:
+                        hooks.reset_stateful_hooks()  # step caches
                 with torch.no_grad(), verify.same_noise((args, kwargs), self._mesh.device):
                     results.append(self._target(*args, **kwargs))
         finally:

@@ -23,6 +23,14 @@ class Intercept(TorchFunctionMode):
         self.call, self.keys = call, keys
         self.reached = self.projected = False
 
+    def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # Inside a checkpoint Dynamo refuses any change to the stack of modes, even one that is undone at once.
+            return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+                _run_under, self, forward, args, kwargs
+            )
+        return _run_under(self, forward, args, kwargs)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -78,3 +86,8 @@ class Intercept(TorchFunctionMode):
         if keys.pair_mask and key_mask is not None:
             out = out * key_mask[:, :, None, None]
         return out.transpose(1, 2)
+
+
+def _run_under(mode: Intercept, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with mode:
+        return forward(*args, **kwargs)

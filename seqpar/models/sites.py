@@ -63,8 +63,7 @@ class Site:
     ) -> Any:
         assert self.keys is not None
         mode = Intercept(call, self.keys)
-        with mode:
-            result = forward(*args, **kwargs)
+        result = mode.run(forward, args, kwargs)
         # A step cache may answer for the module, which then computes nothing.
         if not mode.reached and (mode.projected or not hasattr(module, "_diffusers_hook")):
             raise ValueError(

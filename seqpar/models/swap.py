@@ -20,7 +20,7 @@ def _subclass(cls: Any, forward_too: bool) -> type:
 
         @functools.wraps(original)
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            behaviour = self._seqpar_behaviour
+            behaviour = getattr(self, _SLOT, None)  # offloading may still hold this method after `detach`
             if behaviour is None:
                 return original(self, *args, **kwargs)
             return behaviour(self, functools.partial(original, self), args, kwargs)

@@ -40,12 +40,18 @@ class AttentionCost:
         scatter, back, ring = map(sum, zip(*map(self.round_bytes, self.schedule[0])))
         return scatter + back, ring
 
+    def copied_bytes(self) -> int:
+        """Read and written by the passes that no transfer hides: packing, unpacking, and a merge each ring step."""
+        values = self.lengths[0] * self.heads * self.head_dim
+        ring = (self.ring > 1) * 4 * self.itemsize + (self.ring - 1) * (self.itemsize + 8)
+        return values * ((self.ulysses > 1) * 8 * self.itemsize + ring)
+
     def buffer_bytes(self) -> int:
         """The most that the scheduler holds beside its inputs and output."""
         rounds, ulysses = self.schedule[0], self.ulysses
         chunk = sum(self.lengths[:ulysses]) * len(rounds[0][0].q) * self.head_dim * self.itemsize
         gathered = 0 if ulysses == 1 else 3 if len(rounds) == 1 else 9 + 2
-        return chunk * (gathered + 1 + (4 + 4 // self.itemsize) * (self.ring > 1))
+        return chunk * (gathered + 1 + (5 + 8 // self.itemsize) * (self.ring > 1))  # two buffers, and a float32 merge
 
     def seconds(self, flops: float, ulysses_link: float, ring_link: float, one_link: bool) -> float:
         """At `flops` a second and these bytes a second. With `one_link`, both kinds of transfer share it."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+Shape = tuple[int, int]  # a parameter's rows, and the bytes of one row
+
 
 @dataclass(frozen=True)
 class Model:
@@ -31,13 +33,27 @@ class Model:
         return self.heads * self.head_dim
 
     @property
-    def block_parameters(self) -> int:
-        return 8 * self.dim**2 + 2 * self.dim * self.ffn_dim + 21 * self.dim + self.ffn_dim
+    def block_shapes(self) -> list[Shape]:
+        """The modulation table and the affine norm stay float32."""
+        dim, feed_forward = self.dim, [*_linear(self.ffn_dim, self.dim), *_linear(self.dim, self.ffn_dim)]
+        return [*8 * _linear(dim, dim), *4 * [(dim, 2)], *feed_forward, *2 * [(dim, 4)], (1, 6 * dim * 4)]
 
     @property
-    def outer_parameters(self) -> int:
-        """Those of the embedders and the output layer."""
-        return self.dim * (8 * self.dim + self.text_dim + 256 + 4 * self.in_channels + 4 * self.out_channels + 13)
+    def outer_shapes(self) -> list[Shape]:
+        """The embedders and the output layer. The time embedder and the modulation table stay float32."""
+        dim = self.dim
+        layers = [(dim, 4 * self.in_channels), (6 * dim, dim), (dim, self.text_dim), (dim, dim), (4 * self.out_channels, dim)]
+        halves = [shape for layer in layers for shape in _linear(*layer)]
+        return [*halves, *_linear(dim, 256, 4), *_linear(dim, dim, 4), (1, 2 * dim * 4)]
+
+
+def _linear(outputs: int, inputs: int, itemsize: int = 2) -> list[Shape]:
+    return [(outputs, inputs * itemsize), (outputs, itemsize)]
+
+
+def slice_bytes(shapes: list[Shape], ranks: int) -> int:
+    """One rank's share. FSDP2 splits each parameter by rows, padded to a multiple of the ranks."""
+    return sum(-(-rows // ranks) * row_bytes for rows, row_bytes in shapes)
 
 
 MODELS = {
@@ -52,19 +68,20 @@ class Gpu:
     memory: float  # bytes
     matmul: float  # sustained bf16 FLOP/s
     attention: float
+    bandwidth: float  # bytes/s of its own memory
     link: float  # bytes/s that one GPU can send to others in its node
     nvlink: bool
 
 
-# The H100's rates are published measurements; the others are estimates from data sheets. None is ours.
+# The H100's FLOP/s are published measurements; all other rates are estimates from data sheets. None is ours.
 GPUS = {
-    "h100": Gpu(80e9, 790e12, 648e12, 340e9, True),
-    "h200": Gpu(141e9, 790e12, 648e12, 340e9, True),
-    "b200": Gpu(180e9, 1500e12, 1300e12, 700e9, True),
-    "a100": Gpu(80e9, 250e12, 200e12, 220e9, True),
-    "a100-40": Gpu(40e9, 250e12, 200e12, 220e9, True),
-    "l40s": Gpu(48e9, 250e12, 180e12, 25e9, False),
-    "rtx5090": Gpu(32e9, 200e12, 180e12, 25e9, False),
-    "rtx4090": Gpu(24e9, 160e12, 150e12, 12e9, False),
+    "h100": Gpu(80e9, 790e12, 648e12, 3e12, 340e9, True),
+    "h200": Gpu(141e9, 790e12, 648e12, 4.3e12, 340e9, True),
+    "b200": Gpu(180e9, 1500e12, 1300e12, 7e12, 700e9, True),
+    "a100": Gpu(80e9, 250e12, 200e12, 1.8e12, 220e9, True),
+    "a100-40": Gpu(40e9, 250e12, 200e12, 1.4e12, 220e9, True),
+    "l40s": Gpu(48e9, 250e12, 180e12, 0.75e12, 25e9, False),
+    "rtx5090": Gpu(32e9, 200e12, 180e12, 1.6e12, 25e9, False),
+    "rtx4090": Gpu(24e9, 160e12, 150e12, 0.9e12, 12e9, False),
 }
 HOST_LINK = 25e9  # bytes/s from host memory to one GPU

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .attention_cost import AttentionCost
-from .catalogue import HOST_LINK, Gpu, Model
+from .catalogue import HOST_LINK, Gpu, Model, slice_bytes
 
 TEXT_TOKENS = 512
 WEIGHT_FLAGS = {"resident": "", "sharded": "--use-fsdp-inference", "streamed": "--dit-layerwise-offload"}
@@ -30,7 +30,7 @@ class Estimate:
     weights: str
     memory: int
     fits: bool
-    ulysses_bytes: int  # each of these is sent by one GPU in one step
+    all_to_all_bytes: int  # each of these is sent by one GPU in one step
     ring_bytes: int
     weight_bytes: int
     seconds: float
@@ -44,15 +44,20 @@ def estimate(model: Model, tokens: int, cluster: Cluster, ulysses: int, ring: in
     attention = AttentionCost(ulysses, ring, tokens, model.heads, model.head_dim, overlap)
     own, dim = attention.lengths[0], model.dim
 
-    # The time embedder, and each block's modulation table and affine norm, stay float32.
-    block, outer = 2 * (model.block_parameters + 8 * dim), 2 * (model.outer_parameters + dim * (dim + 260))
-    gathered = 0 if weights == "resident" else block * (ranks - 1) // ranks
+    split = 1 if weights == "resident" else ranks
+    block, outer = (split * slice_bytes(shapes, split) for shapes in (model.block_shapes, model.outer_shapes))
+    gathered = block * (split - 1) // split
     matmuls = 2 * own * (6 * dim**2 + 2 * dim * model.ffn_dim) + 4 * TEXT_TOKENS * dim * (dim + own)
     compute = matmuls / gpu.matmul + attention.seconds(gpu.attention, *links, one_link=links[0] == links[1])
+    compute += attention.copied_bytes() / gpu.bandwidth
     fetch = gathered / cluster.link(ranks) + (block / ranks / HOST_LINK if weights == "streamed" else 0)
 
     memory = _peak(model, attention, ranks, weights, block, outer)
-    sent = [passes * model.layers * n for n in (*attention.sent_bytes(), gathered)]
+    scattered, passed_on = (model.layers * n for n in attention.sent_bytes())
+    # Once a pass, each rank sends the others 24 bytes to agree on the call and, at the end, its tokens of the output.
+    output, peers = 2 * own * 4 * model.out_channels, ulysses * ring - 1
+    scattered += peers * (24 + output)
+    sent = [passes * n for n in (scattered, passed_on, model.layers * gathered + outer * (split - 1) // split)]
     seconds = passes * model.layers * max(compute, fetch)
     return Estimate(ulysses, ring, cfg, weights, memory, memory <= _USABLE * gpu.memory, *sent, seconds)
 
@@ -85,4 +90,4 @@ def best_first(model: Model, tokens: int, cluster: Cluster, weights: str | None 
             rows.append(next((option for option in options if option.fits), options[-1]))
     # Among meshes within 1% of the fastest, the one that sends least depends least on the links being as assumed.
     tie = 1.01 * min(row.seconds for row in rows)
-    return sorted(rows, key=lambda row: (not row.fits, max(row.seconds, tie), row.ulysses_bytes + row.ring_bytes))
+    return sorted(rows, key=lambda row: (not row.fits, max(row.seconds, tie), row.all_to_all_bytes + row.ring_bytes))

@@ -1,0 +1,103 @@
+"""Run a step of the real Wan2.2 on fake tensors and a fake process group, and set `seqpar plan`'s figures beside it.
+
+The loader's placement, FSDP2 and the schedulers all run as they would on GPUs; only the data is missing.
+"""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from diffusers import WanTransformer3DModel
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import seqpar
+from seqpar.generate import weights
+from seqpar.metering import Meter
+from seqpar.planning.catalogue import GPUS, MODELS, Model
+from seqpar.planning.estimate import Cluster, Estimate, estimate
+from seqpar.schedulers import rounds
+
+LATENTS = {"I2V-A14B": (21, 90, 160), "TI2V-5B": (31, 44, 80)}  # 720p: 81 frames, and 121
+
+
+class Job(NamedTuple):
+    ulysses: int
+    ring: int
+    weights: str
+    gpu: str = "h100"
+    model: str = "I2V-A14B"
+
+
+JOBS = [
+    Job(2, 2, "resident"),
+    Job(2, 2, "sharded"),
+    Job(2, 2, "streamed"),
+    Job(8, 1, "sharded", "l40s"),
+    Job(8, 8, "sharded"),
+    Job(4, 1, "resident", "rtx4090", "TI2V-5B"),
+]
+
+
+class Trace(NamedTuple):
+    memory: int
+    all_to_all_bytes: int
+    ring_bytes: int
+    weight_bytes: int
+
+
+@contextlib.contextmanager
+def fake_group(ranks: int) -> Iterator[None]:
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def build(model: Model) -> Any:
+    sizes = {"in_channels": model.in_channels, "out_channels": model.out_channels, "ffn_dim": model.ffn_dim}
+    return WanTransformer3DModel(num_attention_heads=model.heads, num_layers=model.layers, **sizes).eval()
+
+
+@torch.no_grad()
+def trace(job: Job) -> Trace:
+    """One pass of one expert, with the other loaded; a guided step's bytes are twice that."""
+    model, latent, cpu = MODELS[job.model], LATENTS[job.model], torch.device("cpu")
+    as_on_gpu = mock.patch("seqpar.schedulers.schedule.chunk_count", lambda _, *x: rounds.chunk_count("cuda", *x))
+    with fake_group(job.ulysses * job.ring), as_on_gpu:
+        mesh = seqpar.init(job.ulysses, job.ring, overlap=not GPUS[job.gpu].nvlink)
+        ranks = weights.all_ranks(cpu)
+        with FakeTensorMode(allow_non_fake_inputs=True), mock.patch.object(weights, "all_ranks", lambda _: ranks):
+            experts = [build(model) for _ in range(model.experts)]
+            weights.place(experts, job.weights, cpu, torch.bfloat16)
+            seqpar.parallelize(experts[0], mesh)
+            stored = [getattr(p, "_local_tensor", p) for expert in experts for p in expert.parameters()]
+            with Meter([] if job.weights == "streamed" else stored) as meter:
+                timestep = torch.ones(1, latent[0] * latent[1] * latent[2] // 4) if model.per_token_timesteps else torch.ones(1)
+                inputs = torch.empty(1, model.in_channels, *latent), torch.empty(1, 512, model.text_dim)
+                experts[0](inputs[0].bfloat16(), timestep, inputs[1].bfloat16())
+    return Trace(meter.peak, *(2 * meter.sent[kind] for kind in ("all-to-all", "point-to-point", "all-gather")))
+
+
+def planned(job: Job) -> Estimate:
+    (frames, height, width), ranks = LATENTS[job.model], job.ulysses * job.ring
+    cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), 25e9)
+    return estimate(MODELS[job.model], frames * height * width // 4, cluster, job.ulysses, job.ring, 1, job.weights)
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print("| model | mesh | weights | traced peak GB | planned | traced bytes a step | planned |\n" + "|---" * 7 + "|")
+    for job in JOBS:
+        found, plan = trace(job), planned(job)
+        sent = plan.all_to_all_bytes, plan.ring_bytes, plan.weight_bytes
+        print(
+            f"| {job.model} | {job.ulysses} x {job.ring} | {job.weights} | {found.memory / 1e9:.2f} "
+            f"| {plan.memory / 1e9:.2f} | {sum(found[1:]):,} | {sum(sent):,} |",
+            flush=True,
+        )

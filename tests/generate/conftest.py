@@ -1,0 +1,13 @@
+import pytest
+
+from tests.support import wan
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Each variant as `save_pretrained` writes it, and an image, under a path with a space."""
+    folder = tmp_path_factory.mktemp("wan models")
+    for variant in wan.VARIANTS:
+        wan.pipeline(variant).save_pretrained(folder / variant, max_shard_size="100KB")
+    wan.picture().save(folder / "first frame.png")
+    return folder

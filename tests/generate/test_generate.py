@@ -1,0 +1,162 @@
+"""`seqpar generate` against stock diffusers."""
+
+import re
+import socket
+from unittest import mock
+
+import av
+import diffusers
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from seqpar.cli.main import main, parse
+from seqpar.generate import request, run
+from tests.support import oracle, wan
+
+
+def latents(folder, name="out"):
+    return load_file(folder / f"{name}.latents.safetensors")["latents"]
+
+
+def command(saved, variant, folder, call=None):
+    image = ["--image-path", saved / "first frame.png"] if "image" in (call := call or wan.arguments(variant)) else []
+    output = ["--output-path", folder, "--output-file-name", "out.mp4", "--save-latents"]
+    return [str(word) for word in ("generate", "--model-path", saved / variant, *wan.flags(call), *image, *output)]
+
+
+def _generate(words):
+    """As each rank does once launched."""
+    run.run(request.prepare(parse(words), torch.distributed.get_world_size(), None))
+
+
+MESH = ["--ulysses-degree", "2", "--ring-degree", "2"]
+
+
+def test_the_reference_command_on_four_ranks(saved, tmp_path):
+    offload = ["--text-encoder-cpu-offload", "--pin-cpu-memory", "--dit-cpu-offload", "true", "--save-output"]
+    output = wan.run("-m", "seqpar", *command(saved, "I2V", tmp_path), "--num-gpus=4", *MESH, *offload, "--fps=12")
+    pipe = wan.pipeline("I2V")
+    assert oracle.max_error(latents(tmp_path), pipe(**wan.arguments("I2V")).frames) < 1e-4
+    for line in ("no effect on CPU", "seed: 7", "s per step", "peak memory", "text encoding", "decoding", " 0/4 "):
+        assert output.count(line) == 1, output
+
+    expected = pipe(**wan.arguments("I2V", output_type="np")).frames[0] * 255
+    found = wan.frames(tmp_path / "out.mp4")
+    assert found.shape == expected.shape and np.corrcoef(found.mean(3).ravel(), expected.mean(3).ravel())[0, 1] > 0.8
+    with av.open(str(tmp_path / "out.mp4")) as video:
+        stream = video.streams.video[0]
+        assert (stream.codec_context.name, stream.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 12)
+    data = (tmp_path / "out.mp4").read_bytes()
+    assert data.index(b"moov") < data.index(b"mdat")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.latents.safetensors", "out.mp4"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "with_image", "extra"),
+    [
+        ("T2V", False, MESH),
+        ("TI2V", False, MESH),
+        ("TI2V", True, MESH),
+        ("I2V", True, ["--enable-cfg-parallel", "--use-fsdp-inference"]),
+    ],
+)
+def test_latents_equal_stock_diffusers(on_ranks, saved, tmp_path, variant, with_image, extra):
+    def call():
+        return wan.arguments(variant, **{"image": wan.picture()} if with_image else {})
+
+    on_ranks(4, _generate, [*command(saved, variant, tmp_path, call()), *extra])
+    stock = diffusers.WanImageToVideoPipeline if with_image else diffusers.WanPipeline
+    assert oracle.max_error(latents(tmp_path), stock.from_pretrained(saved / variant)(**call()).frames) < 1e-4
+
+
+def _with_local_attention(words):
+    with mock.patch("seqpar.schedulers.attention", lambda q, k, v, **_: oracle.exact(q, k, v)[0].float()):
+        _generate(words)
+
+
+def test_these_weights_would_expose_local_only_attention(on_ranks, saved, tmp_path):
+    on_ranks(4, _with_local_attention, command(saved, "T2V", tmp_path))
+    assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V")).frames) > 1e-2
+
+
+def test_two_torchrun_nodes_share_an_unset_seed(saved, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    words = [word for word in command(saved, "T2V", tmp_path) if word != "--seed=7"]
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    nodes = [wan.start(*launcher, f"--master-port={port}", f"--node-rank={n}", "-m", "seqpar", *words) for n in (0, 1)]
+    try:
+        outputs = [node.communicate(timeout=300)[0] for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    assert "ulysses 1 x ring 4" in outputs[0]  # a node's 2 ranks do not divide the 3 heads
+    generator = torch.Generator().manual_seed(int(re.findall(r"seed: (\d+)", outputs[0])[0]))
+    assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V", generator=generator)).frames) < 1e-4
+
+
+def test_a_lora_reaches_both_sharded_experts_and_a_prompt_file_loads_once(on_ranks, saved, tmp_path):
+    pipe, donor = wan.pipeline("T2V"), wan.pipeline("T2V").transformer
+    torch.manual_seed(0)
+    donor.add_adapter(peft.LoraConfig(r=2, lora_alpha=2, target_modules=["to_q", "proj_out"], init_lora_weights=False))
+    lora = tmp_path / "my lora.safetensors"
+    save_file({f"transformer.{key}": x for key, x in peft.get_peft_model_state_dict(donor).items()}, lora)
+    for expert in (pipe.transformer, pipe.transformer_2):
+        expert.load_lora_adapter(load_file(lora), adapter_name="mine")
+        expert.set_adapters("mine", 0.5)
+    prompts = ["a red circle", "a green square"]
+    (tmp_path / "prompts.txt").write_bytes("\ufeff{}\r\n\r\n{}\r\n".format(*prompts).encode())
+    words = [word for word in command(saved, "T2V", tmp_path) if not word.startswith("--prompt")]
+    words += [f"--prompt-path={tmp_path / 'prompts.txt'}", f"--lora-path={lora}", "--lora-scale=0.5", "--use-fsdp-inference"]
+    assert on_ranks(2, _count_loads, words) == [(1, 1), (0, 1)]
+    for number, prompt in enumerate(prompts, 1):
+        assert oracle.max_error(latents(tmp_path, f"out_00{number}"), pipe(**wan.arguments("T2V", prompt=prompt)).frames) < 1e-4
+
+    save_file({"transformer.nowhere.lora_A.weight": torch.ones(2, 2), "transformer.nowhere.lora_B.weight": torch.ones(2, 2)}, lora)
+    assert main([*command(saved, "T2V", tmp_path), f"--lora-path={lora}"]) == 2
+
+
+def _count_loads(words):
+    with (
+        mock.patch.object(run.loading, "encode_prompts", wraps=run.loading.encode_prompts) as text,
+        mock.patch.object(run.loading, "load_pipeline", wraps=run.loading.load_pipeline) as experts,
+    ):
+        _generate(words)
+    return text.call_count, experts.call_count
+
+
+def _compiled(words):
+    torch._dynamo.reset()
+    compile_ = torch.compile
+    with mock.patch("torch.compile", side_effect=lambda f, **options: compile_(f, backend="aot_eager", **options)) as spy:
+        _generate(words)
+    return spy.call_count
+
+
+def test_enable_torch_compile(on_ranks, saved, tmp_path):
+    assert on_ranks(2, _compiled, [*command(saved, "T2V", tmp_path), "--enable-torch-compile"]) == [4, 4]
+    assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V")).frames) < 1e-4
+
+
+@pytest.mark.parametrize("failing", ["diffusers.AutoencoderKLWan.decode", "av.VideoFrame"])
+def test_a_failed_decode_or_encode_keeps_the_latents_and_says_how_to_finish(tmp_path, capsys, failing):
+    words = ["generate", "--num-inference-steps=2", "--seed=1", f"--output-path={tmp_path}", "--output-file-name=out"]
+    with mock.patch(failing, side_effect=MemoryError("no room"), **{"from_ndarray.side_effect": MemoryError("no room")}):
+        assert main(words) == 1
+    (kept,) = tmp_path.iterdir()
+    message = capsys.readouterr().err
+    assert f"--from-latents {kept}" in message and "no room" in message
+    assert main([*words, "--from-latents", str(kept)]) == 0 and main([*words, "--output-file-name=direct"]) == 0
+    assert np.array_equal(wan.frames(tmp_path / "out.mp4"), wan.frames(tmp_path / "direct.mp4"))
+
+
+def test_a_default_name_never_overwrites(tmp_path):
+    (tmp_path / "a_red_circle.mp4").write_text("precious")
+    assert main(["generate", "--prompt=a red/circle!", "--num-inference-steps=1", "--num-frames=1", f"--output-path={tmp_path}"]) == 0
+    assert (tmp_path / "a_red_circle.mp4").read_text() == "precious"
+    assert wan.frames(tmp_path / "a_red_circle-2.mp4").shape == (1, 80, 80, 3)

@@ -1,0 +1,35 @@
+"""Each placement of the weights, in the dtypes that GPUs use."""
+
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+from torch.distributed.tensor import DTensor
+
+import seqpar
+from seqpar.generate import weights
+from seqpar.generate.checkpoint import Checkpoint
+from tests.support import oracle
+from tests.support.ranks import mesh_of
+
+
+@torch.no_grad()
+def _placed(folder, placement):
+    checkpoint, generator = Checkpoint.locate(folder), torch.Generator().manual_seed(0)
+    experts = [weights.open_expert(checkpoint, name) for name in checkpoint.experts]
+    weights.place(experts, placement, torch.device("cpu"), torch.bfloat16)
+    x, text = (torch.randn(shape, generator=generator).bfloat16() for shape in ((1, 4, 3, 6, 10), (1, 7, 32)))
+    for expert in experts:
+        seqpar.parallelize(expert, mesh_of(2, 1))
+    for active in (0, 1, 1, 0):
+        stock = WanTransformer3DModel.from_pretrained(f"{folder}/{checkpoint.experts[active]}", torch_dtype=torch.bfloat16)
+        seqpar.parallelize(stock, mesh_of(2, 1))
+        found, expected = (model(x, torch.ones(1), text).sample for model in (experts[active], stock))
+        assert oracle.max_error(found, expected) == 0 and experts[active].dtype == stock.dtype
+        assert [p.dtype for p in experts[active].parameters()] == [p.dtype for p in stock.parameters()]
+        whole = [{not isinstance(p, DTensor) for p in expert.parameters()} for expert in experts]
+        assert whole[active] == {placement in ("resident", "parked")} and whole[1 - active] == {placement == "resident"}
+
+
+@pytest.mark.parametrize("placement", ["resident", "sharded", "parked", "streamed"])
+def test_equals_diffusers_own_loading_and_holds_whole_only_what_it_should(on_ranks, saved, placement):
+    on_ranks(2, _placed, str(saved / "T2V"), placement)

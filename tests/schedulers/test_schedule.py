@@ -1,0 +1,120 @@
+"""What is sent, computed and held, and in which order, seen through a recording Comm."""
+
+import collections
+import threading
+
+import pytest
+import torch
+
+import seqpar
+from seqpar.comm import Transfer
+from seqpar.comm.threads import ThreadComm
+from seqpar.mesh import run_in_threads
+from seqpar.schedulers import rounds
+from seqpar_kernels.local import LocalKernel
+from tests.support import oracle
+
+Event = collections.namedtuple("Event", "kind name size")
+
+
+@pytest.fixture
+def record(monkeypatch):
+    """Returns each rank's events for one call: "post" and "wait" with the bytes sent, "compute" with its scores."""
+    monkeypatch.setattr(rounds, "CPU_FLOPS", 1)
+    local, post, attend = threading.local(), ThreadComm._post, LocalKernel._attend
+
+    def recording_post(comm, sends, receives):
+        event = Event("post", comm._name[0], sum(x.nbytes for x in sends.values()))
+        local.events.append(event)
+        transfer = post(comm, sends, receives)
+        return Transfer(lambda: (local.events.append(event._replace(kind="wait")), transfer.wait())[1])
+
+    def recording_attend(kernel, q, k, v, causal, *rest):
+        scores = torch.ones(q.shape[1], k.shape[1]).tril(k.shape[1] - (q.shape[1] if causal else 0)).sum()
+        local.events.append(Event("compute", "", int(scores) * q.shape[2]))
+        return attend(kernel, q, k, v, causal, *rest)
+
+    monkeypatch.setattr(ThreadComm, "_post", recording_post)
+    monkeypatch.setattr(LocalKernel, "_attend", recording_attend)
+
+    def run(ulysses, ring, overlap=True, wire=None, **call):
+        qkv, options = oracle.inputs(**{"tokens": 64 * ulysses * ring, "batch": 1, "heads": 8} | call)
+
+        def job(mesh):
+            local.events, mesh.overlap, shards = [], overlap, [mesh.shard(x) for x in qkv]
+            seqpar.attention(*shards, mesh=mesh, lengths=[64] * mesh.size, wire=wire, **options)
+            return local.events
+
+        return run_in_threads(job, ulysses, ring)
+
+    return run
+
+
+def sent(events):
+    return sum(event.size for event in events if event.kind == "post")
+
+
+@pytest.mark.parametrize("degrees", [(2, 1), (4, 1), (1, 4), (2, 3)], ids=str)
+def test_every_transfer_is_posted_before_the_compute_that_hides_it(record, degrees):
+    for events in record(*degrees):
+        in_flight = []  # each with whether compute has run since it was posted
+        for event in events:
+            if event.kind == "post":
+                in_flight.append([event[1:], False])
+            elif event.kind == "compute":
+                in_flight = [[transfer, True] for transfer, _ in in_flight]
+            else:
+                assert in_flight.pop([transfer for transfer, _ in in_flight].index(event[1:]))[1], events
+        assert not in_flight and sent(events)
+
+
+def test_without_overlap_ulysses_is_one_packed_exchange_one_kernel_call_and_one_return(record):
+    shard = 64 * 8 * 16 * 4
+    for events in record(4, 1, overlap=False):
+        assert [event.kind for event in events] == ["post", "wait", "compute", "post", "wait"]
+        assert (events[0].size, events[3].size) == (3 * shard * 3 // 4, shard * 3 // 4)
+
+
+def test_a_ring_passes_one_block_at_a_time_and_gqa_keys_are_not_repeated(record):
+    head = 64 * 16 * 4
+    assert {event[1:] for event in record(1, 4, kv_heads=2)[0] if event.kind == "post"} == {("ring", 2 * 2 * head)}
+    assert sent(record(2, 1, kv_heads=2)[0]) == (4 + 1 + 1 + 4) * head
+
+
+@pytest.mark.parametrize("degrees", [(1, 2), (1, 8), (2, 4)], ids=str)
+def test_causal_work_is_balanced(record, degrees):
+    work = [sum(e.size for e in events if e.kind == "compute") for events in record(*degrees, causal=True)]
+    tokens = 64 * len(work)
+    assert sum(work) == 8 * tokens * (tokens + 1) // 2 and max(work) <= 1.1 * sum(work) / len(work)
+
+
+def test_fp8_halves_the_bytes(record):
+    exact, lossy = (sent(record(2, 2, wire=wire, dtype=torch.bfloat16)[0]) for wire in (None, "fp8"))
+    assert lossy == exact // 2 * 65 // 64
+
+
+def test_fp8_error_is_small_and_does_not_grow_around_a_ring():
+    qkv, options = oracle.inputs(256, dim=64, mask="random", dtype=torch.bfloat16)
+    expected = oracle.exact(*qkv, **options)[0]
+    for degrees in ((2, 1), (1, 2), (1, 8), (2, 2)):
+        out, _ = run_in_threads(lambda mesh: oracle.over_mesh(mesh, wire="fp8")(*qkv, **options), *degrees)[0]
+        assert 0.01 < oracle.relative_l2(out, expected) < 0.06
+    with pytest.raises(ValueError, match=r"wire.*backward"):
+        seqpar.attention(qkv[0].requires_grad_(), *qkv[1:], mesh=seqpar.init(), wire="fp8")
+
+
+def test_the_in_process_comm_punishes_carelessness():
+    def swap(mesh, mistake):
+        comm, send, receive = mesh._comms["ring"], torch.ones(3), torch.zeros(3)
+        transfer = comm.exchange({1 - comm.rank: send}, {1 - comm.rank: receive})
+        early = receive.clone()
+        if mistake == "overwrites":
+            send += 1
+        if mistake != "forgets":
+            transfer.wait()
+        return early.isnan().all() and receive.tolist() == [1, 1, 1]
+
+    assert all(run_in_threads(lambda mesh: swap(mesh, None), ring=2))
+    for mistake, message in (("overwrites", "changed while"), ("forgets", "never waited")):
+        with pytest.raises(RuntimeError, match=message):
+            run_in_threads(lambda mesh, mistake=mistake: swap(mesh, mistake), ring=2)
