@@ -1,0 +1,63 @@
+"""What a call costs beside its kernel, on a fake process group: host time, live bytes, and the fp8 wire's error."""
+
+import argparse
+import functools
+import timeit
+from unittest import mock
+
+import torch
+from trace_real_size import fake_group
+
+import seqpar
+import seqpar_kernels
+from seqpar.mesh import run_in_threads
+from seqpar.metering import Meter
+
+
+def stub(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **_: object) -> tuple[torch.Tensor, torch.Tensor]:
+    return q.new_zeros(q.shape), q.new_zeros(q.shape[0], q.shape[2], q.shape[1])
+
+
+def call(ulysses: int, ring: int, x: torch.Tensor, **options: bool) -> functools.partial:
+    mesh = seqpar.init(ulysses, ring, **options)
+    return functools.partial(seqpar.attention, x, x, x, mesh=mesh, lengths=[x.shape[1]] * mesh.size, backend="stub")
+
+
+def host_time() -> None:
+    print("host time of a call on 8 ranks, 40 heads, with a stub kernel and tensors too small to take time")
+    x = torch.ones(1, 2, 40, 8)
+    for ulysses, pipelined in ((8, False), (4, False), (2, False), (1, False), (8, True)):
+        with fake_group(8), mock.patch("seqpar.schedulers.rounds.CPU_FLOPS", 1):
+            seconds = min(timeit.repeat(call(ulysses, 8 // ulysses, x, overlap=pipelined), number=50, repeat=9)) / 50
+        print(f"  {ulysses} x {8 // ulysses}{', pipelined over 5 rounds' * pipelined}: {seconds * 1e3:.2f} ms")
+
+
+def live_bytes() -> None:
+    print("live bytes beside the inputs and the output, in shards of q (8 heads of 128, float32)")
+    for ulysses, ring, tokens in ((1, 3, 2048), (1, 8, 2048), (1, 8, 20480), (2, 1, 2048), (2, 1, 20480)):
+        x = torch.ones(1, tokens, 8, 128)
+        with fake_group(ulysses * ring):
+            attend = call(ulysses, ring, x)
+            with Meter() as meter:
+                attend()
+        print(f"  {ulysses} x {ring}, {tokens} tokens a rank: {meter.peak / x.nbytes - 1:.2f}")
+
+
+def wire_error() -> None:
+    print("relative L2 error against float64: 1,024 Gaussian tokens, 8 heads of 128, bfloat16")
+    q, k, v = torch.randn(3, 1, 1024, 8, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    exact, _ = seqpar_kernels.attention(q.double(), k.double(), v.double())
+    for degrees, wire in (((2, 2), None), ((4, 1), "fp8"), ((2, 2), "fp8"), ((1, 4), "fp8")):
+
+        def job(mesh: seqpar.Mesh, wire: str | None = wire) -> torch.Tensor:
+            return mesh.gather(seqpar.attention(*map(mesh.shard, (q, k, v)), mesh=mesh, wire=wire))
+
+        print(f"  {degrees[0]} x {degrees[1]}, wire={wire}: {(run_in_threads(job, *degrees)[0] - exact).norm() / exact.norm():.4f}")
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    seqpar_kernels.register_backend("stub", stub)
+    host_time()
+    live_bytes()
+    wire_error()
