@@ -83,12 +83,16 @@ def measure(world: Comm, kind: str, tokens: int, runs: int, only_floor: bool = F
 
 
 def report(result: dict[str, Any]) -> None:
-    floor, title = result["floor"], f"{result['kind']}, {result['tokens']} tokens, {result['link']}"
-    print(f"\n{title}" + (f": compute alone {floor:.3f} s, transfers alone {result['transfers']:.3f} s" if floor else ""))
-    print("| | seconds | over compute | exposed ms | sent MB | live MB |\n" + "|---" * 6 + "|")
-    for name, row in result["rows"].items():
-        cost = f"{row['seconds'] / floor:.3f} | {(row['seconds'] - floor) * 1e3:.0f}" if floor else " | "
-        print(f"| {name} | {row['seconds']:.3f} | {cost} | {row['sent'] / 1e6:.1f} | {row['live'] / 1e6:.1f} |", flush=True)
+    """Times are (minimum, median) pairs. A Wan step has no floor, and is set against the fastest."""
+    rows = result["rows"]
+    floor = result["floor"] or [min(row["seconds"][which] for row in rows.values()) for which in (0, 1)]
+    print(f"\n{result['kind']}, {result['tokens']} tokens, {result['link']}, {result['runs']} runs:", end=" ")
+    print(f"floor {floor[0]:.3f} s (median {floor[1]:.3f}), Ulysses' transfers alone {result['transfers'][0]:.3f} s")
+    print("| | minimum over floor | median over floor | exposed ms | sent MB | live MB |\n" + "|---" * 6 + "|")
+    for name, row in rows.items():
+        low, middle = row["seconds"]
+        times = f"{low / floor[0]:.3f} | {middle / floor[1]:.3f} | {(middle - floor[1]) * 1e3:.0f}"
+        print(f"| {name} | {times} | {row['sent'] / 1e6:.1f} | {row['live'] / 1e6:.1f} |", flush=True)
 
 
 def plot(results: list[dict[str, Any]], path: str) -> None:
@@ -98,8 +102,8 @@ def plot(results: list[dict[str, Any]], path: str) -> None:
     figure = Figure((3 * columns + 1.5, 2.6 * -(-len(results) // columns) + 0.3), layout="constrained")
     axes = figure.subplots(-(-len(results) // columns), columns, sharey=True, sharex=True, squeeze=False).flatten()
     for axis, result in zip(axes, results):
-        seconds = {name: row["seconds"] for name, row in reversed(result["rows"].items())}
-        ratios = [value / (result["floor"] or min(seconds.values())) for value in seconds.values()]
+        seconds = {name: row["seconds"][1] for name, row in reversed(result["rows"].items())}
+        ratios = [value / (result["floor"][1] if result["floor"] else min(seconds.values())) for value in seconds.values()]
         colours = ["#1769aa" if name.startswith("seqpar") else "#b0b7bf" for name in seconds]
         axis.bar_label(axis.barh(list(seconds), ratios, color=colours), fmt="%.2f", padding=2, fontsize=8)
         axis.set_title(f"{result['kind']}, {result['tokens']:,} tokens\n{result['link']}", fontsize=9)
@@ -107,7 +111,7 @@ def plot(results: list[dict[str, Any]], path: str) -> None:
         axis.margins(x=0.15)
     for axis in axes[len(results) :]:
         axis.remove()
-    figure.supxlabel("time over compute alone (a Wan step: over the fastest); lower is better", fontsize=9)
+    figure.supxlabel("median time over compute alone (a Wan step: over the fastest); lower is better", fontsize=9)
     figure.savefig(path, dpi=90)
 
 
@@ -130,8 +134,8 @@ def main() -> None:
         for kind, tokens in [*(("attention", n) for n in flags.tokens), *(("wan", n) for n in flags.wan_tokens)]:
             job, rate = {"kind": kind, "tokens": tokens, "runs": flags.runs}, None
             if link == "slow":
-                alone = links.run_ranks(flags.ranks, None, job | {"runs": 3, "only_floor": True})
-                rate = 8 * alone["bytes"] / (flags.ratio * alone["floor"]) / 0.956  # TCP's headers take the rest
+                alone = links.run_ranks(flags.ranks, None, job | {"runs": 5, "only_floor": True})
+                rate = 8 * alone["bytes"] / (flags.ratio * alone["floor"][1]) / 0.956  # TCP's headers take the rest
             results.append(job | {"link": f"{rate / 1e6:.0f} Mb/s" if rate else link} | links.run_ranks(flags.ranks, rate, job))
             report(results[-1])
             if flags.json:

@@ -37,7 +37,8 @@ def measure(world: Comm, compute: float, runs: int) -> dict[str, Any]:
     for ulysses, overlap in meshes:
         options = {"mesh": seqpar.init(ulysses, overlap=overlap), "lengths": [x.shape[1]] * RANKS, "backend": "sleeper"}
         contenders[f"{ulysses} {overlap}"] = functools.partial(seqpar.attention, x, x, x, **options)
-    seconds = bench.race(contenders | {"transfers": links.transfers_alone(world, ULYSSES_BYTES)}, world, runs)
+    timings = bench.race(contenders | {"transfers": links.transfers_alone(world, ULYSSES_BYTES)}, world, runs)
+    seconds = {name: timing.minimum for name, timing in timings.items()}
     link, rows = ULYSSES_BYTES / seconds["transfers"], []
     for ulysses, overlap in meshes:
         cost = AttentionCost(ulysses, RANKS // ulysses, TOKENS, HEADS, HEAD_DIM, overlap, 4, "cpu")

@@ -90,4 +90,4 @@ def transfers_alone(world: Comm, sent_bytes: int) -> Callable[[], None]:
     """One all-to-all in which each rank sends the others `sent_bytes` in all."""
     sizes = [sent_bytes // (world.size - 1) * (peer != world.rank) for peer in range(world.size)]
     send, receive = torch.zeros(2, sum(sizes), dtype=torch.uint8, device=world.device)
-    return lambda: world.all_to_all(send, sizes, receive, sizes).wait()
+    return lambda: world.for_bulk().all_to_all(send, sizes, receive, sizes).wait()

@@ -6,6 +6,7 @@ ParaAttention's ring asserts CUDA, and cache-dit's is diffusers' own in another 
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -20,6 +21,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 from seqpar.comm import Comm
+
+warnings.simplefilter("ignore", FutureWarning)
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # local (batch, tokens, heads, head_dim) in and out
 

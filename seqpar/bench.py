@@ -4,6 +4,7 @@ import functools
 import random
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -16,8 +17,15 @@ from .mesh import init
 ALONE = "compute alone"
 
 
-def race(contenders: Mapping[str, Callable[[], object]], comm: Comm, runs: int) -> dict[str, float]:
-    """Each one's seconds: the minimum over `runs` of the slowest rank's time, interleaved in shuffled order."""
+class Timing(NamedTuple):
+    """Seconds of the slowest rank. On a shared machine the minimum goes to whoever met a quiet moment."""
+
+    minimum: float
+    median: float
+
+
+def race(contenders: Mapping[str, Callable[[], object]], comm: Comm, runs: int) -> dict[str, Timing]:
+    """Time each contender `runs` times, interleaved in shuffled order."""
     names, order = list(contenders), random.Random(0)
     times = torch.zeros(1, 1 + runs, len(names), dtype=torch.float64)
     for run in range(1 + runs):  # the first warms up
@@ -28,8 +36,8 @@ def race(contenders: Mapping[str, Callable[[], object]], comm: Comm, runs: int) 
             if comm.device.type == "cuda":
                 torch.cuda.synchronize()
             times[0, run, index] = time.perf_counter() - start
-    slowest = comm.gather(times.to(comm.device), 0, [1] * comm.size).amax(0)
-    return dict(zip(names, slowest[1:].amin(0).tolist()))
+    slowest = comm.gather(times.to(comm.device), 0, [1] * comm.size).amax(0)[1:]
+    return {name: Timing(x.min().item(), x.quantile(0.5).item()) for name, x in zip(names, slowest.T)}
 
 
 def without_communication(
@@ -44,8 +52,8 @@ def without_communication(
     }
 
 
-def pop_floor(seconds: dict[str, float]) -> float:
-    return min(seconds.pop(name) for name in list(seconds) if name.startswith(ALONE))
+def pop_floor(seconds: dict[str, Timing]) -> Timing:
+    return Timing(*map(min, zip(*(seconds.pop(name) for name in list(seconds) if name.startswith(ALONE)))))
 
 
 def bench_meshes(shape: tuple[int, int, int, int], dtype: str | None, backend: str, runs: int, threads: int) -> None:
@@ -75,10 +83,11 @@ def bench_meshes(shape: tuple[int, int, int, int], dtype: str | None, backend: s
     floor, kernel = pop_floor(seconds), seqpar_kernels.explain(q, k, v, backend=backend).backend
     device = torch.cuda.get_device_name() if cuda else f"CPU, {threads} thread{'s' * (threads > 1)} each"
     print(f"{world.size} ranks ({device}); batch {shape[0]}, {shape[1]} tokens, {shape[2]} heads of {shape[3]}, {dtype}")
-    print(f"backend {kernel}; minimum of {runs} interleaved runs, slowest rank\n")
-    print(f"{'mesh':<36}{'ms':>10}{'over compute':>14}{'max error':>11}")
-    print(f"{ALONE:<36}{floor * 1e3:>10.1f}{1:>14.3f}")
-    ranking = sorted(seconds, key=seconds.__getitem__)
-    for name in ranking:
-        print(f"{name:<36}{seconds[name] * 1e3:>10.1f}{seconds[name] / floor:>14.3f}{errors[name]:>11.1e}")
+    print(f"backend {kernel}; the slowest rank, over {runs} interleaved runs\n")
+    print(f"{'mesh':<36}{'min ms':>9}{'over compute':>14}{'median ms':>11}{'over compute':>14}{'max error':>11}")
+    ranking = sorted(seconds, key=lambda name: sum(seconds[name]))
+    for name in (ALONE, *ranking):
+        low, middle = seconds.get(name, floor)
+        times = f"{low * 1e3:>9.1f}{low / floor.minimum:>14.3f}{middle * 1e3:>11.1f}{middle / floor.median:>14.3f}"
+        print(f"{name:<36}{times}" + (f"{errors[name]:>11.1e}" if name in errors else ""))
     print(f"\nbest: {ranking[0]} (differences under 4% are ties)")

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--head-dim", type=positive, default=128)
     parser.add_argument("--batch", type=positive, default=1)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on GPUs")
-    parser.add_argument("--runs", type=positive, default=9)
+    parser.add_argument("--runs", type=positive, default=15)
     parser.add_argument("--threads", type=positive, default=1, help="CPU threads a rank (default: 1)")
     add_backend(parser)
 

@@ -1,5 +1,6 @@
 """`Comm` over torch.distributed: NCCL on GPUs, gloo on CPU."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -12,6 +13,9 @@ from torch import Tensor
 from .base import Alone, Comm, Transfer
 
 
+_PLAIN = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
+
+
 class TorchComm(Comm):
     def __init__(self, group: Any, device: torch.device) -> None:
         super().__init__(dist.get_rank(group), dist.get_world_size(group), device)
@@ -21,20 +25,27 @@ class TorchComm(Comm):
     def all_to_all(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer[None]:
-        width = send.itemsize
+        width = 1 if send.dtype in _PLAIN else send.itemsize
         sizes = [n * width for n in receive_sizes], [n * width for n in send_sizes]
-        work = dist.all_to_all_single(_bytes(receive), _bytes(send), *sizes, group=self.group, async_op=True)
+        work = dist.all_to_all_single(_plain(receive), _plain(send), *sizes, group=self.group, async_op=True)
         return _in_flight([work], send, receive)
 
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         # Receives first: gloo announces a receive over the same socket, where it would queue behind our own data.
         ops = [
-            dist.P2POp(op, _bytes(x), self.world_ranks[peer], self.group)
+            dist.P2POp(op, _plain(x), self.world_ranks[peer], self.group)
             for op, tensors in ((dist.irecv, receives), (dist.isend, sends))
             for peer, x in tensors.items()
             if x.numel()
         ]
         return _in_flight(dist.batch_isend_irecv(ops) if ops else [], sends, receives)
+
+    def for_bulk(self) -> Comm:
+        return self._bulk
+
+    @functools.cached_property
+    def _bulk(self) -> Comm:
+        return _DuplexComm(self.group, self.device) if dist.get_backend(self.group) == "gloo" else self
 
     def sum(self, x: Tensor) -> Tensor:
         total = x.to(self.device, copy=True, memory_format=torch.contiguous_format)
@@ -42,8 +53,21 @@ class TorchComm(Comm):
         return total.to(x.device)
 
 
-def _bytes(x: Tensor) -> Tensor:
-    """gloo refuses some dtypes, and none of them matters to a copy."""
+class _DuplexComm(TorchComm):
+    """gloo's all-to-all sends before it receives, so the two directions of a link take turns and it is half as fast."""
+
+    def all_to_all(
+        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
+    ) -> Transfer[None]:
+        sends, receives = dict(enumerate(send.split(send_sizes))), dict(enumerate(receive.split(receive_sizes)))
+        receives.pop(self.rank).copy_(sends.pop(self.rank))
+        return self.exchange(sends, receives)
+
+
+def _plain(x: Tensor) -> Tensor:
+    """As bytes, if its dtype is one that gloo or NCCL may refuse."""
+    if x.dtype in _PLAIN:
+        return x
     return x.view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
 
 

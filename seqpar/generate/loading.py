@@ -32,9 +32,9 @@ def _component(request: Request, name: str, dtype: torch.dtype | None = None) ->
     cls = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), class_name, None)
     if cls is None:
         raise ValueError(f"--model-path: its {name} is a {library}.{class_name}, which generate does not load")
-    options: dict[str, Any] = {} if dtype is None else {"use_safetensors": True, "torch_dtype": dtype}
-    if dtype is not None and library == "transformers":
-        options["dtype"] = options.pop("torch_dtype")
+    options: dict[str, Any] = {} if dtype is None else {"use_safetensors": True}
+    if dtype is not None and library == "transformers":  # diffusers loads in float32 unless told otherwise
+        options["dtype"] = dtype
     if name == "tokenizer":
         options["trust_remote_code"] = False
     return cls.from_pretrained(request.checkpoint.folder / name, **options)

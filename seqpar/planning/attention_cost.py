@@ -63,7 +63,8 @@ class AttentionCost:
         total = max(scatter[0], sum(early))
         for index, seconds in enumerate(compute):
             others = sum(scatter[index + 1 : index + 2]) + (back[index - 1] if index else 0)
-            last_step = seconds / self.ring  # the ring has nothing left to send during it
+            # During a round's last step the ring has nothing to send, unless the next round's keys are at hand.
+            last_step = seconds / self.ring * (self.ulysses > 1 or index + 1 == len(rounds))
             passing = ring[index] + others * (one_link and self.ring > 1)
             total += max(seconds - sum(early[index : index + 1]), passing + last_step, others)
         return total + max(0, back[-1] - edges * compute[-1] / (self.ulysses * self.ring))

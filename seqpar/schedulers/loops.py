@@ -33,18 +33,21 @@ def forward(
     # The first round is in flight and nothing has arrived: attend our own queries to our own keys.
     own_mask = None if s.masks is None else s.masks[s.ring.comm.rank][:, : k.shape[1]]
     early = [
-        s.kernel.forward(take(q, h[me].q), take(k, h[me].kv), take(v, h[me].kv), False, own_mask, more=True)
+        s.kernel.forward(take(q, h[me].q), *(_dense(take(x, h[me].kv)) for x in (k, v)), False, own_mask, more=True)
         for h in s.rounds[: EARLY_ROUNDS * s.edges]
     ]
 
     returning: list[Transfer[None]] = []
+    turns, upcoming = map(lambda qkv: (qkv[0], s.ring.blocks(*qkv[1:])), arrivals), None  # noqa: C417 (keeps no item)
     for heads in s.rounds:
-        queries, keys, values = next(arrivals)
+        (queries, blocks), upcoming = upcoming or next(turns), None
         # Own queries run apart when they have a head start, and in the last round, to hide the others' return.
         apart = s.edges and (bool(early) or heads is s.rounds[-1])
         mine, skip = (early.pop(0), k.shape[1]) if early else (None, 0)
         part = None
-        for block in s.ring.blocks(keys, values):
+        for block in blocks:
+            if block.last and ulysses.comm.size == 1:  # the link is idle, and the next round's keys are at hand
+                upcoming = next(turns, None)
             part = s.kernel.forward(queries[:, own:] if apart else queries, *s.keys(block), part, not block.last)
             if block.last:
                 _finish(returning)
@@ -55,7 +58,7 @@ def forward(
                 skip = 0
         for x, into in results(mine, heads) if mine else ():
             ulysses.keep(x, into)
-        del queries, keys, values, block, part, mine  # or they would outlive the allocation of the round after next
+        del queries, blocks, block, part, mine  # or they would outlive the allocation of the round after next
     _finish(returning)
     return out, lse
 
@@ -107,6 +110,11 @@ def _pipelined(s: Schedule, cargo: Callable[[Round], list[Cargo]]) -> Iterator[l
         yield arriving.wait()
 
     return arrivals(s.ulysses.scatter(cargo(s.rounds[0])))
+
+
+def _dense(x: Tensor) -> Tensor:
+    """A few heads out of many lie kilobytes apart, which costs a CPU a fifth of its speed and a GPU nothing."""
+    return x.contiguous() if x.is_cpu else x
 
 
 def _finish(transfers: list[Transfer[None]]) -> None:

@@ -1,6 +1,6 @@
 """The ring: keys and values pass from rank to rank, each block travelling while the one before is used."""
 
-import math
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,25 +24,29 @@ class Ring:
     lengths: list[int]  # each position's keys
 
     def blocks(self, k: Tensor, v: Tensor) -> Iterator[Block]:
-        """Every position's keys, ours first. A block is valid until the next is asked for."""
+        """Every position's keys, ours first, which are posted at once. A block is valid until the next is asked for."""
         if self.comm.size == 1:
-            yield Block(0, k, v, True)
-            return
-        batch, _, heads, key_dim = k.shape
+            return iter([Block(0, k, v, True)])
+        rank, size, (batch, _, heads, key_dim) = self.comm.rank, self.comm.size, k.shape
         dims = [key_dim, v.shape[3]]
-        buffers = k.new_empty(2, batch * max(self.lengths) * heads * sum(dims)).unbind()
+        memory = k.new_empty(2, batch * max(self.lengths) * heads * sum(dims))
 
-        def buffer(step: int) -> Tensor:
-            shape = (batch, self.lengths[(self.comm.rank - step) % self.comm.size], heads, sum(dims))
-            return buffers[step % 2][: math.prod(shape)].view(shape)
+        @functools.cache  # shards have few different lengths, and views cost host time
+        def buffer(which: int, length: int) -> tuple[Tensor, ...]:
+            packed = memory[which, : batch * length * heads * sum(dims)].view(batch, length, heads, sum(dims))
+            return packed, *packed.split_with_sizes(dims, 3)
 
-        block = torch.cat([k, v], 3, out=buffer(0))
-        for step in range(self.comm.size):
-            last = step + 1 == self.comm.size
-            arriving = None if last else self.pass_on(block, buffer(step + 1))
-            yield Block((self.comm.rank - step) % self.comm.size, *block.split_with_sizes(dims, 3), last)
-            if arriving is not None:
-                block = arriving.wait()  # our send has ended too, so its buffer is free for the next receive
+        held = [buffer(step % 2, self.lengths[rank - step]) for step in range(size)]
+
+        def turn(arriving: Transfer[Tensor]) -> Iterator[Block]:
+            for step in range(size):
+                yield Block((rank - step) % size, held[step][1], held[step][2], step + 1 == size)
+                if step + 1 < size:
+                    arriving.wait()  # our send has ended too, so its buffer is free for the next receive
+                if step + 2 < size:
+                    arriving = self.pass_on(held[step + 1][0], held[step + 2][0])
+
+        return turn(self.pass_on(torch.cat([k, v], 3, out=held[0][0]), held[1][0]))
 
     def pass_on(self, x: Tensor, into: Tensor) -> Transfer[Tensor]:
         rank, size = self.comm.rank, self.comm.size

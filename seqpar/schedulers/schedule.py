@@ -40,8 +40,10 @@ def plan_rounds(
     device: str, overlap: bool, ulysses: int, batch: int, heads: tuple[int, int], tokens: tuple[int, int], dims: int
 ) -> tuple[tuple[Round, ...], bool]:
     """The rounds for (q, kv) `heads` and (query, key) `tokens` a kernel call, and whether to hide the edges."""
-    chunks = chunk_count(device, batch, -(-heads[0] // ulysses), *tokens, dims) if overlap and ulysses > 1 else 0
-    return deal(*heads, ulysses, max(chunks, 1)), chunks > 0
+    # A ring alone hides its own transfers. Rounds would leave a GPU emptier, but keep a CPU's keys in its cache.
+    pipelined = overlap and (ulysses > 1 or device == "cpu")
+    chunks = chunk_count(device, batch, -(-heads[0] // ulysses), *tokens, dims) if pipelined else 0
+    return deal(*heads, ulysses, max(chunks, 1)), chunks > 0 and ulysses > 1
 
 
 def make_schedule(
@@ -60,15 +62,15 @@ def make_schedule(
     """
     ulysses_comm, ring_comm, causal = mesh._comms["ulysses"], mesh._comms["ring"], kernel.case.causal
     position, group = ring_comm.rank, mesh._grid[ring_comm.rank]
-    lengths = [q_lengths[rank] for rank in group], [k_lengths[rank] for rank in group]
-    exact = ulysses = Ulysses(ulysses_comm, *lengths, ordered=causal)
-    if wire == "fp8":
-        ulysses, ring_comm = Ulysses(Fp8Comm(ulysses_comm), *lengths, ordered=causal), Fp8Comm(ring_comm)
-    ring = Ring(ring_comm, [sum(k_lengths[rank] for rank in row) for row in mesh._grid])
-
     tokens = sum(q_lengths) // mesh.ring, sum(k_lengths) // mesh.ring
     heads, dims = (q.shape[2], v.shape[2]), q.shape[3] + v.shape[3]
     rounds, edges = plan_rounds(q.device.type, mesh.overlap, mesh.ulysses, q.shape[0], heads, tokens, dims)
+
+    lengths = [q_lengths[rank] for rank in group], [k_lengths[rank] for rank in group]
+    exact = ulysses = Ulysses(ulysses_comm.for_bulk() if edges else ulysses_comm, *lengths, ordered=causal)
+    if wire == "fp8":
+        ulysses, ring_comm = Ulysses(Fp8Comm(exact.comm), *lengths, ordered=causal), Fp8Comm(ring_comm)
+    ring = Ring(ring_comm, [sum(k_lengths[rank] for rank in row) for row in mesh._grid])
 
     masks = visible = None
     if causal:

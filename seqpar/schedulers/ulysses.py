@@ -1,5 +1,6 @@
 """Ulysses' two exchanges: from all heads of a shard to some heads of the group's tokens, and back."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from .rounds import Round
 class Cargo(NamedTuple):
     tensor: Tensor  # (batch, own tokens, heads, dim)
     lengths: list[int]  # each rank's tokens
-    heads: list[range]  # each rank's heads in this round
+    heads: tuple[range, ...]  # each rank's heads in this round
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,10 @@ class Ulysses:
     ordered: bool
 
     def queries(self, x: Tensor, heads: Round) -> Cargo:
-        return Cargo(x, self.q_lengths, [h.q for h in heads])
+        return Cargo(x, self.q_lengths, tuple(h.q for h in heads))
 
     def keys(self, x: Tensor, heads: Round) -> Cargo:
-        return Cargo(x, self.k_lengths, [h.kv for h in heads])
+        return Cargo(x, self.k_lengths, tuple(h.kv for h in heads))
 
     def scatter(self, cargo: Sequence[Cargo]) -> Transfer[list[Tensor]]:
         """Each tensor as (batch, the group's tokens, own heads, dim). Alike tensors share one all-to-all."""
@@ -65,14 +66,14 @@ class Ulysses:
         if first.is_cuda and own and _is_even_qkv(load) and (fused := triton_op("pack")):
             fused.pack_qkv(*(item.tensor for item in load), send, gathered, load[0].heads[0], rank, self.comm.size)
         else:
-            for peer, block in enumerate(send.split(send_sizes)):
-                targets = _columns(gathered if peer == rank else block, batch, own, shapes[peer])
-                for target, item in zip(targets, load):
-                    target.copy_(take(item.tensor, item.heads[peer]))
+            for peers in _runs(tuple(item.heads for item in load), rank):
+                flat = gathered if peers.start == rank else send[sum(send_sizes[: peers.start]) :]
+                for target, item in zip(_columns(flat, batch, own, shapes[peers.start], len(peers)), load):
+                    target.copy_(_heads_of(item, peers))
 
         receive_sizes = self._others([length * widths[rank] for length in lengths])
         transfer = self.comm.all_to_all(send, send_sizes, gathered[own * widths[rank] :], receive_sizes)
-        return transfer.then(lambda _: _columns(gathered, batch, sum(lengths), shapes[rank]))
+        return transfer.then(lambda _: [x[0] for x in _columns(gathered, batch, sum(lengths), shapes[rank])])
 
     def split(self, x: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
         """A gathered tensor as its own tokens and the others'."""
@@ -97,9 +98,10 @@ class Ulysses:
         receive = result.new_empty(sum(receive_sizes))
 
         def unpack(_: None) -> None:
-            for block, span in zip(receive.split(receive_sizes), heads):
-                if block.numel():
-                    _write(take(result, span), *_columns(block, batch, own, [(len(span), dim)]), add)
+            for peers in _runs((heads,), self.comm.rank):
+                if receive_sizes[peers.start]:
+                    flat, shape = receive[sum(receive_sizes[: peers.start]) :], (len(heads[peers.start]), dim)
+                    _write(_heads_of(into, peers), _columns(flat, batch, own, [shape], len(peers))[0], add)
 
         return self.comm.all_to_all(send, send_sizes, receive, receive_sizes).then(unpack)
 
@@ -129,14 +131,41 @@ def _write(target: Tensor, x: Tensor, add: bool) -> None:
     (target.add_ if add else target.copy_)(x)
 
 
-def _columns(flat: Tensor, batch: int, tokens: int, shapes: list[tuple[int, int]]) -> list[Tensor]:
-    """Views as (batch, tokens, heads, dim) of a buffer laid out as (tokens, batch, each tensor's heads x dim).
+# Tensor operations are most of a call's host time, so neighbouring ranks' blocks move in one strided copy.
 
-    One `as_strided` in place of a slice, a reshape and a transpose: these views are most of a call's host time.
-    """
+
+@functools.lru_cache(maxsize=1024)
+def _runs(heads: tuple[tuple[range, ...], ...], rank: int) -> list[range]:
+    """The ranks in runs whose heads are equally many, evenly spaced and disjoint. `rank` is a run of its own."""
+
+    def continues(run: range, spans: tuple[range, ...]) -> bool:
+        first, second, last, new = (spans[peer] for peer in (run.start, run.start + 1, run.stop - 1, run.stop))
+        return len(new) == len(first) and len(first) <= new.start - last.start == second.start - first.start
+
+    runs = [range(1)]
+    for peer in range(1, len(heads[0])):
+        if rank not in (peer - 1, peer) and all(continues(runs[-1], spans) for spans in heads):
+            runs[-1] = range(runs[-1].start, peer + 1)
+        else:
+            runs.append(range(peer, peer + 1))
+    return runs
+
+
+def _heads_of(cargo: Cargo, peers: range) -> Tensor:
+    """A run's heads of a tensor, as a view of (peers, batch, tokens, heads, dim)."""
+    x, first = cargo.tensor, cargo.heads[peers.start]
+    step = cargo.heads[peers.start + 1].start - first.start if len(peers) > 1 else 0
+    (batch, tokens, _, dim), strides = x.shape, x.stride()
+    offset = x.storage_offset() + first.start * strides[2]
+    return x.as_strided((len(peers), batch, tokens, len(first), dim), (step * strides[2], *strides), offset)
+
+
+def _columns(flat: Tensor, batch: int, tokens: int, shapes: list[tuple[int, int]], blocks: int = 1) -> list[Tensor]:
+    """Views as (blocks, batch, tokens, heads, dim) of a buffer of (blocks, tokens, batch, each tensor's heads x dim)."""
     width, offset, views = sum(heads * dim for heads, dim in shapes), flat.storage_offset(), []
     for heads, dim in shapes:
-        views.append(flat.as_strided((batch, tokens, heads, dim), (width, batch * width, dim, 1), offset))
+        strides = (tokens * batch * width, width, batch * width, dim, 1)
+        views.append(flat.as_strided((blocks, batch, tokens, heads, dim), strides, offset))
         offset += heads * dim
     return views
 

@@ -24,7 +24,7 @@ def seen_in(video):
 
 
 def test_20_of_24_unseen_seeds_follow_the_prompt():
-    pipe = diffusers.WanPipeline.from_pretrained(BUILT_IN, torch_dtype=torch.float32)
+    pipe = diffusers.WanPipeline.from_pretrained(BUILT_IN).to(torch.float32)
     pipe.set_progress_bar_config(disable=True)
     scenes = list(itertools.islice(itertools.cycle(itertools.product(COLOURS, DIRECTIONS)), 24))
     videos = pipe(
