@@ -40,7 +40,9 @@ def draw(scene: int) -> torch.Tensor:
     dx, dy = (torch.arange(SIZE) + 0.5 - centres[:, axis, None] for axis in (0, 1))
     dx, dy = dx[:, None, :].abs(), dy[:, :, None].abs()
     distance = torch.hypot(dx, dy) - 13 if shape == "circle" else torch.maximum(dx, dy) - 11
-    return torch.lerp(torch.tensor(-0.9), torch.tensor(COLOURS[colour]).view(3, 1, 1, 1), (0.5 - distance / 2).clamp(0, 1))
+    return torch.lerp(
+        torch.tensor(-0.9), torch.tensor(COLOURS[colour]).view(3, 1, 1, 1), (0.5 - distance / 2).clamp(0, 1)
+    )
 
 
 def build() -> WanPipeline:
@@ -82,14 +84,18 @@ def optimise(name: str, parameters: list[torch.Tensor], loss_of_step, steps: int
             print(f"{name} step {step}: loss {loss:.4f}", flush=True)
 
 
-def train_vae(vae: AutoencoderKLWan, mesh: seqpar.Mesh, steps: int) -> None:
+def crops() -> torch.Tensor:
     def crop() -> torch.Tensor:
         clip, start = draw(int(torch.randint(len(SCENES), ()))), int(torch.randint(FRAMES - 8, ()))
         top, left = torch.randint(8, SIZE - 39, (2,)).tolist()
         return clip[:, start : start + 9, top : top + 32, left : left + 32]
 
+    return torch.stack([crop() for _ in range(4)])
+
+
+def train_vae(vae: AutoencoderKLWan, mesh: seqpar.Mesh, batch, steps: int, rate: float) -> None:
     def step() -> float:
-        clips = torch.stack([crop() for _ in range(4)])
+        clips = batch()
         latents = vae.encode(clips).latent_dist.mode()
         decoded = vae.decode(latents + 0.1 * torch.randn_like(latents)).sample  # the transformer will not be exact
         loss = F.smooth_l1_loss(decoded, clips, beta=0.2) + 0.003 * latents.square().mean()
@@ -100,7 +106,15 @@ def train_vae(vae: AutoencoderKLWan, mesh: seqpar.Mesh, steps: int) -> None:
             grad.copy_(value.view_as(grad))
         return loss.item()
 
-    optimise("VAE", list(vae.parameters()), step, steps, 3e-3, mesh.rank)
+    optimise("VAE", list(vae.parameters()), step, steps, rate, mesh.rank)
+
+
+def finish_decoder(vae: AutoencoderKLWan, mesh: seqpar.Mesh, steps: int) -> None:
+    """Crops are cheap but never show a wide empty area, where the decoder would paint ghosts. The latents stay."""
+    torch.manual_seed(100 + mesh.rank)
+    vae.encoder.requires_grad_(False)
+    vae.quant_conv.requires_grad_(False)
+    train_vae(vae, mesh, lambda: draw(int(torch.randint(len(SCENES), ())))[None], steps, 1e-3)
 
 
 @torch.no_grad()
@@ -114,7 +128,7 @@ def encode_clips(vae: AutoencoderKLWan, mesh: seqpar.Mesh, count: int) -> tuple[
 
 
 def count_padding(_, args):
-    """The pipeline pads prompts with zeros to 512 tokens. Weighting one such token gives the same attention, cheaply."""
+    """The pipeline pads prompts with zeros to 512 tokens. Weighting one such token has the same effect, cheaply."""
     bias = torch.zeros(1, 1, 1, TEXT_TOKENS)
     bias[..., -1] = math.log(PADDED_TOKENS - TEXT_TOKENS + 1)
     return args[0], args[1], bias, args[3]
@@ -123,7 +137,9 @@ def count_padding(_, args):
 def train_expert(pipe, model, mesh, latents, scenes, sigmas: tuple[float, float], steps: int, rate: float) -> None:
     prompts = [f"a {colour} {shape} moving {direction}" for colour, shape, direction in SCENES]
     with torch.no_grad():
-        texts = pipe.encode_prompt([*prompts, ""], do_classifier_free_guidance=False, max_sequence_length=TEXT_TOKENS)[0]
+        texts = pipe.encode_prompt([*prompts, ""], do_classifier_free_guidance=False, max_sequence_length=TEXT_TOKENS)[
+            0
+        ]
     hooks = [block.attn2.register_forward_pre_hook(count_padding) for block in model.blocks]
     handle = seqpar.parallelize(model, mesh)
 
@@ -150,7 +166,7 @@ def train_expert(pipe, model, mesh, latents, scenes, sigmas: tuple[float, float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", required=True)
-    parser.add_argument("--vae-steps", type=int, default=1500)
+    parser.add_argument("--vae-steps", type=int, default=1500, help="on crops; a sixth more on whole clips")
     parser.add_argument("--steps", type=int, default=3000, help="shared by the experts; each gets a fifth more")
     parser.add_argument("--clips", type=int, default=640)
     args = parser.parse_args()
@@ -159,7 +175,7 @@ def main() -> None:
     torch.manual_seed(0)
     pipe = build()
     torch.manual_seed(1 + mesh.rank)  # each rank its own clips
-    train_vae(pipe.vae, mesh, args.vae_steps)
+    train_vae(pipe.vae, mesh, crops, args.vae_steps, 3e-3)
     data = encode_clips(pipe.vae, mesh, args.clips)
 
     torch.manual_seed(0)  # from here on, every rank the same batches
@@ -167,6 +183,7 @@ def main() -> None:
     pipe.register_modules(transformer_2=copy.deepcopy(pipe.transformer))
     for expert, sigmas in ((pipe.transformer, (BOUNDARY, 1)), (pipe.transformer_2, (0, BOUNDARY))):
         train_expert(pipe, expert, mesh, *data, sigmas, max(args.steps // 5, 1), 1e-3)
+    finish_decoder(pipe.vae, mesh, max(args.vae_steps // 6, 1))
 
     if mesh.rank == 0:
         for module in (pipe.text_encoder, pipe.vae, pipe.transformer, pipe.transformer_2):

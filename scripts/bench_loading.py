@@ -18,7 +18,9 @@ EXPERTS = ("transformer", "transformer_2")
 
 
 def status(field: str) -> int:
-    return 1024 * next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if field in line)
+    return 1024 * next(
+        int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if field in line
+    )
 
 
 def load(folder: str, placement: weights.Placement) -> None:

@@ -52,7 +52,8 @@ def wire_error() -> None:
         def job(mesh: seqpar.Mesh, wire: str | None = wire) -> torch.Tensor:
             return mesh.gather(seqpar.attention(*map(mesh.shard, (q, k, v)), mesh=mesh, wire=wire))
 
-        print(f"  {degrees[0]} x {degrees[1]}, wire={wire}: {(run_in_threads(job, *degrees)[0] - exact).norm() / exact.norm():.4f}")
+        error = (run_in_threads(job, *degrees)[0] - exact).norm() / exact.norm()
+        print(f"  {degrees[0]} x {degrees[1]}, wire={wire}: {error:.4f}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,10 @@ def attention_race(world: Comm, meshes: dict, tokens: int, dtype: torch.dtype) -
     import peers
 
     q, k, v = torch.randn(3, 1, tokens, HEADS, HEAD_DIM).to(world.device, dtype)
-    local, lengths = [x.chunk(world.size, 1)[world.rank].clone() for x in (q, k, v)], [tokens // world.size] * world.size
+    local, lengths = (
+        [x.chunk(world.size, 1)[world.rank].clone() for x in (q, k, v)],
+        [tokens // world.size] * world.size,
+    )
     # The lengths are given, as inside a model; the peers assume them.
     ours = {n: functools.partial(seqpar.attention, mesh=m, lengths=lengths, backend="sdpa") for n, m in meshes.items()}
     contenders = {name: functools.partial(attend, *local) for name, attend in (ours | peers.attentions(world)).items()}
@@ -103,7 +106,9 @@ def plot(results: list[dict[str, Any]], path: str) -> None:
     axes = figure.subplots(-(-len(results) // columns), columns, sharey=True, sharex=True, squeeze=False).flatten()
     for axis, result in zip(axes, results):
         seconds = {name: row["seconds"][1] for name, row in reversed(result["rows"].items())}
-        ratios = [value / (result["floor"][1] if result["floor"] else min(seconds.values())) for value in seconds.values()]
+        ratios = [
+            value / (result["floor"][1] if result["floor"] else min(seconds.values())) for value in seconds.values()
+        ]
         colours = ["#1769aa" if name.startswith("seqpar") else "#b0b7bf" for name in seconds]
         axis.bar_label(axis.barh(list(seconds), ratios, color=colours), fmt="%.2f", padding=2, fontsize=8)
         axis.set_title(f"{result['kind']}, {result['tokens']:,} tokens\n{result['link']}", fontsize=9)
@@ -121,7 +126,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="*", default=[2048, 4096, 8192, 16384], help="for attention alone")
     parser.add_argument("--wan-tokens", type=int, nargs="*", default=[4096], help="for a step of a two-block Wan")
     parser.add_argument("--links", nargs="+", choices=("loopback", "slow"), default=["loopback", "slow"])
-    parser.add_argument("--ratio", type=float, default=0.5, help="the slow link's transfer time over attention's compute")
+    parser.add_argument(
+        "--ratio", type=float, default=0.5, help="the slow link's transfer time over attention's compute"
+    )
     parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--json", type=Path, help="results are added to this file, and plotted with those in it")
     parser.add_argument("--plot", help="a PNG file to draw")
@@ -136,7 +143,9 @@ def main() -> None:
             if link == "slow":
                 alone = links.run_ranks(flags.ranks, None, job | {"runs": 5, "only_floor": True})
                 rate = 8 * alone["bytes"] / (flags.ratio * alone["floor"][1]) / 0.956  # TCP's headers take the rest
-            results.append(job | {"link": f"{rate / 1e6:.0f} Mb/s" if rate else link} | links.run_ranks(flags.ranks, rate, job))
+            results.append(
+                job | {"link": f"{rate / 1e6:.0f} Mb/s" if rate else link} | links.run_ranks(flags.ranks, rate, job)
+            )
             report(results[-1])
             if flags.json:
                 flags.json.write_text(json.dumps(results, indent=1))

@@ -54,7 +54,7 @@ def main() -> None:
     flags = parser.parse_args()
     rate = 8 * ULYSSES_BYTES / (flags.ratio * flags.compute) / 0.956
     result = links.run_ranks(RANKS, rate, {"compute": flags.compute, "runs": flags.runs})
-    print(f"simulated; {rate / 1e6:.0f} Mb/s, compute {flags.compute} s, Ulysses' transfers alone {result['transfers']:.2f} s")
+    print(f"simulated; {rate / 1e6:.0f} Mb/s, compute {flags.compute} s, transfers alone {result['transfers']:.2f} s")
     print("| mesh | schedule | seconds | planner's model |\n|---|---|---|---|")
     for ulysses, overlap, seconds, predicted in result["rows"]:
         schedule = "both" if ulysses == 1 else "seqpar" if overlap else "blocking"

@@ -44,7 +44,9 @@ class Job(NamedTuple):
     shared_limit: int = SMALL_SHARED_BYTES
 
 
-def attention_job(kernel: str, key: tuple[int, int, int], tile: tiles.Tile, last: bool, masked: bool, resume: bool) -> Job:
+def attention_job(
+    kernel: str, key: tuple[int, int, int], tile: tiles.Tile, last: bool, masked: bool, resume: bool
+) -> Job:
     arch, itemsize, dim = key
     dtype = "bf16" if itemsize == 2 else "fp32"
     rows, keys = (f"tensordesc<{dtype}[1, {tokens}, 1, {dim}]>" for tokens in (tile.rows, tile.keys))

@@ -52,12 +52,20 @@ def run_ranks(ranks: int, bits_a_second: float | None, job: dict[str, Any]) -> A
     slow = namespaces(ranks, bits_a_second) if bits_a_second else contextlib.nullcontext([[]] * ranks)
     with slow as prefixes, tempfile.TemporaryDirectory() as folder:
         interface = "slow0" if bits_a_second else "lo"
-        shared = {"WORLD_SIZE": str(ranks), "BENCH_FOLDER": folder, "BENCH_JOB": json.dumps(job), "OMP_NUM_THREADS": "1"}
+        shared = {
+            "WORLD_SIZE": str(ranks),
+            "BENCH_FOLDER": folder,
+            "BENCH_JOB": json.dumps(job),
+            "OMP_NUM_THREADS": "1",
+        }
         shared |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
         if bits_a_second:  # or NCCL would go around the link
             shared |= {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
         processes = [
-            subprocess.Popen([*prefix, sys.executable, sys.argv[0]], env=os.environ | shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
+            subprocess.Popen(
+                [*prefix, sys.executable, sys.argv[0]],
+                env=os.environ | shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            )
             for rank, prefix in enumerate(prefixes)
         ]
         try:

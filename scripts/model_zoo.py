@@ -92,7 +92,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "CogVideoXTransformer3DModel": _COG,
     "CogView4Transformer2DModel": {"rope_axes_dim": (256, 256)},
     "ConsisIDTransformer3DModel": _COG,
-    "Cosmos3OmniTransformer": {"latent_channel": C, "patch_latent_dim": 4 * C, "vocab_size": 50, "rope_axes_dim": (4, 2, 2)},
+    "Cosmos3OmniTransformer": {
+        "latent_channel": C, "patch_latent_dim": 4 * C, "vocab_size": 50, "rope_axes_dim": (4, 2, 2),
+    },
     "CosmosTransformer3DModel": {"concat_padding_mask": False, "max_size": (8, 32, 32), "controlnet_block_every_n": 1},
     "DreamLiteTransformer2DModel": _UNET_STYLE | {"num_kv_heads": 4},
     "DualTransformer2DModel": _UNET_STYLE,
@@ -109,7 +111,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "text_len_t5": WORDS, "use_style_cond_and_image_meta_size": False,
     },
     "HunyuanImageTransformer2DModel": {"rope_axes_dim": (8, 8)},
-    "HunyuanVideoFramepackTransformer3DModel": {"has_image_proj": True, "image_proj_dim": TEXT, "has_clean_x_embedder": True},
+    "HunyuanVideoFramepackTransformer3DModel": {
+        "has_image_proj": True, "image_proj_dim": TEXT, "has_clean_x_embedder": True,
+    },
     "Ideogram4Transformer2DModel": {"mrope_section": (4, 2, 2)},
     "Kandinsky6SRTransformer3DModel": {"out_visual_dim": 10 * C},
     "KandinskyS2VTransformer3DModel": {"in_audio_dim": TEXT},

@@ -47,7 +47,10 @@ def _diffusers_config(world: Comm, ulysses: int, ring: int) -> Any:
 
 
 def _diffusers(world: Comm, ulysses: int, ring: int) -> Attend:
-    options = {"backend": "_native_flash" if ring > 1 else "native", "parallel_config": _diffusers_config(world, ulysses, ring)}
+    options = {
+        "backend": "_native_flash" if ring > 1 else "native",
+        "parallel_config": _diffusers_config(world, ulysses, ring),
+    }
     return functools.partial(attention_dispatch.dispatch_attention_fn, **options)
 
 
@@ -69,7 +72,9 @@ def _cache_dit(world: Comm, ulysses: int, ring: int) -> Attend:
     def local(_: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
 
-    return lambda q, k, v: UlyssesAttention.apply(q, k, v, None, 0.0, False, None, False, False, None, local, None, config)
+    return lambda q, k, v: UlyssesAttention.apply(
+        q, k, v, None, 0.0, False, None, False, False, None, local, None, config
+    )
 
 
 def _para_attention(world: Comm, ulysses: int, ring: int) -> Attend:

@@ -78,7 +78,11 @@ def trace(job: Job) -> Trace:
             seqpar.parallelize(experts[0], mesh)
             stored = [getattr(p, "_local_tensor", p) for expert in experts for p in expert.parameters()]
             with Meter([] if job.weights == "streamed" else stored) as meter:
-                timestep = torch.ones(1, latent[0] * latent[1] * latent[2] // 4) if model.per_token_timesteps else torch.ones(1)
+                timestep = (
+                    torch.ones(1, latent[0] * latent[1] * latent[2] // 4)
+                    if model.per_token_timesteps
+                    else torch.ones(1)
+                )
                 inputs = torch.empty(1, model.in_channels, *latent), torch.empty(1, 512, model.text_dim)
                 experts[0](inputs[0].bfloat16(), timestep, inputs[1].bfloat16())
     return Trace(meter.peak, *(2 * meter.sent[kind] for kind in ("all-to-all", "point-to-point", "all-gather")))

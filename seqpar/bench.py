@@ -4,7 +4,7 @@ import functools
 import random
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,7 +42,7 @@ def race(contenders: Mapping[str, Callable[[], object]], comm: Comm, runs: int) 
 
 def without_communication(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, comm: Comm, backend: str
-) -> dict[str, Callable[[], object]]:
+) -> dict[str, Callable[[], Any]]:
     """This rank's share of the work as one kernel call, split by queries and by heads. The faster is the floor."""
     attend = functools.partial(seqpar_kernels.attention, backend=backend)
     by_heads = [x.tensor_split(comm.size, 2)[comm.rank].contiguous() for x in (q, k, v)]
@@ -74,7 +74,9 @@ def bench_meshes(shape: tuple[int, int, int, int], dtype: str | None, backend: s
         for overlap in (True, False) if cuda and ulysses > 1 else (True,):
             mesh = init(ulysses, world.size // ulysses, overlap=overlap)
             name = f"ulysses {ulysses} x ring {mesh.ring}" + ", overlap=False" * (not overlap)
-            contenders[name] = functools.partial(schedulers.attention, *local, mesh=mesh, backend=backend, lengths=lengths)
+            contenders[name] = functools.partial(
+                schedulers.attention, *local, mesh=mesh, backend=backend, lengths=lengths
+            )
             error = (contenders[name]() - expected).abs().float().flatten()
             errors[name] = world.gather(torch.cat([error, error.new_zeros(1)]).amax()[None], 0, [1] * world.size).max()
     seconds = race(contenders, world, runs)
@@ -82,7 +84,9 @@ def bench_meshes(shape: tuple[int, int, int, int], dtype: str | None, backend: s
         return
     floor, kernel = pop_floor(seconds), seqpar_kernels.explain(q, k, v, backend=backend).backend
     device = torch.cuda.get_device_name() if cuda else f"CPU, {threads} thread{'s' * (threads > 1)} each"
-    print(f"{world.size} ranks ({device}); batch {shape[0]}, {shape[1]} tokens, {shape[2]} heads of {shape[3]}, {dtype}")
+    print(
+        f"{world.size} ranks ({device}); batch {shape[0]}, {shape[1]} tokens, {shape[2]} heads of {shape[3]}, {dtype}"
+    )
     print(f"backend {kernel}; the slowest rank, over {runs} interleaved runs\n")
     print(f"{'mesh':<36}{'min ms':>9}{'over compute':>14}{'median ms':>11}{'over compute':>14}{'max error':>11}")
     ranking = sorted(seconds, key=lambda name: sum(seconds[name]))

@@ -47,7 +47,11 @@ def under_torchrun() -> bool:
 
 
 def run(
-    job: Callable[..., None], args: tuple[Any, ...], ranks: int, timeout: float | None = None, preload: Sequence[str] = ()
+    job: Callable[..., None],
+    args: tuple[Any, ...],
+    ranks: int,
+    timeout: float | None = None,
+    preload: Sequence[str] = (),
 ) -> None:
     """`job(*args)` on `ranks` ranks, with torch.distributed started; in this process if there is one, or torchrun.
 

@@ -53,7 +53,9 @@ class Mesh(Named):
         self._comms: dict[str, Comm] = {}
         for name, axes in _GROUPS.items():
             dims = [_AXES.index(axis) for axis in axes]
-            groups = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(-1, math.prod(ranks.shape[d] for d in dims))
+            groups = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(
+                -1, math.prod(ranks.shape[d] for d in dims)
+            )
             same = name == "replica" and self.cfg == 1
             self._comms[name] = self._comms["sequence"] if same else connect(name, groups.sort().values.tolist())
         sequence, block = self._comms["sequence"], ranks[self.dp_rank, half]

@@ -37,7 +37,11 @@ def _fail(how):
 )
 def test_a_failing_rank_ends_the_job_with_the_first_cause(how, cause):
     def ranks():
-        return {p.pid for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE and p.ppid() != os.getpid()}
+        return {
+            p.pid
+            for p in psutil.Process().children(recursive=True)
+            if p.status() != psutil.STATUS_ZOMBIE and p.ppid() != os.getpid()
+        }
 
     before = ranks()
     with pytest.raises(launch.JobFailed, match=cause):
@@ -62,6 +66,8 @@ def test_signals_leave_no_process_and_no_partial_video(ending, tmp_path):
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(job.pid, signal.SIGKILL) if job.poll() is None else None
-    assert job.returncode == {"ctrl-c": 130, "sigterm": 143, "launcher killed": -9}[ending] and "Traceback" not in output
+    assert (
+        job.returncode == {"ctrl-c": 130, "sigterm": 143, "launcher killed": -9}[ending] and "Traceback" not in output
+    )
     assert all(p.status() == psutil.STATUS_ZOMBIE for p in psutil.wait_procs(family, timeout=3)[1])
     assert not list(tmp_path.iterdir())

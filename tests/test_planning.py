@@ -10,7 +10,12 @@ from seqpar.topology import choose_degrees
 
 @pytest.mark.parametrize(
     ("job", "limit"),
-    [(Job(2, 2, "sharded"), 36e9), (Job(2, 2, "streamed"), 22e9), (Job(8, 1, "resident", "l40s"), 80e9), (Job(8, 8, "sharded"), 36e9)],
+    [
+        (Job(2, 2, "sharded"), 36e9),
+        (Job(2, 2, "streamed"), 22e9),
+        (Job(8, 1, "resident", "l40s"), 80e9),
+        (Job(8, 8, "sharded"), 36e9),
+    ],
     ids=str,
 )
 def test_bytes_equal_the_trace_and_memory_is_within_a_tenth(job, limit):
@@ -24,7 +29,10 @@ def test_bytes_equal_the_trace_and_memory_is_within_a_tenth(job, limit):
     [("h100", 4, ""), ("a100-40", 4, "--use-fsdp-inference"), ("rtx4090", 2, "--dit-layerwise-offload")],
 )
 def test_it_names_flags_that_fit(gpu, gpus, flag, capsys):
-    assert main(["plan", "--model-path=Wan-AI/Wan2.2-I2V-A14B-Diffusers", "--720p", f"--gpu={gpu}", f"--num-gpus={gpus}"]) == 0
+    assert (
+        main(["plan", "--model-path=Wan-AI/Wan2.2-I2V-A14B-Diffusers", "--720p", f"--gpu={gpu}", f"--num-gpus={gpus}"])
+        == 0
+    )
     lines = capsys.readouterr().out.splitlines()
     assert "75,600 tokens" in lines[0] and "modelled" in lines[1]
     assert [word for word in lines[-1].split() if "fsdp" in word or "offload" in word] == flag.split()

@@ -53,7 +53,9 @@ def attention_op(
         def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
             return _backward(backward, ctx, *grads)
 
-    def op(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, sinks: Tensor | None, lse: bool, *rest: Any) -> Part:
+    def op(
+        q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, sinks: Tensor | None, lse: bool, *rest: Any
+    ) -> Part:
         training = needs_grad(q, k, v, sinks)
         run = forward_op if torch.compiler.is_compiling() else Eager.apply if training else forward
         return run(q, k, v, key_mask, sinks, lse, training, *rest)

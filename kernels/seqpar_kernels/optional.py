@@ -16,7 +16,9 @@ def require(name: str) -> ModuleType:
             return importlib.import_module(name)
         except Exception as error:  # a wrong ABI surfaces as ImportError, OSError or RuntimeError
             missing = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
-            _failures[name] = f"{name} is " + ("not installed" if missing else f"installed but does not import: {error}")
+            _failures[name] = f"{name} is " + (
+                "not installed" if missing else f"installed but does not import: {error}"
+            )
     raise ImportError(_failures[name])
 
 

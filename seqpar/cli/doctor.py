@@ -32,14 +32,18 @@ def main(flags: argparse.Namespace) -> None:
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         print(f"GPU {index}: {gpu.name}, sm{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB")
-    print(f"NVLink: {'yes' if topology.has_nvlink() else 'not found'}" if cuda else "no GPU: ranks run on CPU, over gloo")
+    print(
+        f"NVLink: {'yes' if topology.has_nvlink() else 'not found'}" if cuda else "no GPU: ranks run on CPU, over gloo"
+    )
 
     dtype = torch.bfloat16 if cuda else torch.float32
     case = contract.Case(*contract.placement(torch.device("cuda" if cuda else "cpu")), dtype, 128, 128)
     print(f"\nbackends, for {dtype} and head_dim 128:")
     for name, backend in selection.backends().items():
         print(f"  {name:<10} {_status(backend, case)}")
-    print(f"\nSEQPAR_BACKEND={os.environ['SEQPAR_BACKEND']}" if os.environ.get("SEQPAR_BACKEND") else "\nauto", "picks:")
+    print(
+        f"\nSEQPAR_BACKEND={os.environ['SEQPAR_BACKEND']}" if os.environ.get("SEQPAR_BACKEND") else "\nauto", "picks:"
+    )
     uses = {"inference": {}, "training": {"backward": True}, "key mask": {"masked": True}, "causal": {"causal": True}}
     for use, changes in uses.items():
         print(f"  {use:<10} {selection.explain_case('auto', case._replace(**changes)).backend or 'none can serve'}")  # type: ignore[arg-type]

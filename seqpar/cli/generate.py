@@ -97,7 +97,9 @@ def _prepare_together(flags: argparse.Namespace) -> "Request":
         # Paths may differ from node to node.
         fields = {f"--{name.replace('_', '-')}": x for name, x in vars(flags).items() if "path" not in name}
         del fields["--command"]
-        return fields | {"prompts and image": hashlib.sha256(content).hexdigest()[:16], "mesh": request.degrees}, [request.seed]
+        return fields | {"prompts and image": hashlib.sha256(content).hexdigest()[:16], "mesh": request.degrees}, [
+            request.seed
+        ]
 
     (seed,), *_ = agree(world, "seqpar generate", report)
     return dataclasses.replace(requests[0], seed=seed)

@@ -30,7 +30,9 @@ def main(flags: argparse.Namespace) -> None:
     preset = sizes.PRESETS[flags.preset or "720p"]
     height, width = sizes.video_size(flags.height, flags.width, preset, None, model.pixels_a_token)
     tokens = math.prod(sizes.token_grid(frames, height, width, model.frames_a_token, model.pixels_a_token))
-    cluster = Cluster(GPUS[flags.gpu], flags.num_gpus, min(flags.gpus_per_node, flags.num_gpus), flags.network_gbps * 1e9 / 8)
+    cluster = Cluster(
+        GPUS[flags.gpu], flags.num_gpus, min(flags.gpus_per_node, flags.num_gpus), flags.network_gbps * 1e9 / 8
+    )
     weights = "streamed" if flags.dit_layerwise_offload else "sharded" if flags.use_fsdp_inference else None
     rows = best_first(model, tokens, cluster, weights)
     default = (*topology.choose_degrees(cluster.gpus, per_node=cluster.per_node, heads=model.heads), 1)
@@ -49,7 +51,11 @@ def main(flags: argparse.Namespace) -> None:
 
 
 def _model(name: str) -> Model:
-    known = [model for key, model in MODELS.items() if name.lower() in (key.lower(), f"wan-ai/wan2.2-{key}-diffusers".lower())]
+    known = [
+        model
+        for key, model in MODELS.items()
+        if name.lower() in (key.lower(), f"wan-ai/wan2.2-{key}-diffusers".lower())
+    ]
     if known and not Path(name).is_dir():
         return known[0]
     checkpoint = Checkpoint.locate(name)

@@ -5,7 +5,7 @@ import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class Named:
     """An object that a torch custom op, whose arguments are plain values, can find by its `key`."""
 
     _keys = itertools.count()
-    _alive: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+    _alive: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self.key = next(Named._keys)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from .base import Alone, Comm, Transfer
 
-
 _PLAIN = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
 
 

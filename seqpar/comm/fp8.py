@@ -21,7 +21,9 @@ def encode(x: Tensor) -> Tensor:
 
 def decode(wire: Tensor, into: Tensor) -> None:
     blocks = wire.view(-1, BLOCK + 1)
-    values = blocks[:, :BLOCK].view(torch.float8_e4m3fn).float() * torch.exp2(blocks[:, BLOCK:].view(torch.int8).float())
+    values = blocks[:, :BLOCK].view(torch.float8_e4m3fn).float() * torch.exp2(
+        blocks[:, BLOCK:].view(torch.int8).float()
+    )
     into.view(-1).copy_(values.view(-1)[: into.numel()])
 
 

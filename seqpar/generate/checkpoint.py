@@ -29,13 +29,17 @@ class Checkpoint:
             folder, hub_id = download("--model-path", model_path, ["model_index.json", "*/config.json"]), model_path
         index = _read(folder / "model_index.json")
         if index.get("_class_name") not in _PIPELINES:
-            raise ValueError(f"--model-path holds a {index.get('_class_name')}; generate runs {' and '.join(_PIPELINES)}")
+            raise ValueError(
+                f"--model-path holds a {index.get('_class_name')}; generate runs {' and '.join(_PIPELINES)}"
+            )
         experts = tuple(name for name in ("transformer", "transformer_2") if (index.get(name) or [None])[0])
         if not experts:
             raise ValueError(f"--model-path: {folder / 'model_index.json'} names no transformer")
         configs = [_read(folder / name / "config.json") for name in (*experts, "vae")]
         if configs[0].get("quantization_config"):
-            raise ValueError("--model-path holds quantised weights; load them with diffusers and use seqpar.parallelize")
+            raise ValueError(
+                "--model-path holds quantised weights; load them with diffusers and use seqpar.parallelize"
+            )
         return Checkpoint(folder.resolve(), hub_id, index, experts, configs[0], configs[-1])
 
     def fetch_weights(self) -> None:

@@ -29,7 +29,7 @@ def _component(request: Request, name: str, dtype: torch.dtype | None = None) ->
     library, class_name = request.checkpoint.index.get(name) or (None, None)
     if library is None:
         return None
-    cls = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), class_name, None)
+    cls = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), str(class_name), None)
     if cls is None:
         raise ValueError(f"--model-path: its {name} is a {library}.{class_name}, which generate does not load")
     options: dict[str, Any] = {} if dtype is None else {"use_safetensors": True}
@@ -76,14 +76,21 @@ def placement(request: Request, device: torch.device) -> weights.Placement:
 
 def load_pipeline(request: Request, vae: Any, world: Comm) -> Any:
     checkpoint, flags, device = request.checkpoint, request.flags, world.device
-    experts = {name: weights.open_expert(checkpoint, name) for name in checkpoint.experts}
-    weights.check_fit(list(experts.values()), placement(request, device), device, world.size, topology.ranks_per_node() or 1)
+    experts: dict[str, Any] = {name: weights.open_expert(checkpoint, name) for name in checkpoint.experts}
+    weights.check_fit(
+        list(experts.values()), placement(request, device), device, world.size, topology.ranks_per_node() or 1
+    )
     parts = {"tokenizer": None, "text_encoder": None, "vae": vae, "scheduler": _component(request, "scheduler")}
-    parts |= {name: checkpoint.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in checkpoint.index}
+    parts |= {
+        name: checkpoint.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in checkpoint.index
+    }
     stock = diffusers.WanPipeline
     if request.image is not None:
         stock, encoder = diffusers.WanImageToVideoPipeline, _component(request, "image_encoder", torch.float32)
-        parts |= {"image_processor": _component(request, "image_processor"), "image_encoder": encoder and encoder.to(device)}
+        parts |= {
+            "image_processor": _component(request, "image_processor"),
+            "image_encoder": encoder and encoder.to(device),
+        }
 
     class Pipeline(stock):  # type: ignore[valid-type, misc]
         _execution_device = device  # diffusers infers it from the weights, which may be on the host

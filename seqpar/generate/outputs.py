@@ -17,6 +17,8 @@ from av.video.reformatter import ColorRange, Colorspace
 from torch import Tensor
 
 _BT709 = 1
+# With AVX-512, x264's macroblock tree makes the same frames come out differently from run to run.
+_H264 = {"crf": "16", "x264-params": "mbtree=0"}
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Outputs:
 def _encode(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
     """H.264 in yuv420p with the index first, which is what browsers play. Frames are uint8 (height, width, 3)."""
     with av.open(str(path.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container:
-        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "16"})
+        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=_H264)
         codec = stream.codec_context
         stream.pix_fmt, codec.color_range = "yuv420p", ColorRange.MPEG
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709  # untagged, players guess by the size

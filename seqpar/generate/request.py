@@ -160,6 +160,8 @@ def _shapes(flag: str, path: Path) -> dict[str, list[int]]:
 def _check_backend(backend: str, head_dim: int) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        selection.choose(backend, contract.Case(*contract.placement(device), compute_dtype(device), head_dim, head_dim), 1)
+        selection.choose(
+            backend, contract.Case(*contract.placement(device), compute_dtype(device), head_dim, head_dim), 1
+        )
     except ValueError as error:
         raise ValueError(f"--attention-backend: {error}") from None

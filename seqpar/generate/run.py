@@ -20,7 +20,13 @@ from ..models.vae import WrappedVae
 from . import loading, weights
 from .request import Request
 
-_GPU_ONLY = ("text_encoder_cpu_offload", "dit_cpu_offload", "dit_layerwise_offload", "vae_cpu_offload", "pin_cpu_memory")
+_GPU_ONLY = (
+    "text_encoder_cpu_offload",
+    "dit_cpu_offload",
+    "dit_layerwise_offload",
+    "vae_cpu_offload",
+    "pin_cpu_memory",
+)
 
 
 class Log:
@@ -144,7 +150,9 @@ def _finish(request: Request, index: int, latents: Tensor, vae: Any, world: Comm
     if not video.isfinite().all():
         raise RuntimeError("the decoded video holds NaN or infinity")
     with log.stage("writing"):
-        frames = ((frame / 2 + 0.5).mul(255).round().byte().contiguous().cpu().numpy() for frame in video.permute(1, 2, 3, 0))
+        frames = (
+            (frame / 2 + 0.5).mul(255).round().byte().contiguous().cpu().numpy() for frame in video.permute(1, 2, 3, 0)
+        )
         path = outputs.write_video(name, frames, flags.fps)
     if flags.save_latents:
         log(f"saved {kept.replace(path.with_suffix('.latents.safetensors'))}")

@@ -10,7 +10,7 @@ MAX_VIDEO_PIXELS = 2**30  # over all frames: 720p for 1,165 frames
 def video_size(
     height: int | None, width: int | None, preset: tuple[int, int], image: tuple[int, int] | None, multiple: int
 ) -> tuple[int, int]:
-    """(height, width). What is not given follows from the preset's area, at the image's aspect ratio if there is one."""
+    """(height, width). What is not given follows from the preset's area, and any image's aspect ratio."""
     for flag, side in (("--height", height), ("--width", width)):
         if side is not None and (side % multiple or not 0 < side <= MAX_SIDE):
             raise ValueError(f"{flag} must be a multiple of {multiple} for this model, up to {MAX_SIDE}; got {side}")

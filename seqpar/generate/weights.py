@@ -33,7 +33,8 @@ def open_expert(checkpoint: Checkpoint, name: str) -> nn.Module:
     """The expert with its weights mapped from disk: nothing is read until it is used, and all ranks share the pages."""
     with accelerate.init_empty_weights():
         model = WanTransformer3DModel.from_config(WanTransformer3DModel.load_config(checkpoint.folder / name))
-    expected, tensors = model.state_dict(), {}
+    expected = model.state_dict()
+    tensors: dict[str, torch.Tensor] = {}
     for path in checkpoint.weight_files(name):
         try:
             tensors.update(_mapped(path))
@@ -97,14 +98,16 @@ def _move(module: nn.Module, path: str, keep: set[str], device: torch.device, dt
 def release(experts: list[Any], active: nn.Module | None = None) -> None:
     """Free the gathered weights of every expert but `active`, before its own arrive."""
     for expert in experts:
-        if expert is not active and isinstance(expert, FSDPModule):
-            for unit in (expert, *expert.blocks):
+        for unit in () if expert is active else (expert, *expert.blocks):
+            if isinstance(unit, FSDPModule):
                 unit.reshard()
 
 
 def all_ranks(device: torch.device) -> DeviceMesh:
     if not dist.is_initialized():  # FSDP2 wants a process group even for one rank
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+        )
     return init_device_mesh(device.type, (dist.get_world_size(),))
 
 
@@ -121,7 +124,9 @@ def check_fit(experts: list[Any], placement: Placement, device: torch.device, ra
         )
     on_host = sum(sizes) * per_node / ranks if placement in ("parked", "streamed") else 0
     if on_host > (room := _host_limit()):
-        raise ValueError(f"offloading needs {on_host / 1e9:.0f} GB of host memory, and the limit here is {room / 1e9:.0f}")
+        raise ValueError(
+            f"offloading needs {on_host / 1e9:.0f} GB of host memory, and the limit here is {room / 1e9:.0f}"
+        )
 
 
 def _host_limit() -> int:

@@ -115,7 +115,7 @@ def _components(pipeline: Any) -> list[nn.Module]:
     denoisers = [module for name, module in modules.items() if "transformer" in name or name == "unet"]
     if not denoisers:
         raise ValueError(
-            f"pipeline_or_module must be a torch module, or a pipeline with a transformer, got {type(pipeline).__name__}"
+            f"pipeline_or_module must be a module, or a pipeline with a transformer, got {type(pipeline).__name__}"
         )
     return list(dict.fromkeys([*denoisers, *filter(is_wan_vae, modules.values())]))
 

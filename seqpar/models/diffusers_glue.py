@@ -79,7 +79,9 @@ def native_attention(modules: list[nn.Module]) -> Iterator[str]:
     processors = (vars(module).get("processor") for module in modules)
     owners = [(p, "_attention_backend") for p in processors if getattr(type(p), "_attention_backend", None) is None]
     owners.append((dispatch._AttentionBackendRegistry, "_active_backend"))
-    chosen = [(owner, name, value) for owner, name in owners if (value := getattr(owner, name, None)) not in (None, native)]
+    chosen = [
+        (owner, name, value) for owner, name in owners if (value := getattr(owner, name, None)) not in (None, native)
+    ]
     try:
         for owner, name, _ in chosen:
             setattr(owner, name, native)

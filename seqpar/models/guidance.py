@@ -50,7 +50,9 @@ class Guidance:
             latents = next(x for x in (kwargs.get("hidden_states"), *args, *kwargs.values()) if isinstance(x, Tensor))
             if len(latents) % 2 == 0 and torch.equal(*latents.chunk(2)):
                 return self._split_batch(model, run, len(latents), args, kwargs)
-            if kwargs.get("return_dict") is not False or not getattr(self._pipeline, "do_classifier_free_guidance", True):
+            if kwargs.get("return_dict") is not False or not getattr(
+                self._pipeline, "do_classifier_free_guidance", True
+            ):
                 return run(*args, **kwargs)
         elif mine:
             check(comms["sequence"])  # the other half is busy
@@ -72,7 +74,7 @@ class Guidance:
 
     def _exchange(self) -> None:
         comm, pending, self._pending = self._mesh._comms["cfg"], self._pending, []
-        layouts = share(comm, [[(x.shape, str(x.dtype)) for x in item.outputs or ()] for item in pending])
+        layouts = share(comm, [[(x.shape, str(x.dtype)) for x in item.outputs] for item in pending])
         for index, item in enumerate(pending):
             source = index % 2
             outputs = item.outputs or [
@@ -86,9 +88,12 @@ class _Pass:
     """Stands for the tuple of tensors that one guidance pass returns."""
 
     def __init__(self, exchange: Callable[[], None], outputs: Any) -> None:
-        if outputs is not None and not (isinstance(outputs, tuple | list) and all(isinstance(x, Tensor) for x in outputs)):
+        if outputs is not None and not (
+            isinstance(outputs, tuple | list) and all(isinstance(x, Tensor) for x in outputs)
+        ):
             raise ValueError("cfg=2 needs a model that returns a tuple of tensors with return_dict=False")
-        self._exchange, self.outputs, self.arrived = exchange, outputs, False
+        self._exchange, self.arrived = exchange, False
+        self.outputs = list(outputs or ())
 
     def _tensors(self) -> list[Tensor]:
         if not self.arrived:

@@ -31,7 +31,9 @@ class Site:
     keys: Keys | None = None
     ambient: bool = False  # with no plan, any module may attend
 
-    def __call__(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         call = self.current.call
         if call is None:
             return forward(*args, **kwargs)

@@ -58,10 +58,14 @@ class Call:
                 self.lengths[streams[0]] = shards.shard_lengths(total, self.mesh.size)
             expected = sum(self.lengths_of(streams, rule.module))
             if total != expected:
-                raise ValueError(f"{rule} found {total} tokens in shape {tuple(x.shape)}, where {expected} were expected")
+                raise ValueError(
+                    f"{rule} found {total} tokens in shape {tuple(x.shape)}, where {expected} were expected"
+                )
             segments = x.split([sum(self.lengths[stream]) for stream in streams], dim)
             # A copy even of one segment: a view would keep the whole tensor alive.
-            x = torch.cat([shards.own_slice(s, dim, self.lengths[n], self.mesh.rank) for s, n in zip(segments, streams)], dim)
+            x = torch.cat(
+                [shards.own_slice(s, dim, self.lengths[n], self.mesh.rank) for s, n in zip(segments, streams)], dim
+            )
         return x.reshape(*x.shape[: dim + 1], *[1] * (len(dims) - 1), *x.shape[dim + 1 :])
 
     def _own_prefix(self, count: int, rule: Cut) -> tuple[int, int]:

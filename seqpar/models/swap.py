@@ -35,7 +35,7 @@ def _subclass(cls: Any, forward_too: bool) -> type:
 
 def attach(target: Any, behaviour: Behaviour, forward_too: bool = False) -> None:
     if not hasattr(type(target), _SLOT):
-        target.__class__ = _subclass(type(target), forward_too)
+        target.__class__ = _subclass(target.__class__, forward_too)
     target.__dict__[_SLOT] = behaviour
 
 

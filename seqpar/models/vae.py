@@ -33,14 +33,18 @@ class WrappedVae:
         swap.detach(self.model.encoder)
         swap.detach(self.model.decoder)
 
-    def __call__(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         comm, (x, *rest) = self._comm, args  # x: (batch, channels, frames, height, width)
         # Bands are whole latent rows, so that every stride-2 layer meets an even height.
         unit = 2 ** (len(self.model.config.dim_mult) - 1) if module is self.model.encoder else 1
         rows, odd = divmod(x.shape[3], unit)
         if not self.enabled or comm.size == 1 or odd or rows < comm.size:
             return forward(*args, **kwargs)
-        agree(comm, "the call of the VAE", lambda: (fingerprint.of_inputs((x,), {}), ()), "Pass every rank the same input")
+        agree(
+            comm, "the call of the VAE", lambda: (fingerprint.of_inputs((x,), {}), ()), "Pass every rank the same input"
+        )
         if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in module.parameters())):
             return forward(*args, **kwargs)  # the halo exchange has no backward pass
         bands = shards.shard_lengths(rows, comm.size)

@@ -30,7 +30,9 @@ def attend_whole(sdpa: SdpaCall, call: Call) -> Tensor:
 
     by_rows = dim == q.ndim - 2
     local_mask = None if mask is None else own(mask, True)
-    local = SdpaCall(shards.shard(q, dim, lengths, comm), own(k, not by_rows), own(v, not by_rows), local_mask, causal, scale)
+    local = SdpaCall(
+        shards.shard(q, dim, lengths, comm), own(k, not by_rows), own(v, not by_rows), local_mask, causal, scale
+    )
     out = _attend(local, sum(lengths[: comm.rank]) if by_rows else 0, _kernels_serve(sdpa), call.backend)
     return shards.gather(out, dim, lengths, comm)
 

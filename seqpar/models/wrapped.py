@@ -27,7 +27,9 @@ from .streams import Call, NeedsWholeTokens
 
 log = logging.getLogger("seqpar")
 
-SAME_INPUTS = "Every rank must hold the same weights and pass the same whole tensors: seed the model and the noise alike"
+SAME_INPUTS = (
+    "Every rank must hold the same weights and pass the same whole tensors: seed the model and the noise alike"
+)
 
 
 class WrappedModel:
@@ -60,7 +62,9 @@ class WrappedModel:
             swap.detach(module)
         self._gradients.remove()
 
-    def __call__(self, model: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, model: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if self._current.call is not None or not self.enabled:
             return forward(*args, **kwargs)
         return self._dispatch(forward, args, kwargs)
@@ -114,7 +118,9 @@ class WrappedModel:
         if comm.size > 1:
             agree(comm, f"the call of {self._name}", report, SAME_INPUTS)
 
-    def _run(self, modules: list[nn.Module], forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(
+        self, modules: list[nn.Module], forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         obstacle = diffusers_glue.needs_whole_tokens(diffusers_glue.hooks_of(modules))
         if self.plan is not None:
             reason = obstacle or self._excluding_argument(self.plan, args, kwargs)
@@ -132,7 +138,9 @@ class WrappedModel:
         call, comm = Call(self.mesh, self.backend, self.wire, sharded=True), self.mesh._comms["sequence"]
         if torch.is_grad_enabled() and comm.size > 1:
             self._gradients.watch(self.model)
-            args, kwargs = pytree.tree_map_only(Tensor, lambda x: shards.replicated(x, comm, 1 / comm.size), (args, kwargs))
+            args, kwargs = pytree.tree_map_only(
+                Tensor, lambda x: shards.replicated(x, comm, 1 / comm.size), (args, kwargs)
+            )
         with self._during(call, modules), diffusers_glue.vote_as_one(diffusers_glue.hooks_of(modules), comm):
             result = self._sites[""](self.model, forward, args, kwargs)
         self.last_mode = "whole-stack"

@@ -42,7 +42,13 @@ class Model:
     def outer_shapes(self) -> list[Shape]:
         """The embedders and the output layer. The time embedder and the modulation table stay float32."""
         dim = self.dim
-        layers = [(dim, 4 * self.in_channels), (6 * dim, dim), (dim, self.text_dim), (dim, dim), (4 * self.out_channels, dim)]
+        layers = [
+            (dim, 4 * self.in_channels),
+            (6 * dim, dim),
+            (dim, self.text_dim),
+            (dim, dim),
+            (4 * self.out_channels, dim),
+        ]
         halves = [shape for layer in layers for shape in _linear(*layer)]
         return [*halves, *_linear(dim, 256, 4), *_linear(dim, dim, 4), (1, 2 * dim * 4)]
 

@@ -19,7 +19,11 @@ class Cluster:
 
     def link(self, span: int) -> float:
         """For a group that lies within `span` consecutive ranks."""
-        return self.gpu.link if self.gpus <= self.per_node or self.per_node % span == 0 else min(self.network, self.gpu.link)
+        return (
+            self.gpu.link
+            if self.gpus <= self.per_node or self.per_node % span == 0
+            else min(self.network, self.gpu.link)
+        )
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ def estimate(model: Model, tokens: int, cluster: Cluster, ulysses: int, ring: in
     # Once a pass, each rank sends the others 24 bytes to agree on the call and, at the end, its tokens of the output.
     output, peers = 2 * own * 4 * model.out_channels, ulysses * ring - 1
     scattered += peers * (24 + output)
-    sent = [passes * n for n in (scattered, passed_on, model.layers * gathered + outer * (split - 1) // split)]
+    sent = passes * scattered, passes * passed_on, passes * (model.layers * gathered + outer * (split - 1) // split)
     seconds = passes * model.layers * max(compute, fetch)
     return Estimate(ulysses, ring, cfg, weights, memory, memory <= _USABLE * gpu.memory, *sent, seconds)
 

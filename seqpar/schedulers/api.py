@@ -62,7 +62,9 @@ def attention(
         choose(backend, contract.describe(q, v, causal, key_mask is not None, any(wanted)), 1.0)
         fields = {"scale": float(q.shape[3] ** -0.5 if scale is None else scale), "causal": causal}
         fields |= {"return_lse": bool(return_lse)}
-        return _report(mesh, q, v, key_mask, sinks, backend=requested(backend), wire=wire, requires_grad=wanted, **fields)
+        return _report(
+            mesh, q, v, key_mask, sinks, backend=requested(backend), wire=wire, requires_grad=wanted, **fields
+        )
 
     q_lengths = k_lengths = None
     if lengths is None and not torch.compiler.is_compiling():
@@ -86,7 +88,9 @@ def check_wire(wire: str | None) -> None:
         raise ValueError(f"wire must be None (exact) or 'fp8', got {wire!r}")
 
 
-def _report(mesh: Mesh, q: Tensor, v: Tensor, key_mask: Tensor | None, sinks: Tensor | None, **options: object) -> Report:
+def _report(
+    mesh: Mesh, q: Tensor, v: Tensor, key_mask: Tensor | None, sinks: Tensor | None, **options: object
+) -> Report:
     fields = {
         "the mesh": f"ulysses {mesh.ulysses} x ring {mesh.ring}",
         "overlap": mesh.overlap,
@@ -159,8 +163,8 @@ def _forward(
         out, lse = nothing(q, v)
         return out.to(q.dtype), lse
     call = _Call(q, v, key_mask, kernel, wire, Mesh.find(mesh), q_lengths, k_lengths)
-    inputs = *_dealt(call.q_stripes, q), *_dealt(call.k_stripes, k, v)
-    out, lse = _undealt(call.q_stripes, *loops.forward(call.schedule, *inputs, sinks, return_lse or training))
+    (q_dealt,), (k, v) = _dealt(call.q_stripes, q), _dealt(call.k_stripes, k, v)
+    out, lse = _undealt(call.q_stripes, *loops.forward(call.schedule, q_dealt, k, v, sinks, return_lse or training))
     if lse is None:  # nobody reads it, but the operator has one signature
         return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.wide(q.dtype))
     return out, lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""Ulysses around a ring, forward and backward. lse is laid out as (batch, tokens, heads, 1) here, to travel like out."""
+"""Ulysses around a ring, forward and backward. Here lse is (batch, tokens, heads, 1), to travel like out."""
 
 from collections.abc import Callable, Iterator
 
@@ -33,7 +33,7 @@ def forward(
     # The first round is in flight and nothing has arrived: attend our own queries to our own keys.
     own_mask = None if s.masks is None else s.masks[s.ring.comm.rank][:, : k.shape[1]]
     early = [
-        s.kernel.forward(take(q, h[me].q), *(_dense(take(x, h[me].kv)) for x in (k, v)), False, own_mask, more=True)
+        s.kernel.forward(take(q, h[me].q), _dense(k, h[me].kv), _dense(v, h[me].kv), False, own_mask, more=True)
         for h in s.rounds[: EARLY_ROUNDS * s.edges]
     ]
 
@@ -73,7 +73,9 @@ def backward(
     shared = sum(len(heads.kv) for hands in s.rounds for heads in hands) > k.shape[2]
     dq, dk, dv = q.new_empty(q.shape), *(x.new_zeros(x.shape, dtype=wide(x.dtype) if shared else None) for x in (k, v))
 
-    arrivals = _pipelined(s, lambda h: [ulysses.keys(k, h), ulysses.keys(v, h), *(ulysses.queries(x, h) for x in by_query)])
+    arrivals = _pipelined(
+        s, lambda h: [ulysses.keys(k, h), ulysses.keys(v, h), *(ulysses.queries(x, h) for x in by_query)]
+    )
     returning: list[Transfer[None]] = []
     for heads in s.rounds:
         keys, values, queries, upstream, result, *rows = next(arrivals)
@@ -99,7 +101,7 @@ def backward(
 
 
 def _pipelined(s: Schedule, cargo: Callable[[Round], list[Cargo]]) -> Iterator[list[Tensor]]:
-    """Each round's gathered tensors. The first is posted at once, and each later one as its forerunner is handed over."""
+    """Each round's gathered tensors. The first is posted at once, and each later one as the one before arrives."""
 
     def arrivals(arriving: Transfer[list[Tensor]]) -> Iterator[list[Tensor]]:
         for heads in s.rounds[1:]:
@@ -112,9 +114,9 @@ def _pipelined(s: Schedule, cargo: Callable[[Round], list[Cargo]]) -> Iterator[l
     return arrivals(s.ulysses.scatter(cargo(s.rounds[0])))
 
 
-def _dense(x: Tensor) -> Tensor:
+def _dense(x: Tensor, heads: range) -> Tensor:
     """A few heads out of many lie kilobytes apart, which costs a CPU a fifth of its speed and a GPU nothing."""
-    return x.contiguous() if x.is_cpu else x
+    return take(x, heads).contiguous() if x.is_cpu else take(x, heads)
 
 
 def _finish(transfers: list[Transfer[None]]) -> None:

@@ -161,7 +161,7 @@ def _heads_of(cargo: Cargo, peers: range) -> Tensor:
 
 
 def _columns(flat: Tensor, batch: int, tokens: int, shapes: list[tuple[int, int]], blocks: int = 1) -> list[Tensor]:
-    """Views as (blocks, batch, tokens, heads, dim) of a buffer of (blocks, tokens, batch, each tensor's heads x dim)."""
+    """Views as (blocks, batch, tokens, heads, dim) of a buffer of (blocks, tokens, batch, all the shapes)."""
     width, offset, views = sum(heads * dim for heads, dim in shapes), flat.storage_offset(), []
     for heads, dim in shapes:
         strides = (tokens * batch * width, width, batch * width, dim, 1)

@@ -99,7 +99,10 @@ def fa2(version):
         _flash_attn_forward=(f"q, k, v, {options}, return_softmax", forward),
         _flash_attn_varlen_forward=(f"q, k, v, {VARLEN}, dropout_p, softmax_scale, causal, {rest}", forward),
         _flash_attn_backward=(f"{GRADS}, dq, dk, dv, {options}, deterministic, rng_state=None", backward),
-        _flash_attn_varlen_backward=(f"{GRADS}, dq, dk, dv, {VARLEN}, {options}, deterministic, rng_state=None", backward),
+        _flash_attn_varlen_backward=(
+            f"{GRADS}, dq, dk, dv, {VARLEN}, {options}, deterministic, rng_state=None",
+            backward,
+        ),
     )
     return {"flash_attn": package, "flash_attn.flash_attn_interface": interface}
 
@@ -108,8 +111,9 @@ def fa3(era):
     """ "2.7.4" returns (out, lse) from its public function, "2.8.3" out alone, and "custom ops" either by a flag."""
     new, oldest = era == "custom ops", era == "2.7.4"
     inputs = (
-        f"k_new, v_new, {'qv, ' * (not oldest)}{'out_' if new else 'out'}, cu_seqlens_q, cu_seqlens_k, cu_seqlens_k_new, "
-        "seqused_q, seqused_k, max_seqlen_q, max_seqlen_k, page_table, kv_batch_idx, leftpad_k, rotary_cos, rotary_sin, "
+        f"k_new, v_new, {'qv, ' * (not oldest)}{'out_' if new else 'out'}, cu_seqlens_q, cu_seqlens_k, "
+        "cu_seqlens_k_new, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k, page_table, kv_batch_idx, leftpad_k, "
+        "rotary_cos, rotary_sin, "
         f"{'seqlens_rotary, ' * (not oldest)}q_descale, k_descale, v_descale, softmax_scale, causal"
     )
     saved = "cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k, max_seqlen_q, max_seqlen_k, dq, dk, dv, softmax_scale, "
@@ -134,7 +138,9 @@ def fa4(release):
     lengths = "cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k"
     forward = f"{'qv, ' * (release == 'late')}{lengths}, page_table, softmax_scale, causal, softcap, window_size_left, "
     forward += "window_size_right, learnable_sink, num_splits, pack_gqa, score_mod, mask_mod"
-    backward = f"softmax_scale, causal, softcap, window_size_left, window_size_right, {lengths}, deterministic, dq, dk, dv"
+    backward = (
+        f"softmax_scale, causal, softcap, window_size_left, window_size_right, {lengths}, deterministic, dq, dk, dv"
+    )
 
     def run(a):
         out, lse = attend(a)
@@ -157,7 +163,10 @@ def vllm():
     rest = "cu_seqlens_k, seqused_k, q_v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, "
     rest += "deterministic, return_attn_probs, block_table, return_softmax_lse, out"
     fork = module(
-        flash_attn_varlen_func=(f"q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, {optional(rest)}, fa_version=2, s_aux=None", run),
+        flash_attn_varlen_func=(
+            f"q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, {optional(rest)}, fa_version=2, s_aux=None",
+            run,
+        ),
         is_fa_version_supported=("version", lambda a: a["version"] in (2, 3)),
     )
     return {"vllm.vllm_flash_attn": fork}

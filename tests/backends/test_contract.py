@@ -47,7 +47,9 @@ def test_chunked_prefill_equals_one_shot(backend, dtype):
     (q, k, v), options = oracle.inputs(kv_heads=2, sinks=True, causal=True, dtype=dtype, device=DEVICE)
     caches = [x.new_full((2, 50, 2, 16), torch.nan) for x in (k, v)]
     parts = [
-        seqpar_kernels.attention_with_kvcache(q[:, a:b], *caches, a, k=k[:, a:b], v=v[:, a:b], **options, backend=backend)
+        seqpar_kernels.attention_with_kvcache(
+            q[:, a:b], *caches, a, k=k[:, a:b], v=v[:, a:b], **options, backend=backend
+        )
         for a, b in ((0, 16), (16, 17), (17, 37))
     ]
     found = torch.cat([out for out, _ in parts], 1), torch.cat([lse for _, lse in parts], 2)

@@ -41,7 +41,9 @@ def test_a_release_that_we_do_not_know_is_refused(hopper):
     hopper(standins.fa4("bundled"))
     with pytest.raises(ValueError, match=r"'fa4'.*return_lse"):
         seqpar_kernels.attention(x, x, x, backend="fa4")
-    hopper({"flash_attn_interface": standins.module(_flash_attn_forward=("q, k, v, softmax_scale, causal, novel", None))})
+    hopper(
+        {"flash_attn_interface": standins.module(_flash_attn_forward=("q, k, v, softmax_scale, causal, novel", None))}
+    )
     with pytest.raises(ValueError, match=r"'fa3'.*novel"):
         seqpar_kernels.attention(x, x, x, backend="fa3")
     hopper(standins.fa2("2.5.9"))

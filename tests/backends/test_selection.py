@@ -51,7 +51,8 @@ def test_a_registered_backend_runs_when_named_and_by_auto_only_if_exact():
 
     seqpar_kernels.register_backend("mine", forward, capabilities=Capabilities(causal="top-left"))
     assert seqpar_kernels.explain(X, X, X).backend == "sdpa"
-    assert [contract.check("mine", case, torch.float32) for case in ("GQA", "causal", "mask")] == ["forward"] * 2 + ["refused"]
+    served = [contract.check("mine", case, torch.float32) for case in ("GQA", "causal", "mask")]
+    assert served == ["forward", "forward", "refused"]
     seqpar_kernels.register_backend("mine", forward, lossy=False)
     assert seqpar_kernels.explain(X, X, X).backend == "mine"
     with pytest.raises(ValueError, match="name"):
@@ -67,7 +68,8 @@ def test_a_backend_that_returns_out_alone_is_caught_at_batch_2():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("q", X[0]), ("q", X.long()), ("q", None), ("k", X[:1]), ("k", X[..., :4]), ("k", X.half()), ("k", X.to("meta")),
+        ("q", X[0]), ("q", X.long()), ("q", None), ("k", X[:1]), ("k", X[..., :4]), ("k", X.half()),
+        ("k", X.to("meta")),
         ("v", X[:, :3]), ("v", X[:, :, :2]), ("scale", float("nan")), ("scale", "1"), ("causal", "yes"),
         ("key_mask", torch.ones(2, 4) > 0), ("key_mask", torch.ones(2, 5)), ("sinks", torch.ones(3)),
         ("backend", "fa9"), ("backend", "fa2"), ("dropout_p", 0.1), ("window_size", (3, 3)),

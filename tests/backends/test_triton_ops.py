@@ -47,7 +47,9 @@ def test_fused_merge():
 def test_pack(rank):
     (q, k, v), _ = oracle.inputs(19, heads=9, dim=12, dtype=torch.float16, device=DEVICE)
     k = k.transpose(1, 2).contiguous().transpose(1, 2)
-    blocks = [torch.cat([x[:, :, 3 * p + 1 : 3 * p + 3].flatten(2) for x in (q, k, v)], 2).transpose(0, 1) for p in range(3)]
+    blocks = [
+        torch.cat([x[:, :, 3 * p + 1 : 3 * p + 3].flatten(2) for x in (q, k, v)], 2).transpose(0, 1) for p in range(3)
+    ]
     own, send = q.new_empty(blocks[0].shape), q.new_empty(2, *blocks[0].shape)
     pack.pack_qkv(q, k, v, send, own, range(1, 3), rank, 3)
     assert torch.equal(own, blocks.pop(rank)) and torch.equal(send, torch.stack(blocks))

@@ -83,8 +83,12 @@ def test_pickled_weights_are_never_loaded(saved, tmp_path, refusal):
 
 def test_a_hub_id_is_fetched_without_pickles(saved, monkeypatch, tmp_path):
     asked = []
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, allow_patterns: asked.append(allow_patterns) or saved / "T2V")
-    request = prepare(parse(["generate", "--model-path=Wan-AI/Some-Model", "--prompt=x", f"--output-path={tmp_path}"]), 1, 1)
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda _, allow_patterns: asked.append(allow_patterns) or saved / "T2V"
+    )
+    request = prepare(
+        parse(["generate", "--model-path=Wan-AI/Some-Model", "--prompt=x", f"--output-path={tmp_path}"]), 1, 1
+    )
     assert all(pattern.endswith(".json") for pattern in asked[0])
     request.checkpoint.fetch_weights()
     assert "*/*.safetensors" in asked[1] and (request.height, request.width, request.frames) == (480, 832, 81)

@@ -28,7 +28,7 @@ def test_20_of_24_unseen_seeds_follow_the_prompt():
     pipe.set_progress_bar_config(disable=True)
     scenes = list(itertools.islice(itertools.cycle(itertools.product(COLOURS, DIRECTIONS)), 24))
     videos = pipe(
-        [f"a {colour} {('circle', 'square')[n % 3 % 2]} moving {direction}" for n, (colour, direction) in enumerate(scenes)],
+        [f"a {colour} {('circle', 'square')[n % 3 % 2]} moving {way}" for n, (colour, way) in enumerate(scenes)],
         height=80, width=80, num_frames=17, num_inference_steps=12, guidance_scale=3.0,
         generator=[torch.Generator().manual_seed(1000 + n) for n in range(24)],
     ).frames  # fmt: skip

@@ -97,7 +97,10 @@ def test_two_torchrun_nodes_share_an_unset_seed(saved, tmp_path):
     assert [node.returncode for node in nodes] == [0, 0], outputs
     assert "ulysses 1 x ring 4" in outputs[0]  # a node's 2 ranks do not divide the 3 heads
     generator = torch.Generator().manual_seed(int(re.findall(r"seed: (\d+)", outputs[0])[0]))
-    assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V", generator=generator)).frames) < 1e-4
+    assert (
+        oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V", generator=generator)).frames)
+        < 1e-4
+    )
 
 
 def test_a_lora_reaches_both_sharded_experts_and_a_prompt_file_loads_once(on_ranks, saved, tmp_path):
@@ -112,12 +115,23 @@ def test_a_lora_reaches_both_sharded_experts_and_a_prompt_file_loads_once(on_ran
     prompts = ["a red circle", "a green square"]
     (tmp_path / "prompts.txt").write_bytes("\ufeff{}\r\n\r\n{}\r\n".format(*prompts).encode())
     words = [word for word in command(saved, "T2V", tmp_path) if not word.startswith("--prompt")]
-    words += [f"--prompt-path={tmp_path / 'prompts.txt'}", f"--lora-path={lora}", "--lora-scale=0.5", "--use-fsdp-inference"]
+    words += [
+        f"--prompt-path={tmp_path / 'prompts.txt'}",
+        f"--lora-path={lora}",
+        "--lora-scale=0.5",
+        "--use-fsdp-inference",
+    ]
     assert on_ranks(2, _count_loads, words) == [(1, 1), (0, 1)]
     for number, prompt in enumerate(prompts, 1):
-        assert oracle.max_error(latents(tmp_path, f"out_00{number}"), pipe(**wan.arguments("T2V", prompt=prompt)).frames) < 1e-4
+        assert (
+            oracle.max_error(latents(tmp_path, f"out_00{number}"), pipe(**wan.arguments("T2V", prompt=prompt)).frames)
+            < 1e-4
+        )
 
-    save_file({"transformer.nowhere.lora_A.weight": torch.ones(2, 2), "transformer.nowhere.lora_B.weight": torch.ones(2, 2)}, lora)
+    save_file(
+        {"transformer.nowhere.lora_A.weight": torch.ones(2, 2), "transformer.nowhere.lora_B.weight": torch.ones(2, 2)},
+        lora,
+    )
     assert main([*command(saved, "T2V", tmp_path), f"--lora-path={lora}"]) == 2
 
 
@@ -133,7 +147,9 @@ def _count_loads(words):
 def _compiled(words):
     torch._dynamo.reset()
     compile_ = torch.compile
-    with mock.patch("torch.compile", side_effect=lambda f, **options: compile_(f, backend="aot_eager", **options)) as spy:
+    with mock.patch(
+        "torch.compile", side_effect=lambda f, **options: compile_(f, backend="aot_eager", **options)
+    ) as spy:
         _generate(words)
     return spy.call_count
 
@@ -146,7 +162,9 @@ def test_enable_torch_compile(on_ranks, saved, tmp_path):
 @pytest.mark.parametrize("failing", ["diffusers.AutoencoderKLWan.decode", "av.VideoFrame"])
 def test_a_failed_decode_or_encode_keeps_the_latents_and_says_how_to_finish(tmp_path, capsys, failing):
     words = ["generate", "--num-inference-steps=2", "--seed=1", f"--output-path={tmp_path}", "--output-file-name=out"]
-    with mock.patch(failing, side_effect=MemoryError("no room"), **{"from_ndarray.side_effect": MemoryError("no room")}):
+    with mock.patch(
+        failing, side_effect=MemoryError("no room"), **{"from_ndarray.side_effect": MemoryError("no room")}
+    ):
         assert main(words) == 1
     (kept,) = tmp_path.iterdir()
     message = capsys.readouterr().err
@@ -157,6 +175,17 @@ def test_a_failed_decode_or_encode_keeps_the_latents_and_says_how_to_finish(tmp_
 
 def test_a_default_name_never_overwrites(tmp_path):
     (tmp_path / "a_red_circle.mp4").write_text("precious")
-    assert main(["generate", "--prompt=a red/circle!", "--num-inference-steps=1", "--num-frames=1", f"--output-path={tmp_path}"]) == 0
+    assert (
+        main(
+            [
+                "generate",
+                "--prompt=a red/circle!",
+                "--num-inference-steps=1",
+                "--num-frames=1",
+                f"--output-path={tmp_path}",
+            ]
+        )
+        == 0
+    )
     assert (tmp_path / "a_red_circle.mp4").read_text() == "precious"
     assert wan.frames(tmp_path / "a_red_circle-2.mp4").shape == (1, 80, 80, 3)

@@ -64,7 +64,9 @@ def test_prompt_files(encoding, newline, tmp_path):
     assert inputs.load_prompts(str(tmp_path / "p")) == ["a cat", "一只猫, café"]
 
 
-@pytest.mark.parametrize(("data", "message"), [(b"\n\n", "no prompt"), (b"a\ncaf\xe9", "line 2"), (b"a\0b\0", "not text")])
+@pytest.mark.parametrize(
+    ("data", "message"), [(b"\n\n", "no prompt"), (b"a\ncaf\xe9", "line 2"), (b"a\0b\0", "not text")]
+)
 def test_bad_prompt_files(data, message, tmp_path):
     (tmp_path / "p").write_bytes(data)
     with pytest.raises(ValueError, match=message):

@@ -21,7 +21,9 @@ def _placed(folder, placement):
     for expert in experts:
         seqpar.parallelize(expert, mesh_of(2, 1))
     for active in (0, 1, 1, 0):
-        stock = WanTransformer3DModel.from_pretrained(f"{folder}/{checkpoint.experts[active]}", torch_dtype=torch.bfloat16)
+        stock = WanTransformer3DModel.from_pretrained(
+            f"{folder}/{checkpoint.experts[active]}", torch_dtype=torch.bfloat16
+        )
         seqpar.parallelize(stock, mesh_of(2, 1))
         found, expected = (model(x, torch.ones(1), text).sample for model in (experts[active], stock))
         assert oracle.max_error(found, expected) == 0 and experts[active].dtype == stock.dtype

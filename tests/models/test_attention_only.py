@@ -54,7 +54,9 @@ def _pretrained(name):
     return [(report.ok, report.max_abs_error) for report in reports]
 
 
-@pytest.mark.parametrize(("name", "ranks"), [*(("facebook/dinov2-small", n) for n in (2, 3, 4)), ("openai-community/gpt2", 3)])
+@pytest.mark.parametrize(
+    ("name", "ranks"), [*(("facebook/dinov2-small", n) for n in (2, 3, 4)), ("openai-community/gpt2", 3)]
+)
 def test_real_pretrained_weights(on_ranks, name, ranks):
     import huggingface_hub
 

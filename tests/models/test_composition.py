@@ -89,7 +89,10 @@ def test_before_or_after_wrapping(on_ranks, name, change):
 def _compiled(name, backend, before):
     torch._dynamo.reset()
     model, reference = models.twins(name)
-    steps = [lambda: models.wrap(model, mesh_of(2, 1)), lambda: model.compile_repeated_blocks(fullgraph=True, backend=backend)]
+    steps = [
+        lambda: models.wrap(model, mesh_of(2, 1)),
+        lambda: model.compile_repeated_blocks(fullgraph=True, backend=backend),
+    ]
     for step in steps[::-1] if before else steps:
         step()
     inputs = model_zoo.inputs(name)
@@ -100,7 +103,9 @@ def _compiled(name, backend, before):
         models.assert_same(model, reference, inputs | {"hidden_states": inputs["hidden_states"][..., :6]})
 
 
-@pytest.mark.parametrize(("name", "backend", "before"), [(WAN, "inductor", False), (FLUX, "aot_eager", True), (HUNYUAN, "aot_eager", False)])
+@pytest.mark.parametrize(
+    ("name", "backend", "before"), [(WAN, "inductor", False), (FLUX, "aot_eager", True), (HUNYUAN, "aot_eager", False)]
+)
 def test_compiled_blocks_do_not_recompile(on_ranks, name, backend, before):
     on_ranks(2, _compiled, name, backend, before)
 
@@ -123,7 +128,9 @@ def _cache(name, kind, before):
         "broadcast": lambda: diffusers.PyramidAttentionBroadcastConfig(
             spatial_attention_block_skip_range=2, current_timestep_callback=lambda: 500
         ),
-        "Taylor": lambda: diffusers.TaylorSeerCacheConfig(cache_interval=2, disable_cache_before_step=1, taylor_factors_dtype=torch.float32),
+        "Taylor": lambda: diffusers.TaylorSeerCacheConfig(
+            cache_interval=2, disable_cache_before_step=1, taylor_factors_dtype=torch.float32
+        ),
     }[kind]
     model, reference = models.twins(name)
     plain, inputs = model_zoo.build(name), model_zoo.inputs(name)
@@ -210,7 +217,10 @@ def _different_inputs():
     model, inputs, odd = model_zoo.build(WAN), model_zoo.inputs(WAN), dist.get_rank() == 1
     models.wrap(model)
     x, bias = inputs["hidden_states"], model.proj_out.bias.data
-    with mock.patch.object(model.proj_out, "bias", nn.Parameter(bias + odd)), pytest.raises(ValueError, match="weights"):
+    with (
+        mock.patch.object(model.proj_out, "bias", nn.Parameter(bias + odd)),
+        pytest.raises(ValueError, match="weights"),
+    ):
         model(**inputs)
     swapped = x.clone()
     swapped[0, 0, 0, 0, :2] = x[0, 0, 0, 0, :2].flip(0)

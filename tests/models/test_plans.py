@@ -35,7 +35,12 @@ VARIANTS = {
         lambda: {"controlnet_block_samples": residuals(2, 35), "controlnet_single_block_samples": residuals(1, 35)},
         "whole-stack",
     ),
-    "Flux, masked": ("Flux2D", {}, lambda: {"joint_attention_kwargs": {"attention_mask": randn(42, 42)}}, "attention-only"),
+    "Flux, masked": (
+        "Flux2D",
+        {},
+        lambda: {"joint_attention_kwargs": {"attention_mask": randn(42, 42)}},
+        "attention-only",
+    ),
     "Qwen edit, ControlNet": (
         "QwenImage2D",
         {"zero_cond_t": True},
@@ -114,7 +119,11 @@ def _own_plan(options, expected_mode):
 
 @pytest.mark.parametrize(
     ("options", "expected_mode"),
-    [({}, "whole-stack"), ({"is_causal": True, "checkpointed": True}, "whole-stack"), ({"attn_mask": torch.ones(1, 1)}, "attention-only")],
+    [
+        ({}, "whole-stack"),
+        ({"is_causal": True, "checkpointed": True}, "whole-stack"),
+        ({"attn_mask": torch.ones(1, 1)}, "attention-only"),
+    ],
 )
 def test_a_plan_of_the_users_own(on_ranks, options, expected_mode):
     on_ranks(4, _own_plan, options, expected_mode)
@@ -131,7 +140,9 @@ def test_a_plan_that_does_not_fit_is_refused():
 
 def _real_width():
     model = model_zoo.build(models.WAN, num_attention_heads=40, attention_head_dim=128, ffn_dim=13824)
-    inputs = model_zoo.inputs(models.WAN, hidden_states=randn(1, C, 2, 32, 32, generator=torch.Generator().manual_seed(0)))
+    inputs = model_zoo.inputs(
+        models.WAN, hidden_states=randn(1, C, 2, 32, 32, generator=torch.Generator().manual_seed(0))
+    )
     inputs |= {"timestep": inputs["timestep"][:1], "encoder_hidden_states": inputs["encoder_hidden_states"][:1]}
     return models.wrap(model, mesh_of(2, 1)).verify(**inputs)
 

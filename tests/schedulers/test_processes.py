@@ -137,8 +137,15 @@ def test_it_compiles_whole(on_ranks, known_lengths):
 def test_without_torchrun_the_mesh_has_one_rank():
     mesh, (qkv, options) = seqpar.init(), oracle.inputs(causal=True)
     assert (mesh.size, mesh.rank) == (1, 0) and not dist.is_initialized()
-    oracle.assert_matches(oracle.with_grads(oracle.over_mesh(mesh), qkv, options), oracle.exact_with_grads(qkv, options))
-    for bad, name in (({"ulysses": 2}, "world size 1"), ({"ring": 0}, "ring"), ({"cfg": 3}, "cfg"), ({"timeout": -1}, "timeout")):
+    oracle.assert_matches(
+        oracle.with_grads(oracle.over_mesh(mesh), qkv, options), oracle.exact_with_grads(qkv, options)
+    )
+    for bad, name in (
+        ({"ulysses": 2}, "world size 1"),
+        ({"ring": 0}, "ring"),
+        ({"cfg": 3}, "cfg"),
+        ({"timeout": -1}, "timeout"),
+    ):
         with pytest.raises(ValueError, match=name):
             seqpar.init(**bad)
     with pytest.raises(ValueError, match="lengths"):

@@ -77,7 +77,9 @@ def test_without_overlap_ulysses_is_one_packed_exchange_one_kernel_call_and_one_
 
 def test_a_ring_passes_one_block_at_a_time_and_gqa_keys_are_not_repeated(record):
     head = 64 * 16 * 4
-    assert {event[1:] for event in record(1, 4, overlap=False, kv_heads=2)[0] if event.kind == "post"} == {("ring", 2 * 2 * head)}
+    assert {event[1:] for event in record(1, 4, overlap=False, kv_heads=2)[0] if event.kind == "post"} == {
+        ("ring", 2 * 2 * head)
+    }
     assert sent(record(2, 1, kv_heads=2)[0]) == (4 + 1 + 1 + 4) * head
 
 

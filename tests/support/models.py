@@ -31,7 +31,9 @@ def assert_same(model, reference, inputs):
 
 def backward(model, inputs, weight=1.0):
     """Returns the gradients of the floating-point inputs that are token streams or prompts."""
-    leaves = {key: x.clone().requires_grad_() for key, x in inputs.items() if key.endswith("hidden_states") or key == "x"}
+    leaves = {
+        key: x.clone().requires_grad_() for key, x in inputs.items() if key.endswith("hidden_states") or key == "x"
+    }
     (model(**inputs | leaves)[0].square().mean() * weight).backward()
     return {key: x.grad for key, x in leaves.items()}
 
@@ -40,7 +42,10 @@ def grads(model):
     def whole(grad):
         return grad.full_tensor() if hasattr(grad, "full_tensor") else grad
 
-    named = ((name.replace("._checkpoint_wrapped_module", "").replace("._orig_mod", ""), p) for name, p in model.named_parameters())
+    named = (
+        (name.replace("._checkpoint_wrapped_module", "").replace("._orig_mod", ""), p)
+        for name, p in model.named_parameters()
+    )
     return {name: whole(p.grad) for name, p in named if p.grad is not None}
 
 
@@ -75,10 +80,16 @@ class HandWritten(nn.Module):
     def forward(self, x, checkpointed=False, **options):
         x = self.embed(x)
         for layer in self.layers:
-            x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False, **options) if checkpointed else layer(x, **options)
+            x = (
+                torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False, **options)
+                if checkpointed
+                else layer(x, **options)
+            )
         return (self.head(x),)
 
 
 PLAN = seqpar.Plan(
-    cuts=[seqpar.Cut("embed", "tokens")], keys=[seqpar.Keys("layers.*", "tokens")], joins=[seqpar.Join("head", "tokens")]
+    cuts=[seqpar.Cut("embed", "tokens")],
+    keys=[seqpar.Keys("layers.*", "tokens")],
+    joins=[seqpar.Join("head", "tokens")],
 )

@@ -26,7 +26,7 @@ def inputs(
     tokens=37, keys=None, batch=2, heads=4, kv_heads=None, dim=16, value_dim=None, mask=None, sinks=False,
     dtype=torch.float32, device="cpu", seed=0, gain=1.0, **options,
 ):  # fmt: skip
-    """(q, k, v) and the keyword arguments. `mask` is "random", "prefix" (early keys hidden) or "row" (one all hidden)."""
+    """(q, k, v) and the options. `mask` is "random", "prefix" (early keys hidden) or "row" (one all hidden)."""
     generator = torch.Generator().manual_seed(seed)
     keys, kv_heads = tokens if keys is None else keys, kv_heads or heads
     shapes = (tokens, heads, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim or dim)

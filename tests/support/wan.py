@@ -29,7 +29,9 @@ def vae(variant):
 def pipeline(variant, **sizes):
     def expert(seed):
         config = {"num_attention_heads": 3, "attention_head_dim": 16, "text_dim": 32, "ffn_dim": 32, "num_layers": 2}
-        model = diffusers.WanTransformer3DModel(**config | sizes, in_channels=12 if variant == "I2V" else 4, out_channels=4)
+        model = diffusers.WanTransformer3DModel(
+            **config | sizes, in_channels=12 if variant == "I2V" else 4, out_channels=4
+        )
         randomise(model).proj_out.weight.data *= seed
         return model.eval()
 
@@ -83,7 +85,15 @@ def run(*command, **options):
 
 
 def torchrun(ranks, *command, **options):
-    return run("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *command, **options)
+    return run(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+        *command,
+        **options,
+    )
 
 
 def frames(path):

@@ -25,7 +25,16 @@ def forward(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_
 
 
 def backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, scale: float, causal: bool, key_mask: None
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    key_mask: None,
 ) -> Grads:
     if k.shape[1] == 1:
         repeated = _per_query_head(q, k, v)
@@ -34,7 +43,9 @@ def backward(
     unused = q.new_zeros((), dtype=torch.int64)  # the dropout state
     state = (lse.unsqueeze(3), unused, unused, None, None, None, q.shape[1], k.shape[1])
     dq, dk, dv = transposed(
-        *aten._scaled_dot_product_cudnn_attention_backward(*_dense(dout, q, k, v, out), *state, 0.0, causal, scale=scale)
+        *aten._scaled_dot_product_cudnn_attention_backward(
+            *_dense(dout, q, k, v, out), *state, 0.0, causal, scale=scale
+        )
     )
     return dq, dk, dv
 

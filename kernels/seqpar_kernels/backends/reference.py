@@ -17,7 +17,9 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [rearrange(x, "b s h d -> b h s d").to(wide(x.dtype)) for x in tensors]
 
 
-def _scores(q: Tensor, k: Tensor, scale: float, causal: bool, key_mask: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+def _scores(
+    q: Tensor, k: Tensor, scale: float, causal: bool, key_mask: Tensor | None
+) -> Iterator[tuple[slice, Tensor]]:
     """Blocks of rows, with their masked scores as (batch, heads, rows, keys)."""
     prefix = k.shape[2] - q.shape[2]
     for start in range(0, q.shape[2], _ROWS):

@@ -61,7 +61,7 @@ def rms_norm_rope(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tenso
 
 
 def layer_norm_modulate(x: Tensor, gain: Tensor, shift: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """`layer_norm(x) * gain + shift` in float32, cast to `dtype`. gain and shift broadcast to (batch, tokens, width)."""
+    """`layer_norm(x) * gain + shift` in float32, cast to `dtype`. All broadcast to (batch, tokens, width)."""
     batch, tokens, width = x.shape
     gain, shift = (_rows(term.expand(x.shape)) for term in (gain, shift))
     out, block = x.new_empty(x.shape, dtype=dtype), triton.next_power_of_2(width)

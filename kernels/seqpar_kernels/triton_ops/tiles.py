@@ -87,7 +87,9 @@ def descriptor(x: Tensor) -> TensorDescriptor:
     return TensorDescriptor(x, list(x.shape), list(x.stride()), [1, 16, 1, 16])  # the tuner sets the block
 
 
-def shared_arguments(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, key_mask: Tensor | None) -> dict[str, Any]:
+def shared_arguments(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, key_mask: Tensor | None
+) -> dict[str, Any]:
     """The arguments that the forward and backward kernels have in common."""
     (_, q_tokens, heads, dim), k_tokens = q.shape, k.shape[1]
     return {

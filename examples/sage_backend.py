@@ -1,0 +1,30 @@
+"""Add SageAttention as a backend. It is lossy, so it runs only where it is named.
+
+    python examples/sage_backend.py
+
+Once it is registered, diffusers' `set_attention_backend("sage")` reaches it too.
+"""
+
+import torch
+
+import seqpar_kernels
+
+
+def sage(q, k, v, *, scale, causal, key_mask):
+    from sageattention import sageattn
+
+    # Its lse is already a natural log. It would ignore a mask, so the capabilities below claim none.
+    return tuple(sageattn(q, k, v, tensor_layout="NHD", is_causal=causal, sm_scale=scale, return_lse=True))
+
+
+seqpar_kernels.register_backend(
+    "sage",
+    sage,
+    capabilities=seqpar_kernels.Capabilities(
+        devices=("cuda",), dtypes=(torch.float16, torch.bfloat16), max_head_dim=128, causal="top-left", gqa=True
+    ),
+    lossy=True,
+)
+
+q = torch.randn(1, 1024, 8, 128, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
+print(seqpar_kernels.explain(q, q, q, backend="sage"))

@@ -1,0 +1,66 @@
+"""Every example, and the scripts that could otherwise rot."""
+
+import json
+import re
+
+import pytest
+from PIL import Image
+
+from seqpar.cli.main import main
+from seqpar.generate.checkpoint import Checkpoint
+from tests.support import wan
+
+EXAMPLES, SCRIPTS = wan.ROOT / "examples", wan.ROOT / "scripts"
+
+
+@pytest.mark.parametrize("kind", ["t2v", "i2v", "ti2v"])
+def test_wan(kind, tmp_path):
+    wan.picture().save(tmp_path / "first.png")
+    output = wan.torchrun(2, EXAMPLES / f"wan_{kind}.py", *["first.png"] * (kind != "t2v"), cwd=tmp_path)
+    with Image.open(tmp_path / f"{kind}.gif") as clip:
+        assert clip.size == (80, 80) and clip.n_frames > 8 and "ok=False" not in output
+
+
+def test_own_module():
+    assert wan.torchrun(2, EXAMPLES / "own_module.py").count("ok=True") == 2
+
+
+def test_lora_finetune_learns_and_generate_takes_its_file(tmp_path):
+    losses = [float(x) for x in re.findall(r"loss (\S+)", wan.torchrun(2, EXAMPLES / "lora_finetune.py", cwd=tmp_path))]
+    assert losses[-1] < 0.95 * losses[0]
+    assert main(["generate", f"--lora-path={tmp_path}", "--num-inference-steps=1", f"--output-path={tmp_path}"]) == 0
+
+
+def test_sage_backend():
+    assert "sage" in wan.run(EXAMPLES / "sage_backend.py")
+
+
+def test_train_tiny_wan(tmp_path):
+    wan.torchrun(2, EXAMPLES / "train_tiny_wan.py", f"--output={tmp_path}", "--vae-steps=1", "--steps=1", "--clips=2")
+    assert Checkpoint.locate(str(tmp_path)).experts == Checkpoint.locate(None).experts
+
+
+def test_gpu_check(tmp_path):
+    pytest.importorskip("triton")
+    wan.run(SCRIPTS / "gpu_check.py", cwd=tmp_path)
+    results = json.loads((tmp_path / "gpu_check.json").read_text())
+    assert results["attention_times"]["Ulysses of 8"]["triton"]["TFLOP/s"] > 0
+
+
+def test_every_triton_tile_compiles_for_sm80_sm90_and_sm100():
+    pytest.importorskip("triton")
+    assert " 0 with faults" in wan.run(SCRIPTS / "compile_kernels.py")
+
+
+def test_bench_names_the_best_mesh(capfd):
+    assert main(["bench", "--num-gpus=2", "--tokens=65", "--heads=3", "--head-dim=8", "--runs=1"]) == 0
+    assert re.search(r"compute alone.*best: ulysses \d x ring \d", capfd.readouterr().out, re.DOTALL)
+
+
+def test_bench_peers(tmp_path):
+    options = ["--tokens=256", "--wan-tokens", "--links=loopback", "--runs=1", "--json=out.json", "--plot=out.png"]
+    wan.run(SCRIPTS / "bench_peers.py", *options, cwd=tmp_path)
+    rows = json.loads((tmp_path / "out.json").read_text())[0]["rows"]
+    assert (
+        rows["seqpar Ulysses"]["sent"] == rows["diffusers Ulysses"]["sent"] == 2**20 and (tmp_path / "out.png").exists()
+    )
