@@ -44,6 +44,7 @@ def wan_race(world: Comm, meshes: dict, tokens: int, dtype: torch.dtype) -> tupl
     import peers
 
     model = diffusers.WanTransformer3DModel(num_attention_heads=HEADS, ffn_dim=2816, num_layers=2, text_dim=1024)
+    diffusers.utils.logging.set_verbosity_error()
     model.to(world.device, dtype).eval()
     shapes = {"hidden_states": (1, 16, tokens // 256, 32, 32), "encoder_hidden_states": (1, 64, 1024)}
     inputs = {name: torch.randn(shape).to(world.device, dtype) for name, shape in shapes.items()}

@@ -95,7 +95,8 @@ def serve(work: Callable[..., Any]) -> bool:
 
 
 def transfers_alone(world: Comm, sent_bytes: int) -> Callable[[], None]:
-    """One all-to-all in which each rank sends the others `sent_bytes` in all."""
-    sizes = [sent_bytes // (world.size - 1) * (peer != world.rank) for peer in range(world.size)]
-    send, receive = torch.zeros(2, sum(sizes), dtype=torch.uint8, device=world.device)
-    return lambda: world.for_bulk().all_to_all(send, sizes, receive, sizes).wait()
+    """Each rank sends the next `sent_bytes`. Not by all-to-all, in which gloo's directions take turns."""
+    send, receive = torch.zeros(2, sent_bytes, dtype=torch.uint8, device=world.device)
+    return lambda: world.exchange(
+        {(world.rank + 1) % world.size: send}, {(world.rank - 1) % world.size: receive}
+    ).wait()

@@ -112,6 +112,6 @@ def sharded_wan(model: Any, world: Comm) -> Callable[..., Tensor]:
             return stock(*qkv, **options) if parallel_config is None else attend(*qkv)
 
         with mock.patch.object(transformer_wan, "dispatch_attention_fn", dispatch):
-            return model(**inputs).sample + 0  # the sum waits for a lazy collective
+            return model(**inputs, return_dict=False)[0] + 0  # the sum waits for a lazy collective
 
     return run

@@ -4,6 +4,9 @@ import threading
 import pytest
 import torch
 
+# The tests are small, and run beside many other processes.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is imported
 

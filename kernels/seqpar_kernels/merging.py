@@ -63,7 +63,7 @@ def accumulate(running: Part, part: Part) -> Part:
     out, lse = running
     if out.dtype != lse.dtype:
         out = out.to(lse.dtype)
-    if out.is_cuda and out.dtype == torch.float32 and (fused := triton_op("merge")):
+    if out.dtype == torch.float32 and (fused := triton_op("merge", out)):
         fused.merge_into(out, lse, *part)
     else:
         out.lerp_(part[0].to(out.dtype), _share(part[1], lse))

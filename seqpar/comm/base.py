@@ -64,10 +64,6 @@ class Comm(Named, ABC):
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         """Point to point, by peer rank, which is never this one. Empty tensors do not travel."""
 
-    def for_bulk(self) -> "Comm":
-        """This group, for all-to-alls that are large enough for bandwidth to matter more than latency."""
-        return self
-
     def gather(self, x: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
         """Every rank's `x`, concatenated along `dim`, where their sizes are `lengths`."""
         if self.size == 1:

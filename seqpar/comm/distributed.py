@@ -1,6 +1,5 @@
 """`Comm` over torch.distributed: NCCL on GPUs, gloo on CPU."""
 
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -39,28 +38,10 @@ class TorchComm(Comm):
         ]
         return _in_flight(dist.batch_isend_irecv(ops) if ops else [], sends, receives)
 
-    def for_bulk(self) -> Comm:
-        return self._bulk
-
-    @functools.cached_property
-    def _bulk(self) -> Comm:
-        return _DuplexComm(self.group, self.device) if dist.get_backend(self.group) == "gloo" else self
-
     def sum(self, x: Tensor) -> Tensor:
         total = x.to(self.device, copy=True, memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self.group)
         return total.to(x.device)
-
-
-class _DuplexComm(TorchComm):
-    """gloo's all-to-all sends before it receives, so the two directions of a link take turns and it is half as fast."""
-
-    def all_to_all(
-        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
-    ) -> Transfer[None]:
-        sends, receives = dict(enumerate(send.split(send_sizes))), dict(enumerate(receive.split(receive_sizes)))
-        receives.pop(self.rank).copy_(sends.pop(self.rank))
-        return self.exchange(sends, receives)
 
 
 def _plain(x: Tensor) -> Tensor:

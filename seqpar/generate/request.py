@@ -13,6 +13,7 @@ from PIL import Image
 from seqpar_kernels import contract, selection
 
 from .. import topology
+from ..models.wan_fusion import check_triton
 from . import inputs, sizes
 from .checkpoint import Checkpoint, download
 from .outputs import Outputs
@@ -70,7 +71,7 @@ def prepare(flags: Namespace, world: int, per_node: int | None, writes: bool = T
     guidance = _given(flags.guidance_scale, 3.0 if demo else 5.0)
     _check_guidance(flags, checkpoint, guidance)
     _check_files(flags, checkpoint)
-    _check_backend(flags.attention_backend, config.get("attention_head_dim", 128))
+    _check_kernels(flags, config.get("attention_head_dim", 128))
     outputs = Outputs.of(flags.output_path, flags.output_file_name, len(prompts), secrets.token_hex(4))
     if writes:
         outputs.check_writable()
@@ -157,11 +158,15 @@ def _shapes(flag: str, path: Path) -> dict[str, list[int]]:
         raise ValueError(f"{flag} {str(path)!r} is not a readable safetensors file: {error}") from None
 
 
-def _check_backend(backend: str, head_dim: int) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def _check_kernels(flags: Namespace, head_dim: int) -> None:
     try:
-        selection.choose(
-            backend, contract.Case(*contract.placement(device), compute_dtype(device), head_dim, head_dim), 1
-        )
+        if selection.requested(flags.attention_backend) != "auto":  # which always serves, and could start CUDA here
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            case = contract.Case(*contract.placement(device), compute_dtype(device), head_dim, head_dim)
+            selection.choose(flags.attention_backend, case, 1.0)
     except ValueError as error:
         raise ValueError(f"--attention-backend: {error}") from None
+    if flags.fuse_norms:
+        if flags.enable_torch_compile:
+            raise ValueError("--fuse-norms cannot be combined with --enable-torch-compile, which does its own fusing")
+        check_triton("--fuse-norms")

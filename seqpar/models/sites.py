@@ -105,6 +105,17 @@ def bind(model: nn.Module, plan: Plan | None, current: Current, strict: bool) ->
     return sites
 
 
+def fits(model: nn.Module, plan: Plan) -> bool:
+    """False if someone has moved or wrapped blocks, so that their attention would escape the plan and stay local."""
+    paths = [_plain(path) for path, _ in model.named_modules()]
+    for rule in plan.keys:
+        stack, *_, leaf = rule.module.split(".")
+        for path in paths:
+            if path.endswith(f".{leaf}") and _matches(path.split(".")[0], stack) and not _matches(path, rule.module):
+                return False
+    return any(_matches(path, plan.keys[0].module) for path in paths)
+
+
 def _plain(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -40,7 +39,9 @@ def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> Report:
 
 def _tensors(output: Any) -> Iterator[Tensor]:
     for leaf in pytree.tree_leaves(output):
-        if isinstance(leaf, np.ndarray) or hasattr(leaf, "__array_interface__"):
+        if hasattr(leaf, "__array_interface__"):  # an array or a PIL image
+            import numpy as np
+
             leaf = torch.from_numpy(np.array(leaf))
         if isinstance(leaf, Tensor) and leaf.numel():
             yield torch.view_as_real(leaf) if leaf.is_complex() else leaf

@@ -15,16 +15,20 @@ from seqpar_kernels.optional import require
 from . import swap
 
 
+def check_triton(option: str) -> None:
+    if not (torch.cuda.is_available() or interpreted()):
+        raise ValueError(f"{option} needs a GPU, or TRITON_INTERPRET=1")
+    try:
+        require("triton")
+    except ImportError as error:
+        raise ValueError(f"{option} needs Triton: {error}") from None
+
+
 class FusedNorms:
     def __init__(self, model: Any) -> None:
         if not any(cls.__name__ == "WanTransformer3DModel" for cls in type(model).__mro__):
             raise ValueError(f"fuse_norms is for Wan's transformer, not {type(model).__name__}")
-        try:
-            require("triton")
-        except ImportError as error:
-            raise ValueError(f"fuse_norms needs Triton: {error}") from None
-        if not (torch.cuda.is_available() or interpreted()):
-            raise ValueError("fuse_norms needs a GPU, or TRITON_INTERPRET=1")
+        check_triton("fuse_norms")
         self.model, self.enabled = model, True
         self._rope: tuple[Tensor, Tensor] | None = None
         self._hooks: list[Any] = []

@@ -22,7 +22,7 @@ from .guidance import Guidance
 from .intercept import Intercept
 from .plan import Plan
 from .plans import plan_for
-from .sites import Current, bind
+from .sites import Current, bind, fits
 from .streams import Call, NeedsWholeTokens
 
 log = logging.getLogger("seqpar")
@@ -37,17 +37,24 @@ class WrappedModel:
         self, model: nn.Module, mesh: Mesh, plan: Plan | None, backend: str, wire: str | None, guidance: Guidance | None
     ) -> None:
         self.model, self.mesh, self.backend, self.wire, self.guidance = model, mesh, backend, wire, guidance
-        self.plan, self._strict = plan or plan_for(model), plan is not None
-        self.enabled = True
+        self._own_plan, self._built_in_plan = plan, plan_for(model)
+        self.enabled, self._running = True, False
         self.last_mode: str | None = None  # "whole-stack" or "attention-only"
         self._name = type(model).__name__
         self._parameters = list(inspect.signature(type(model).forward).parameters)[1:]
         self._current, self._gradients = Current(), GradientAverager(mesh)
         self._attached: dict[str, nn.Module] = {}
         self._said: set[str] = set()
-        self._sites = bind(model, self.plan, self._current, self._strict)
+        self._bind()
         if self.plan is None and wire:
             raise ValueError(f"wire={wire!r} applies to whole-stack plans, and {self._name} has none")
+
+    def _bind(self) -> None:
+        built_in = self._built_in_plan
+        self.plan = self._own_plan or (built_in if built_in and fits(self.model, built_in) else None)
+        self._sites = bind(self.model, self.plan, self._current, strict=self._own_plan is not None)
+        self._structure = dict(self.model.named_modules())
+        self._weights_checked = False
 
     def attach(self) -> None:
         self._attached = {path: self.model.get_submodule(path) for path in self._sites}
@@ -55,7 +62,7 @@ class WrappedModel:
             swap.attach(module, self._sites[path] if path else self, forward_too=not path)  # PEFT calls forward()
             diffusers_glue.introduce(module)
         if self.plan is None:
-            self._say("there is no plan for it")
+            self._say("its modules are not where its plan expects them" if self._built_in_plan else "it has no plan")
 
     def detach(self) -> None:
         for module in self._attached.values():
@@ -65,7 +72,7 @@ class WrappedModel:
     def __call__(
         self, model: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self._current.call is not None or not self.enabled:
+        if self._running or not self.enabled:  # `__call__` has come through here, and now `forward` does
             return forward(*args, **kwargs)
         return self._dispatch(forward, args, kwargs)
 
@@ -77,7 +84,12 @@ class WrappedModel:
             self._check(comm, modules, args, kwargs)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            return self._run(modules, forward, args, kwargs)
+            # If the whole model is checkpointed, this runs inside the backward pass of an earlier call.
+            self._running, outer = True, self._current.call
+            try:
+                return self._run(modules, forward, args, kwargs)
+            finally:
+                self._running, self._current.call = False, outer
 
         if self.guidance is not None:
             return self.guidance.call(self.model, check, run, args, kwargs)
@@ -86,12 +98,12 @@ class WrappedModel:
 
     @torch.compiler.disable
     def _refresh(self) -> list[nn.Module]:
-        """LoRA, quantisation and checkpoint wrappers replace modules; bind the plan again if they have."""
+        """LoRA, quantisation and checkpoint wrappers add or replace modules; bind the plan again if they have."""
         modules = dict(self.model.named_modules())
-        if any(modules.get(path) is not module for path, module in self._attached.items()):
+        if modules != self._structure:
             for module in list(self._attached.values())[1:]:
                 swap.detach(module)
-            self._sites = bind(self.model, self.plan, self._current, self._strict)
+            self._bind()
             self.attach()
         return list(modules.values())
 
@@ -111,12 +123,15 @@ class WrappedModel:
                 "diffusers' hooks": sorted({diffusers_glue.family(hook) for hook in hooks}),
             }
             # Group offloading to disk leaves the parameters uninitialised between calls.
-            if self.last_mode is None and not any(diffusers_glue.family(hook) == "group_offloading" for hook in hooks):
+            if not self._weights_checked and not any(
+                diffusers_glue.family(hook) == "group_offloading" for hook in hooks
+            ):
                 fields["the weights' checksum"] = fingerprint.of_weights(self.model)
             return fields | fingerprint.of_inputs(args, kwargs), ()
 
         if comm.size > 1:
             agree(comm, f"the call of {self._name}", report, SAME_INPUTS)
+            self._weights_checked = True
 
     def _run(
         self, modules: list[nn.Module], forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

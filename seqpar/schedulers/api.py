@@ -1,10 +1,12 @@
 """`seqpar.attention`: checks, agreement between the ranks, and the steps around the loops."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from seqpar_kernels import contract
 from seqpar_kernels.api import local_attention
@@ -98,9 +100,15 @@ def _report(
         "k's and v's shape": f"(heads {v.shape[2]}, v's head_dim {v.shape[3]})",
         "dtype": q.dtype,
         "key_mask": "absent" if key_mask is None else "given",
-        "sinks": "absent" if sinks is None else "given",
+        "sinks": "absent" if sinks is None else _digest(sinks),
     }
     return fields | options, (q.shape[1], v.shape[1])
+
+
+def _digest(sinks: Tensor) -> str:
+    if sinks.is_meta or is_fake(sinks):
+        return "given"
+    return f"given with checksum {zlib.crc32(repr(sinks.tolist()).encode()):08x}"
 
 
 def _columns(counts: list[list[int]]) -> tuple[list[int], list[int]]:

@@ -67,9 +67,9 @@ def make_schedule(
     rounds, edges = plan_rounds(q.device.type, mesh.overlap, mesh.ulysses, q.shape[0], heads, tokens, dims)
 
     lengths = [q_lengths[rank] for rank in group], [k_lengths[rank] for rank in group]
-    exact = ulysses = Ulysses(ulysses_comm.for_bulk() if edges else ulysses_comm, *lengths, ordered=causal)
+    exact = ulysses = Ulysses(ulysses_comm, *lengths, ordered=causal)
     if wire == "fp8":
-        ulysses, ring_comm = Ulysses(Fp8Comm(exact.comm), *lengths, ordered=causal), Fp8Comm(ring_comm)
+        ulysses, ring_comm = Ulysses(Fp8Comm(ulysses_comm), *lengths, ordered=causal), Fp8Comm(ring_comm)
     ring = Ring(ring_comm, [sum(k_lengths[rank] for rank in row) for row in mesh._grid])
 
     masks = visible = None

@@ -63,7 +63,7 @@ class Ulysses:
         send_sizes = self._others([own * width for width in widths])
         send, gathered = first.new_empty(sum(send_sizes)), first.new_empty(sum(lengths) * widths[rank])
 
-        if first.is_cuda and own and _is_even_qkv(load) and (fused := triton_op("pack")):
+        if own and (fused := triton_op("pack", first)) and _is_even_qkv(load):
             fused.pack_qkv(*(item.tensor for item in load), send, gathered, load[0].heads[0], rank, self.comm.size)
         else:
             for peers in _runs(tuple(item.heads for item in load), rank):
@@ -171,5 +171,8 @@ def _columns(flat: Tensor, batch: int, tokens: int, shapes: list[tuple[int, int]
 
 
 def _is_even_qkv(load: list[Cargo]) -> bool:
+    """Three tensors of one shape, with each rank's heads at the same place in its equal share."""
     q, _, heads = load[0]
-    return len(load) == 3 and q.shape[2] % len(heads) == 0 and all(item.tensor.shape == q.shape for item in load)
+    step = q.shape[2] // len(heads)
+    even = tuple(range(heads[0].start + peer * step, heads[0].stop + peer * step) for peer in range(len(heads)))
+    return len(load) == 3 and all(item.tensor.shape == q.shape and item.heads == even for item in load)

@@ -41,6 +41,7 @@ REFUSALS = {
     "--attention-backend fa9": "--attention-backend",
     "--lora-path missing.safetensors": "--lora-path",
     "--lora-path {file}": "safetensors",
+    "--fuse-norms --enable-torch-compile": "--fuse-norms",
     "--lora-scale 2": "--lora-path",
     "--from-latents {file}": "--from-latents",
     "--prompt x --prompt-path {file}": "--prompt-path",

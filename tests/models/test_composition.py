@@ -183,6 +183,31 @@ def test_attention_backends_are_mapped_and_a_bypass_raises(on_ranks):
     on_ranks(4, _attention_backends)
 
 
+class Around(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.inner = block
+
+    def forward(self, *args):
+        return self.inner(*args)
+
+
+def _rearranged():
+    model, reference = models.twins()
+    handle, inputs = models.wrap(model), model_zoo.inputs(WAN)
+    for m in (model, reference):
+        m.blocks.append(model_zoo.build(WAN).blocks[0])
+    models.assert_same(model, reference, inputs)
+    assert models.mode(handle) == "whole-stack"
+    model.blocks[1] = Around(model.blocks[1])
+    models.assert_same(model, reference, inputs)
+    assert models.mode(handle) == "attention-only"
+
+
+def test_blocks_added_or_wrapped_later_never_attend_locally(on_ranks):
+    on_ranks(4, _rearranged)
+
+
 def _lifetime():
     model, reference = models.twins()
     other, inputs = model_zoo.build(WAN), model_zoo.inputs(WAN)

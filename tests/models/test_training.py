@@ -87,6 +87,18 @@ def test_checkpointed_calls_of_two_sizes_share_one_backward(on_ranks):
     on_ranks(4, _two_sizes_in_one_backward)
 
 
+def _whole_model_checkpointed():
+    (model, reference), inputs = models.twins(models.FLUX), model_zoo.inputs(models.FLUX)
+    model.enable_gradient_checkpointing()
+    models.wrap(model)
+    found = models.backward(checkpoint_wrapper(model), inputs) | models.grads(model)
+    models.assert_same_grads(found, models.backward(reference, inputs) | models.grads(reference))
+
+
+def test_checkpointing_the_whole_model(on_ranks):
+    on_ranks(4, _whole_model_checkpointed)
+
+
 def _saved_share(degrees):
     def saved_by_blocks(model):
         storages, inside = {}, []

@@ -83,6 +83,7 @@ def _disagreements():
     for field, change in odd_ones.items():
         arguments = {"q": x, "k": x, "v": x, "mesh": mesh} | (change if odd else {})
         refused(field, lambda arguments=arguments: seqpar.attention(**arguments))
+    refused("sinks", lambda: seqpar.attention(x, x, x, mesh=mesh, sinks=torch.ones(4) * odd))
     refused("shape", lambda: mesh.gather(x[:, :, : 4 - odd]))
     refused("out of step", lambda: mesh.gather(x) if odd else seqpar.attention(x, x, x, mesh=mesh))
     refused("ulysses", lambda: seqpar.init(ulysses=4 if odd else 2))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from ..backend import Capabilities, Kernels
@@ -88,7 +87,7 @@ class Entries:
         packing, batch = Packing.of(q, k, key_mask), q.shape[0]
         inputs = {"q": q.flatten(0, 1), "k": packing.keys(k), "v": packing.keys(v)}
         out, lse = self.varlen(**inputs, **packing.arguments, softmax_scale=scale, causal=causal)[:2]
-        return out.unflatten(0, (batch, -1)), rearrange(lse, "h (b s) -> b h s", b=batch)
+        return out.unflatten(0, (batch, -1)), lse.unflatten(1, (batch, -1)).transpose(0, 1)  # from (heads, rows)
 
     def backward(
         self,
@@ -111,7 +110,7 @@ class Entries:
             return dq, dk, dv
         packing, batch = Packing.of(q, k, key_mask), q.shape[0]
         dout, q, out, k, v = dout.flatten(0, 1), q.flatten(0, 1), out.flatten(0, 1), packing.keys(k), packing.keys(v)
-        lse = rearrange(lse, "b h s -> h (b s)").contiguous()
+        lse = lse.transpose(0, 1).flatten(1).contiguous()
         dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))  # the kernel leaves masked keys unwritten
         options |= packing.arguments
         self.varlen_backward(dout=dout, q=q, k=k, v=v, out=out, softmax_lse=lse, dq=dq, dk=dk, dv=dv, **options)

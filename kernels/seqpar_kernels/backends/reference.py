@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from ..backend import Backend, Capabilities, Kernels
@@ -14,7 +13,7 @@ _ROWS = 128
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [rearrange(x, "b s h d -> b h s d").to(wide(x.dtype)) for x in tensors]
+    return [x.transpose(1, 2).to(wide(x.dtype)) for x in tensors]
 
 
 def _scores(
