@@ -71,13 +71,20 @@ def measure(world: Comm, kind: str, tokens: int, runs: int, only_floor: bool = F
     meshes = {"seqpar Ulysses": seqpar.init(ulysses=world.size), "seqpar ring": seqpar.init(ring=world.size)}
     contenders, expected, floors = (wan_race if kind == "wan" else attention_race)(world, meshes, tokens, dtype)
     rows = {}
-    for name, run in contenders.items():
-        with Meter() as meter:
-            out = run()
-            out = out.wait() if hasattr(out, "wait") else out
-        error = (out - expected).abs().max().item()
-        if not error < (0.1 if cuda else 1e-4):
-            raise ValueError(f"{name} is wrong by {error}")
+    for name, run in list(contenders.items()):
+        try:
+            with Meter() as meter:
+                out = run()
+                out = out.wait() if hasattr(out, "wait") else out
+            error = world.gather((out - expected).abs().max()[None], 0, [1] * world.size).max().item()
+            if not error < (0.1 if cuda else 1e-4):
+                raise ValueError(f"its output is wrong by {error}")
+        except (RuntimeError, ValueError) as failure:
+            if name in meshes:
+                raise
+            print(f"{name} is left out: {failure}")
+            del contenders[name]
+            continue
         rows[name] = {"sent": sum(meter.sent.values()), "live": meter.peak - out.nbytes, "error": error}
     # Reading one value waits for the peers' lazy collectives.
     timed = {name: lambda run=run: run()[0, 0, 0, 0].sum().item() for name, run in contenders.items()}

@@ -94,11 +94,11 @@ class Mesh(Named):
     def gather(self, x: Tensor, dim: int = 1, lengths: Sequence[int] | None = None) -> Tensor:
         """Every rank's `x`, joined along `dim`. Given each rank's length, it exchanges and checks nothing first."""
         if lengths is None:
-            lengths = self._lengths_of(x, dim)
+            ask = torch.compiler.disable(self._lengths_of) if torch.compiler.is_compiling() else self._lengths_of
+            lengths = ask(x, dim)
         dim = _check_dim(x, dim)
         return shards.gather(x, dim, self._check_lengths(lengths, x.shape[dim]), self._comms["sequence"])
 
-    @torch.compiler.disable
     def _lengths_of(self, x: Tensor, dim: int) -> list[int]:
         def report() -> Report:
             axis = _check_dim(x, dim)

@@ -4,14 +4,14 @@ import threading
 import pytest
 import torch
 
+from seqpar_kernels.local import LocalKernel
+from tests.support.ranks import Pools
+
 # The tests are small, and run beside many other processes.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is imported
-
-from seqpar_kernels.local import LocalKernel
-from tests.support.ranks import Pools
 
 
 def pytest_addoption(parser):

@@ -52,9 +52,9 @@ def test_every_triton_tile_compiles_for_sm80_sm90_and_sm100():
     assert " 0 with faults" in wan.run(SCRIPTS / "compile_kernels.py")
 
 
-def test_bench_names_the_best_mesh(capfd):
-    assert main(["bench", "--num-gpus=2", "--tokens=65", "--heads=3", "--head-dim=8", "--runs=1"]) == 0
-    assert re.search(r"compute alone.*best: ulysses \d x ring \d", capfd.readouterr().out, re.DOTALL)
+def test_bench_names_the_best_mesh():
+    output = wan.run("-m", "seqpar", "bench", "--num-gpus=2", "--tokens=65", "--heads=3", "--head-dim=8", "--runs=1")
+    assert re.search(r"compute alone.*best: ulysses \d x ring \d", output, re.DOTALL)
 
 
 def test_bench_peers(tmp_path):

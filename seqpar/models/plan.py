@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 
 @dataclass(frozen=True)
 class Cut:
-    """Keep this rank's tokens of a module's output, or of its `argument`. Tuples and lists are cut item by item.
+    """Keep this rank's tokens of a module's output, or of its `argument`. Containers are cut item by item.
 
     stream: a name of your choice; a stream's first cut in a call sets its length, and the others must match it.
         Several names mean that the tensor holds those streams end to end.

@@ -54,12 +54,13 @@ PLANS = {
     ),
     "QwenImageTransformer2DModel": Plan(
         cuts=[
-            Cut("", "image", argument="hidden_states"),
             Cut("", "image", argument="controlnet_block_samples"),
             Cut("pos_embed", "image", item=0, dim=0),
-            Cut("pos_embed", "text", item=1, dim=0),  # its offset depends on the whole text's length
+            Cut("pos_embed", "text", item=1, dim=0),
+            Cut("transformer_blocks.0", "image", argument="hidden_states"),
             Cut("transformer_blocks.0", "text", argument="encoder_hidden_states"),
             Cut("transformer_blocks.*", "text", argument="encoder_hidden_states_mask"),
+            Cut("transformer_blocks.*", _BOTH, argument="joint_attention_kwargs", dim=-1),  # diffusers 0.37's mask
             Cut("transformer_blocks.*", "image", argument="modulate_index"),
         ],
         keys=_JOINT,

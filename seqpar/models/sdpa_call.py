@@ -30,7 +30,7 @@ class SdpaCall(NamedTuple):
         if query.ndim > 2 and not enable_gqa and query.shape[-3] > 1 and key.shape[-3] not in (1, query.shape[-3]):
             raise ValueError(f"key has {key.shape[-3]} heads and query {query.shape[-3]}, without enable_gqa=True")
         device = query.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):  # we sit above autocast
+        if device != "meta" and torch.is_autocast_enabled(device):  # we sit above autocast
             dtype = torch.get_autocast_dtype(device)
             query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
         ndim = max(query.ndim, key.ndim, value.ndim)

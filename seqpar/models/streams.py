@@ -38,6 +38,8 @@ class Call:
     def _cut_all(self, value: Any, rule: Cut) -> Any:
         if isinstance(value, tuple | list):
             return _like(value, [self._cut_all(x, rule) for x in value])
+        if isinstance(value, dict):
+            return {key: self._cut_all(x, rule) for key, x in value.items()}
         if isinstance(value, Tensor):
             return self._cut_tensor(value, rule) if rule.ndim in (None, value.ndim) else value
         if rule.prefix and value is not None:

@@ -27,6 +27,8 @@ from .streams import Call, NeedsWholeTokens
 
 log = logging.getLogger("seqpar")
 
+_eager = torch._disable_dynamo  # torch.compiler.disable would import Dynamo, and with it Triton, along with seqpar
+
 SAME_INPUTS = (
     "Every rank must hold the same weights and pass the same whole tensors: seed the model and the noise alike"
 )
@@ -76,7 +78,7 @@ class WrappedModel:
             return forward(*args, **kwargs)
         return self._dispatch(forward, args, kwargs)
 
-    @torch.compiler.disable(recursive=False)
+    @_eager(recursive=False)
     def _dispatch(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         modules = self._refresh()
 
@@ -96,7 +98,7 @@ class WrappedModel:
         check(self.mesh._comms["sequence"])
         return run(*args, **kwargs)
 
-    @torch.compiler.disable
+    @_eager
     def _refresh(self) -> list[nn.Module]:
         """LoRA, quantisation and checkpoint wrappers add or replace modules; bind the plan again if they have."""
         modules = dict(self.model.named_modules())
@@ -107,7 +109,7 @@ class WrappedModel:
             self.attach()
         return list(modules.values())
 
-    @torch.compiler.disable
+    @_eager
     def _check(self, comm: Comm, modules: list[nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The call's one exchange."""
 

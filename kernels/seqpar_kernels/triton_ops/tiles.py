@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..backends.triton import interpreted
 from ..contract import placement
 
 
@@ -18,6 +19,9 @@ class Tile(NamedTuple):
     stages: int
     specialize: bool = False  # producer and consumer warps; for sm90, Triton fails on it (4 warps) or ignores it (8)
 
+
+# The tiles were fitted with Triton 3.9. With 3.6, some of sm80's spill, and warp specialisation does not compile.
+TUNED_COMPILER = tuple(int(n) for n in triton.__version__.split(".")[:2]) >= (3, 9)
 
 Table = dict[tuple[int, int, int], list[Tile]]
 """The autotuner's candidates by (GPU family, bytes an element, padded head size)."""
@@ -36,7 +40,7 @@ FORWARD: Table = {
     (90, 4, 64): [Tile(32, 16, 8, 2)],
     (90, 4, 128): [Tile(16, 16, 8, 2)],
     (100, 2, 64): [Tile(128, 64, 8, 3)],
-    (100, 2, 128): [Tile(128, 128, 8, 2), Tile(128, 64, 8, 2, specialize=True)],
+    (100, 2, 128): [Tile(128, 128, 8, 2), *[Tile(128, 64, 8, 2, specialize=True)] * TUNED_COMPILER],
     (100, 2, 256): [Tile(64, 32, 8, 2)],
     (100, 4, 64): [Tile(32, 32, 8, 2)],
     (100, 4, 128): [Tile(16, 16, 8, 2)],
@@ -69,6 +73,8 @@ def autotune(table: Table, **options: Any) -> Callable[..., Any]:
         tiles = table[family, q.itemsize, max(64, arguments["DIM"], arguments["VALUE_DIM"])]
         return [configs[tile] for tile in (tiles if q.is_cuda else tiles[-1:])]  # the interpreter cannot time
 
+    if interpreted():  # there is one candidate, which Triton 3.6 would try to time on a GPU
+        options["do_bench"] = lambda *_, **__: [0.0]
     key = ["DIM", "VALUE_DIM", "MASKED", "size_class"]
     return triton.autotune(list(configs.values()), key, prune_configs_by={"early_config_prune": candidates}, **options)
 
