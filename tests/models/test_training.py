@@ -32,7 +32,7 @@ def _train(degrees, steps):
                 model.blocks[index] = checkpoint_wrapper(block)
         elif step == "compile":
             for block in model.blocks:
-                block.compile(fullgraph="fsdp" not in steps, backend="aot_eager")
+                block.compile(fullgraph=True, backend="aot_eager")
         elif step.startswith("ddp"):
             runner = DistributedDataParallel(model, process_group=groups.get_group("dp") if step == "ddp-dp" else None)
         else:
