@@ -219,7 +219,8 @@ class WrappedModel:
 
     def _say(self, reason: str) -> None:
         if reason not in self._said and self.mesh.rank == 0:
-            log.warning("seqpar: %s runs attention-only, with all else repeated on each rank: %s", self._name, reason)
+            cost = "all else repeated on each rank" + (f" and wire={self.wire!r} not applied" if self.wire else "")
+            log.warning("seqpar: %s runs attention-only, with %s: %s", self._name, cost, reason)
         self._said.add(reason)
 
 

@@ -1,7 +1,8 @@
 """`seqpar.attention`: checks, agreement between the ranks, and the steps around the loops."""
 
+import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -61,16 +62,12 @@ def attention(
     def report() -> Report:
         check()
         wanted = [contract.needs_grad(x) for x in (q, k, v, sinks)]
-        choose(backend, contract.describe(q, v, causal, key_mask is not None, any(wanted)), 1.0)
-        fields = {"scale": float(q.shape[3] ** -0.5 if scale is None else scale), "causal": causal}
-        fields |= {"return_lse": bool(return_lse)}
-        return _report(
-            mesh, q, v, key_mask, sinks, backend=requested(backend), wire=wire, requires_grad=wanted, **fields
-        )
+        used = float(q.shape[3] ** -0.5 if scale is None else scale)
+        return _report(mesh, q, v, key_mask, sinks, bool(return_lse), wanted, used, causal, backend, wire)
 
     q_lengths = k_lengths = None
-    if lengths is None and not torch.compiler.is_compiling():
-        q_lengths, k_lengths = _columns(agree(mesh._comms["sequence"], "seqpar.attention", report))
+    if lengths is None and not torch.compiler.is_compiling():  # compiled code leaves this to the operator
+        q_lengths, k_lengths = _agreed_lengths(mesh, report)
     else:
         check()
     if lengths is not None:
@@ -90,9 +87,26 @@ def check_wire(wire: str | None) -> None:
         raise ValueError(f"wire must be None (exact) or 'fp8', got {wire!r}")
 
 
+def _agreed_lengths(mesh: Mesh, report: Callable[[], Report]) -> tuple[list[int], list[int]]:
+    counts = agree(mesh._comms["sequence"], "seqpar.attention", report)
+    return [row[0] for row in counts], [row[1] for row in counts]
+
+
 def _report(
-    mesh: Mesh, q: Tensor, v: Tensor, key_mask: Tensor | None, sinks: Tensor | None, **options: object
+    mesh: Mesh,
+    q: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    sinks: Tensor | None,
+    return_lse: bool,
+    requires_grad: list[bool],
+    scale: float,
+    causal: bool,
+    backend: str,
+    wire: str | None,
 ) -> Report:
+    # A backend that cannot serve one rank must be every rank's error.
+    choose(backend, contract.describe(q, v, causal, key_mask is not None, any(requires_grad)), scale)
     fields = {
         "the mesh": f"ulysses {mesh.ulysses} x ring {mesh.ring}",
         "overlap": mesh.overlap,
@@ -101,8 +115,14 @@ def _report(
         "dtype": q.dtype,
         "key_mask": "absent" if key_mask is None else "given",
         "sinks": "absent" if sinks is None else _digest(sinks),
+        "backend": requested(backend),
+        "wire": wire,
+        "requires_grad": requires_grad,
+        "scale": scale,
+        "causal": causal,
+        "return_lse": return_lse,
     }
-    return fields | options, (q.shape[1], v.shape[1])
+    return fields, (q.shape[1], v.shape[1])
 
 
 def _digest(sinks: Tensor) -> str:
@@ -111,12 +131,8 @@ def _digest(sinks: Tensor) -> str:
     return f"given with checksum {zlib.crc32(repr(sinks.tolist()).encode()):08x}"
 
 
-def _columns(counts: list[list[int]]) -> tuple[list[int], list[int]]:
-    return [row[0] for row in counts], [row[1] for row in counts]
-
-
 class _Call:
-    """What the forward and backward passes both set up: lengths, the whole mask and, if causal, the stripes."""
+    """What the forward and backward passes both set up: the whole mask and, if causal, the stripes."""
 
     def __init__(
         self,
@@ -130,10 +146,6 @@ class _Call:
         k_lengths: list[int],
     ) -> None:
         comm = mesh._comms["sequence"]
-        if not q_lengths:  # compiled code cannot ask the other ranks, so the operator does
-            options = {"scale": kernel.scale, "causal": kernel.case.causal, "wire": wire}
-            counts = agree(comm, "seqpar.attention", lambda: _report(mesh, q, v, key_mask, None, **options))
-            q_lengths, k_lengths = _columns(counts)
         whole_mask = None if key_mask is None else comm.gather(key_mask, 1, k_lengths)
         self.q_stripes = self.k_stripes = None
         if kernel.case.causal and mesh.ring > 1:
@@ -166,6 +178,10 @@ def _forward(
     q_lengths: list[int],
     k_lengths: list[int],
 ) -> Part:
+    if not q_lengths:
+        call_options = (return_lse, [training], scale, causal, backend, wire)
+        report = functools.partial(_report, Mesh.find(mesh), q, v, key_mask, sinks, *call_options)
+        q_lengths, k_lengths = _agreed_lengths(Mesh.find(mesh), report)
     kernel = choose(backend, contract.describe(q, v, causal, key_mask is not None, training), scale)
     if q.shape[0] == 0 or q.shape[2] == 0:
         out, lse = nothing(q, v)
@@ -198,6 +214,8 @@ def _backward(
 ) -> list[Tensor]:
     if q.shape[0] == 0 or q.shape[2] == 0:
         return [x.new_zeros(x.shape) for x in (q, k, v, sinks) if x is not None]
+    if not q_lengths:  # the forward pass has compared the rest
+        q_lengths, k_lengths = _agreed_lengths(Mesh.find(mesh), lambda: ({}, (q.shape[1], k.shape[1])))
     kernel = choose(backend, contract.describe(q, v, causal, key_mask is not None, True), scale)
     call = _Call(q, v, key_mask, kernel, wire, Mesh.find(mesh), q_lengths, k_lengths)
     by_query = _dealt(call.q_stripes, dout, None if dlse is None else per_row(dlse), out, per_row(lse), q)

@@ -1,5 +1,7 @@
 """Every built-in plan at 2 x 2 on real processes, with a batch of 2 and awkward token counts."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import randn
@@ -8,7 +10,7 @@ import seqpar
 from scripts import model_matrix, model_zoo
 from scripts.model_zoo import TEXT, WIDTH, B, C, F, H, W, tokens
 from seqpar.models.plans import PLANS
-from tests.support import models
+from tests.support import models, oracle
 from tests.support.ranks import mesh_of
 
 ALL = F * H * W
@@ -127,6 +129,22 @@ def _own_plan(options, expected_mode):
 )
 def test_a_plan_of_the_users_own(on_ranks, options, expected_mode):
     on_ranks(4, _own_plan, options, expected_mode)
+
+
+@torch.no_grad()
+def _fp8_wire():
+    model, x = models.HandWritten(), model_zoo.inputs(models.FLUX)["hidden_states"]
+    expected = model(x)[0]
+    models.wrap(model, plan=models.PLAN, wire="fp8")
+    assert 1e-4 < oracle.relative_l2(model(x)[0], expected) < 0.1
+    with mock.patch("seqpar.models.wrapped.log") as log:
+        assert oracle.max_error(model(x, attn_mask=torch.ones(1, 1))[0], expected) < 1e-4
+    return [call.args[0] % call.args[1:] for call in log.warning.call_args_list]
+
+
+def test_the_fp8_wire_is_used_or_named_as_unused(on_ranks):
+    (message,), *others = on_ranks(4, _fp8_wire)
+    assert "attention-only" in message and "wire='fp8' not applied" in message and not any(others)
 
 
 def test_a_plan_that_does_not_fit_is_refused():

@@ -135,6 +135,27 @@ def test_it_compiles_whole(on_ranks, known_lengths):
     on_ranks(4, _compiled, known_lengths)
 
 
+def _compiled_disagreements():
+    mesh, x = mesh_of(2, 1), torch.ones(1, 5, 4, 8)
+    odd_ones = {
+        "q's shape": dict.fromkeys("qkv", x[:0]),
+        "sinks": {"sinks": torch.ones(4)},
+        "return_lse": {"return_lse": True},
+        "requires_grad": {"q": x.clone().requires_grad_()},
+        "backend is": {"backend": "reference"},
+        "'fa2' cannot serve": {"backend": "fa2"},
+    }
+    attend = torch.compile(lambda given: seqpar.attention(mesh=mesh, **given), fullgraph=True, backend="eager")
+    for field, change in odd_ones.items():
+        with pytest.raises(ValueError, match=rf"{field}.*on rank 1\b"):
+            attend(dict.fromkeys("qkv", x) | (change if mesh.rank else {}))
+    assert torch.allclose(attend(dict.fromkeys("qkv", x)), x)
+
+
+def test_compiled_ranks_that_disagree_raise_and_carry_on(on_ranks):
+    on_ranks(2, _compiled_disagreements)
+
+
 def test_without_torchrun_the_mesh_has_one_rank():
     mesh, (qkv, options) = seqpar.init(), oracle.inputs(causal=True)
     assert (mesh.size, mesh.rank) == (1, 0) and not dist.is_initialized()
