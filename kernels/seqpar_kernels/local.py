@@ -172,9 +172,11 @@ class LocalKernel:
 def _pad(x: Tensor, dim: int) -> Tensor:
     if x.shape[3] != dim:
         x = F.pad(x, (0, dim - x.shape[3]))
-    # Kernels assume a last stride of 1 without checking, and on GPUs rows that start on 16 bytes.
-    misaligned = x.is_cuda and any(n * x.itemsize % 16 for n in (x.storage_offset(), *x.stride()[:3]))
-    return x.clone(memory_format=torch.contiguous_format) if misaligned or x.stride(3) != 1 else x
+    # Kernels assume a last stride of 1 without checking. A GPU's need rows that start on 16 bytes, and a CPU's round
+    # differently without them, so that the backward pass would not find the forward's scores again.
+    *strides, last = x.stride()
+    misaligned = math.gcd(x.storage_offset(), *strides) * x.itemsize % 16
+    return x.clone(memory_format=torch.contiguous_format) if misaligned or last != 1 else x
 
 
 def _cut(x: Tensor, tokens: slice) -> Tensor:

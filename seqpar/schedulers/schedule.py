@@ -83,4 +83,7 @@ def make_schedule(
         shards, first = whole_mask.split(k_lengths, 1), ulysses_comm.rank
         orders = ([row[first], *row[:first], *row[first + 1 :]] for row in mesh._grid)
         masks = [torch.cat([shards[rank] for rank in order], 1) for order in orders]
-    return Schedule(kernel, ulysses, exact, ring, rounds, edges and not causal, masks, visible)
+    # The backward pass recomputes the scores that lse was made from. A CPU's products round by their shape, so there
+    # both passes must cut the tokens alike, or large logits give weights that do not sum to one.
+    edges = edges and not causal and not (kernel.case.backward and q.is_cpu)
+    return Schedule(kernel, ulysses, exact, ring, rounds, edges, masks, visible)

@@ -36,20 +36,35 @@ def test_any_mesh_equals_float64(seed, monkeypatch):
         rng.choice([None, None, 5]), rng.choice([None, None, "random", "prefix", "row"]), rng.random() < 0.3,
         dtype, seed=seed, gain=gain, causal=rng.random() < 0.4,
     )  # fmt: skip
+    if gain > 1:
+        # On this grid dot products are exact in any order. Off it, some CPUs round them by the tile's shape, and the
+        # yardstick is a draw of luck: SDPA given one query at a time then fails the bound set by SDPA given two.
+        qkv = (qkv[0].round(), *((x * 16).round() / 16 for x in qkv[1:]))
     q_lengths = random_lengths(rng, tokens, ulysses * ring) if rng.random() < 0.5 else None
     k_lengths = q_lengths if keys == tokens else random_lengths(rng, keys, ulysses * ring)
     use_lse = rng.random() < 0.5
 
     def job(mesh):
-        return oracle.with_grads(oracle.over_mesh(mesh, q_lengths, k_lengths), qkv, options, use_lse)
+        attend = oracle.over_mesh(mesh, q_lengths, k_lengths)  # inference has a schedule of its own
+        return oracle.with_grads(attend, qkv, options, use_lse), attend(*qkv, **options)
 
     results = run_in_threads(job, ulysses, ring, seed=seed)
     expected = oracle.exact_with_grads(qkv, options, use_lse)
     single = oracle.with_grads(one_device_sdpa, qkv, options, use_lse)
-    for name, found, right, theirs in zip(oracle.NAMES, results[0], expected, single):
-        bound = max(1e-5, 4 * oracle.max_error(theirs, right))
-        assert oracle.max_error(found, right) <= bound, (name, dtype, gain)
-    assert all(torch.equal(a, b) for other in results[1:] for a, b in zip(results[0], other))
+    for first, *others in zip(*results):
+        for name, found, right, theirs in zip(oracle.NAMES, first, expected, single):
+            bound = max(1e-5, 4 * oracle.max_error(theirs, right))
+            assert oracle.max_error(found, right) <= bound, (name, dtype, gain)
+        assert all(torch.equal(a, b) for other in others for a, b in zip(first, other))
+
+
+@pytest.mark.parametrize(("tokens", "keys", "dim", "degrees"), [(2, 55, 13, (4, 1)), (2, 2, 8, (3, 2))], ids=str)
+def test_the_backward_pass_finds_the_forwards_scores_again(tokens, keys, dim, degrees, monkeypatch):
+    """With one-hot rows dv is a sum of rows of dout, unless a score of 1e4 comes out a bit different."""
+    monkeypatch.setattr(rounds, "CPU_FLOPS", 1)
+    qkv, options = oracle.inputs(tokens, keys, heads=5, dim=dim, gain=3000)
+    found = run_in_threads(lambda mesh: oracle.with_grads(oracle.over_mesh(mesh), qkv, options), *degrees)[0]
+    assert oracle.max_error(found[4], oracle.exact_with_grads(qkv, options)[4]) <= 1e-5
 
 
 @pytest.mark.parametrize("seed", range(50))
