@@ -54,6 +54,7 @@ def run_ranks(ranks: int, bits_a_second: float | None, job: dict[str, Any]) -> A
         interface = "slow0" if bits_a_second else "lo"
         shared = {
             "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": "1" if bits_a_second else str(ranks),  # a namespace stands for a node
             "BENCH_FOLDER": folder,
             "BENCH_JOB": json.dumps(job),
             "OMP_NUM_THREADS": "1",

@@ -16,6 +16,7 @@ from . import shards, topology
 from .comm import Comm, distributed
 from .comm.agreement import Report, agree
 from .comm.base import Named
+from .comm.duplex import DuplexComm
 from .comm.threads import Network, ThreadComm
 
 if TYPE_CHECKING:
@@ -169,18 +170,26 @@ def init(
     per_node = math.gcd(*(count for (count,) in agree(world, "seqpar.init", report)))
     ulysses, ring = topology.choose_degrees(world.size, ulysses, ring, cfg, dp, per_node)
     with unset_fake_temporarily():
-        return _connect(torch.arange(world.size).view(dp, cfg, ring, ulysses), world, limit, overlap)
+        ranks = torch.arange(world.size).view(dp, cfg, ring, ulysses)
+        duplex = world.device.type == "cpu" and not _within_nodes(ranks, per_node)  # on loopback it only costs
+        return _connect(ranks, world, limit, overlap, duplex)
 
 
-def _connect(ranks: Tensor, world: Comm, timeout: timedelta | None, overlap: bool | None) -> Mesh:
+def _within_nodes(ranks: Tensor, per_node: int) -> bool:
+    """Whether each Ulysses group lies on one node."""
+    nodes = ranks // per_node
+    return bool((nodes == nodes[..., :1]).all())
+
+
+def _connect(ranks: Tensor, world: Comm, timeout: timedelta | None, overlap: bool | None, duplex: bool = False) -> Mesh:
     # The Ulysses and ring groups are always new: a group is one NCCL stream, and theirs must not queue behind FSDP.
     def connect(name: str, groups: list[list[int]]) -> Comm:
-        return distributed.split(world, groups, timeout, reuse=name in ("sequence", "replica"))
+        comm = distributed.split(world, groups, timeout, reuse=name in ("sequence", "replica"))
+        return DuplexComm(comm, distributed.split(world, groups, timeout)) if duplex and name == "ulysses" else comm
 
     mesh = Mesh(ranks, world.rank, connect, overlap is not False)
     if overlap is None and world.device.type == "cuda" and mesh.ulysses > 1:
-        nodes = ranks // (topology.ranks_per_node() or torch.cuda.device_count())
-        fast = bool((nodes == nodes[..., :1]).all()) and topology.has_nvlink()
+        fast = _within_nodes(ranks, topology.ranks_per_node() or torch.cuda.device_count()) and topology.has_nvlink()
         votes = agree(mesh._comms["sequence"], "seqpar.init", lambda: ({}, [int(fast)]))
         mesh.overlap = not all(vote for (vote,) in votes)
     return mesh

@@ -115,7 +115,7 @@ def _pipelined(s: Schedule, cargo: Callable[[Round], list[Cargo]]) -> Iterator[l
 
 
 def _dense(x: Tensor, heads: range) -> Tensor:
-    """A few heads out of many lie kilobytes apart, which costs a CPU a fifth of its speed and a GPU nothing."""
+    """A few heads out of many lie kilobytes apart, which can cost a CPU's kernel a fifth of its speed."""
     return take(x, heads).contiguous() if x.is_cpu else take(x, heads)
 
 

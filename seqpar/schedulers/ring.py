@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..comm import Comm, Transfer
@@ -33,8 +32,9 @@ class Ring:
 
         @functools.cache  # shards have few different lengths, and views cost host time
         def buffer(which: int, length: int) -> tuple[Tensor, ...]:
-            packed = memory[which, : batch * length * heads * sum(dims)].view(batch, length, heads, sum(dims))
-            return packed, *packed.split_with_sizes(dims, 3)
+            # Heads outermost, so that the kernel finds a head's keys next to each other.
+            packed = memory[which, : batch * heads * length * sum(dims)].view(batch, heads, length, sum(dims))
+            return packed, *packed.transpose(1, 2).split_with_sizes(dims, 3)
 
         held = [buffer(step % 2, self.lengths[rank - step]) for step in range(size)]
 
@@ -46,7 +46,9 @@ class Ring:
                 if step + 2 < size:
                     arriving = self.pass_on(held[step + 1][0], held[step + 2][0])
 
-        return turn(self.pass_on(torch.cat([k, v], 3, out=held[0][0]), held[1][0]))
+        held[0][1].copy_(k)
+        held[0][2].copy_(v)
+        return turn(self.pass_on(held[0][0], held[1][0]))
 
     def pass_on(self, x: Tensor, into: Tensor) -> Transfer[Tensor]:
         rank, size = self.comm.rank, self.comm.size

@@ -8,6 +8,7 @@ from ..shards import shard_lengths
 
 MAX_ROUNDS = 8
 CPU_FLOPS = 2**27  # about 2 ms on a core: a smaller kernel call would not pay for its transfer's latency
+RING_FACTOR = 16  # a ring's rounds hide no transfer, and are worth their cost only in calls this much larger
 GPU_TILES = 512  # of 128 rows: about four waves of an H100
 
 
@@ -37,8 +38,13 @@ def deal(heads: int, kv_heads: int, ranks: int, chunks: int) -> tuple[Round, ...
     return tuple(itertools.zip_longest(*hands, fillvalue=Heads(range(0), range(0))))
 
 
-def chunk_count(device: str, batch: int, heads: int, queries: int, keys: int, dims: int) -> int:
-    """Into how many kernel calls `heads` heads can go while each still fills the device; 0 if not even one does."""
+def chunk_count(device: str, ulysses: int, batch: int, heads: int, queries: int, keys: int, dims: int) -> int:
+    """Into how many kernel calls a rank's `heads` can go while each still fills the device; 0 if not even one does.
+
+    A ring alone hides its own transfers. Rounds would leave a GPU emptier, but keep a CPU's buffers in its cache.
+    """
     if device == "cuda":
-        return min(batch * heads * -(-queries // 128) // GPU_TILES, MAX_ROUNDS)
-    return min(2 * batch * heads * queries * keys * dims // CPU_FLOPS, MAX_ROUNDS)
+        chunks = batch * heads * -(-queries // 128) // GPU_TILES if ulysses > 1 else 0
+    else:
+        chunks = 2 * batch * heads * queries * keys * dims // (CPU_FLOPS * (1 if ulysses > 1 else RING_FACTOR))
+    return min(chunks, MAX_ROUNDS)

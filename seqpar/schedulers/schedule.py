@@ -40,9 +40,7 @@ def plan_rounds(
     device: str, overlap: bool, ulysses: int, batch: int, heads: tuple[int, int], tokens: tuple[int, int], dims: int
 ) -> tuple[tuple[Round, ...], bool]:
     """The rounds for (q, kv) `heads` and (query, key) `tokens` a kernel call, and whether to hide the edges."""
-    # A ring alone hides its own transfers. Rounds would leave a GPU emptier, but keep a CPU's keys in its cache.
-    pipelined = overlap and (ulysses > 1 or device == "cpu")
-    chunks = chunk_count(device, batch, -(-heads[0] // ulysses), *tokens, dims) if pipelined else 0
+    chunks = chunk_count(device, ulysses, batch, -(-heads[0] // ulysses), *tokens, dims) if overlap else 0
     return deal(*heads, ulysses, max(chunks, 1)), chunks > 0 and ulysses > 1
 
 

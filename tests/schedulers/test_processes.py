@@ -1,5 +1,8 @@
 """`seqpar.attention` on real processes."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +10,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 
 import seqpar
+from seqpar.comm.duplex import DuplexComm
 from tests.support import oracle
 from tests.support.ranks import mesh_of
 
@@ -22,13 +26,15 @@ CALLS = [
 ]
 
 
-def _equals_float64(ulysses, ring):
-    attend = oracle.over_mesh(mesh_of(ulysses, ring))
+def _equals_float64(ulysses, ring, mesh=None):
+    attend = oracle.over_mesh(mesh or mesh_of(ulysses, ring))
     for call in CALLS:
         qkv, options = oracle.inputs(**call)
-        found = oracle.with_grads(attend, qkv, options)
+        training, inference = oracle.with_grads(attend, qkv, options), attend(*qkv, **options)
         if dist.get_rank() == 0:
-            oracle.assert_matches(found, oracle.exact_with_grads(qkv, options))
+            expected = oracle.exact_with_grads(qkv, options)
+            oracle.assert_matches(training, expected)
+            oracle.assert_matches(inference, expected)
     (q, k, v), _ = oracle.inputs()
     strided = q.mT.contiguous().mT, k.transpose(1, 2).contiguous().transpose(1, 2), v[:1].expand_as(v)
     oracle.assert_matches(attend(*strided), oracle.exact(*strided))
@@ -38,6 +44,19 @@ def _equals_float64(ulysses, ring):
 @pytest.mark.parametrize("degrees", MESHES, ids=str)
 def test_float32_is_within_1e_5_forward_and_backward(on_ranks, degrees):
     on_ranks(degrees[0] * degrees[1], _equals_float64, *degrees)
+
+
+def _across_nodes(ulysses, ring):
+    # Nodes of unequal size, which must still all choose alike.
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="3" if dist.get_rank() < 3 else "1"):
+        mesh = seqpar.init(ulysses, ring)
+    assert isinstance(mesh._comms["ulysses"], DuplexComm)
+    _equals_float64(ulysses, ring, mesh)
+
+
+@pytest.mark.parametrize("degrees", [(4, 1), (2, 2)], ids=str)
+def test_ulysses_across_nodes(on_ranks, degrees):
+    on_ranks(4, _across_nodes, *degrees)
 
 
 def _half_error(ulysses, ring, dtype):

@@ -1,0 +1,36 @@
+"""An all-to-all that uses a gloo link in both directions at once."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from .base import Comm, Transfer
+
+
+class DuplexComm(Comm):
+    """Data for higher ranks takes one group's sockets, and data for lower ranks another's.
+
+    A gloo rank may not send until its peer says that it is ready, and on a shared socket that word queues behind the
+    peer's own data, so the directions take turns.
+    """
+
+    def __init__(self, up: Comm, down: Comm) -> None:
+        super().__init__(up.rank, up.size, up.device)
+        self._up, self._down = up, down
+
+    def all_to_all(
+        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
+    ) -> Transfer[None]:
+        to_lower, to_higher = _halves(send, send_sizes, self.rank)
+        from_lower, from_higher = _halves(receive, receive_sizes, self.rank + 1)  # our own block counts as going up
+        up, down = self._up.all_to_all(*to_higher, *from_lower), self._down.all_to_all(*to_lower, *from_higher)
+        return up.then(lambda _: down.wait())
+
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+        return self._up.exchange(sends, receives)
+
+
+def _halves(flat: Tensor, sizes: Sequence[int], rank: int) -> list[tuple[Tensor, list[int]]]:
+    """The buffer and sizes for the ranks below `rank`, and for the rest."""
+    low, high = sizes[:rank], sizes[rank:]
+    return [(flat[: sum(low)], [*low, *[0] * len(high)]), (flat[sum(low) :], [*[0] * len(low), *high])]
