@@ -28,7 +28,7 @@ def host_time() -> None:
     x = torch.ones(1, 2, 40, 8)
     for ulysses, pipelined in ((8, False), (4, False), (2, False), (1, False), (8, True)):
         with fake_group(8), mock.patch("seqpar.schedulers.rounds.CPU_FLOPS", 1):
-            seconds = min(timeit.repeat(call(ulysses, 8 // ulysses, x, overlap=pipelined), number=50, repeat=9)) / 50
+            seconds = min(timeit.repeat(call(ulysses, 8 // ulysses, x, overlap=pipelined), number=20, repeat=200)) / 20
         print(f"  {ulysses} x {8 // ulysses}{', pipelined over 5 rounds' * pipelined}: {seconds * 1e3:.2f} ms")
 
 

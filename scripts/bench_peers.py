@@ -149,8 +149,8 @@ def main() -> None:
         for kind, tokens in [*(("attention", n) for n in flags.tokens), *(("wan", n) for n in flags.wan_tokens)]:
             job, rate = {"kind": kind, "tokens": tokens, "runs": flags.runs}, None
             if link == "slow":
-                alone = links.run_ranks(flags.ranks, None, job | {"runs": 5, "only_floor": True})
-                rate = 8 * alone["bytes"] / (flags.ratio * alone["floor"][1]) / 0.956  # TCP's headers take the rest
+                alone = links.run_ranks(flags.ranks, None, job | {"only_floor": True})
+                rate = 8 * alone["bytes"] / (flags.ratio * alone["floor"][0]) / 0.956  # TCP's headers take the rest
             results.append(
                 job | {"link": f"{rate / 1e6:.0f} Mb/s" if rate else link} | links.run_ranks(flags.ranks, rate, job)
             )

@@ -1,6 +1,7 @@
 """Every mesh of 8 ranks over slow links, SIMULATED: the transfers are real, and the kernel sleeps for a modelled time.
 
 "blocking" is seqpar with overlap=False: a blocking Ulysses around an overlapped ring, which is what the peers run.
+It keeps our all-to-all, which uses both directions of a link at once, as NCCL does and gloo alone does not.
 """
 
 import argparse
