@@ -25,7 +25,8 @@ from seqpar.comm import Comm, distributed
 def namespaces(ranks: int, bits_a_second: float) -> Iterator[list[list[str]]]:
     """The command prefix for each rank."""
     switch, *hosts = [f"seqpar-{os.getpid()}-{name}" for name in ("switch", *range(ranks))]
-    burst = max(16_000, int(bits_a_second / 8 * 0.002))  # 2 ms of traffic
+    # 2 ms of traffic, but room for one of TCP's 64 kB packets: splitting those would take a tenth of each rank's core.
+    burst = max(72_000, int(bits_a_second / 8 * 0.002))
     commands = [f"ip netns add {switch}", f"ip -n {switch} link add br0 type bridge", f"ip -n {switch} link set br0 up"]
     for rank, host in enumerate(hosts):
         commands += [

@@ -1,5 +1,6 @@
 """Run one backend on one block of queries and keys, bridging the gap between its kernels and the contract."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -121,7 +122,7 @@ class LocalKernel:
     def _checked(self, part: Part, q: Tensor, v: Tensor) -> Part:
         batch, tokens, heads, _ = q.shape
         shapes = ((batch, tokens, heads, v.shape[3]), (batch, heads, tokens))
-        if not isinstance(part, tuple) or tuple(getattr(x, "shape", None) for x in part) != shapes:
+        if not isinstance(part, tuple) or tuple([getattr(x, "shape", None) for x in part]) != shapes:
             raise ValueError(f"backend {self.name!r} must return a tuple (out, lse) of shapes {shapes}")
         out, lse = part
         return out, lse if lse.dtype == wide(q.dtype) else lse.to(wide(q.dtype))
@@ -160,13 +161,18 @@ class LocalKernel:
 
     def _fit(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Head counts and sizes that the kernel takes. Zero columns change no score and no kept output."""
+        head_dim, value_dim = self._dims
+        if not self.capabilities.gqa and k.shape[2] != q.shape[2]:
+            k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+        return _pad(q, head_dim), _pad(k, head_dim), _pad(v, value_dim)
+
+    @functools.cached_property
+    def _dims(self) -> tuple[int, int]:
         can, case = self.capabilities, self.case
         head_dim, value_dim = (dim + -dim % can.dim_multiple for dim in (case.head_dim, case.value_dim))
         if not can.any_value_dim and (case.arch, head_dim, value_dim) not in can.native_dims:
             head_dim = value_dim = max(head_dim, value_dim)
-        if not can.gqa and k.shape[2] != q.shape[2]:
-            k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
-        return _pad(q, head_dim), _pad(k, head_dim), _pad(v, value_dim)
+        return head_dim, value_dim
 
 
 def _pad(x: Tensor, dim: int) -> Tensor:
@@ -174,8 +180,8 @@ def _pad(x: Tensor, dim: int) -> Tensor:
         x = F.pad(x, (0, dim - x.shape[3]))
     # Kernels assume a last stride of 1 without checking. A GPU's need rows that start on 16 bytes, and a CPU's round
     # differently without them, so that the backward pass would not find the forward's scores again.
-    *strides, last = x.stride()
-    misaligned = math.gcd(x.storage_offset(), *strides) * x.itemsize % 16
+    batch, token, head, last = x.stride()
+    misaligned = math.gcd(x.storage_offset(), batch, token, head) * x.itemsize % 16
     return x.clone(memory_format=torch.contiguous_format) if misaligned or last != 1 else x
 
 

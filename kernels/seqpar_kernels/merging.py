@@ -66,7 +66,7 @@ def accumulate(running: Part, part: Part) -> Part:
     if out.dtype == torch.float32 and (fused := triton_op("merge", out)):
         fused.merge_into(out, lse, *part)
     else:
-        out.lerp_(part[0].to(out.dtype), _share(part[1], lse))
+        out.lerp_(part[0] if part[0].dtype == out.dtype else part[0].to(out.dtype), _share(part[1], lse))
         torch.logaddexp(lse, part[1], out=lse)
     return out, lse
 
