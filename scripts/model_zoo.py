@@ -334,11 +334,11 @@ def randomise(model: nn.Module) -> nn.Module:
     """DiTs start with their gates at zero, which would hide a wrong attention."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        noise = randn(parameter.shape, generator=generator)
+        parameter.normal_(generator=generator)
         if parameter.ndim > 1 and not name.endswith("gamma"):
-            parameter.copy_(noise * (parameter.numel() / len(parameter)) ** -0.5)
+            parameter.mul_((parameter.numel() / len(parameter)) ** -0.5)
         else:
-            parameter.copy_(0.2 * noise + name.endswith(("weight", "gamma")))
+            parameter.mul_(0.2).add_(float(name.endswith(("weight", "gamma"))))
     return model
 
 

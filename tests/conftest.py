@@ -1,15 +1,20 @@
 import os
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 
 from seqpar_kernels.local import LocalKernel
 from tests.support.ranks import Pools
+from tests.support.startup import sitecustomize
 
 # The tests are small, and run beside many other processes.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
+)
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is imported
 

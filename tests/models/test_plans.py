@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from diffusers.models.modeling_utils import no_init_weights
 from torch import randn
 
 import seqpar
@@ -157,7 +158,8 @@ def test_a_plan_that_does_not_fit_is_refused():
 
 
 def _real_width():
-    model = model_zoo.build(models.WAN, num_attention_heads=40, attention_head_dim=128, ffn_dim=13824)
+    with no_init_weights():  # `build` draws them all itself
+        model = model_zoo.build(models.WAN, num_attention_heads=40, attention_head_dim=128, ffn_dim=13824)
     inputs = model_zoo.inputs(
         models.WAN, hidden_states=randn(1, C, 2, 32, 32, generator=torch.Generator().manual_seed(0))
     )
