@@ -12,9 +12,9 @@ from tests.support.startup import sitecustomize
 # The tests are small, and run beside many other processes.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
-)
+_ROOT = Path(__file__).parents[1]
+_PATHS = [_ROOT, _ROOT / "kernels", Path(sitecustomize.__file__).parent, os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in _PATHS if path)  # for every process the tests start
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is imported
 

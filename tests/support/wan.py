@@ -68,7 +68,6 @@ def flags(call):
 
 def start(*command, **options):
     environment = {key: x for key, x in os.environ.items() if key != "TRITON_INTERPRET"} | options.pop("env", {})
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), str(ROOT / "tests/support/startup")])
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen([sys.executable, *map(str, command)], env=environment, **pipes, **options)
 
