@@ -67,7 +67,7 @@ def judge(name: str, mesh: seqpar.Mesh, config: dict | None = None, **inputs: An
     except ValueError as error:
         return "refused" if alone.scores else "no softmax", str(error).removeprefix(f"{name} ").split(". ")[0]
     report = compare(found, expected, {torch.float32})
-    results = share(mesh._comms["sequence"], [report.ok, report.max_abs_error, spread.scores / alone.scores])
+    results = share(mesh.groups.sequence, [report.ok, report.max_abs_error, spread.scores / alone.scores])
     error, work = (max(result[column] for result in results) for column in (1, 2))
     detail = f"error {error:.0e}, {work:.2f} of the scores"
     if not all(result[0] for result in results):

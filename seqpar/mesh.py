@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypeVar
 
@@ -34,6 +35,17 @@ _GROUPS = {
 }
 
 
+@dataclass(frozen=True)
+class Groups:
+    """The groups that one rank of a mesh belongs to."""
+
+    sequence: Comm  # the ranks that share one sequence
+    ulysses: Comm
+    ring: Comm
+    cfg: Comm  # this rank, and its twin in the other guidance pass
+    replica: Comm  # the ranks that share one request: both passes' sequences
+
+
 class Mesh(Named):
     """Made by `seqpar.init` or `Mesh.from_device_mesh`.
 
@@ -51,19 +63,20 @@ class Mesh(Named):
         self.dp, self.cfg, self.ring, self.ulysses = ranks.shape
         self.dp_rank, half, _, _ = (ranks == rank).nonzero()[0].tolist()
         self.overlap = overlap
-        self._comms: dict[str, Comm] = {}
+        comms: dict[str, Comm] = {}
         for name, axes in _GROUPS.items():
             dims = [_AXES.index(axis) for axis in axes]
             groups = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(
                 -1, math.prod(ranks.shape[d] for d in dims)
             )
             same = name == "replica" and self.cfg == 1
-            self._comms[name] = self._comms["sequence"] if same else connect(name, groups.sort().values.tolist())
-        sequence, block = self._comms["sequence"], ranks[self.dp_rank, half]
+            comms[name] = comms["sequence"] if same else connect(name, groups.sort().values.tolist())
+        self.groups = Groups(**comms)
+        sequence, block = self.groups.sequence, ranks[self.dp_rank, half]
         self.size, self.rank, self.device = sequence.size, sequence.rank, sequence.device
-        self._world_ranks: list[int] = block.flatten().sort().values.tolist()
+        self.world_ranks: list[int] = block.flatten().sort().values.tolist()
         # The mesh rank at each [ring position][Ulysses position].
-        self._grid = [[self._world_ranks.index(rank) for rank in row] for row in block.tolist()]
+        self.grid = [[self.world_ranks.index(rank) for rank in row] for row in block.tolist()]
 
     def __repr__(self) -> str:
         return f"Mesh(ulysses={self.ulysses}, ring={self.ring}, cfg={self.cfg}, dp={self.dp}, rank={self.rank})"
@@ -90,7 +103,7 @@ class Mesh(Named):
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's part of `x`: `torch.tensor_split(x, size, dim)[rank]`, which may be uneven or empty."""
         dim = _check_dim(x, dim)
-        return shards.shard(x, dim, shards.shard_lengths(x.shape[dim], self.size), self._comms["sequence"])
+        return shards.shard(x, dim, shards.shard_lengths(x.shape[dim], self.size), self.groups.sequence)
 
     def gather(self, x: Tensor, dim: int = 1, lengths: Sequence[int] | None = None) -> Tensor:
         """Every rank's `x`, joined along `dim`. Given each rank's length, it exchanges and checks nothing first."""
@@ -98,18 +111,18 @@ class Mesh(Named):
             ask = torch.compiler.disable(self._lengths_of) if torch.compiler.is_compiling() else self._lengths_of
             lengths = ask(x, dim)
         dim = _check_dim(x, dim)
-        return shards.gather(x, dim, self._check_lengths(lengths, x.shape[dim]), self._comms["sequence"])
+        return shards.gather(x, dim, self.check_lengths(lengths, x.shape[dim]), self.groups.sequence)
 
     def _lengths_of(self, x: Tensor, dim: int) -> list[int]:
         def report() -> Report:
             axis = _check_dim(x, dim)
-            self._check_device("x", x)
+            self.check_device("x", x)
             rest = tuple("*" if index == axis else n for index, n in enumerate(x.shape))
             return {"dim": axis, "shape": rest, "dtype": x.dtype, "requires_grad": needs_grad(x)}, [x.shape[axis]]
 
-        return [length for (length,) in agree(self._comms["sequence"], "mesh.gather", report)]
+        return [length for (length,) in agree(self.groups.sequence, "mesh.gather", report)]
 
-    def _check_lengths(self, lengths: Sequence[int], own: int) -> list[int]:
+    def check_lengths(self, lengths: Sequence[int], own: int) -> list[int]:
         found = lengths.tolist() if isinstance(lengths, Tensor) else lengths
         if not (
             isinstance(found, Sequence)
@@ -121,7 +134,7 @@ class Mesh(Named):
             raise ValueError(f"lengths gives rank {self.rank} {found[self.rank]} tokens, but it holds {own}")
         return list(found)
 
-    def _check_device(self, name: str, x: Tensor) -> None:
+    def check_device(self, name: str, x: Tensor) -> None:
         if self.size > 1 and self.device.type == "cuda" and x.device != self.device:
             raise ValueError(f"{name} is on device {x.device} but this rank of the mesh is on {self.device}")
 
@@ -190,7 +203,7 @@ def _connect(ranks: Tensor, world: Comm, timeout: timedelta | None, overlap: boo
     mesh = Mesh(ranks, world.rank, connect, overlap is not False)
     if overlap is None and world.device.type == "cuda" and mesh.ulysses > 1:
         fast = _within_nodes(ranks, topology.ranks_per_node() or torch.cuda.device_count()) and topology.has_nvlink()
-        votes = agree(mesh._comms["sequence"], "seqpar.init", lambda: ({}, [int(fast)]))
+        votes = agree(mesh.groups.sequence, "seqpar.init", lambda: ({}, [int(fast)]))
         mesh.overlap = not all(vote for (vote,) in votes)
     return mesh
 

@@ -62,7 +62,7 @@ def run(request: Request) -> None:
     vae = loading.load_vae(request, world.device)
 
     if flags.from_latents:
-        WrappedVae(vae, mesh._comms["replica"]).attach()
+        WrappedVae(vae, mesh.groups.replica).attach()
         _finish(request, 0, safetensors.torch.load_file(flags.from_latents)["latents"], vae, world, log)
     else:
         with log.stage("text encoding"):

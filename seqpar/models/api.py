@@ -60,7 +60,7 @@ class Handle:
         if torch.is_autocast_enabled(self._mesh.device.type):
             dtypes.add(torch.get_autocast_dtype(self._mesh.device.type))
         report = verify.compare(results[0], results[1], dtypes)
-        reports = share(self._mesh._comms["replica"], [report.ok, report.max_abs_error])
+        reports = share(self._mesh.groups.replica, [report.ok, report.max_abs_error])
         return verify.Report(all(ok for ok, _ in reports), max(error for _, error in reports))
 
 
@@ -105,7 +105,7 @@ def parallelize(
         elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto"):
             raise ValueError("plan, backend, wire and fuse_norms do not apply to a VAE")
         else:
-            parts.append(WrappedVae(module, mesh._comms["replica"]))
+            parts.append(WrappedVae(module, mesh.groups.replica))
     return Handle(target, mesh, parts, guidance)
 
 

@@ -42,12 +42,12 @@ class GradientAverager:
         self._hooks.clear()
 
     def _spans(self, ranks: list[int]) -> bool:
-        return set(self._mesh._world_ranks) <= set(ranks)
+        return set(self._mesh.world_ranks) <= set(ranks)
 
     def _mean(self, grad: Tensor | None) -> Tensor | None:
         if grad is None or self._ddp_averages:
             return grad
-        return self._mesh._comms["sequence"].sum(grad / self._mesh.size)
+        return self._mesh.groups.sequence.sum(grad / self._mesh.size)
 
     def _mean_of_shard(self, parameter: Any) -> None:
         shard = parameter.grad.to_local()

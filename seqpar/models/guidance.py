@@ -40,13 +40,13 @@ class Guidance:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        comms = self._mesh._comms
+        groups = self._mesh.groups
         if self._pipeline is None or torch.is_grad_enabled():  # not the pipeline's call: both halves answer it
-            check(comms["sequence"])
+            check(groups.sequence)
             return run(*args, **kwargs)
-        mine = len(self._pending) % 2 == comms["cfg"].rank
+        mine = len(self._pending) % 2 == groups.cfg.rank
         if not self._pending:
-            check(comms["replica"])
+            check(groups.replica)
             latents = next(x for x in (kwargs.get("hidden_states"), *args, *kwargs.values()) if isinstance(x, Tensor))
             if len(latents) % 2 == 0 and torch.equal(*latents.chunk(2)):
                 return self._split_batch(model, run, len(latents), args, kwargs)
@@ -55,7 +55,7 @@ class Guidance:
             ):
                 return run(*args, **kwargs)
         elif mine:
-            check(comms["sequence"])  # the other half is busy
+            check(groups.sequence)  # the other half is busy
         self._pending.append(_Pass(self._exchange, run(*args, **kwargs) if mine else None))
         return self._pending[-1]
 
@@ -64,7 +64,7 @@ class Guidance:
     ) -> Any:
         if any(diffusers_glue.family(hook) == "faster_cache" for hook in diffusers_glue.hooks_of([model])):
             raise ValueError("cfg=2 cannot be used with FasterCache, which needs both guidance passes in one batch")
-        comm = self._mesh._comms["cfg"]
+        comm = self._mesh.groups.cfg
 
         def half(x: Tensor) -> Tensor:
             return x.chunk(2)[comm.rank] if x.ndim and len(x) == batch else x
@@ -73,7 +73,7 @@ class Guidance:
         return pytree.tree_map_only(Tensor, lambda x: comm.gather(x, 0, [len(x)] * 2), run(*args, **kwargs))
 
     def _exchange(self) -> None:
-        comm, pending, self._pending = self._mesh._comms["cfg"], self._pending, []
+        comm, pending, self._pending = self._mesh.groups.cfg, self._pending, []
         layouts = share(comm, [[(x.shape, str(x.dtype)) for x in item.outputs] for item in pending])
         for index, item in enumerate(pending):
             source = index % 2

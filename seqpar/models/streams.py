@@ -85,7 +85,7 @@ class Call:
         if value.shape[dim] != lengths[self.mesh.rank]:
             raise ValueError(f"{rule} found {value.shape[dim]} tokens, where this rank's are {lengths[self.mesh.rank]}")
         # Each rank's gradients then hold `size` times its share, and their mean over the ranks is the whole.
-        return shards.gather(value, dim, lengths, self.mesh._comms["sequence"], grad_scale=self.mesh.size)
+        return shards.gather(value, dim, lengths, self.mesh.groups.sequence, grad_scale=self.mesh.size)
 
 
 def _like(original: Any, items: list[Any]) -> Any:

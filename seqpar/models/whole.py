@@ -14,7 +14,7 @@ from .streams import Call
 
 def attend_whole(sdpa: SdpaCall, call: Call) -> Tensor:
     """Exact for any mask or bias, since no row of the softmax is ever split."""
-    comm, (q, k, v, mask, causal, scale) = call.mesh._comms["sequence"], sdpa
+    comm, (q, k, v, mask, causal, scale) = call.mesh.groups.sequence, sdpa
     heads = q.shape[-3] if q.ndim > 2 else 1
     # Queries balance at any head count. Heads suit causal attention, whose rows differ in cost, and few queries.
     by_heads = heads >= comm.size and (causal or (q.shape[-2] % comm.size > 0 and heads % comm.size == 0))

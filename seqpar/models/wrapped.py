@@ -95,7 +95,7 @@ class WrappedModel:
 
         if self.guidance is not None:
             return self.guidance.call(self.model, check, run, args, kwargs)
-        check(self.mesh._comms["sequence"])
+        check(self.mesh.groups.sequence)
         return run(*args, **kwargs)
 
     @_eager
@@ -152,7 +152,7 @@ class WrappedModel:
     def _run_sharded(
         self, modules: list[nn.Module], forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        call, comm = Call(self.mesh, self.backend, self.wire, sharded=True), self.mesh._comms["sequence"]
+        call, comm = Call(self.mesh, self.backend, self.wire, sharded=True), self.mesh.groups.sequence
         if torch.is_grad_enabled() and comm.size > 1:
             self._gradients.watch(self.model)
             args, kwargs = pytree.tree_map_only(

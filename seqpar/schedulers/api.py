@@ -54,7 +54,7 @@ def attention(
     def check() -> None:
         contract.refuse_options(not_offered)
         contract.check_inputs(q, k, v, scale, causal, key_mask, sinks)
-        mesh._check_device("q", q)
+        mesh.check_device("q", q)
         check_wire(wire)
         if wire and contract.needs_grad(q, k, v, sinks):
             raise ValueError(f"wire={wire!r} has no backward pass, and an input requires grad")
@@ -71,8 +71,8 @@ def attention(
     else:
         check()
     if lengths is not None:
-        q_lengths = k_lengths = mesh._check_lengths(lengths, q.shape[1])
-        mesh._check_lengths(lengths, k.shape[1])
+        q_lengths = k_lengths = mesh.check_lengths(lengths, q.shape[1])
+        mesh.check_lengths(lengths, k.shape[1])
     q, scale = contract.positive_scale(q, scale)
     if mesh.size == 1:
         out, lse = local_attention(q, k, v, key_mask, sinks, bool(return_lse), scale, causal, backend)
@@ -88,7 +88,7 @@ def check_wire(wire: str | None) -> None:
 
 
 def _agreed_lengths(mesh: Mesh, report: Callable[[], Report]) -> tuple[list[int], list[int]]:
-    counts = agree(mesh._comms["sequence"], "seqpar.attention", report)
+    counts = agree(mesh.groups.sequence, "seqpar.attention", report)
     return [row[0] for row in counts], [row[1] for row in counts]
 
 
@@ -145,11 +145,11 @@ class _Call:
         q_lengths: list[int],
         k_lengths: list[int],
     ) -> None:
-        comm = mesh._comms["sequence"]
+        comm = mesh.groups.sequence
         whole_mask = None if key_mask is None else comm.gather(key_mask, 1, k_lengths)
         self.q_stripes = self.k_stripes = None
         if kernel.case.causal and mesh.ring > 1:
-            self.q_stripes, self.k_stripes = (Stripes.of(comm, mesh._grid, n) for n in (q_lengths, k_lengths))
+            self.q_stripes, self.k_stripes = (Stripes.of(comm, mesh.grid, n) for n in (q_lengths, k_lengths))
             q_lengths, k_lengths = self.q_stripes.lengths, self.k_stripes.lengths
         self.schedule = make_schedule(mesh, kernel, q, v, q_lengths, k_lengths, whole_mask, wire)
 
@@ -222,7 +222,7 @@ def _backward(
     dq, dk, dv = loops.backward(call.schedule, *by_query, *_dealt(call.k_stripes, k, v))
     grads = [*_undealt(call.q_stripes, dq), *_undealt(call.k_stripes, dk, dv)]
     if sinks is not None:
-        grads.append(Mesh.find(mesh)._comms["sequence"].sum(sinks_grad(dout, dlse, out, lse, sinks)).to(sinks.dtype))
+        grads.append(Mesh.find(mesh).groups.sequence.sum(sinks_grad(dout, dlse, out, lse, sinks)).to(sinks.dtype))
     return grads
 
 

@@ -58,8 +58,8 @@ def make_schedule(
 
     For causal attention in a ring, the tensors and their lengths are already dealt into stripes; the mask is not.
     """
-    ulysses_comm, ring_comm, causal = mesh._comms["ulysses"], mesh._comms["ring"], kernel.case.causal
-    position, group = ring_comm.rank, mesh._grid[ring_comm.rank]
+    ulysses_comm, ring_comm, causal = mesh.groups.ulysses, mesh.groups.ring, kernel.case.causal
+    position, group = ring_comm.rank, mesh.grid[ring_comm.rank]
     tokens = sum(q_lengths) // mesh.ring, sum(k_lengths) // mesh.ring
     heads, dims = (q.shape[2], v.shape[2]), q.shape[3] + v.shape[3]
     rounds, edges = plan_rounds(q.device.type, mesh.overlap, mesh.ulysses, q.shape[0], heads, tokens, dims)
@@ -68,7 +68,7 @@ def make_schedule(
     exact = ulysses = Ulysses(ulysses_comm, *lengths, ordered=causal)
     if wire == "fp8":
         ulysses, ring_comm = Ulysses(Fp8Comm(ulysses_comm), *lengths, ordered=causal), Fp8Comm(ring_comm)
-    ring = Ring(ring_comm, [sum(k_lengths[rank] for rank in row) for row in mesh._grid])
+    ring = Ring(ring_comm, [sum(k_lengths[rank] for rank in row) for row in mesh.grid])
 
     masks = visible = None
     if causal:
@@ -79,7 +79,7 @@ def make_schedule(
         masks = [whole_mask[:, source :: mesh.ring] for source in range(mesh.ring)]
     elif whole_mask is not None:
         shards, first = whole_mask.split(k_lengths, 1), ulysses_comm.rank
-        orders = ([row[first], *row[:first], *row[first + 1 :]] for row in mesh._grid)
+        orders = ([row[first], *row[:first], *row[first + 1 :]] for row in mesh.grid)
         masks = [torch.cat([shards[rank] for rank in order], 1) for order in orders]
     # The backward pass recomputes the scores that lse was made from. A CPU's products round by their shape, so there
     # both passes must cut the tokens alike, or large logits give weights that do not sum to one.

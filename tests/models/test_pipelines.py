@@ -45,7 +45,7 @@ def _guidance_passes_overlap():
     seqpar.parallelize(pipe, mesh)
     met = []
     pipe.transformer.proj_out.register_forward_hook(
-        lambda *_: met.append(mesh._comms["cfg"].sum(torch.ones(())).item())
+        lambda *_: met.append(mesh.groups.cfg.sum(torch.ones(())).item())
     )
     pipe(**wan.arguments("T2V", num_inference_steps=1))
     with pytest.raises(ValueError, match="cfg=2 needs a pipeline"):

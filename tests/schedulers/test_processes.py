@@ -50,7 +50,7 @@ def _across_nodes(ulysses, ring):
     # Nodes of unequal size, which must still all choose alike.
     with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="3" if dist.get_rank() < 3 else "1"):
         mesh = seqpar.init(ulysses, ring)
-    assert isinstance(mesh._comms["ulysses"], DuplexComm)
+    assert isinstance(mesh.groups.ulysses, DuplexComm)
     _equals_float64(ulysses, ring, mesh)
 
 

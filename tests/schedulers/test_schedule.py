@@ -107,7 +107,7 @@ def test_fp8_error_is_small_and_does_not_grow_around_a_ring():
 
 def test_the_in_process_comm_punishes_carelessness():
     def swap(mesh, mistake):
-        comm, send, receive = mesh._comms["ring"], torch.ones(3), torch.zeros(3)
+        comm, send, receive = mesh.groups.ring, torch.ones(3), torch.zeros(3)
         transfer = comm.exchange({1 - comm.rank: send}, {1 - comm.rank: receive})
         early = receive.clone()
         if mistake == "overwrites":

@@ -89,7 +89,7 @@ def over_mesh(mesh, q_lengths=None, k_lengths=None, **fixed):
     from seqpar import shards
 
     def cut(x, lengths):
-        return mesh.shard(x) if lengths is None else shards.shard(x, 1, lengths, mesh._comms["sequence"])
+        return mesh.shard(x) if lengths is None else shards.shard(x, 1, lengths, mesh.groups.sequence)
 
     def attend(q, k, v, key_mask=None, **options):
         mask = None if key_mask is None else cut(key_mask, k_lengths)
