@@ -19,6 +19,7 @@ import seqpar
 from seqpar import launch
 from seqpar.comm.agreement import share
 from seqpar.models.verify import compare
+from seqpar_kernels.errors import UsageError
 
 if __package__:
     from . import model_zoo
@@ -89,7 +90,7 @@ def run(names: list[str], ulysses: int, ring: int) -> None:
     exact, softmax = sum(v in EXACT for v in verdicts), sum(v != "no softmax" for v in verdicts)
     say(f"\n{exact} of {softmax} are exact and spread; {verdicts.count('WRONG')} wrong", flush=True)
     if "WRONG" in verdicts or exact < 0.9 * softmax:
-        raise ValueError("a model is wrong, or too few are exact")
+        raise UsageError("a model is wrong, or too few are exact")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from seqpar_kernels.errors import UsageError
+
 from .comm import distributed
 
 _GRACE_SECONDS = 5
@@ -32,13 +34,13 @@ class JobFailed(RuntimeError):
 def world_size(num_gpus: int | None, default: int = 1) -> int:
     """The job's ranks, from torchrun's environment or from --num-gpus."""
     if num_gpus is not None and num_gpus < 1:
-        raise ValueError(f"--num-gpus must be at least 1, got {num_gpus}")
+        raise UsageError(f"--num-gpus must be at least 1, got {num_gpus}")
     if not under_torchrun():
         distributed.check_gpu_count(num_gpus or default)
         return num_gpus or default
     size = int(os.environ["WORLD_SIZE"])
     if num_gpus not in (None, size):
-        raise ValueError(f"--num-gpus is {num_gpus} but torchrun's world size is {size}; drop it or make them agree")
+        raise UsageError(f"--num-gpus is {num_gpus} but torchrun's world size is {size}; drop it or make them agree")
     return size
 
 
@@ -123,7 +125,7 @@ def _rank_main(
         job(*args)
         distributed.finish()
     except Exception as error:
-        cause = describe(error) if isinstance(error, ValueError) else f"rank {rank} failed: {describe(error)}"
+        cause = describe(error) if isinstance(error, UsageError) else f"rank {rank} failed: {describe(error)}"
         (folder / f"{time.time_ns()}-{rank}.error").write_text(cause)
         sys.stdout.flush()
         os._exit(1)  # at once: an orderly exit could wait for the other ranks
@@ -138,7 +140,7 @@ def _exit_with_launcher() -> None:
 
 def describe(error: BaseException) -> str:
     """One line for a user's mistake; for anything else, its traceback too."""
-    if isinstance(error, ValueError | JobFailed) and not os.environ.get("SEQPAR_DEBUG"):
+    if isinstance(error, UsageError | JobFailed) and not os.environ.get("SEQPAR_DEBUG"):
         return str(error) if isinstance(error, JobFailed) else " ".join(str(error).split())
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"
 

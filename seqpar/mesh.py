@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from seqpar_kernels.contract import needs_grad, show
+from seqpar_kernels.errors import UsageError
 
 from . import shards, topology
 from .comm import Comm, distributed
@@ -86,9 +87,9 @@ class Mesh(Named):
         """From dimensions named "ulysses", "ring" and "cfg"; any other counts as replicas. All its ranks call this."""
         names = list(getattr(device_mesh, "mesh_dim_names", None) or ())
         if not set(names) & set(_AXES[1:]):
-            raise ValueError(f"device_mesh needs a dimension named 'ulysses', 'ring' or 'cfg', and has {names}")
+            raise UsageError(f"device_mesh needs a dimension named 'ulysses', 'ring' or 'cfg', and has {names}")
         if device_mesh.get_coordinate() is None:
-            raise ValueError("device_mesh does not include this rank")
+            raise UsageError("device_mesh does not include this rank")
         ranks = device_mesh.mesh
         for axis in _AXES[1:]:
             if axis not in names:
@@ -97,7 +98,7 @@ class Mesh(Named):
         ranks = ranks.reshape(-1, *ranks.shape[-3:])
         topology.choose_degrees(ranks.numel(), ranks.shape[3], ranks.shape[2], ranks.shape[1], ranks.shape[0])
         if any((ranks.diff(dim=dim) < 0).any() for dim in (1, 2, 3)):
-            raise ValueError("device_mesh's ranks must increase along its 'ulysses', 'ring' and 'cfg' dimensions")
+            raise UsageError("device_mesh's ranks must increase along its 'ulysses', 'ring' and 'cfg' dimensions")
         return _connect(ranks, distributed.world(), None, overlap)
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
@@ -129,27 +130,27 @@ class Mesh(Named):
             and len(found) == self.size
             and all(isinstance(n, int | torch.SymInt) and n >= 0 for n in found)
         ):
-            raise ValueError(f"lengths must be {self.size} token counts, one a rank, got {show(lengths)}")
+            raise UsageError(f"lengths must be {self.size} token counts, one a rank, got {show(lengths)}")
         if found[self.rank] != own:
-            raise ValueError(f"lengths gives rank {self.rank} {found[self.rank]} tokens, but it holds {own}")
+            raise UsageError(f"lengths gives rank {self.rank} {found[self.rank]} tokens, but it holds {own}")
         return list(found)
 
     def check_device(self, name: str, x: Tensor) -> None:
         if self.size > 1 and self.device.type == "cuda" and x.device != self.device:
-            raise ValueError(f"{name} is on device {x.device} but this rank of the mesh is on {self.device}")
+            raise UsageError(f"{name} is on device {x.device} but this rank of the mesh is on {self.device}")
 
 
 def _check_dim(x: Tensor, dim: int) -> int:
     if not isinstance(x, Tensor):
-        raise ValueError(f"x must be a tensor, got {show(x)}")
+        raise UsageError(f"x must be a tensor, got {show(x)}")
     if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
-        raise ValueError(f"dim must be a dimension of x, which is {show(x)}; got {dim!r}")
+        raise UsageError(f"dim must be a dimension of x, which is {show(x)}; got {dim!r}")
     return dim % x.ndim
 
 
 def check_mesh(mesh: object) -> None:
     if not isinstance(mesh, Mesh):
-        raise ValueError(f"mesh must come from seqpar.init or seqpar.Mesh.from_device_mesh, got {show(mesh)}")
+        raise UsageError(f"mesh must come from seqpar.init or seqpar.Mesh.from_device_mesh, got {show(mesh)}")
 
 
 def init(
@@ -175,7 +176,7 @@ def init(
 
     def report() -> Report:
         if timeout is not limit:
-            raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
+            raise UsageError(f"timeout must be a positive number of seconds, got {timeout!r}")
         topology.choose_degrees(world.size, ulysses, ring, cfg, dp)
         fields = {"ulysses": ulysses, "ring": ring, "cfg": cfg, "dp": dp, "timeout": limit, "overlap": overlap}
         return fields, [topology.ranks_per_node() or world.size]

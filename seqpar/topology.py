@@ -4,6 +4,8 @@ import functools
 import os
 import subprocess
 
+from seqpar_kernels.errors import UsageError
+
 
 def choose_degrees(
     world: int,
@@ -22,13 +24,13 @@ def choose_degrees(
     given = {"ulysses": ulysses, "ring": ring, "cfg": cfg, "dp": dp}
     for name, degree in given.items():
         if not (type(degree) is int and degree >= 1) and not (degree is None and name in ("ulysses", "ring")):
-            raise ValueError(f"the {name} degree must be a positive integer, got {degree!r}")
+            raise UsageError(f"the {name} degree must be a positive integer, got {degree!r}")
     if cfg > 2:
-        raise ValueError(f"cfg must be 1 or 2, since guidance has two passes, got {cfg}")
+        raise UsageError(f"cfg must be 1 or 2, since guidance has two passes, got {cfg}")
     rest, remainder = divmod(world, (ulysses or 1) * (ring or 1) * cfg * dp)
     if remainder or (ulysses and ring and rest != 1):
         product = " x ".join(f"{name} {n}" for name, n in given.items() if n and (n > 1 or name in ("ulysses", "ring")))
-        raise ValueError(f"the degrees ({product}) do not fit the world size {world}; their product must equal it")
+        raise UsageError(f"the degrees ({product}) do not fit the world size {world}; their product must equal it")
     if ulysses or ring:
         return ulysses or rest, ring or rest
     node = per_node or world

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .errors import UsageError
+
 Part = tuple[Tensor, Tensor]
 """`(out, lse)`: the summary of attention over some of the keys."""
 
@@ -58,7 +60,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 def refuse_options(options: Mapping[str, object]) -> None:
     if options:
-        raise ValueError(
+        raise UsageError(
             f"{', '.join(sorted(options))}: not offered. seqpar has no attention dropout, sliding windows, "
             "soft caps or packed sequences; its options are in the function's signature"
         )
@@ -69,36 +71,36 @@ def check_inputs(
 ) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor) or x.ndim != 4:
-            raise ValueError(f"{name} must be a tensor of (batch, tokens, heads, head_dim), got {show(x)}")
+            raise UsageError(f"{name} must be a tensor of (batch, tokens, heads, head_dim), got {show(x)}")
         if x.dtype not in FLOATS:
-            raise ValueError(f"{name} must have dtype float16, bfloat16, float32 or float64, got {x.dtype}")
+            raise UsageError(f"{name} must have dtype float16, bfloat16, float32 or float64, got {x.dtype}")
         if x.dtype != q.dtype:
-            raise ValueError(f"{name} has dtype {x.dtype} but q has {q.dtype}; cast them alike")
+            raise UsageError(f"{name} has dtype {x.dtype} but q has {q.dtype}; cast them alike")
         if x.shape[0] != q.shape[0]:
-            raise ValueError(f"{name} has batch {x.shape[0]} but q has batch {q.shape[0]}")
+            raise UsageError(f"{name} has batch {x.shape[0]} but q has batch {q.shape[0]}")
         if x.shape[3] == 0:
-            raise ValueError(f"{name} has a head_dim of 0")
+            raise UsageError(f"{name} has a head_dim of 0")
     batch, _, heads, head_dim = q.shape
     _, keys, kv_heads, key_dim = k.shape
     if key_dim != head_dim:
-        raise ValueError(f"k has head_dim {key_dim} but q has {head_dim}")
+        raise UsageError(f"k has head_dim {key_dim} but q has {head_dim}")
     if v.shape[1:3] != k.shape[1:3]:
-        raise ValueError(f"v has (tokens, heads) = {tuple(v.shape[1:3])} but k has {(keys, kv_heads)}")
+        raise UsageError(f"v has (tokens, heads) = {tuple(v.shape[1:3])} but k has {(keys, kv_heads)}")
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
-        raise ValueError(f"k has {kv_heads} heads, which does not divide q's {heads}")
+        raise UsageError(f"k has {kv_heads} heads, which does not divide q's {heads}")
     if scale is not None and not (isinstance(scale, numbers.Real) and -math.inf < float(scale) < math.inf):
-        raise ValueError(f"scale must be a finite number or None, got {show(scale)}")
+        raise UsageError(f"scale must be a finite number or None, got {show(scale)}")
     if not isinstance(causal, bool):
-        raise ValueError(f"causal must be True or False, got {show(causal)}")
+        raise UsageError(f"causal must be True or False, got {show(causal)}")
     if key_mask is not None and not (
         isinstance(key_mask, Tensor) and key_mask.dtype == torch.bool and key_mask.shape == (batch, keys)
     ):
-        raise ValueError(f"key_mask must be a bool tensor of (batch, keys) = {(batch, keys)}, got {show(key_mask)}")
+        raise UsageError(f"key_mask must be a bool tensor of (batch, keys) = {(batch, keys)}, got {show(key_mask)}")
     if sinks is not None and not (isinstance(sinks, Tensor) and sinks.is_floating_point() and sinks.shape == (heads,)):
-        raise ValueError(f"sinks must be a float tensor of (heads,) = {(heads,)}, got {show(sinks)}")
+        raise UsageError(f"sinks must be a float tensor of (heads,) = {(heads,)}, got {show(sinks)}")
     for name, other in (("k", k), ("v", v), ("key_mask", key_mask), ("sinks", sinks)):
         if other is not None and other.device != q.device:
-            raise ValueError(f"{name} is on device {other.device} but q is on {q.device}")
+            raise UsageError(f"{name} is on device {other.device} but q is on {q.device}")
 
 
 def positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:

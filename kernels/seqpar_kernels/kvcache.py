@@ -9,6 +9,7 @@ from torch import Tensor
 from . import contract
 from .api import attention
 from .contract import Part, show
+from .errors import UsageError
 
 
 def attention_with_kvcache(
@@ -36,8 +37,8 @@ def attention_with_kvcache(
     contract.refuse_options(not_offered)
     try:
         contract.check_inputs(q, k_cache, v_cache, scale, causal, key_mask, sinks)
-    except ValueError as error:
-        raise ValueError(f"{error} (k is k_cache, v is v_cache)") from None
+    except UsageError as error:
+        raise UsageError(f"{error} (k is k_cache, v is v_cache)") from None
     new = _new_tokens(q, k_cache, v_cache, k, v)
     lengths = _lengths(cache_seqlens, q.shape[0], k_cache.shape[1] - new)
 
@@ -67,11 +68,11 @@ def _new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v
     if k is None and v is None:
         return 0
     if k is None or v is None:
-        raise ValueError("k and v must be given together")
+        raise UsageError("k and v must be given together")
     contract.check_inputs(q, k, v, None, False, None, None)
     for name, x, cache in (("k", k, k_cache), ("v", v, v_cache)):
         if x.shape[2:] != cache.shape[2:]:
-            raise ValueError(f"{name} is {show(x)}, which does not fit {name}_cache, {show(cache)}")
+            raise UsageError(f"{name} is {show(x)}, which does not fit {name}_cache, {show(cache)}")
     return k.shape[1]
 
 
@@ -79,7 +80,7 @@ def _lengths(cache_seqlens: int | Sequence[int] | Tensor, batch: int, room: int)
     given = cache_seqlens.tolist() if isinstance(cache_seqlens, Tensor) else cache_seqlens
     lengths = list(given) if isinstance(given, Sequence) else [given] * batch
     if len(lengths) != batch or not all(type(n) is int and 0 <= n <= room for n in lengths):
-        raise ValueError(
+        raise UsageError(
             f"cache_seqlens must be one integer, or {batch}, from 0 to {room} (the capacity less any new tokens), "
             f"got {show(given)}"
         )

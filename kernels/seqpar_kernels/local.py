@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .backend import Capabilities, Kernels
 from .contract import Case, Grads, Part, wide
+from .errors import UsageError
 from .merging import accumulate, nothing, per_row
 
 _ALL = slice(None)
@@ -123,7 +124,7 @@ class LocalKernel:
         batch, tokens, heads, _ = q.shape
         shapes = ((batch, tokens, heads, v.shape[3]), (batch, heads, tokens))
         if not isinstance(part, tuple) or tuple([getattr(x, "shape", None) for x in part]) != shapes:
-            raise ValueError(f"backend {self.name!r} must return a tuple (out, lse) of shapes {shapes}")
+            raise UsageError(f"backend {self.name!r} must return a tuple (out, lse) of shapes {shapes}")
         out, lse = part
         return out, lse if lse.dtype == wide(q.dtype) else lse.to(wide(q.dtype))
 

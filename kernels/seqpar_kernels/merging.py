@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .contract import Part, show, wide
+from .errors import UsageError
 from .optional import triton_op
 
 
@@ -31,18 +32,18 @@ def merge(*parts: Part) -> Part:
 
 def _check_parts(parts: tuple[Part, ...]) -> None:
     if not parts:
-        raise ValueError("parts: merge needs at least one (out, lse) pair")
+        raise UsageError("parts: merge needs at least one (out, lse) pair")
     for index, part in enumerate(parts):
         # A bare tensor of batch 2 would unpack without complaint.
         if not (isinstance(part, tuple | list) and len(part) == 2 and all(isinstance(x, Tensor) for x in part)):
-            raise ValueError(f"parts[{index}] must be an (out, lse) pair of tensors, got {show(part)}")
+            raise UsageError(f"parts[{index}] must be an (out, lse) pair of tensors, got {show(part)}")
         (out, lse), first = part, parts[0][0]
         if out.ndim != 4 or out.shape != first.shape:
-            raise ValueError(f"parts[{index}]: each out must be the same (batch, tokens, heads, dim), got {show(out)}")
+            raise UsageError(f"parts[{index}]: each out must be the same (batch, tokens, heads, dim), got {show(out)}")
         if lse.shape != (out.shape[0], out.shape[2], out.shape[1]):
-            raise ValueError(f"parts[{index}]: lse must be (batch, heads, tokens), got {show(lse)} for {show(out)}")
+            raise UsageError(f"parts[{index}]: lse must be (batch, heads, tokens), got {show(lse)} for {show(out)}")
         if out.device != first.device or lse.device != first.device:
-            raise ValueError(f"parts[{index}] is not on device {first.device}, where the first out is")
+            raise UsageError(f"parts[{index}] is not on device {first.device}, where the first out is")
 
 
 def per_row(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from . import contract
 from .backend import Backend, Capabilities, Kernels
 from .backends import BUILT_IN
 from .contract import Case, Grads, Part
+from .errors import UsageError
 from .local import LocalKernel
 
 _registered: dict[str, Backend] = {}
@@ -35,9 +36,9 @@ def register_backend(
     A lossy backend runs only when named; `auto` tries one with `lossy=False` before the built-in ones.
     """
     if not isinstance(name, str) or not name or name == "auto" or name in BUILT_IN:
-        raise ValueError(f"name must be a string other than 'auto' and the built-in backends, got {name!r}")
+        raise UsageError(f"name must be a string other than 'auto' and the built-in backends, got {name!r}")
     if not callable(forward) or not (backward is None or callable(backward)):
-        raise ValueError("forward and backward must be functions")
+        raise UsageError("forward and backward must be functions")
     kernels = Kernels(forward, backward)
     _registered[name] = Backend(
         name, capabilities or Capabilities(), lambda: kernels, backward is not None, auto=lambda case: not lossy
@@ -50,7 +51,7 @@ def requested(backend: str) -> str:
     if backend == "auto":
         source, backend = "backend (from SEQPAR_BACKEND)", os.environ.get("SEQPAR_BACKEND") or "auto"
     if backend != "auto" and not (isinstance(backend, str) and (backend in BUILT_IN or backend in _registered)):
-        raise ValueError(f"unknown {source} {backend!r}; choose from auto, {', '.join(backends())}")
+        raise UsageError(f"unknown {source} {backend!r}; choose from auto, {', '.join(backends())}")
     return backend
 
 
@@ -72,7 +73,7 @@ def choose(backend: str, case: Case, scale: float) -> LocalKernel:
     for candidate, verdict in _verdicts(requested(backend), case):
         if isinstance(verdict, Kernels):
             return LocalKernel(candidate.name, candidate.capabilities, verdict, case, scale)
-    raise ValueError(f"backend {candidate.name!r} cannot serve this call: {verdict}. Use backend='auto'")
+    raise UsageError(f"backend {candidate.name!r} cannot serve this call: {verdict}. Use backend='auto'")
 
 
 @dataclass(frozen=True)

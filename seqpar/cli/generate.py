@@ -10,6 +10,8 @@ import sys
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from seqpar_kernels.errors import UsageError
+
 from .. import launch, topology
 from ..comm import distributed
 from ..comm.agreement import Report, agree
@@ -67,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(flags: argparse.Namespace) -> None:
     if missing := [name for name in _VIDEO_EXTRA if importlib.util.find_spec(name) is None]:
-        raise ValueError(f"generate needs {', '.join(missing)}: install seqpar with its `video` extra")
+        raise UsageError(f"generate needs {', '.join(missing)}: install seqpar with its `video` extra")
     from ..generate.request import prepare
 
     ranks = launch.world_size(flags.num_gpus)

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from seqpar_kernels.errors import UsageError
+
 from .. import launch
 from . import bench, doctor, generate, plan
 
@@ -34,9 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("seqpar: interrupted", file=sys.stderr)
         return 130
     except Exception as error:
-        rank = f"rank {os.environ['RANK']}: " if launch.under_torchrun() and not isinstance(error, ValueError) else ""
+        rank = f"rank {os.environ['RANK']}: " if launch.under_torchrun() and not isinstance(error, UsageError) else ""
         print(f"seqpar: error: {rank}{launch.describe(error)}", file=sys.stderr, flush=True)
         if rank:
             os._exit(1)  # at once: an orderly exit could wait for the other ranks
-        return 2 if isinstance(error, ValueError) else 1
+        return 2 if isinstance(error, UsageError) else 1
     return 0

@@ -4,6 +4,8 @@ import argparse
 import math
 from pathlib import Path
 
+from seqpar_kernels.errors import UsageError
+
 from .. import topology
 from ..generate import sizes
 from ..generate.checkpoint import Checkpoint
@@ -25,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(flags: argparse.Namespace) -> None:
     if not 0 < flags.network_gbps < math.inf:
-        raise ValueError(f"--network-gbps must be positive, got {flags.network_gbps}")
+        raise UsageError(f"--network-gbps must be positive, got {flags.network_gbps}")
     model, frames = _model(flags.model_path), 81 if flags.num_frames is None else flags.num_frames
     preset = sizes.PRESETS[flags.preset or "720p"]
     height, width = sizes.video_size(flags.height, flags.width, preset, None, model.pixels_a_token)

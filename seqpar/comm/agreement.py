@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from seqpar_kernels.errors import UsageError
+
 from .base import Comm
 
 Report = tuple[Mapping[str, object], Sequence[int]]
@@ -32,7 +34,7 @@ def agree(comm: Comm, call: str, report: Callable[[], Report], hint: str = "") -
     rows = _share_numbers(comm, [int.from_bytes(digest, "little"), *counts, 0, 0][:3])
     if "fields" in state and all(row[0] == rows[0][0] for row in rows):
         return [row[1 : 1 + len(counts)] for row in rows]
-    raise ValueError(_complaint(call, share(comm, state), hint))
+    raise UsageError(_complaint(call, share(comm, state), hint))
 
 
 def share(comm: Comm, value: Any) -> list[Any]:

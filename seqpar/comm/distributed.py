@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from seqpar_kernels.errors import UsageError
+
 from .base import Alone, Comm, Transfer
 
 _PLAIN = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
@@ -78,7 +80,7 @@ def start(timeout: timedelta | None, store: dist.Store | None = None) -> None:
 
 def check_gpu_count(ranks: int) -> None:
     if 0 < (gpus := torch.cuda.device_count()) < ranks:
-        raise ValueError(f"{ranks} ranks on this machine need a GPU each, but it has {gpus}; start fewer")
+        raise UsageError(f"{ranks} ranks on this machine need a GPU each, but it has {gpus}; start fewer")
 
 
 def world() -> Comm:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from seqpar_kernels.errors import UsageError
+
 BUILT_IN = Path(__file__).with_name("tiny_wan")
 _PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -25,19 +27,19 @@ class Checkpoint:
         folder, hub_id = BUILT_IN if model_path is None else Path(model_path).expanduser(), None
         if model_path is not None and not (model_path and folder.is_dir()):
             if folder.exists():
-                raise ValueError(f"--model-path {model_path!r} must be a folder in diffusers' format, or a hub id")
+                raise UsageError(f"--model-path {model_path!r} must be a folder in diffusers' format, or a hub id")
             folder, hub_id = download("--model-path", model_path, ["model_index.json", "*/config.json"]), model_path
         index = _read(folder / "model_index.json")
         if index.get("_class_name") not in _PIPELINES:
-            raise ValueError(
+            raise UsageError(
                 f"--model-path holds a {index.get('_class_name')}; generate runs {' and '.join(_PIPELINES)}"
             )
         experts = tuple(name for name in ("transformer", "transformer_2") if (index.get(name) or [None])[0])
         if not experts:
-            raise ValueError(f"--model-path: {folder / 'model_index.json'} names no transformer")
+            raise UsageError(f"--model-path: {folder / 'model_index.json'} names no transformer")
         configs = [_read(folder / name / "config.json") for name in (*experts, "vae")]
         if configs[0].get("quantization_config"):
-            raise ValueError(
+            raise UsageError(
                 "--model-path holds quantised weights; load them with diffusers and use seqpar.parallelize"
             )
         return Checkpoint(folder.resolve(), hub_id, index, experts, configs[0], configs[-1])
@@ -56,7 +58,7 @@ class Checkpoint:
             names = sorted(set(_read(index).get("weight_map", {}).values()))
         for name in names:
             if not (folder / name).is_file():
-                raise ValueError(f"--model-path has no {folder / name}; only safetensors weights are loaded")
+                raise UsageError(f"--model-path has no {folder / name}; only safetensors weights are loaded")
         return [folder / name for name in names]
 
     @property
@@ -86,19 +88,19 @@ def _read(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise ValueError(f"--model-path must be in diffusers' format, but {path} cannot be read: {reason}") from None
+        raise UsageError(f"--model-path must be in diffusers' format, but {path} cannot be read: {reason}") from None
     if not isinstance(content, dict):
-        raise ValueError(f"--model-path must be in diffusers' format, but {path} holds no JSON object")
+        raise UsageError(f"--model-path must be in diffusers' format, but {path} holds no JSON object")
     return content
 
 
 def download(flag: str, hub_id: str, patterns: list[str]) -> Path:
     if not _HUB_ID.fullmatch(hub_id):
-        raise ValueError(f"{flag} {hub_id!r} is neither on this machine nor a hub id")
+        raise UsageError(f"{flag} {hub_id!r} is neither on this machine nor a hub id")
     import huggingface_hub
 
     try:
         return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns))
     except Exception as error:  # the hub client raises many kinds
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise ValueError(f"{flag} {hub_id!r} is not on this machine, and the hub did not give it ({reason})") from None
+        raise UsageError(f"{flag} {hub_id!r} is not on this machine, and the hub did not give it ({reason})") from None

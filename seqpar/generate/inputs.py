@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
+from seqpar_kernels.errors import UsageError
+
 MAX_FILE_BYTES = 100 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
 DOWNLOAD_SECONDS = 30
@@ -29,11 +31,11 @@ def load_image(source: str) -> Image.Image:
             raise Image.DecompressionBombError
         return _to_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
-        raise ValueError(f"--image-path {source!r} is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
+        raise UsageError(f"--image-path {source!r} is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
-        raise ValueError(f"--image-path {source!r} is not an image in a known format") from None
+        raise UsageError(f"--image-path {source!r} is not an image in a known format") from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise ValueError(f"--image-path {source!r} is a damaged image: {error}") from None
+        raise UsageError(f"--image-path {source!r} is a damaged image: {error}") from None
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -68,7 +70,7 @@ def _download(url: str) -> bytes:
                 if time.monotonic() > deadline:  # the socket's timeout alone lets a slow drip go on for ever
                     raise TimeoutError(f"timed out after {DOWNLOAD_SECONDS} s")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise ValueError(f"--image-path {url!r} could not be downloaded: {error}") from None
+        raise UsageError(f"--image-path {url!r} could not be downloaded: {error}") from None
     _check_size(max(announced, len(data)), "--image-path", url)
     return bytes(data)
 
@@ -79,14 +81,14 @@ def _read(path: Path, flag: str) -> bytes:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
     except OSError as error:
-        raise ValueError(f"{flag} {str(path)!r} cannot be read: {error.strerror}") from None
+        raise UsageError(f"{flag} {str(path)!r} cannot be read: {error.strerror}") from None
     _check_size(len(data), flag, str(path))
     return data
 
 
 def _check_size(size: int, flag: str, source: str) -> None:
     if size > MAX_FILE_BYTES:
-        raise ValueError(f"{flag} {source!r} is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        raise UsageError(f"{flag} {source!r} is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
 
 
 def load_prompts(source: str) -> list[str]:
@@ -96,11 +98,11 @@ def load_prompts(source: str) -> list[str]:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"--prompt-path {source!r} is not UTF-8 at line {line}; save it as UTF-8") from None
+        raise UsageError(f"--prompt-path {source!r} is not UTF-8 at line {line}; save it as UTF-8") from None
     if "\0" in text:
-        raise ValueError(f"--prompt-path {source!r} is not text, or is UTF-16 without a mark; save it as UTF-8")
+        raise UsageError(f"--prompt-path {source!r} is not text, or is UTF-16 without a mark; save it as UTF-8")
     lines = text.replace("\r", "\n").split("\n")
     prompts = [prompt for line in lines if (prompt := line.replace("\ufeff", "").strip(" \t\x1a").strip())]
     if not prompts:
-        raise ValueError(f"--prompt-path {source!r} holds no prompt")
+        raise UsageError(f"--prompt-path {source!r} holds no prompt")
     return prompts

@@ -10,6 +10,8 @@ import transformers
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
+from seqpar_kernels.errors import UsageError
+
 from .. import topology
 from ..comm import Comm
 from . import weights
@@ -31,7 +33,7 @@ def _component(request: Request, name: str, dtype: torch.dtype | None = None) ->
         return None
     cls = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), str(class_name), None)
     if cls is None:
-        raise ValueError(f"--model-path: its {name} is a {library}.{class_name}, which generate does not load")
+        raise UsageError(f"--model-path: its {name} is a {library}.{class_name}, which generate does not load")
     options: dict[str, Any] = {} if dtype is None else {"use_safetensors": True}
     if dtype is not None and library == "transformers":  # diffusers loads in float32 unless told otherwise
         options["dtype"] = dtype
@@ -117,9 +119,9 @@ def _add_lora(pipeline: Any, expert: Any, flag: str, source: str, scale: float |
         prefix = "transformer" if any(key.startswith("transformer.") for key in state) else None
         expert.load_lora_adapter(state, prefix=prefix, adapter_name="default", metadata=metadata)
     except (KeyError, RuntimeError, ValueError) as error:
-        raise ValueError(f"{flag} {source!r} is not a LoRA for this model: {str(error)[:300]}") from None
+        raise UsageError(f"{flag} {source!r} is not a LoRA for this model: {str(error)[:300]}") from None
     adapted = sum(isinstance(module, LoraLayer) for module in expert.modules())
     if not adapted or adapted != sum(key.endswith("lora_A.weight") for key in state):
-        raise ValueError(f"{flag} {source!r} is not a LoRA for this model: only {adapted} of its layers exist here")
+        raise UsageError(f"{flag} {source!r} is not a LoRA for this model: only {adapted} of its layers exist here")
     if scale is not None:
         expert.set_adapters("default", scale)

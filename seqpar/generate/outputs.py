@@ -16,6 +16,8 @@ import safetensors.torch
 from av.video.reformatter import ColorRange, Colorspace
 from torch import Tensor
 
+from seqpar_kernels.errors import UsageError
+
 _BT709 = 1
 # With AVX-512, x264's macroblock tree makes the same frames come out differently from run to run.
 _H264 = {"crf": "16", "x264-params": "mbtree=0"}
@@ -35,10 +37,10 @@ class Outputs:
             return Outputs(folder, None, count, job)
         target = folder / file_name
         if target.suffix.lower() in (".gif", ".webm", ".avi", ".mov", ".mkv", ".png", ".jpg"):
-            raise ValueError(f"--output-file-name {file_name!r} must end in .mp4, the one format written")
+            raise UsageError(f"--output-file-name {file_name!r} must end in .mp4, the one format written")
         stem = target.stem if target.suffix.lower() == ".mp4" else target.name
         if not file_name or len(os.fsencode(stem)) > 200:
-            raise ValueError(f"--output-file-name must have 1 to 200 characters, got {file_name!r}")
+            raise UsageError(f"--output-file-name must have 1 to 200 characters, got {file_name!r}")
         return Outputs(target.parent, stem, count, job)
 
     def check_writable(self) -> None:
@@ -46,10 +48,10 @@ class Outputs:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
-            raise ValueError(f"--output-path {str(self.folder)!r} is not a writable folder: {error.strerror}") from None
+            raise UsageError(f"--output-path {str(self.folder)!r} is not a writable folder: {error.strerror}") from None
         for index in range(self.count if self.stem else 0):
             if (target := self.folder / f"{self.name(index, '')}.mp4").is_dir():
-                raise ValueError(f"--output-file-name: {str(target)!r} is a folder")
+                raise UsageError(f"--output-file-name: {str(target)!r} is a folder")
 
     def name(self, index: int, prompt: str) -> str:
         stem = self.stem or "_".join(re.findall(r"\w+", prompt))[:48] or "video"

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from seqpar_kernels import contract, selection
+from seqpar_kernels.errors import UsageError
 
 from .. import topology
 from ..models.wan_fusion import check_triton
@@ -54,9 +55,9 @@ def prepare(flags: Namespace, world: int, per_node: int | None, writes: bool = T
     prompts = _prompts(flags, demo)
     image = None if flags.image_path is None else inputs.load_image(flags.image_path)
     if image is None and checkpoint.needs_image and not flags.from_latents:
-        raise ValueError("--image-path is required: this model is image-to-video")
+        raise UsageError("--image-path is required: this model is image-to-video")
     if image is not None and not checkpoint.takes_image:
-        raise ValueError("--image-path cannot be used: this model is text-to-video only")
+        raise UsageError("--image-path cannot be used: this model is text-to-video only")
 
     default = (80, 80) if demo else sizes.PRESETS["720p" if checkpoint.index.get("expand_timesteps") else "480p"]
     preset, shape = sizes.PRESETS.get(flags.preset, default), None if image is None else (image.height, image.width)
@@ -64,9 +65,9 @@ def prepare(flags: Namespace, world: int, per_node: int | None, writes: bool = T
     frames = _given(flags.num_frames, 17 if demo else 81)
     grid = sizes.token_grid(frames, height, width, checkpoint.frames_a_token, checkpoint.pixels_a_token)
     if max(grid) > (limit := config.get("rope_max_seq_len", 1024)) and not flags.from_latents:
-        raise ValueError(f"--num-frames, --height and --width give {grid} tokens, and the model takes {limit} a side")
+        raise UsageError(f"--num-frames, --height and --width give {grid} tokens, and the model takes {limit} a side")
     if height % 16 or width % 16:  # the pipelines' own rule, whatever the VAE
-        raise ValueError(f"--height and --width must be multiples of 16, got {height} and {width}")
+        raise UsageError(f"--height and --width must be multiples of 16, got {height} and {width}")
 
     guidance = _given(flags.guidance_scale, 3.0 if demo else 5.0)
     _check_guidance(flags, checkpoint, guidance)
@@ -98,22 +99,22 @@ def _check_numbers(flags: Namespace) -> None:
     for name, (low, high) in limits.items():
         value = getattr(flags, name)
         if value is not None and not low <= value <= high:
-            raise ValueError(f"--{name.replace('_', '-')} must be from {low} to {high}, got {value}")
+            raise UsageError(f"--{name.replace('_', '-')} must be from {low} to {high}, got {value}")
 
 
 def _prompts(flags: Namespace, demo: bool) -> list[str]:
     if flags.prompt_path is not None:
         if flags.prompt is not None or flags.from_latents:
-            raise ValueError("--prompt-path cannot be combined with --prompt or --from-latents")
+            raise UsageError("--prompt-path cannot be combined with --prompt or --from-latents")
         return inputs.load_prompts(flags.prompt_path)
     if flags.prompt is None and not (demo or flags.from_latents):
-        raise ValueError("--prompt or --prompt-path is required")
+        raise UsageError("--prompt or --prompt-path is required")
     return [_given(flags.prompt, "" if flags.from_latents else DEMO_PROMPT)]
 
 
 def _check_guidance(flags: Namespace, checkpoint: Checkpoint, guidance: float) -> None:
     if flags.guidance_scale_2 is not None and checkpoint.index.get("boundary_ratio") is None:
-        raise ValueError("--guidance-scale-2 is for a second expert, and this model has one")
+        raise UsageError("--guidance-scale-2 is for a second expert, and this model has one")
     # diffusers switches guidance on or off for both experts by the first scale.
     needing = {
         "--enable-cfg-parallel": flags.enable_cfg_parallel,
@@ -122,21 +123,21 @@ def _check_guidance(flags: Namespace, checkpoint: Checkpoint, guidance: float) -
     }
     for flag, given in needing.items():
         if given and guidance <= 1:
-            raise ValueError(f"{flag} needs guidance, which --guidance-scale {guidance} turns off; set it above 1")
+            raise UsageError(f"{flag} needs guidance, which --guidance-scale {guidance} turns off; set it above 1")
 
 
 def _check_files(flags: Namespace, checkpoint: Checkpoint) -> None:
     if flags.lora_path_2 is not None and "transformer_2" not in checkpoint.experts:
-        raise ValueError("--lora-path-2 is for a second expert, and this model has one")
+        raise UsageError("--lora-path-2 is for a second expert, and this model has one")
     if flags.lora_scale is not None and flags.lora_path is None and flags.lora_path_2 is None:
-        raise ValueError("--lora-scale needs --lora-path")
+        raise UsageError("--lora-scale needs --lora-path")
     for flag, source in (("--lora-path", flags.lora_path), ("--lora-path-2", flags.lora_path_2)):
         if source is not None:
             _shapes(flag, lora_file(flag, source))
     if flags.from_latents is not None:
         shape = _shapes("--from-latents", Path(flags.from_latents)).get("latents", [])
         if len(shape) != 5 or shape[:2] != [1, checkpoint.vae.get("z_dim", 16)]:
-            raise ValueError(f"--from-latents {flags.from_latents!r} holds no latents of this model's VAE")
+            raise UsageError(f"--from-latents {flags.from_latents!r} holds no latents of this model's VAE")
 
 
 def lora_file(flag: str, source: str) -> Path:
@@ -146,7 +147,7 @@ def lora_file(flag: str, source: str) -> Path:
         path = download(flag, source, ["*.safetensors"])
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if len(files) != 1:
-        raise ValueError(f"{flag} {source!r} holds {len(files)} safetensors files; name one")
+        raise UsageError(f"{flag} {source!r} holds {len(files)} safetensors files; name one")
     return files[0]
 
 
@@ -155,7 +156,7 @@ def _shapes(flag: str, path: Path) -> dict[str, list[int]]:
         with safetensors.safe_open(path, "pt") as file:
             return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118 (not a dict)
     except (OSError, safetensors.SafetensorError) as error:
-        raise ValueError(f"{flag} {str(path)!r} is not a readable safetensors file: {error}") from None
+        raise UsageError(f"{flag} {str(path)!r} is not a readable safetensors file: {error}") from None
 
 
 def _check_kernels(flags: Namespace, head_dim: int) -> None:
@@ -164,9 +165,9 @@ def _check_kernels(flags: Namespace, head_dim: int) -> None:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
             case = contract.Case(*contract.placement(device), compute_dtype(device), head_dim, head_dim)
             selection.choose(flags.attention_backend, case, 1.0)
-    except ValueError as error:
-        raise ValueError(f"--attention-backend: {error}") from None
+    except UsageError as error:
+        raise UsageError(f"--attention-backend: {error}") from None
     if flags.fuse_norms:
         if flags.enable_torch_compile:
-            raise ValueError("--fuse-norms cannot be combined with --enable-torch-compile, which does its own fusing")
+            raise UsageError("--fuse-norms cannot be combined with --enable-torch-compile, which does its own fusing")
         check_triton("--fuse-norms")

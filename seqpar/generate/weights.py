@@ -18,6 +18,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 
+from seqpar_kernels.errors import UsageError
+
 from .checkpoint import Checkpoint
 
 Placement = Literal["resident", "sharded", "parked", "streamed"]
@@ -39,11 +41,11 @@ def open_expert(checkpoint: Checkpoint, name: str) -> nn.Module:
         try:
             tensors.update(_mapped(path))
         except safetensors.SafetensorError as error:
-            raise ValueError(f"--model-path: {path} is damaged: {error}") from None
+            raise UsageError(f"--model-path: {path} is damaged: {error}") from None
     for key in expected.keys() | tensors.keys():
         ignored = any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected)
         if not ignored and (key not in tensors or key not in expected or tensors[key].shape != expected[key].shape):
-            raise ValueError(f"--model-path: the weight {key} of {name} is missing, or does not fit its config")
+            raise UsageError(f"--model-path: the weight {key} of {name} is missing, or does not fit its config")
     model.load_state_dict({key: tensors[key] for key in expected}, assign=True)
     return model.eval()
 
@@ -118,13 +120,13 @@ def check_fit(experts: list[Any], placement: Placement, device: torch.device, ra
     sizes = [2 * sum(parameter.numel() for parameter in expert.parameters()) for expert in experts]
     on_device = {"resident": sum(sizes), "sharded": sum(sizes) / ranks, "parked": max(sizes), "streamed": 0}[placement]
     if on_device > (room := torch.cuda.mem_get_info(device)[1]):
-        raise ValueError(
+        raise UsageError(
             f"the weights need {on_device / 1e9:.0f} GB on each GPU, which has {room / 1e9:.0f}; "
             "add --use-fsdp-inference or --dit-layerwise-offload (`seqpar plan` says what fits)"
         )
     on_host = sum(sizes) * per_node / ranks if placement in ("parked", "streamed") else 0
     if on_host > (room := _host_limit()):
-        raise ValueError(
+        raise UsageError(
             f"offloading needs {on_host / 1e9:.0f} GB of host memory, and the limit here is {room / 1e9:.0f}"
         )
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from seqpar_kernels.contract import show
+from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import requested
 
 from ..comm.agreement import share
@@ -43,7 +44,7 @@ class Handle:
     def verify(self, *args: Any, **kwargs: Any) -> verify.Report:
         """Make this call over the mesh, then on each device alone, and compare. All ranks get the same report."""
         if not self._parts:
-            raise ValueError("verify: this handle has been removed")
+            raise UsageError("verify: this handle has been removed")
         results = []
         try:
             for parallel in (True, False):
@@ -85,16 +86,16 @@ def parallelize(
     requested(backend)
     check_wire(wire)
     if not (plan is None or isinstance(plan, Plan)):
-        raise ValueError(f"plan must be a seqpar.Plan or None, got {show(plan)}")
+        raise UsageError(f"plan must be a seqpar.Plan or None, got {show(plan)}")
     if isinstance(target, nn.Module):
         if mesh.cfg > 1:
-            raise ValueError("cfg=2 needs a pipeline, which makes the two guidance passes; for a module use cfg=1")
+            raise UsageError("cfg=2 needs a pipeline, which makes the two guidance passes; for a module use cfg=1")
         modules = [_unwrapped(target)]
     else:
         modules = _components(target)
     for module in modules:
         if any(swap.is_attached(x) for x in module.modules()):
-            raise ValueError(f"{type(module).__name__} is already parallelized; call remove() on its handle first")
+            raise UsageError(f"{type(module).__name__} is already parallelized; call remove() on its handle first")
 
     guidance = Guidance(mesh) if mesh.cfg > 1 else None
     parts: list[_Part] = []
@@ -103,7 +104,7 @@ def parallelize(
             parts.append(WrappedModel(module, mesh, plan, backend, wire, guidance))
             parts += [FusedNorms(module)] if fuse_norms else []
         elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto"):
-            raise ValueError("plan, backend, wire and fuse_norms do not apply to a VAE")
+            raise UsageError("plan, backend, wire and fuse_norms do not apply to a VAE")
         else:
             parts.append(WrappedVae(module, mesh.groups.replica))
     return Handle(target, mesh, parts, guidance)
@@ -114,7 +115,7 @@ def _components(pipeline: Any) -> list[nn.Module]:
     modules = {name: _unwrapped(x) for name, x in (components or {}).items() if isinstance(x, nn.Module)}
     denoisers = [module for name, module in modules.items() if "transformer" in name or name == "unet"]
     if not denoisers:
-        raise ValueError(
+        raise UsageError(
             f"pipeline_or_module must be a module, or a pipeline with a transformer, got {type(pipeline).__name__}"
         )
     return list(dict.fromkeys([*denoisers, *filter(is_wan_vae, modules.values())]))

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqpar_kernels.errors import UsageError
+
 from ..comm import Comm
 
 # By the start of diffusers' name; the first match counts. The rest are exact kernels that `auto` stands in for.
@@ -51,7 +53,7 @@ def family(hook: object) -> str:
 def needs_whole_tokens(hooks: list[Any]) -> str | None:
     for hook in hooks:
         if family(hook) == "context_parallel":
-            raise ValueError("the model already has diffusers' context parallelism; use that or seqpar, not both")
+            raise UsageError("the model already has diffusers' context parallelism; use that or seqpar, not both")
         if family(hook) not in _TOKENWISE or getattr(getattr(hook, "config", None), "calibrate", False):
             return f"its {type(hook).__name__} may look across tokens"
     return None

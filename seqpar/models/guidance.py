@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from seqpar_kernels.errors import UsageError
+
 from ..comm import Comm
 from ..comm.agreement import share
 from ..mesh import Mesh
@@ -63,7 +65,7 @@ class Guidance:
         self, model: nn.Module, run: Callable[..., Any], batch: int, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if any(diffusers_glue.family(hook) == "faster_cache" for hook in diffusers_glue.hooks_of([model])):
-            raise ValueError("cfg=2 cannot be used with FasterCache, which needs both guidance passes in one batch")
+            raise UsageError("cfg=2 cannot be used with FasterCache, which needs both guidance passes in one batch")
         comm = self._mesh.groups.cfg
 
         def half(x: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ class _Pass:
         if outputs is not None and not (
             isinstance(outputs, tuple | list) and all(isinstance(x, Tensor) for x in outputs)
         ):
-            raise ValueError("cfg=2 needs a model that returns a tuple of tensors with return_dict=False")
+            raise UsageError("cfg=2 needs a model that returns a tuple of tensors with return_dict=False")
         self._exchange, self.arrived = exchange, False
         self.outputs = list(outputs or ())
 

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from seqpar_kernels.errors import UsageError
+
 from .. import schedulers
 from .plan import Keys, names
 from .sdpa_call import SdpaCall
@@ -60,7 +62,7 @@ class Intercept(TorchFunctionMode):
             raise NeedsWholeTokens(f"{keys.module} does not attend over (batch, heads, tokens, head_dim)")
         lengths = call.lengths_of(streams, keys.module) if streams else None
         if lengths is not None and not sdpa.q.shape[2] == sdpa.k.shape[2] == lengths[call.mesh.rank]:
-            raise ValueError(
+            raise UsageError(
                 f"{keys.module} cannot be split exactly: it attends {sdpa.q.shape[2]} queries to {sdpa.k.shape[2]} "
                 f"keys, but this rank's shard has {lengths[call.mesh.rank]} tokens. Pass a plan that describes it"
             )

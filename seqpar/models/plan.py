@@ -6,6 +6,8 @@ Modules are named as in `named_modules()`: "" is the model itself, and `*` match
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
+from seqpar_kernels.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -71,12 +73,12 @@ class Plan:
         for name, kind in (("cuts", Cut), ("keys", Keys), ("joins", Join)):
             entries = getattr(self, name)
             if not isinstance(entries, Sequence) or not entries or not all(isinstance(x, kind) for x in entries):
-                raise ValueError(f"plan: {name} must be a list of at least one seqpar.{kind.__name__}, got {entries!r}")
+                raise UsageError(f"plan: {name} must be a list of at least one seqpar.{kind.__name__}, got {entries!r}")
         known = {stream for cut in self.cuts for stream in names(cut.stream)}
         users: list[Keys | Join] = [*self.keys, *self.joins]
         for entry in users:
             if unknown := set(names(entry.stream)) - known:
-                raise ValueError(f"plan: {entry} uses the stream {unknown.pop()!r}, which no Cut makes")
+                raise UsageError(f"plan: {entry} uses the stream {unknown.pop()!r}, which no Cut makes")
 
 
 def names(stream: str | tuple[str, ...] | None) -> tuple[str, ...]:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from seqpar_kernels.errors import UsageError
+
 
 class SdpaCall(NamedTuple):
     q: Tensor
@@ -26,9 +28,9 @@ class SdpaCall(NamedTuple):
         enable_gqa: bool = False,
     ) -> "SdpaCall":
         if dropout_p:
-            raise ValueError(f"dropout_p={dropout_p}: attention dropout is not offered; set it to 0 or call eval()")
+            raise UsageError(f"dropout_p={dropout_p}: attention dropout is not offered; set it to 0 or call eval()")
         if query.ndim > 2 and not enable_gqa and query.shape[-3] > 1 and key.shape[-3] not in (1, query.shape[-3]):
-            raise ValueError(f"key has {key.shape[-3]} heads and query {query.shape[-3]}, without enable_gqa=True")
+            raise UsageError(f"key has {key.shape[-3]} heads and query {query.shape[-3]}, without enable_gqa=True")
         device = query.device.type
         if device != "meta" and torch.is_autocast_enabled(device):  # we sit above autocast
             dtype = torch.get_autocast_dtype(device)

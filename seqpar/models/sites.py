@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from seqpar_kernels.errors import UsageError
+
 from .intercept import Intercept
 from .plan import Cut, Join, Keys, Plan
 from .streams import Call
@@ -68,7 +70,7 @@ class Site:
         result = mode.run(forward, args, kwargs)
         # A step cache may answer for the module, which then computes nothing.
         if not mode.reached and (mode.projected or not hasattr(module, "_diffusers_hook")):
-            raise ValueError(
+            raise UsageError(
                 f"{self.keys.module} ({type(module).__name__}) cannot be split exactly: it finished without calling "
                 "scaled_dot_product_attention, so it saw only this rank's tokens. Use a processor that calls it"
             )
@@ -101,7 +103,7 @@ def bind(model: nn.Module, plan: Plan | None, current: Current, strict: bool) ->
             else:
                 site.arguments.append((parameters.index(rule.argument), rule))
         if not matched and (strict or isinstance(rule, Join)):
-            raise ValueError(f"plan: {rule} matches no module, or no argument, of {type(model).__name__}")
+            raise UsageError(f"plan: {rule} matches no module, or no argument, of {type(model).__name__}")
     return sites
 
 

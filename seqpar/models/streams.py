@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqpar_kernels.errors import UsageError
+
 from .. import shards
 from ..mesh import Mesh
 from .plan import Cut, Join, names
@@ -27,7 +29,7 @@ class Call:
     def lengths_of(self, streams: tuple[str, ...], where: str) -> list[int]:
         for stream in streams:
             if stream not in self.lengths:
-                raise ValueError(f"plan: {where} needs the stream {stream!r}, which has not been cut in this call")
+                raise UsageError(f"plan: {where} needs the stream {stream!r}, which has not been cut in this call")
         return [sum([self.lengths[stream][rank] for stream in streams]) for rank in range(self.mesh.size)]
 
     def cut(self, value: Any, rule: Cut) -> Any:
@@ -60,7 +62,7 @@ class Call:
                 self.lengths[streams[0]] = shards.shard_lengths(total, self.mesh.size)
             expected = sum(self.lengths_of(streams, rule.module))
             if total != expected:
-                raise ValueError(
+                raise UsageError(
                     f"{rule} found {total} tokens in shape {tuple(x.shape)}, where {expected} were expected"
                 )
             segments = x.split([sum(self.lengths[stream]) for stream in streams], dim)
@@ -80,10 +82,10 @@ class Call:
         if isinstance(value, tuple | list):
             return _like(value, [self.join(x, rule) for x in value])
         if not isinstance(value, Tensor):
-            raise ValueError(f"{rule} needs a tensor, or a tuple of them, and the module gave a {type(value).__name__}")
+            raise UsageError(f"{rule} needs a tensor, or a tuple of them, and the module gave a {type(value).__name__}")
         lengths, dim = self.lengths_of((rule.stream,), rule.module), rule.dim % value.ndim
         if value.shape[dim] != lengths[self.mesh.rank]:
-            raise ValueError(f"{rule} found {value.shape[dim]} tokens, where this rank's are {lengths[self.mesh.rank]}")
+            raise UsageError(f"{rule} found {value.shape[dim]} tokens, where this rank's are {lengths[self.mesh.rank]}")
         # Each rank's gradients then hold `size` times its share, and their mean over the ranks is the whole.
         return shards.gather(value, dim, lengths, self.mesh.groups.sequence, grad_scale=self.mesh.size)
 

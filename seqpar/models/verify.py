@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from seqpar_kernels.errors import UsageError
+
 # The largest error, as a share of the largest value (or of 1). Half precision rounds differently on shards.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
@@ -23,7 +25,7 @@ def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> Report:
     """`dtypes` are those that the model computes in; a pipeline's float32 output may come from bfloat16."""
     pairs = list(zip(_tensors(found), _tensors(expected), strict=True))
     if not pairs:
-        raise ValueError("verify found no tensor, array or image in the output")
+        raise UsageError("verify found no tensor, array or image in the output")
     ok, worst = True, 0.0
     for a, b in pairs:
         if a.shape != b.shape:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from seqpar_kernels.backends.triton import interpreted
+from seqpar_kernels.errors import UsageError
 from seqpar_kernels.optional import require
 
 from . import swap
@@ -17,17 +18,17 @@ from . import swap
 
 def check_triton(option: str) -> None:
     if not (torch.cuda.is_available() or interpreted()):
-        raise ValueError(f"{option} needs a GPU, or TRITON_INTERPRET=1")
+        raise UsageError(f"{option} needs a GPU, or TRITON_INTERPRET=1")
     try:
         require("triton")
     except ImportError as error:
-        raise ValueError(f"{option} needs Triton: {error}") from None
+        raise UsageError(f"{option} needs Triton: {error}") from None
 
 
 class FusedNorms:
     def __init__(self, model: Any) -> None:
         if not any(cls.__name__ == "WanTransformer3DModel" for cls in type(model).__mro__):
-            raise ValueError(f"fuse_norms is for Wan's transformer, not {type(model).__name__}")
+            raise UsageError(f"fuse_norms is for Wan's transformer, not {type(model).__name__}")
         check_triton("fuse_norms")
         self.model, self.enabled = model, True
         self._rope: tuple[Tensor, Tensor] | None = None

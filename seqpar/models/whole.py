@@ -5,6 +5,7 @@ from torch import Tensor
 
 from seqpar_kernels import contract
 from seqpar_kernels.api import local_attention
+from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import requested
 
 from .. import shards
@@ -57,7 +58,7 @@ def _attend(sdpa: SdpaCall, first_row: int, kernels: bool, backend: str) -> Tens
         return local_attention(q, k, v, key_mask, None, False, scale, causal, backend)[0].transpose(1, 2)
 
     if (name := requested(backend)) not in ("auto", "sdpa", "reference"):
-        raise ValueError(f"backend {name!r} takes no bias or mask over pairs of tokens; use backend='auto'")
+        raise UsageError(f"backend {name!r} takes no bias or mask over pairs of tokens; use backend='auto'")
     if causal:
         seen = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril(first_row)
         mask = seen if mask is None else mask & seen if mask.dtype == torch.bool else mask.where(seen, -torch.inf)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import requested
 
 from .. import shards
@@ -49,7 +50,7 @@ class WrappedModel:
         self._said: set[str] = set()
         self._bind()
         if self.plan is None and wire:
-            raise ValueError(f"wire={wire!r} applies to whole-stack plans, and {self._name} has none")
+            raise UsageError(f"wire={wire!r} applies to whole-stack plans, and {self._name} has none")
 
     def _bind(self) -> None:
         built_in = self._built_in_plan
@@ -176,7 +177,7 @@ class WrappedModel:
                 result = forward(*args, **kwargs)
             call.intercepting = False
             if self.last_mode is None and not mode.reached and not any(map(_is_compiled, modules)):
-                raise ValueError(
+                raise UsageError(
                     f"{self._name} cannot be split: it never called scaled_dot_product_attention. "
                     "For a transformers model, load it with attn_implementation='sdpa'"
                 )

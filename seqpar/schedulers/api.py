@@ -13,6 +13,7 @@ from seqpar_kernels import contract
 from seqpar_kernels.api import local_attention
 from seqpar_kernels.autograd import attention_op
 from seqpar_kernels.contract import Part
+from seqpar_kernels.errors import UsageError
 from seqpar_kernels.local import LocalKernel
 from seqpar_kernels.merging import nothing, per_row, sinks_grad
 from seqpar_kernels.selection import choose, requested
@@ -57,7 +58,7 @@ def attention(
         mesh.check_device("q", q)
         check_wire(wire)
         if wire and contract.needs_grad(q, k, v, sinks):
-            raise ValueError(f"wire={wire!r} has no backward pass, and an input requires grad")
+            raise UsageError(f"wire={wire!r} has no backward pass, and an input requires grad")
 
     def report() -> Report:
         check()
@@ -84,7 +85,7 @@ def attention(
 
 def check_wire(wire: str | None) -> None:
     if wire not in (None, "fp8"):
-        raise ValueError(f"wire must be None (exact) or 'fp8', got {wire!r}")
+        raise UsageError(f"wire must be None (exact) or 'fp8', got {wire!r}")
 
 
 def _agreed_lengths(mesh: Mesh, report: Callable[[], Report]) -> tuple[list[int], list[int]]:

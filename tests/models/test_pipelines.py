@@ -44,9 +44,7 @@ def _guidance_passes_overlap():
     pipe, mesh = wan.pipeline("T2V"), mesh_of(1, 1, 2)
     seqpar.parallelize(pipe, mesh)
     met = []
-    pipe.transformer.proj_out.register_forward_hook(
-        lambda *_: met.append(mesh.groups.cfg.sum(torch.ones(())).item())
-    )
+    pipe.transformer.proj_out.register_forward_hook(lambda *_: met.append(mesh.groups.cfg.sum(torch.ones(())).item()))
     pipe(**wan.arguments("T2V", num_inference_steps=1))
     with pytest.raises(ValueError, match="cfg=2 needs a pipeline"):
         seqpar.parallelize(models.HandWritten(), mesh)
