@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from seqpar_kernels.contract import needs_grad, show
 from seqpar_kernels.errors import UsageError
@@ -20,6 +19,7 @@ from .comm.agreement import Report, agree
 from .comm.base import Named
 from .comm.duplex import DuplexComm
 from .comm.threads import Network, ThreadComm
+from .torch_private import unset_fake_temporarily
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

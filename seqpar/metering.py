@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from .torch_private import TorchDispatchMode, group_named, pytree
 
 
 class Meter(TorchDispatchMode):
@@ -41,7 +41,7 @@ class Meter(TorchDispatchMode):
             self.sent["point-to-point"] += sum(x.nbytes for x in args[0])
         elif name in ("alltoall_base_", "all_to_all_single"):
             eager = name == "alltoall_base_"
-            group = dist.ProcessGroup.unbox(args[2]) if eager else dist.distributed_c10d._resolve_process_group(args[3])
+            group = dist.ProcessGroup.unbox(args[2]) if eager else group_named(args[3])
             x, sizes = (args[1], args[4]) if eager else (args[0], args[2])
             kept = sizes[group.rank()] / max(sum(sizes), 1) if sizes else 1 / group.size()
             self.sent["all-to-all"] += round(x.nbytes * (1 - kept))

@@ -8,6 +8,7 @@ from tests.support import wan
 # Each may import only from its own layer and those before it.
 LAYERS = [
     "seqpar_kernels",
+    "seqpar.torch_private",
     "seqpar.metering",
     "seqpar.topology",
     "seqpar.comm",

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from seqpar_kernels.errors import UsageError
 
+from ..torch_private import unset_fake_temporarily
 from .base import Comm
 
 Report = tuple[Mapping[str, object], Sequence[int]]

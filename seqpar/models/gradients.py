@@ -4,10 +4,10 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..mesh import Mesh
+from ..torch_private import active_ddp
 
 
 class GradientAverager:
@@ -23,7 +23,7 @@ class GradientAverager:
 
     def watch(self, model: nn.Module) -> None:
         """Called before each training step, since LoRA and FSDP2 may have brought new parameters."""
-        ddp = DistributedDataParallel._get_active_ddp_module()
+        ddp = active_ddp()
         self._ddp_averages = ddp is not None and self._spans(dist.get_process_group_ranks(ddp.process_group))
         for parameter in model.parameters():
             if not parameter.requires_grad or parameter in self._hooks:

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from seqpar_kernels.errors import UsageError
 
 from ..comm import Comm
 from ..comm.agreement import share
 from ..mesh import Mesh
+from ..torch_private import pytree
 from . import diffusers_glue
 
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from seqpar_kernels.errors import UsageError
 
 from .. import schedulers
+from ..torch_private import allow_side_effects
 from .plan import Keys, names
 from .sdpa_call import SdpaCall
 from .streams import Call, NeedsWholeTokens
@@ -28,9 +29,7 @@ class Intercept(TorchFunctionMode):
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():
             # Inside a checkpoint Dynamo refuses any change to the stack of modes, even one that is undone at once.
-            return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
-                _run_under, self, forward, args, kwargs
-            )
+            return allow_side_effects(_run_under, self, forward, args, kwargs)
         return _run_under(self, forward, args, kwargs)
 
     def __torch_function__(

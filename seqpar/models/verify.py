@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from seqpar_kernels.errors import UsageError
+
+from ..torch_private import pytree
 
 # The largest error, as a share of the largest value (or of 1). Half precision rounds differently on shards.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import requested
@@ -17,6 +16,7 @@ from .. import shards
 from ..comm import Comm
 from ..comm.agreement import Report, agree
 from ..mesh import Mesh
+from ..torch_private import after_backward, eager, is_compiled, pytree
 from . import diffusers_glue, fingerprint, swap
 from .gradients import GradientAverager
 from .guidance import Guidance
@@ -27,8 +27,6 @@ from .sites import Current, bind, fits
 from .streams import Call, NeedsWholeTokens
 
 log = logging.getLogger("seqpar")
-
-_eager = torch._disable_dynamo  # torch.compiler.disable would import Dynamo, and with it Triton, along with seqpar
 
 SAME_INPUTS = (
     "Every rank must hold the same weights and pass the same whole tensors: seed the model and the noise alike"
@@ -79,7 +77,7 @@ class WrappedModel:
             return forward(*args, **kwargs)
         return self._dispatch(forward, args, kwargs)
 
-    @_eager(recursive=False)
+    @eager(recursive=False)
     def _dispatch(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         modules = self._refresh()
 
@@ -99,7 +97,7 @@ class WrappedModel:
         check(self.mesh.groups.sequence)
         return run(*args, **kwargs)
 
-    @_eager
+    @eager
     def _refresh(self) -> list[nn.Module]:
         """LoRA, quantisation and checkpoint wrappers add or replace modules; bind the plan again if they have."""
         modules = dict(self.model.named_modules())
@@ -110,7 +108,7 @@ class WrappedModel:
             self.attach()
         return list(modules.values())
 
-    @_eager
+    @eager
     def _check(self, comm: Comm, modules: list[nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The call's one exchange."""
 
@@ -176,7 +174,7 @@ class WrappedModel:
             with self._during(call, modules), Intercept(call, None) as mode:
                 result = forward(*args, **kwargs)
             call.intercepting = False
-            if self.last_mode is None and not mode.reached and not any(map(_is_compiled, modules)):
+            if self.last_mode is None and not mode.reached and not any(map(is_compiled, modules)):
                 raise UsageError(
                     f"{self._name} cannot be split: it never called scaled_dot_product_attention. "
                     "For a transformers model, load it with attn_implementation='sdpa'"
@@ -201,7 +199,7 @@ class WrappedModel:
             scope = contextlib.ExitStack()
             # The engine holds the callback, and with it the scope: if the pass fails, dropping them ends it too.
             scope.enter_context(self._during(call, modules))
-            torch.autograd.Variable._execution_engine.queue_callback(scope.close)
+            after_backward(scope.close)
 
         for leaf in pytree.tree_leaves(result) if torch.is_grad_enabled() else ():
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
@@ -223,7 +221,3 @@ class WrappedModel:
             cost = "all else repeated on each rank" + (f" and wire={self.wire!r} not applied" if self.wire else "")
             log.warning("seqpar: %s runs attention-only, with %s: %s", self._name, cost, reason)
         self._said.add(reason)
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from seqpar_kernels import contract
 from seqpar_kernels.api import local_attention
@@ -20,6 +19,7 @@ from seqpar_kernels.selection import choose, requested
 
 from ..comm.agreement import Report, agree
 from ..mesh import Mesh, check_mesh
+from ..torch_private import is_fake
 from . import loops
 from .schedule import make_schedule
 from .stripes import Stripes
