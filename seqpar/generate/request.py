@@ -14,7 +14,7 @@ from seqpar_kernels import contract, selection
 from seqpar_kernels.errors import UsageError
 
 from .. import topology
-from ..models.wan_fusion import check_triton
+from ..models.wan.fusion import check_triton
 from . import inputs, sizes
 from .checkpoint import Checkpoint, download
 from .outputs import Outputs

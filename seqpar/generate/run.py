@@ -16,7 +16,7 @@ from ..comm import Comm, distributed
 from ..comm.agreement import share
 from ..mesh import Mesh, init
 from ..models import parallelize
-from ..models.vae import WrappedVae
+from ..models.wan.vae import WrappedVae
 from . import loading, weights
 from .request import Request
 

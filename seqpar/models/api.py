@@ -16,8 +16,8 @@ from ..schedulers.api import check_wire
 from . import swap, verify
 from .guidance import Guidance
 from .plan import Plan
-from .vae import WrappedVae, is_wan_vae
-from .wan_fusion import FusedNorms
+from .wan.fusion import FusedNorms
+from .wan.vae import WrappedVae, is_wan_vae
 from .wrapped import WrappedModel
 
 _Part = WrappedModel | WrappedVae | FusedNorms

@@ -13,7 +13,7 @@ from seqpar_kernels.backends.triton import interpreted
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.optional import require
 
-from . import swap
+from .. import swap
 
 
 def check_triton(option: str) -> None:

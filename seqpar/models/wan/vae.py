@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import shards
-from ..comm import Comm
-from ..comm.agreement import agree
-from . import fingerprint, swap
+from ... import shards
+from ...comm import Comm
+from ...comm.agreement import agree
+from .. import fingerprint, swap
 
 
 def is_wan_vae(module: object) -> bool:
