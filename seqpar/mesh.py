@@ -161,18 +161,20 @@ def init(
     *,
     timeout: float | timedelta | None = None,
     overlap: bool | None = None,
+    device: str | None = None,
 ) -> Mesh:
     """The mesh over all ranks. Starts torch.distributed from torchrun's environment if nobody has.
 
     The degrees' product is the world size; `None` is chosen for you, Ulysses within a node and the ring across.
     timeout: seconds after which a stalled transfer ends the job; by default torch's.
     overlap: pipeline Ulysses over chunks of heads; by default, wherever its ranks are not joined by NVLink.
+    device: "cpu" or "cuda"; by default a GPU for each rank, or the CPU on a machine with none.
     """
     if isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf:
         timeout = timedelta(seconds=float(timeout))
     limit = timeout if isinstance(timeout, timedelta) else None
-    distributed.start(limit)
-    world = distributed.world()
+    distributed.start(limit, device=device)
+    world = distributed.world(device)
 
     def report() -> Report:
         if timeout is not limit:

@@ -63,19 +63,27 @@ def _in_flight(works: list[Any], *buffers: object) -> Transfer[None]:
     return Transfer(finish)
 
 
-def start(timeout: timedelta | None, store: dist.Store | None = None) -> None:
+def start(timeout: timedelta | None, store: dist.Store | None = None, device: str | None = None) -> None:
     """Start torch.distributed from torchrun's environment, unless someone has or there is none."""
     if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
         return
     options: dict[str, Any] = {"timeout": timeout}
     if store is not None:
         options.update(store=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
-    if torch.cuda.is_available():
+    if cuda := _takes_gpu(device):
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         check_gpu_count(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
         torch.cuda.set_device(local_rank)
         options["device_id"] = torch.device("cuda", local_rank)
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", **options)
+    dist.init_process_group("nccl" if cuda else "gloo", **options)
+
+
+def _takes_gpu(device: str | None) -> bool:
+    if device not in (None, "cpu", "cuda"):
+        raise UsageError(f"device must be 'cpu', 'cuda' or None, got {device!r}")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("device is 'cuda', but torch finds no GPU")
+    return device != "cpu" and torch.cuda.is_available()
 
 
 def check_gpu_count(ranks: int) -> None:
@@ -83,11 +91,15 @@ def check_gpu_count(ranks: int) -> None:
         raise UsageError(f"{ranks} ranks on this machine need a GPU each, but it has {gpus}; start fewer")
 
 
-def world() -> Comm:
+def world(device: str | None = None) -> Comm:
+    """All the ranks. `device` is "cpu" or "cuda"; by default a GPU, if there is one and the ranks can use it."""
+    cuda = _takes_gpu(device)
     if not dist.is_initialized():
-        cuda = torch.cuda.is_available()
         return Alone(torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
-    if "nccl" not in dist.get_backend() or not torch.cuda.is_available():
+    backend = dist.get_backend()
+    if (device == "cuda" and "nccl" not in backend) or (device == "cpu" and backend == "nccl"):
+        raise UsageError(f"device is {device!r}, but torch.distributed was started with {backend}")
+    if "nccl" not in backend or not cuda:
         return TorchComm(dist.group.WORLD, torch.device("cpu"))
     if torch.cuda.current_device() == 0 and "LOCAL_RANK" in os.environ:  # started by the user, and left on GPU 0
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
