@@ -13,6 +13,7 @@ from seqpar.comm import distributed
 from seqpar.comm.agreement import share
 from seqpar.generate import weights
 from seqpar.generate.checkpoint import Checkpoint
+from seqpar.generate.placement import Placement, place
 
 EXPERTS = ("transformer", "transformer_2")
 
@@ -23,12 +24,12 @@ def status(field: str) -> int:
     )
 
 
-def load(folder: str, placement: weights.Placement) -> None:
+def load(folder: str, placement: Placement) -> None:
     checkpoint, world = Checkpoint(Path(folder), None, {}, EXPERTS, {}, {}), distributed.world()
     share(world, None)
     before, resident = psutil.Process().memory_full_info().pss, status("VmRSS")
     experts = [weights.open_expert(checkpoint, name) for name in EXPERTS]
-    weights.place(experts, placement, world.device, torch.float32)
+    place(experts, placement, world.device, torch.float32)
     for parameter in (p for expert in experts for p in expert.parameters()):
         getattr(parameter, "_local_tensor", parameter).sum()  # bring in the mapped pages
     share(world, None)
@@ -38,7 +39,7 @@ def load(folder: str, placement: weights.Placement) -> None:
         print(f"| {placement} | {world.size} | {total / 1e9:.2f} | {peak / 1e9:.2f} |", flush=True)
 
 
-def rank_zero_alone(folder: str, placement: weights.Placement) -> None:
+def rank_zero_alone(folder: str, placement: Placement) -> None:
     """One rank in a fresh process, so that this one's heap does not count."""
     process = torch.multiprocessing.get_context("spawn").Process(target=launch.run, args=(load, (folder, placement), 1))
     process.start()

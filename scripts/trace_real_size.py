@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
-from seqpar.generate import weights
+from seqpar.generate import placement
 from seqpar.metering import Meter
 from seqpar.planning.catalogue import GPUS, MODELS, Model
 from seqpar.planning.estimate import Cluster, Estimate, estimate
@@ -71,10 +71,10 @@ def trace(job: Job) -> Trace:
     as_on_gpu = mock.patch("seqpar.schedulers.schedule.chunk_count", lambda _, *x: rounds.chunk_count("cuda", *x))
     with fake_group(job.ulysses * job.ring), as_on_gpu:
         mesh = seqpar.init(job.ulysses, job.ring, overlap=not GPUS[job.gpu].nvlink)
-        ranks = weights.all_ranks(cpu)
-        with FakeTensorMode(allow_non_fake_inputs=True), mock.patch.object(weights, "all_ranks", lambda _: ranks):
+        ranks = placement.all_ranks(cpu)
+        with FakeTensorMode(allow_non_fake_inputs=True), mock.patch.object(placement, "all_ranks", lambda _: ranks):
             experts = [build(model) for _ in range(model.experts)]
-            weights.place(experts, job.weights, cpu, torch.bfloat16)
+            placement.place(experts, job.weights, cpu, torch.bfloat16)
             seqpar.parallelize(experts[0], mesh)
             stored = [getattr(p, "_local_tensor", p) for expert in experts for p in expert.parameters()]
             with Meter([] if job.weights == "streamed" else stored) as meter:

@@ -15,6 +15,7 @@ from seqpar_kernels.errors import UsageError
 from .. import topology
 from ..comm import Comm
 from . import weights
+from .placement import Placement, place
 from .request import Request, compute_dtype, lora_file
 
 TEXT_TOKENS = 512  # as the pipelines pad their prompts
@@ -69,7 +70,7 @@ def load_vae(request: Request, device: torch.device) -> Any:
     return _component(request, "vae", torch.float32).requires_grad_(False).to(device)
 
 
-def placement(request: Request, device: torch.device) -> weights.Placement:
+def placement(request: Request, device: torch.device) -> Placement:
     flags = request.flags
     if device.type == "cuda" and (flags.dit_layerwise_offload or flags.dit_cpu_offload):
         return "streamed" if flags.dit_layerwise_offload or flags.use_fsdp_inference else "parked"
@@ -103,7 +104,7 @@ def load_pipeline(request: Request, vae: Any, world: Comm) -> Any:
         if (source := flags.lora_path_2 if own else flags.lora_path) is not None:
             _add_lora(pipeline, expert, "--lora-path" + "-2" * own, source, flags.lora_scale)
     dtype = compute_dtype(device)
-    weights.place(list(experts.values()), placement(request, device), device, dtype, flags.pin_cpu_memory)
+    place(list(experts.values()), placement(request, device), device, dtype, flags.pin_cpu_memory)
     if flags.enable_torch_compile:
         for block in (block for expert in experts.values() for block in expert.blocks):
             block.compile(dynamic=False)

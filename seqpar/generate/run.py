@@ -17,7 +17,8 @@ from ..comm.agreement import share
 from ..mesh import Mesh, init
 from ..models import parallelize
 from ..models.wan.vae import WrappedVae
-from . import loading, weights
+from . import loading
+from .placement import release
 from .request import Request
 
 _GPU_ONLY = (
@@ -76,7 +77,7 @@ def run(request: Request) -> None:
             prompt = loading.share_prompt(embeddings, 1 + index, request, world)
             latents = _denoise(request, pipeline, prompt, negative, log)
             # Make room for the decoder.
-            weights.release([getattr(pipeline, name) for name in checkpoint.experts])
+            release([getattr(pipeline, name) for name in checkpoint.experts])
             if index + 1 == len(request.prompts):
                 pipeline.register_modules(**dict.fromkeys(checkpoint.experts))
                 gc.collect()

@@ -1,34 +1,23 @@
-"""Load Wan's experts a block at a time, and leave them where the flags say: resident, sharded or on the host."""
+"""Open Wan's experts a block at a time, and check that they will fit."""
 
 import collections
-import itertools
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import accelerate
 import psutil
 import safetensors
 import torch
-import torch.distributed as dist
 from diffusers import WanTransformer3DModel
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 
 from seqpar_kernels.errors import UsageError
 
 from .checkpoint import Checkpoint
-
-Placement = Literal["resident", "sharded", "parked", "streamed"]
-"""
-resident: every rank has every expert on its device.
-sharded: each has a slice of every block on its device, and gathers a block just before it runs.
-streamed: as sharded, but the slices wait on the host, so the host holds one copy however many ranks there are.
-parked: as streamed, but the expert in use stays gathered until the other is needed.
-"""
+from .placement import Placement
 
 
 def open_expert(checkpoint: Checkpoint, name: str) -> nn.Module:
@@ -59,58 +48,6 @@ def _mapped(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
     for keys in blocks.values():
         with safetensors.safe_open(path, "pt") as file:
             yield from ((key, file.get_tensor(key)) for key in keys)
-
-
-def place(
-    experts: list[Any], placement: Placement, device: torch.device, dtype: torch.dtype, pin_memory: bool = False
-) -> None:
-    options: dict[str, Any] = {}
-    if placement != "resident":
-        on_host = placement in ("parked", "streamed")
-        options = {
-            "mesh": all_ranks(device),
-            "reshard_after_forward": placement != "parked",
-            "offload_policy": CPUOffloadPolicy(pin_memory) if on_host else OffloadPolicy(),
-        }
-    for expert in experts:
-        expert.requires_grad_(False)
-        keep = set(expert._keep_in_fp32_modules)
-        for unit in (*expert.blocks, expert):
-            for name, module in unit.named_modules():
-                if unit is not expert or not name.startswith("blocks"):
-                    _move(module, name, keep, device, dtype)
-            if options:
-                fully_shard(unit, **options)
-        if options:
-            for unit, following in itertools.pairwise((expert, *expert.blocks)):
-                unit.set_modules_to_forward_prefetch([following])
-        if placement == "parked":
-            expert.register_forward_pre_hook(lambda active, _: release(experts, active), prepend=True)
-
-
-def _move(module: nn.Module, path: str, keep: set[str], device: torch.device, dtype: torch.dtype) -> None:
-    """As diffusers loads it: the modules and parameters named in `keep` stay float32."""
-    for name, parameter in list(module.named_parameters(recurse=False)):
-        wanted = torch.float32 if keep & {*path.split("."), name} else dtype
-        module.register_parameter(name, nn.Parameter(parameter.to(device, wanted), requires_grad=False))
-    for name, buffer in list(module.named_buffers(recurse=False)):
-        setattr(module, name, buffer.to(device))
-
-
-def release(experts: list[Any], active: nn.Module | None = None) -> None:
-    """Free the gathered weights of every expert but `active`, before its own arrive."""
-    for expert in experts:
-        for unit in () if expert is active else (expert, *expert.blocks):
-            if isinstance(unit, FSDPModule):
-                unit.reshard()
-
-
-def all_ranks(device: torch.device) -> DeviceMesh:
-    if not dist.is_initialized():  # FSDP2 wants a process group even for one rank
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
-        )
-    return init_device_mesh(device.type, (dist.get_world_size(),))
 
 
 def check_fit(experts: list[Any], placement: Placement, device: torch.device, ranks: int, per_node: int) -> None:
