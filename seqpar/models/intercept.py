@@ -15,11 +15,11 @@ from ..torch_private import allow_side_effects
 from .plan import Keys, names
 from .sdpa_call import SdpaCall
 from .streams import Call, NeedsWholeTokens
-from .whole import attend_whole
+from .whole import attend_here, attend_whole
 
 
 class Intercept(TorchFunctionMode):
-    """With `keys`, q, k and v are shards of those streams; without, every rank holds them whole."""
+    """With `keys`, q, k and v are shards of those streams; without, k and v are whole."""
 
     def __init__(self, call: Call, keys: Keys | None) -> None:
         super().__init__()
@@ -40,6 +40,8 @@ class Intercept(TorchFunctionMode):
             sdpa = SdpaCall.of(*args, **kwargs)
             if self.keys is not None:
                 return self._attend_shards(sdpa, self.keys)
+            if self.call.sharded:
+                return attend_here(sdpa, self.call.backend)
             if not torch.compiler.is_compiling():  # compiled code may not change a mode that was entered outside it
                 self.reached = True
             return attend_whole(sdpa, self.call)

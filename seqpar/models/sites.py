@@ -31,7 +31,7 @@ class Site:
     outputs: list[Cut] = field(default_factory=list)
     joins: list[Join] = field(default_factory=list)
     keys: Keys | None = None
-    ambient: bool = False  # with no plan, any module may attend
+    ambient: bool = False  # it may attend, to keys that are whole
 
     def __call__(
         self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -55,7 +55,12 @@ class Site:
                 kwargs = {**kwargs, rule.argument: call.cut(kwargs[rule.argument], rule)}
             elif position is not None and position < len(args):
                 args = (*args[:position], call.cut(args[position], rule), *args[position + 1 :])
-        result = forward(*args, **kwargs) if self.keys is None else self._attend(call, module, forward, args, kwargs)
+        if self.keys is not None:
+            result = self._attend(call, module, forward, args, kwargs)
+        elif self.ambient:
+            result = Intercept(call, None).run(forward, args, kwargs)
+        else:
+            result = forward(*args, **kwargs)
         for rule in self.outputs:
             result = call.cut(result, rule)
         for join in self.joins:
@@ -104,6 +109,11 @@ def bind(model: nn.Module, plan: Plan | None, current: Current, strict: bool) ->
                 site.arguments.append((parameters.index(rule.argument), rule))
         if not matched and (strict or isinstance(rule, Join)):
             raise UsageError(f"plan: {rule} matches no module, or no argument, of {type(model).__name__}")
+    taken = [path for path, site in sites.items() if site.keys is not None]
+    for path, module in modules.values():
+        if path and _may_cross_attend(module) and not any(_nested(path, other) for other in taken):
+            sites.setdefault(path, Site(current)).ambient = True
+            taken.append(path)
     return sites
 
 
@@ -128,3 +138,13 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _may_attend(module: nn.Module) -> bool:
     return isinstance(module, nn.MultiheadAttention) or not type(module).forward.__module__.startswith("torch.")
+
+
+def _may_cross_attend(module: nn.Module) -> bool:
+    """diffusers' modules attend only through a processor."""
+    in_diffusers = type(module).forward.__module__.startswith("diffusers.")
+    return "processor" in vars(module) if in_diffusers else _may_attend(module)
+
+
+def _nested(a: str, b: str) -> bool:
+    return f"{a}.".startswith(f"{b}.") or f"{b}.".startswith(f"{a}.")

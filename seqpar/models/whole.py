@@ -38,6 +38,12 @@ def attend_whole(sdpa: SdpaCall, call: Call) -> Tensor:
     return shards.gather(out, dim, lengths, comm)
 
 
+def attend_here(sdpa: SdpaCall, backend: str) -> Tensor:
+    """Attention that sends nothing, because this rank holds all of its keys."""
+    kernels = _kernels_serve(sdpa)
+    return _attend(sdpa, 0, kernels, backend if kernels else "sdpa")
+
+
 def _kernels_serve(sdpa: SdpaCall) -> bool:
     q, k, v, mask, causal, _ = sdpa
     if q.ndim != 4 or k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[1] < k.shape[1]:

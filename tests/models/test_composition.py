@@ -15,6 +15,7 @@ from diffusers.hooks import apply_group_offloading
 from torch import nn
 
 import seqpar
+import seqpar_kernels
 from scripts import model_zoo
 from seqpar.comm import agreement
 from tests.support import models, oracle
@@ -181,6 +182,24 @@ def _attention_backends():
 
 def test_attention_backends_are_mapped_and_a_bypass_raises(on_ranks):
     on_ranks(4, _attention_backends)
+
+
+def _cross_attention():
+    key_counts = []
+
+    def forward(q, k, v, *, scale, causal, key_mask):
+        key_counts.append(k.shape[1])
+        return seqpar_kernels.attention(q, k, v, scale=scale, backend="reference")
+
+    seqpar_kernels.register_backend("counting", forward)
+    model, reference = models.twins()
+    models.wrap(model, mesh_of(2, 1), backend="counting")
+    models.assert_same(model, reference, model_zoo.inputs(WAN))
+    assert key_counts.count(model_zoo.WORDS) == len(model.blocks)
+
+
+def test_cross_attention_runs_on_the_chosen_backend(on_ranks):
+    on_ranks(2, _cross_attention)
 
 
 class Around(nn.Module):
