@@ -77,20 +77,18 @@ def native_attention(modules: list[nn.Module]) -> Iterator[str]:
         yield "auto"
         return
     native = dispatch.AttentionBackendName.NATIVE
+    active = dispatch._AttentionBackendRegistry._active_backend
     # A backend that a processor's class sets is not the user's choice but a need, such as flex's block masks.
     processors = (vars(module).get("processor") for module in modules)
-    owners = [(p, "_attention_backend") for p in processors if getattr(type(p), "_attention_backend", None) is None]
-    owners.append((dispatch._AttentionBackendRegistry, "_active_backend"))
-    chosen = [
-        (owner, name, value) for owner, name in owners if (value := getattr(owner, name, None)) not in (None, native)
-    ]
+    free = dict.fromkeys(p for p in processors if getattr(type(p), "_attention_backend", "absent") is None)
+    chosen = [(p, p._attention_backend) for p in free if (p._attention_backend or active) != native]
     try:
-        for owner, name, _ in chosen:
-            setattr(owner, name, native)
-        yield _ours(dispatch.AttentionBackendName(chosen[0][2]).value) if chosen else "auto"
+        for processor, _ in chosen:
+            processor._attention_backend = native
+        yield _ours(dispatch.AttentionBackendName((chosen[0][1] if chosen else None) or active).value)
     finally:
-        for owner, name, value in chosen:
-            setattr(owner, name, value)
+        for processor, own in chosen:
+            processor._attention_backend = own
 
 
 def _ours(name: str) -> str:

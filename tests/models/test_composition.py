@@ -172,6 +172,15 @@ def _attention_backends():
             models.assert_same(model, reference, inputs) if choice == "native" else model(**inputs)
         assert spy.call_args.kwargs["backend"] == ("reference" if choice == "_native_math" else "auto")
         assert model.blocks[0].attn1.processor._attention_backend == choice
+    model.reset_attention_backend()
+    registry, active = diffusers.models.attention_dispatch._AttentionBackendRegistry, []
+    model.proj_out.register_forward_hook(lambda *_: active.append(registry.get_active_backend()[0]))
+    with (
+        diffusers.attention_backend("_native_math"),
+        mock.patch("seqpar.schedulers.attention", wraps=seqpar.attention) as spy,
+    ):
+        model(**inputs)
+    assert active == ["_native_math"] and spy.call_args.kwargs["backend"] == "reference"
     model.blocks[0].attn1.processor._attention_backend = "_flash_3"
     with pytest.raises(ValueError, match="'fa3' cannot serve"):
         model(**inputs)
