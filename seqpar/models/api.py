@@ -6,17 +6,17 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from seqpar_kernels.contract import show
+from seqpar_kernels import contract
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import requested
 
 from ..comm.agreement import share
 from ..mesh import Mesh, check_mesh
 from ..schedulers.api import check_wire
-from . import swap, verify
+from . import diffusers_glue, swap, verify
 from .guidance import Guidance
 from .plan import Plan
-from .wan.fusion import FusedNorms
+from .wan.fusion import FusedNorms, check_triton
 from .wan.vae import WrappedVae, is_wan_vae
 from .wrapped import WrappedModel
 
@@ -72,21 +72,21 @@ def parallelize(
     backend: str = "auto",
     *,
     wire: str | None = None,
-    fuse_norms: bool = False,
+    fuse_norms: bool | None = None,
 ) -> Handle:
     """Spread a model over `mesh`, in place. It goes on taking and returning whole tensors, the same on every rank.
 
     Of a diffusers pipeline, this wraps every transformer (or the UNet), and Wan's VAE.
     plan: by default the built-in one for the model's class; with none, attention alone is spread.
     wire: "fp8" halves attention's traffic. Lossy, and for inference only.
-    fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels, in eager inference.
+    fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels; by default, for stock Wan on a GPU.
     """
     target = pipeline_or_module
     check_mesh(mesh)
     requested(backend)
     check_wire(wire)
     if not (plan is None or isinstance(plan, Plan)):
-        raise UsageError(f"plan must be a seqpar.Plan or None, got {show(plan)}")
+        raise UsageError(f"plan must be a seqpar.Plan or None, got {contract.show(plan)}")
     if isinstance(target, nn.Module):
         if mesh.cfg > 1:
             raise UsageError("cfg=2 needs a pipeline, which makes the two guidance passes; for a module use cfg=1")
@@ -102,12 +102,23 @@ def parallelize(
     for module in modules:
         if not is_wan_vae(module):
             parts.append(WrappedModel(module, mesh, plan, backend, wire, guidance))
-            parts += [FusedNorms(module)] if fuse_norms else []
+            if fuse_norms or (fuse_norms is None and _fuses_by_default(module, mesh.device)):
+                parts.append(FusedNorms(module))
         elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto"):
             raise UsageError("plan, backend, wire and fuse_norms do not apply to a VAE")
         else:
             parts.append(WrappedVae(module, mesh.groups.replica))
     return Handle(target, mesh, parts, guidance)
+
+
+def _fuses_by_default(model: nn.Module, device: torch.device) -> bool:
+    if contract.placement(device)[0] != "cuda" or not diffusers_glue.is_stock_wan(model):
+        return False
+    try:
+        check_triton("fuse_norms")
+    except UsageError:
+        return False
+    return True
 
 
 def _components(pipeline: Any) -> list[nn.Module]:

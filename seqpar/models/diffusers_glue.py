@@ -41,6 +41,21 @@ _TOKENWISE = {
 }
 
 
+def stock_name(module: object, method: str = "forward") -> str | None:
+    """The name of the class of diffusers whose `method` this object runs, if it runs one's."""
+    owners = (cls for cls in type(module).__mro__ if method in vars(cls) and "_seqpar_original" not in vars(cls))
+    owner = next(owners, object)
+    return owner.__name__ if owner.__module__.startswith("diffusers.") else None
+
+
+def is_stock_wan(model: Any) -> bool:
+    return stock_name(model) == "WanTransformer3DModel" and all(
+        stock_name(block) == "WanTransformerBlock"
+        and all(stock_name(x.processor, "__call__") == "WanAttnProcessor" for x in (block.attn1, block.attn2))
+        for block in model.blocks
+    )
+
+
 def hooks_of(modules: list[nn.Module]) -> list[Any]:
     registries = (vars(module).get("_diffusers_hook") for module in modules)
     return [hook for registry in registries if registry is not None for hook in registry.hooks.values()]

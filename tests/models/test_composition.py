@@ -334,3 +334,17 @@ def _fused_norms(per_token):
 def test_fused_norms(on_ranks, per_token):
     pytest.importorskip("triton")
     on_ranks(2, _fused_norms, per_token)
+
+
+@pytest.mark.parametrize(
+    ("device", "stock", "fused"), [("cuda", True, True), ("cuda", False, False), ("cpu", True, False)]
+)
+def test_norms_are_fused_by_default_for_stock_wan_on_a_gpu(monkeypatch, device, stock, fused):
+    pytest.importorskip("triton")
+    model = model_zoo.build(WAN)
+    if not stock:
+        model.blocks[1] = Around(model.blocks[1])
+    monkeypatch.setattr(seqpar_kernels.contract, "placement", lambda _: (device, 90))
+    with mock.patch("seqpar.models.api.FusedNorms") as fusion:
+        seqpar.parallelize(model, seqpar.init())
+    assert fusion.called == fused
