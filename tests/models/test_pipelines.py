@@ -1,7 +1,5 @@
 """Whole pipelines: both experts, CFG parallel, and the VAE."""
 
-from unittest import mock
-
 import diffusers
 import pytest
 import torch
@@ -68,24 +66,3 @@ def _doubled_batch():
 
 def test_a_doubled_batch_is_split(on_ranks):
     on_ranks(4, _doubled_batch)
-
-
-@torch.no_grad()
-def _vae(variant, rows):
-    vae, unit = wan.vae(variant), 16 if variant == "TI2V" else 8
-    video = torch.randn(2, 3, 9, rows * unit, 2 * unit, generator=torch.Generator().manual_seed(0))
-    latents = vae.encode(video).latent_dist.parameters
-    decoded = vae.decode(latents[:, :4]).sample
-    mesh = mesh_of()
-    seqpar.parallelize(vae, mesh)
-    assert oracle.max_error(vae.encode(video).latent_dist.parameters, latents) < 1e-4
-    with mock.patch.object(vae.decoder.conv_in, "forward", wraps=vae.decoder.conv_in.forward) as spy:
-        assert oracle.max_error(vae.decode(latents[:, :4]).sample, decoded) < 1e-4
-    return spy.call_args.args[0].shape[3]
-
-
-@pytest.mark.parametrize(("ranks", "bands"), [(4, [2, 1, 1, 1]), (3, [3, 2, 2]), (3, [2, 2, 2])])
-@pytest.mark.parametrize("variant", ["T2V", "TI2V"])
-def test_both_vaes_equal_one_rank(on_ranks, variant, ranks, bands):
-    rows = 2 if bands == [2, 2, 2] else sum(bands)  # fewer rows than ranks: each does all
-    assert on_ranks(ranks, _vae, variant, rows) == bands

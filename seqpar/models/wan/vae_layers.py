@@ -1,0 +1,138 @@
+"""The layers of Wan's VAE that mix rows, made to work on a band of them: convolutions, and attention in a frame."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ... import shards
+from ...comm import Comm
+from .. import swap
+
+_CONVOLUTIONS = nn.Conv2d, nn.Conv3d
+# Beside those and attention, every layer of the stock VAE treats rows apart, or in pairs that bands never part.
+_STOCK = (
+    "diffusers.models.autoencoders.autoencoder_kl_wan",
+    "torch.nn.modules.container",
+    "torch.nn.modules.dropout",
+    "torch._dynamo.eval_frame",
+)
+
+
+@dataclass
+class Bands:
+    comm: Comm
+    lengths: list[int] | None = None  # each rank's latent rows; None while the VAE runs whole
+
+    def gather(self, x: Tensor, dim: int) -> Tensor:
+        assert self.lengths is not None
+        per_row = x.shape[dim] // self.lengths[self.comm.rank]
+        return shards.gather(x, dim, [n * per_row for n in self.lengths], self.comm)
+
+
+def foreign_layer(coder: nn.Module) -> str | None:
+    """The first layer of an encoder or decoder that may mix rows in a way that we do not know."""
+    for path, layer in coder.named_modules():
+        if isinstance(layer, _CONVOLUTIONS) and "_conv_forward" not in vars(layer):  # added since `attach`
+            return path
+        known = _owner(layer).__module__ in _STOCK or _owner(layer) in (nn.Conv2d, nn.Identity, nn.SiLU, nn.Module)
+        if not known and type(layer) is not nn.ZeroPad2d:
+            return path or type(layer).__name__
+    return None
+
+
+def _owner(layer: nn.Module) -> type:
+    return next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
+
+
+def attach(coder: nn.Module, bands: Bands) -> None:
+    before = None
+    for layer in coder.modules():
+        if isinstance(layer, _CONVOLUTIONS):
+            # Beneath `forward`, which offloading patches, and where the input has been padded already.
+            vars(layer)["_conv_forward"] = functools.partial(_convolve, layer, bands, _zero_rows(layer, before))
+        elif _is_attention(layer):
+            swap.attach(layer, functools.partial(_attend, bands))
+        before = layer
+
+
+def detach(coder: nn.Module) -> None:
+    for layer in coder.modules():
+        vars(layer).pop("_conv_forward", None)
+        if _is_attention(layer):
+            swap.detach(layer)
+
+
+def _is_attention(layer: nn.Module) -> bool:
+    return _owner(layer).__name__ == "WanAttentionBlock"
+
+
+def _zero_rows(conv: Any, before: nn.Module | None) -> tuple[int, int]:
+    """The rows of zeros above and below the input. A causal convolution pads it, and a strided one follows a pad."""
+    padding = before.padding if isinstance(before, nn.ZeroPad2d) else getattr(conv, "_padding", (0, 0, 0, 0))
+    return padding[2], padding[3]
+
+
+def _convolve(
+    conv: Any, bands: Bands, zero_rows: tuple[int, int], x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    if x.is_cuda:  # the layout that tensor cores read; the result, and so the next input, has it too
+        weight = weight.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
+    if bands.lengths is not None and (rows := conv.padding[-2]):
+        x = _with_halo(F.pad(x, (0, 0, rows, rows)), rows, rows, bands.comm)
+        return F.conv2d(x, weight, bias, conv.stride, (0, conv.padding[-1]), conv.dilation, conv.groups)
+    if bands.lengths is not None and any(zero_rows):
+        x = _with_halo(x, *zero_rows, bands.comm)
+    return type(conv)._conv_forward(conv, x, weight, bias)
+
+
+def _with_halo(padded: Tensor, top: int, bottom: int, comm: Comm) -> Tensor:
+    """Write the neighbours' rows over the padding."""
+    end = padded.shape[-2] - bottom
+    trade = _trade_op if torch.compiler.is_compiling() else _trade
+    above, below = trade(padded[..., top : top + bottom, :], padded[..., end - top : end, :], comm.key)
+    padded[..., :top, :], padded[..., end:, :] = above, below
+    return padded
+
+
+def _trade(first_rows: Tensor, last_rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """The last rows of the band above and the first of the band below; zeros at the picture's edges."""
+    comm = Comm.find(group)
+    above, below = last_rows.new_zeros(last_rows.shape), first_rows.new_zeros(first_rows.shape)
+    sides = {comm.rank - 1: (first_rows, above), comm.rank + 1: (last_rows, below)}
+    sides = {peer: side for peer, side in sides.items() if 0 <= peer < comm.size}
+    sends = {peer: rows.contiguous() for peer, (rows, _) in sides.items()}
+    comm.exchange(sends, {peer: halo for peer, (_, halo) in sides.items()}).wait()
+    return above, below
+
+
+_trade_op = torch.library.custom_op("seqpar::trade_rows", _trade, mutates_args=())
+_trade_op.register_fake(lambda first, last, _: (last.new_empty(last.shape), first.new_empty(first.shape)))
+
+
+def _attend(
+    bands: Bands, layer: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if bands.lengths is None:
+        return forward(*args, **kwargs)
+    with _WholeKeys(bands):
+        return forward(*args, **kwargs)
+
+
+class _WholeKeys(TorchFunctionMode):
+    def __init__(self, bands: Bands) -> None:
+        super().__init__()
+        self._bands = bands
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is F.scaled_dot_product_attention:
+            q, k, v = args
+            args = q, *self._bands.gather(torch.stack([k, v]), 3).unbind()
+        return func(*args, **kwargs or {})
