@@ -145,7 +145,9 @@ def ring_times() -> dict[str, Any]:
             part = kernel.forward(q, *block, running=part, more=True)
         return part[0].to(DTYPE)
 
-    kernels = [selection.choose(name, contract.describe(q, v, False, False, False), DIM**-0.5) for name in usable(q)]
+    kernels = [
+        selection.kernel_for(contract.Inputs(q, k, v), contract.Options(DIM**-0.5, backend=name)) for name in usable(q)
+    ]
     times = {
         x.name: [milliseconds(functools.partial(f, *a)) for f, a in ((ring, [x]), (x.forward, (q, k, v)))]
         for x in kernels

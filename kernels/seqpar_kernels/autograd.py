@@ -8,33 +8,44 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .contract import Part, needs_grad, wide
+from .contract import Inputs, Options, Part, Upstream, wide
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? sinks"
+_UPSTREAM = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
+_OPTIONS = "float scale, bool causal, str backend, bool return_lse, bool training"
+
+
+def _flatten(inputs: Inputs, options: Options) -> tuple[Any, ...]:
+    """As the plain values that a torch operator takes."""
+    return *inputs, *options
+
+
+def _unflatten(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return Inputs(*values[:5]), Options(*values[5:10]), *values[10:]
 
 
 def attention_op(
-    name: str, options: str, forward: Callable[..., Part], backward: Callable[..., list[Tensor]]
+    name: str, forward: Callable[..., Part], backward: Callable[..., list[Tensor]], more: str = ""
 ) -> Callable[..., Part]:
-    """Returns `op(q, k, v, key_mask, sinks, return_lse, *options)`, where `options` is their schema.
+    """Returns `op(inputs, options, *more)`, where `more` is the schema of any further arguments.
 
-    forward(q, k, v, key_mask, sinks, return_lse, training, *options) -> (out, lse), both contiguous
-    backward(dout, dlse, out, lse, q, k, v, key_mask, sinks, *options) -> [dq, dk, dv], and dsinks if there are sinks
+    forward(inputs, options, *more) -> (out, lse), both contiguous
+    backward(upstream, inputs, options, *more) -> [dq, dk, dv], and dsinks if there are sinks
 
     Only the inputs and the result are saved. Eager calls skip the custom op, which would add host time and hide
     the kernels and transfers from profilers and from fake-tensor traces.
     """
-    forward_op = torch.library.custom_op(
-        name,
-        forward,
-        mutates_args=(),
-        schema=f"({_INPUTS}, bool return_lse, bool training, {options}) -> (Tensor, Tensor)",
-    )
+
+    def flat_forward(*values: Any) -> Part:
+        return forward(*_unflatten(values))
+
+    def flat_backward(*values: Any) -> list[Tensor]:
+        return backward(Upstream(*values[:4]), *_unflatten(values[4:]))
+
+    schema = ", ".join(filter(None, (_INPUTS, _OPTIONS, more)))
+    forward_op = torch.library.custom_op(name, flat_forward, mutates_args=(), schema=f"({schema}) -> (Tensor, Tensor)")
     backward_op = torch.library.custom_op(
-        f"{name}_backward",
-        backward,
-        mutates_args=(),
-        schema=f"(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, {_INPUTS}, {options}) -> Tensor[]",
+        f"{name}_backward", flat_backward, mutates_args=(), schema=f"({_UPSTREAM}, {schema}) -> Tensor[]"
     )
     forward_op.register_fake(_fake_forward)
     backward_op.register_fake(_fake_backward)
@@ -42,30 +53,30 @@ def attention_op(
 
     class Eager(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> Part:
-            output = forward(*inputs)
-            _save(ctx, inputs, output)
+        def forward(ctx: Any, *values: Any) -> Part:
+            output = flat_forward(*values)
+            _save(ctx, values, output)
             ctx.set_materialize_grads(False)  # an unused lse then costs nothing
             return output
 
         @staticmethod
         @once_differentiable
         def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-            return _backward(backward, ctx, *grads)
+            return _backward(flat_backward, ctx, *grads)
 
-    def op(
-        q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, sinks: Tensor | None, lse: bool, *rest: Any
-    ) -> Part:
-        training = needs_grad(q, k, v, sinks)
-        run = forward_op if torch.compiler.is_compiling() else Eager.apply if training else forward
-        return run(q, k, v, key_mask, sinks, lse, training, *rest)
+    def op(inputs: Inputs, options: Options, *more: Any) -> Part:
+        if torch.compiler.is_compiling():
+            return forward_op(*_flatten(inputs, options), *more)
+        if options.training:
+            return Eager.apply(*_flatten(inputs, options), *more)
+        return forward(inputs, options, *more)
 
     return op
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Part) -> None:
     ctx.save_for_backward(*output, *inputs[:5])
-    ctx.return_lse, _, *ctx.options = inputs[5:]
+    ctx.return_lse, ctx.rest = _unflatten(inputs)[1].return_lse, inputs[5:]
 
 
 def _backward(
@@ -73,8 +84,8 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     out, *saved = ctx.saved_tensors
     dout = torch.zeros_like(out) if dout is None else dout
-    dq, dk, dv, *dsinks = run(dout, dlse if ctx.return_lse else None, out, *saved, *ctx.options)
-    return dq, dk, dv, None, dsinks[0] if dsinks else None, None, None, *(None for _ in ctx.options)
+    dq, dk, dv, *dsinks = run(dout, dlse if ctx.return_lse else None, out, *saved, *ctx.rest)
+    return dq, dk, dv, None, dsinks[0] if dsinks else None, *(None for _ in ctx.rest)
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Part:
@@ -82,6 +93,6 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Part:
     return q.new_empty(batch, tokens, heads, v.shape[3]), q.new_empty(batch, heads, tokens, dtype=wide(q.dtype))
 
 
-def _fake_backward(*inputs: Any) -> list[Tensor]:
-    q, k, v, _, sinks = inputs[4:9]
+def _fake_backward(*values: Any) -> list[Tensor]:
+    q, k, v, _, sinks = values[4:9]
     return [x.new_empty(x.shape) for x in (q, k, v, sinks) if x is not None]

@@ -24,6 +24,35 @@ HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
 
 
+class Inputs(NamedTuple):
+    """A call's tensors."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    key_mask: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+class Options(NamedTuple):
+    """The rest of a call, once checked."""
+
+    scale: float  # positive
+    causal: bool = False
+    backend: str = "auto"
+    return_lse: bool = True
+    training: bool = False  # a backward pass will follow
+
+
+class Upstream(NamedTuple):
+    """What a backward pass starts from: the result over all keys and sinks, and its gradients."""
+
+    dout: Tensor
+    dlse: Tensor | None
+    out: Tensor
+    lse: Tensor
+
+
 class Case(NamedTuple):
     """All that decides which backends can serve a call. Token counts do not, so every rank chooses alike."""
 
@@ -37,8 +66,9 @@ class Case(NamedTuple):
     backward: bool = False
 
 
-def describe(q: Tensor, v: Tensor, causal: bool, masked: bool, backward: bool) -> Case:
-    return Case(*placement(q.device), q.dtype, q.shape[3], v.shape[3], causal, masked, backward)
+def describe(inputs: Inputs, options: Options) -> Case:
+    q, dims, masked = inputs.q, (inputs.q.shape[3], inputs.v.shape[3]), inputs.key_mask is not None
+    return Case(*placement(q.device), q.dtype, *dims, options.causal, masked, options.training)
 
 
 @functools.cache
@@ -66,9 +96,21 @@ def refuse_options(options: Mapping[str, object]) -> None:
         )
 
 
-def check_inputs(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, key_mask: Tensor | None, sinks: Tensor | None
-) -> None:
+def checked(
+    inputs: Inputs, scale: float | None = None, causal: bool = False, backend: str = "auto", return_lse: bool = True
+) -> tuple[Inputs, Options]:
+    """A user's call, ready to run."""
+    check_inputs(inputs)
+    if scale is not None and not (isinstance(scale, numbers.Real) and -math.inf < float(scale) < math.inf):
+        raise UsageError(f"scale must be a finite number or None, got {show(scale)}")
+    if not isinstance(causal, bool):
+        raise UsageError(f"causal must be True or False, got {show(causal)}")
+    q, scale = _positive_scale(inputs.q, scale)
+    return Inputs(q, *inputs[1:]), Options(scale, causal, backend, bool(return_lse), needs_grad(*inputs))
+
+
+def check_inputs(inputs: Inputs) -> None:
+    q, k, v, key_mask, sinks = inputs
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor) or x.ndim != 4:
             raise UsageError(f"{name} must be a tensor of (batch, tokens, heads, head_dim), got {show(x)}")
@@ -88,10 +130,6 @@ def check_inputs(
         raise UsageError(f"v has (tokens, heads) = {tuple(v.shape[1:3])} but k has {(keys, kv_heads)}")
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         raise UsageError(f"k has {kv_heads} heads, which does not divide q's {heads}")
-    if scale is not None and not (isinstance(scale, numbers.Real) and -math.inf < float(scale) < math.inf):
-        raise UsageError(f"scale must be a finite number or None, got {show(scale)}")
-    if not isinstance(causal, bool):
-        raise UsageError(f"causal must be True or False, got {show(causal)}")
     if key_mask is not None and not (
         isinstance(key_mask, Tensor) and key_mask.dtype == torch.bool and key_mask.shape == (batch, keys)
     ):
@@ -103,7 +141,7 @@ def check_inputs(
             raise UsageError(f"{name} is on device {other.device} but q is on {q.device}")
 
 
-def positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+def _positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
     """Kernels scale their -inf masks too, so a scale of 0 or less gives NaN: move its sign into q."""
     if scale is None:
         return q, q.shape[3] ** -0.5

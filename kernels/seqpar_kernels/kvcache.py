@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import contract
 from .api import attention
-from .contract import Part, show
+from .contract import Inputs, Part, show
 from .errors import UsageError
 
 
@@ -36,9 +36,10 @@ def attention_with_kvcache(
     """
     contract.refuse_options(not_offered)
     try:
-        contract.check_inputs(q, k_cache, v_cache, scale, causal, key_mask, sinks)
+        contract.check_inputs(Inputs(q, k_cache, v_cache, key_mask, sinks))
     except UsageError as error:
         raise UsageError(f"{error} (k is k_cache, v is v_cache)") from None
+    contract.checked(Inputs(q, k_cache, v_cache), scale, causal)  # before the cache is written
     new = _new_tokens(q, k_cache, v_cache, k, v)
     lengths = _lengths(cache_seqlens, q.shape[0], k_cache.shape[1] - new)
 
@@ -69,7 +70,7 @@ def _new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v
         return 0
     if k is None or v is None:
         raise UsageError("k and v must be given together")
-    contract.check_inputs(q, k, v, None, False, None, None)
+    contract.check_inputs(Inputs(q, k, v))
     for name, x, cache in (("k", k, k_cache), ("v", v, v_cache)):
         if x.shape[2:] != cache.shape[2:]:
             raise UsageError(f"{name} is {show(x)}, which does not fit {name}_cache, {show(cache)}")

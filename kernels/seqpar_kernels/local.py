@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import Capabilities, Kernels
-from .contract import Case, Grads, Part, wide
+from .contract import Case, Grads, Part, Upstream, wide
 from .errors import UsageError
 from .merging import accumulate, nothing, per_row
 
@@ -54,18 +54,10 @@ class LocalKernel:
         return running or nothing(q, v)
 
     def backward(
-        self,
-        dout: Tensor,
-        dlse: Tensor | None,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        causal: bool = False,
-        key_mask: Tensor | None = None,
+        self, upstream: Upstream, q: Tensor, k: Tensor, v: Tensor, causal: bool = False, key_mask: Tensor | None = None
     ) -> Grads:
-        """These keys' share of the gradients. `out` and `lse` are the merged result over all keys and sinks."""
+        """These keys' share of the gradients."""
+        dout, dlse, out, lse = upstream
         lse = lse.masked_fill(lse == -math.inf, 0)  # kernels give NaN for -inf; those rows have no weight anyway
         tiles = list(self._tiles(q, k, causal))
         if len(tiles) == 1 and tiles[0][:2] == (_ALL, _ALL):

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from .contract import Part, show, wide
+from .contract import Part, Upstream, show, wide
 from .errors import UsageError
 from .optional import triton_op
 
@@ -84,8 +84,9 @@ def add_sinks(part: Part, sinks: Tensor) -> Part:
     return out * _share(lse, logits), torch.logaddexp(lse, logits)
 
 
-def sinks_grad(dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """The gradient of `sinks` from these queries, in lse's dtype. `out` and `lse` include the sinks."""
+def sinks_grad(upstream: Upstream, sinks: Tensor) -> Tensor:
+    """The gradient of `sinks` from these queries, in lse's dtype."""
+    dout, dlse, out, lse = upstream
     pull = -row_delta(dout, dlse, out)
     weight = (sinks.to(lse.dtype)[:, None] - lse.masked_fill(lse == -math.inf, 0)).exp()
     return (weight * pull).sum((0, 2))

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import contract
 from .backend import Backend, Capabilities, Kernels
 from .backends import BUILT_IN
-from .contract import Case, Grads, Part
+from .contract import Case, Grads, Inputs, Options, Part
 from .errors import UsageError
 from .local import LocalKernel
 
@@ -69,6 +69,10 @@ def _verdicts(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]]:
         yield backend, verdict
 
 
+def kernel_for(inputs: Inputs, options: Options) -> LocalKernel:
+    return choose(options.backend, contract.describe(inputs, options), options.scale)
+
+
 def choose(backend: str, case: Case, scale: float) -> LocalKernel:
     for candidate, verdict in _verdicts(requested(backend), case):
         if isinstance(verdict, Kernels):
@@ -108,6 +112,5 @@ def explain(
     backend: str = "auto",
 ) -> Explanation:
     """Which backend `attention` would run for these arguments, and why not those before it. Print the result."""
-    contract.check_inputs(q, k, v, scale, causal, key_mask, sinks)
-    case = contract.describe(q, v, causal, key_mask is not None, contract.needs_grad(q, k, v, sinks))
-    return explain_case(backend, case)
+    call = contract.checked(Inputs(q, k, v, key_mask, sinks), scale, causal, backend)
+    return explain_case(backend, contract.describe(*call))

@@ -59,9 +59,8 @@ def _attend(sdpa: SdpaCall, first_row: int, kernels: bool, backend: str) -> Tens
             end = first_row + q.shape[2]
             k, v, key_mask = k[:, :, :end], v[:, :, :end], None if key_mask is None else key_mask[:, :end]
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        contract.check_inputs(q, k, v, scale, causal, key_mask, None)
-        q, scale = contract.positive_scale(q, scale)
-        return local_attention(q, k, v, key_mask, None, False, scale, causal, backend)[0].transpose(1, 2)
+        call = contract.checked(contract.Inputs(q, k, v, key_mask), scale, causal, backend, return_lse=False)
+        return local_attention(*call)[0].transpose(1, 2)
 
     if (name := requested(backend)) not in ("auto", "sdpa", "reference"):
         raise UsageError(f"backend {name!r} takes no bias or mask over pairs of tokens; use backend='auto'")

@@ -11,11 +11,11 @@ from torch import Tensor
 from seqpar_kernels import contract
 from seqpar_kernels.api import local_attention
 from seqpar_kernels.autograd import attention_op
-from seqpar_kernels.contract import Part
+from seqpar_kernels.contract import Inputs, Options, Part, Upstream
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.local import LocalKernel
 from seqpar_kernels.merging import nothing, per_row, sinks_grad
-from seqpar_kernels.selection import choose, requested
+from seqpar_kernels.selection import kernel_for, requested
 
 from ..comm.agreement import Report, agree
 from ..mesh import Mesh, check_mesh
@@ -52,34 +52,32 @@ def attention(
     """
     check_mesh(mesh)
 
-    def check() -> None:
+    def check() -> tuple[Inputs, Options]:
         contract.refuse_options(not_offered)
-        contract.check_inputs(q, k, v, scale, causal, key_mask, sinks)
+        inputs, options = contract.checked(Inputs(q, k, v, key_mask, sinks), scale, causal, backend, return_lse)
         mesh.check_device("q", q)
         check_wire(wire)
-        if wire and contract.needs_grad(q, k, v, sinks):
+        if wire and options.training:
             raise UsageError(f"wire={wire!r} has no backward pass, and an input requires grad")
+        return inputs, options
 
     def report() -> Report:
-        check()
-        wanted = [contract.needs_grad(x) for x in (q, k, v, sinks)]
-        used = float(q.shape[3] ** -0.5 if scale is None else scale)
-        return _report(mesh, q, v, key_mask, sinks, bool(return_lse), wanted, used, causal, backend, wire)
+        fields, counts = _report(mesh, *check(), wire)
+        given = {"scale": float(q.shape[3] ** -0.5 if scale is None else scale)}  # with its sign
+        return {**fields, **given, "requires_grad": [contract.needs_grad(x) for x in (q, k, v, sinks)]}, counts
 
-    q_lengths = k_lengths = None
+    q_lengths: list[int] = []
+    k_lengths: list[int] = []
     if lengths is None and not torch.compiler.is_compiling():  # compiled code leaves this to the operator
         q_lengths, k_lengths = _agreed_lengths(mesh, report)
-    else:
-        check()
+    inputs, options = check()
     if lengths is not None:
         q_lengths = k_lengths = mesh.check_lengths(lengths, q.shape[1])
         mesh.check_lengths(lengths, k.shape[1])
-    q, scale = contract.positive_scale(q, scale)
     if mesh.size == 1:
-        out, lse = local_attention(q, k, v, key_mask, sinks, bool(return_lse), scale, causal, backend)
+        out, lse = local_attention(inputs, options)
     else:
-        options = (scale, causal, backend, wire, mesh.key, q_lengths or [], k_lengths or [])
-        out, lse = _parallel_attention(q, k, v, key_mask, sinks, bool(return_lse), *options)
+        out, lse = _parallel_attention(inputs, options, mesh.key, wire, q_lengths, k_lengths)
     return (out, lse) if return_lse else out
 
 
@@ -93,21 +91,9 @@ def _agreed_lengths(mesh: Mesh, report: Callable[[], Report]) -> tuple[list[int]
     return [row[0] for row in counts], [row[1] for row in counts]
 
 
-def _report(
-    mesh: Mesh,
-    q: Tensor,
-    v: Tensor,
-    key_mask: Tensor | None,
-    sinks: Tensor | None,
-    return_lse: bool,
-    requires_grad: list[bool],
-    scale: float,
-    causal: bool,
-    backend: str,
-    wire: str | None,
-) -> Report:
-    # A backend that cannot serve one rank must be every rank's error.
-    choose(backend, contract.describe(q, v, causal, key_mask is not None, any(requires_grad)), scale)
+def _report(mesh: Mesh, inputs: Inputs, options: Options, wire: str | None) -> Report:
+    kernel_for(inputs, options)  # a backend that cannot serve one rank must be every rank's error
+    q, _, v, key_mask, sinks = inputs
     fields = {
         "the mesh": f"ulysses {mesh.ulysses} x ring {mesh.ring}",
         "overlap": mesh.overlap,
@@ -116,12 +102,12 @@ def _report(
         "dtype": q.dtype,
         "key_mask": "absent" if key_mask is None else "given",
         "sinks": "absent" if sinks is None else _digest(sinks),
-        "backend": requested(backend),
+        "backend": requested(options.backend),
         "wire": wire,
-        "requires_grad": requires_grad,
-        "scale": scale,
-        "causal": causal,
-        "return_lse": return_lse,
+        "requires_grad": options.training,
+        "scale": options.scale,
+        "causal": options.causal,
+        "return_lse": options.return_lse,
     }
     return fields, (q.shape[1], v.shape[1])
 
@@ -164,72 +150,47 @@ def _undealt(stripes: Stripes | None, *tensors: Tensor | None) -> list[Any]:
 
 
 def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_mask: Tensor | None,
-    sinks: Tensor | None,
-    return_lse: bool,
-    training: bool,
-    scale: float,
-    causal: bool,
-    backend: str,
-    wire: str | None,
-    mesh: int,
-    q_lengths: list[int],
-    k_lengths: list[int],
+    inputs: Inputs, options: Options, mesh_key: int, wire: str | None, q_lengths: list[int], k_lengths: list[int]
 ) -> Part:
+    mesh, (q, k, v, key_mask, sinks) = Mesh.find(mesh_key), inputs
     if not q_lengths:
-        call_options = (return_lse, [training], scale, causal, backend, wire)
-        report = functools.partial(_report, Mesh.find(mesh), q, v, key_mask, sinks, *call_options)
-        q_lengths, k_lengths = _agreed_lengths(Mesh.find(mesh), report)
-    kernel = choose(backend, contract.describe(q, v, causal, key_mask is not None, training), scale)
+        q_lengths, k_lengths = _agreed_lengths(mesh, functools.partial(_report, mesh, inputs, options, wire))
+    kernel = kernel_for(inputs, options)
     if q.shape[0] == 0 or q.shape[2] == 0:
         out, lse = nothing(q, v)
         return out.to(q.dtype), lse
-    call = _Call(q, v, key_mask, kernel, wire, Mesh.find(mesh), q_lengths, k_lengths)
+    call = _Call(q, v, key_mask, kernel, wire, mesh, q_lengths, k_lengths)
     (q_dealt,), (k, v) = _dealt(call.q_stripes, q), _dealt(call.k_stripes, k, v)
-    out, lse = _undealt(call.q_stripes, *loops.forward(call.schedule, q_dealt, k, v, sinks, return_lse or training))
+    want_lse = options.return_lse or options.training
+    out, lse = _undealt(call.q_stripes, *loops.forward(call.schedule, q_dealt, k, v, sinks, want_lse))
     if lse is None:  # nobody reads it, but the operator has one signature
         return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.wide(q.dtype))
     return out, lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
 def _backward(
-    dout: Tensor,
-    dlse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_mask: Tensor | None,
-    sinks: Tensor | None,
-    scale: float,
-    causal: bool,
-    backend: str,
+    upstream: Upstream,
+    inputs: Inputs,
+    options: Options,
+    mesh_key: int,
     wire: str | None,
-    mesh: int,
     q_lengths: list[int],
     k_lengths: list[int],
 ) -> list[Tensor]:
+    mesh, (q, k, v, key_mask, sinks), (dout, dlse, out, lse) = Mesh.find(mesh_key), inputs, upstream
     if q.shape[0] == 0 or q.shape[2] == 0:
         return [x.new_zeros(x.shape) for x in (q, k, v, sinks) if x is not None]
     if not q_lengths:  # the forward pass has compared the rest
-        q_lengths, k_lengths = _agreed_lengths(Mesh.find(mesh), lambda: ({}, (q.shape[1], k.shape[1])))
-    kernel = choose(backend, contract.describe(q, v, causal, key_mask is not None, True), scale)
-    call = _Call(q, v, key_mask, kernel, wire, Mesh.find(mesh), q_lengths, k_lengths)
+        q_lengths, k_lengths = _agreed_lengths(mesh, lambda: ({}, (q.shape[1], k.shape[1])))
+    call = _Call(q, v, key_mask, kernel_for(inputs, options), wire, mesh, q_lengths, k_lengths)
     by_query = _dealt(call.q_stripes, dout, None if dlse is None else per_row(dlse), out, per_row(lse), q)
     dq, dk, dv = loops.backward(call.schedule, *by_query, *_dealt(call.k_stripes, k, v))
     grads = [*_undealt(call.q_stripes, dq), *_undealt(call.k_stripes, dk, dv)]
     if sinks is not None:
-        grads.append(Mesh.find(mesh).groups.sequence.sum(sinks_grad(dout, dlse, out, lse, sinks)).to(sinks.dtype))
+        grads.append(mesh.groups.sequence.sum(sinks_grad(upstream, sinks)).to(sinks.dtype))
     return grads
 
 
 _parallel_attention = attention_op(
-    "seqpar::attention",
-    "float scale, bool causal, str backend, str? wire, int mesh, SymInt[] q_lengths, SymInt[] k_lengths",
-    _forward,
-    _backward,
+    "seqpar::attention", _forward, _backward, "int mesh, str? wire, SymInt[] q_lengths, SymInt[] k_lengths"
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from seqpar_kernels.contract import Grads, Part, wide
+from seqpar_kernels.contract import Grads, Part, Upstream, wide
 from seqpar_kernels.merging import add_sinks, per_row
 
 from ..comm import Transfer
@@ -83,9 +83,8 @@ def backward(
         dqueries, following = torch.zeros_like(queries, dtype=wide(q.dtype)), None
         for block in s.ring.blocks(keys, values):
             block_k, block_v, causal, mask = s.keys(block)
-            grads = s.kernel.backward(
-                upstream, row_dlse[0] if row_dlse else None, queries, block_k, block_v, result, row_lse, causal, mask
-            )
+            start = Upstream(upstream, row_dlse[0] if row_dlse else None, result, row_lse)
+            grads = s.kernel.backward(start, queries, block_k, block_v, causal, mask)
             dqueries += grads[0]
             dblock = following.wait() if following else dqueries.new_zeros(*keys.shape[:3], k.shape[3] + v.shape[3])
             dblock[:, : block_k.shape[1], :, : k.shape[3]] += grads[1]

@@ -32,14 +32,17 @@ class Operators(TorchDispatchMode):
 )
 def test_forward_and_backward(backend, operator, dtype, masked, causal, kv_heads, monkeypatch):
     monkeypatch.setattr(sdpa, "_flash_serves", lambda *_: operator == "flash_attention")
+    monkeypatch.setattr(contract, "placement", lambda device: ("cuda", None))
     # A torch built without CUDA cannot index a fake CUDA tensor; meta tensors take the same paths of ours.
     device = "cuda" if torch.cuda.is_available() else "meta"
     with FakeTensorMode(), Operators() as seen:
         q, k = (torch.empty(2, 45, heads, 64, dtype=dtype, device=device) for heads in (4, kv_heads))
         mask = torch.ones(2, 45, dtype=torch.bool, device=device) if masked else None
-        kernel = selection.choose(backend, contract.Case("cuda", None, dtype, 64, 64, causal, masked, True), 0.125)
+        kernel = selection.kernel_for(
+            contract.Inputs(q, k, k, mask), contract.Options(0.125, causal, backend, True, True)
+        )
         out, lse = kernel.forward(q, k, k, causal, mask)
-        grads = kernel.backward(out, lse, q, k, k, out, lse, causal, mask)
+        grads = kernel.backward(contract.Upstream(out, lse, out, lse), q, k, k, causal, mask)
     assert (out.shape, out.dtype, lse.shape, lse.dtype) == (q.shape, dtype, (2, 4, 45), torch.float32)
     assert [x.shape for x in grads] == [q.shape, k.shape, k.shape]
     assert set(seen.calls) == {operator, f"{operator}_backward"}

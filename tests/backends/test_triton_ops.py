@@ -16,7 +16,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def test_attention_goes_on_from_a_running_part_in_place():
     (q, k, v), options = oracle.inputs(value_dim=5, mask="prefix", device=DEVICE)
-    kernel = selection.choose("triton", contract.describe(q, v, False, True, False), 0.25)
+    kernel = selection.kernel_for(contract.Inputs(q, k, v), contract.Options(0.25, backend="triton"))
     running = nothing(q, v)
     for keys in (slice(0, 9), slice(9, 30), slice(30, None)):
         result = kernel.forward(q, k[:, keys], v[:, keys], False, options["key_mask"][:, keys], running)
@@ -30,7 +30,7 @@ def test_every_forward_tile(tile, monkeypatch):
     monkeypatch.setitem(tiles.FORWARD, (80, 4, 64), [tile])
     monkeypatch.setattr("seqpar_kernels.triton_ops.forward._tuned.cache", {})
     (q, k, v), options = oracle.inputs(140, 270, batch=1, heads=1, causal=True)
-    kernel = selection.choose("triton", contract.describe(q, v, True, False, False), 0.25)
+    kernel = selection.kernel_for(contract.Inputs(q, k, v), contract.Options(0.25, True, "triton"))
     oracle.assert_matches(kernel.forward(q, k, v, True), oracle.exact(q, k, v, **options))
 
 
