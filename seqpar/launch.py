@@ -22,6 +22,7 @@ import torch.multiprocessing
 
 from seqpar_kernels.errors import UsageError
 
+from . import topology
 from .comm import distributed
 
 _GRACE_SECONDS = 5
@@ -35,10 +36,9 @@ def world_size(num_gpus: int | None, default: int = 1) -> int:
     """The job's ranks, from torchrun's environment or from --num-gpus."""
     if num_gpus is not None and num_gpus < 1:
         raise UsageError(f"--num-gpus must be at least 1, got {num_gpus}")
-    if not under_torchrun():
-        distributed.check_gpu_count(num_gpus or default)
+    if not already_started():
         return num_gpus or default
-    size = int(os.environ["WORLD_SIZE"])
+    size = int(os.environ["WORLD_SIZE"]) if under_torchrun() else dist.get_world_size()
     if num_gpus not in (None, size):
         raise UsageError(f"--num-gpus is {num_gpus} but torchrun's world size is {size}; drop it or make them agree")
     return size
@@ -48,31 +48,70 @@ def under_torchrun() -> bool:
     return "WORLD_SIZE" in os.environ and "RANK" in os.environ
 
 
+def already_started() -> bool:
+    """Whether this process is one of the job's ranks, started by torchrun or by the user's own launcher."""
+    return under_torchrun() or (dist.is_initialized() and dist.get_world_size() > 1)
+
+
+def ranks_here(ranks: int) -> int:
+    """How many of the job's `ranks` are on this machine."""
+    if not already_started():
+        return ranks
+    return topology.ranks_per_node() or int(os.environ.get("LOCAL_RANK", 0)) + 1
+
+
+def choose_device(asked: str | None, ranks: int, small: bool = False) -> str:
+    """The ranks take GPUs if there are any. If there are too few, a `small` job takes CPU ranks."""
+    if already_started() and dist.is_initialized():
+        return distributed.world(asked).device.type
+    gpus = torch.cuda.device_count()
+    if asked == "cuda" and not gpus:
+        raise UsageError("--device cuda needs a GPU, and torch finds none")
+    if asked == "cpu" or not gpus or (asked is None and small and gpus < ranks_here(ranks)):
+        return "cpu"
+    distributed.check_gpu_count(ranks_here(ranks))
+    return "cuda"
+
+
+@contextlib.contextmanager
+def joined(timeout: float | None, device: str | None) -> Iterator[None]:
+    """This process as a rank. torch.distributed ends with the block, unless it had been started before."""
+    ours = not dist.is_initialized()
+    distributed.start(_duration(timeout), device=device)
+    yield  # not after an error: an orderly end would wait for the other ranks
+    if ours:
+        distributed.finish()
+
+
+def _duration(seconds: float | None) -> timedelta | None:
+    return None if seconds is None else timedelta(seconds=seconds)
+
+
 def run(
     job: Callable[..., None],
     args: tuple[Any, ...],
     ranks: int,
     timeout: float | None = None,
     preload: Sequence[str] = (),
+    device: str | None = None,
 ) -> None:
     """`job(*args)` on `ranks` ranks, with torch.distributed started; in this process if there is one, or torchrun.
 
     The ranks meet through a file and talk over loopback, so no port can collide or be reached from outside.
     CPU ranks fork from a server that has imported `preload`, which spares each the seconds that imports take.
     """
-    limit = None if timeout is None else timedelta(seconds=timeout)
-    if ranks == 1 or under_torchrun():
-        distributed.start(limit)
-        job(*args)
-        distributed.finish()
+    device = choose_device(device, ranks)
+    if ranks == 1 or already_started():
+        with joined(timeout, device):
+            job(*args)
         return
-    method = "spawn" if torch.cuda.device_count() else "forkserver"
+    method = "spawn" if device == "cuda" else "forkserver"
     multiprocessing.set_forkserver_preload(["seqpar", *preload])
     with tempfile.TemporaryDirectory(prefix="seqpar-") as folder:
         before = set(multiprocessing.active_children())
         try:
             context = torch.multiprocessing.start_processes(
-                _rank_main, (job, args, ranks, Path(folder), limit), ranks, join=False, start_method=method
+                _rank_main, (job, args, ranks, Path(folder), timeout, device), ranks, join=False, start_method=method
             )
             cause = _wait(context.processes, Path(folder))
         finally:
@@ -111,7 +150,13 @@ def _stop(processes: list[Any]) -> None:
 
 
 def _rank_main(
-    rank: int, job: Callable[..., None], args: tuple[Any, ...], ranks: int, folder: Path, timeout: timedelta | None
+    rank: int,
+    job: Callable[..., None],
+    args: tuple[Any, ...],
+    ranks: int,
+    folder: Path,
+    timeout: float | None,
+    device: str,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole terminal; the launcher answers it
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
@@ -121,7 +166,7 @@ def _rank_main(
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     try:
-        distributed.start(timeout, dist.FileStore(str(folder / "store"), ranks))
+        distributed.start(_duration(timeout), dist.FileStore(str(folder / "store"), ranks), device)
         job(*args)
         distributed.finish()
     except Exception as error:

@@ -45,13 +45,14 @@ def test_a_failing_rank_ends_the_job_with_the_first_cause(how, cause):
 
     before = ranks()
     with pytest.raises(launch.JobFailed, match=cause):
-        launch.run(_fail, (how,), 3)
+        launch.run(_fail, (how,), 3, device="cpu")
     assert ranks() <= before
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigterm", "launcher killed"])
 def test_signals_leave_no_process_and_no_partial_video(ending, tmp_path):
-    words = ["-m", "seqpar", "generate", "--num-gpus=2", "--num-inference-steps=1000", f"--output-path={tmp_path}"]
+    words = ["-m", "seqpar", "generate", "--device=cpu", "--num-gpus=2", "--num-inference-steps=1000"]
+    words.append(f"--output-path={tmp_path}")
     # A suite run in the background ignores SIGINT, and its children would inherit that; a terminal's do not.
     job = wan.start(*words, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     try:
