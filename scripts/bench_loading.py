@@ -14,6 +14,7 @@ from seqpar.comm.agreement import share
 from seqpar.generate import weights
 from seqpar.generate.checkpoint import Checkpoint
 from seqpar.generate.placement import Placement, place
+from seqpar.generate.sources import Source
 
 EXPERTS = ("transformer", "transformer_2")
 
@@ -25,7 +26,8 @@ def status(field: str) -> int:
 
 
 def load(folder: str, placement: Placement) -> None:
-    checkpoint, world = Checkpoint(Path(folder), None, {}, EXPERTS, {}, {}), distributed.world()
+    index = dict.fromkeys(EXPERTS, ("diffusers", "WanTransformer3DModel"))
+    checkpoint, world = Checkpoint(Source("", Path(folder)), index, EXPERTS, {}, {}), distributed.world("cpu")
     share(world, None)
     before, resident = psutil.Process().memory_full_info().pss, status("VmRSS")
     experts = [weights.open_expert(checkpoint, name) for name in EXPERTS]
@@ -57,4 +59,4 @@ if __name__ == "__main__":
         print("| weights | ranks | total PSS, GB | a rank's peak RSS, GB |\n|---|---|---|---|", flush=True)
         for placement in ("resident", "sharded"):
             rank_zero_alone(folder, placement)
-            launch.run(load, (folder, placement), 4)
+            launch.run(load, (folder, placement), 4, device="cpu")

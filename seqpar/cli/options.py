@@ -18,9 +18,9 @@ def _boolean(text: str) -> bool:
     return text.lower() in ("true", "1")
 
 
-def add_switch(group: Any, flag: str, help: str) -> None:
+def add_switch(group: Any, flag: str, help: str, default: bool | None = False) -> None:
     """As in SGLang, a switch may be followed by true or false."""
-    group.add_argument(flag, type=_boolean, nargs="?", const=True, default=False, metavar="BOOL", help=help)
+    group.add_argument(flag, type=_boolean, nargs="?", const=True, default=default, metavar="BOOL", help=help)
 
 
 def add_size(group: Any) -> None:
@@ -32,10 +32,9 @@ def add_size(group: Any) -> None:
     group.add_argument("--num-frames", type=int, help="4n + 1 (default: 81)")
 
 
+def add_device(group: Any) -> None:
+    group.add_argument("--device", choices=["cpu", "cuda"], help="where the ranks run (default: GPUs, if any)")
+
+
 def add_backend(group: Any) -> None:
-    group.add_argument(
-        "--attention-backend",
-        default="auto",
-        type=lambda name: "sdpa" if name == "torch_sdpa" else name,  # SGLang's name
-        help="`seqpar doctor` lists them (default: auto)",
-    )
+    group.add_argument("--attention-backend", default="auto", help="`seqpar doctor` lists them (default: auto)")

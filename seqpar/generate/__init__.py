@@ -1,1 +1,15 @@
-"""`seqpar generate`. Only `run`, `loading` and `weights` import diffusers, so a bad request is refused quickly."""
+"""Generating video: a `Setup` is checked into a `Model`, a `Request` into a `Job`, and each rank's `Engine` runs it.
+
+The checks import no diffusers until they reach the weights, so most mistakes are refused quickly.
+"""
+
+import importlib.util
+
+from seqpar_kernels.errors import UsageError
+
+_EXTRAS = {"video": ("diffusers", "transformers", "accelerate", "peft", "av", "PIL", "psutil", "safetensors")}
+
+
+def require_extra(extra: str) -> None:
+    if missing := [name for name in _EXTRAS[extra] if importlib.util.find_spec(name) is None]:
+        raise UsageError(f"this needs {', '.join(missing)}: install seqpar with its `{extra}` extra")

@@ -1,34 +1,36 @@
 """A Wan model in diffusers' folder format: where it is, and what its configs say. Reads no weights."""
 
 import json
-import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
+from .sources import Source
+
 BUILT_IN = Path(__file__).with_name("tiny_wan")
 _PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_CONFIGS = ["model_index.json", "*/config.json", "*/scheduler_config.json", "*/*.safetensors.index.json"]
+
+
+def is_built_in(model_path: str | Path | None) -> bool:
+    return model_path is None or Path(model_path).expanduser().resolve() == BUILT_IN.resolve()
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
-    hub_id: str | None
+    source: Source
     index: dict[str, Any]
     experts: tuple[str, ...]
     transformer: dict[str, Any]
     vae: dict[str, Any]
 
     @staticmethod
-    def locate(model_path: str | None) -> "Checkpoint":
-        folder, hub_id = BUILT_IN if model_path is None else Path(model_path).expanduser(), None
-        if model_path is not None and not (model_path and folder.is_dir()):
-            if folder.exists():
-                raise UsageError(f"--model-path {model_path!r} must be a folder in diffusers' format, or a hub id")
-            folder, hub_id = download("--model-path", model_path, ["model_index.json", "*/config.json"]), model_path
+    def locate(model_path: str | None, revision: str | None = None) -> "Checkpoint":
+        source = _source(model_path, revision)
+        folder = source.folder
         index = _read(folder / "model_index.json")
         if index.get("_class_name") not in _PIPELINES:
             raise UsageError(
@@ -42,28 +44,38 @@ class Checkpoint:
             raise UsageError(
                 "--model-path holds quantised weights; load them with diffusers and use seqpar.parallelize"
             )
-        return Checkpoint(folder.resolve(), hub_id, index, experts, configs[0], configs[-1])
+        return Checkpoint(source, index, experts, configs[0], configs[-1])
 
-    def fetch_weights(self) -> None:
-        """Download what is missing, and check that all of it is there as safetensors: we unpickle nothing."""
-        if self.hub_id is not None:
-            download("--model-path", self.hub_id, ["*.json", "*/*.safetensors", "tokenizer/*"])
-        for name in (*self.experts, "vae", "text_encoder"):
-            self.weight_files(name)
+    @property
+    def folder(self) -> Path:
+        return self.source.folder
 
-    def weight_files(self, component: str) -> list[Path]:
-        stem = "model" if component == "text_encoder" else "diffusion_pytorch_model"
-        folder, names = self.folder / component, [f"{stem}.safetensors"]
-        if (index := folder / f"{stem}.safetensors.index.json").exists():
+    @property
+    def components(self) -> list[str]:
+        return [name for name, entry in self.index.items() if isinstance(entry, list) and entry and entry[0]]
+
+    def has_weights(self, component: str) -> bool:
+        return not any(word in component for word in ("tokenizer", "scheduler", "processor", "feature_extractor"))
+
+    def config(self, component: str) -> dict[str, Any]:
+        return _read(self.folder / component / ("scheduler_config.json" if component == "scheduler" else "config.json"))
+
+    def weight_files(self, component: str) -> list[str]:
+        """Relative to the folder. Safetensors only: we unpickle nothing."""
+        stem = "model" if self.index[component][0] == "transformers" else "diffusion_pytorch_model"
+        names = [f"{stem}.safetensors"]
+        if (index := self.folder / component / f"{stem}.safetensors.index.json").exists():
             names = sorted(set(_read(index).get("weight_map", {}).values()))
-        for name in names:
-            if not (folder / name).is_file():
-                raise UsageError(f"--model-path has no {folder / name}; only safetensors weights are loaded")
-        return [folder / name for name in names]
+        return [f"{component}/{name}" for name in names]
+
+    def fetch(self, components: Iterable[str]) -> None:
+        weighty = [name for name in components if self.has_weights(name)]
+        small = [f"{name}/*" for name in components if name not in weighty]
+        self.source.fetch([file for name in weighty for file in self.weight_files(name)], small)
 
     @property
     def built_in(self) -> bool:
-        return self.folder == BUILT_IN.resolve()
+        return is_built_in(self.folder)
 
     @property
     def needs_image(self) -> bool:
@@ -83,6 +95,17 @@ class Checkpoint:
         return int(self.vae.get("scale_factor_temporal") or 4)
 
 
+def _source(model_path: str | None, revision: str | None) -> Source:
+    folder = BUILT_IN if model_path is None else Path(model_path).expanduser()
+    if model_path is not None and not (model_path and folder.is_dir()):
+        if folder.exists():
+            raise UsageError(f"--model-path {model_path!r} must be a folder in diffusers' format, or a hub id")
+        return Source.on_hub("--model-path", model_path, revision, _CONFIGS)
+    if revision is not None:
+        raise UsageError(f"--revision is for a hub id, and the model is the folder {folder}")
+    return Source("--model-path", folder.resolve())
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -92,15 +115,3 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UsageError(f"--model-path must be in diffusers' format, but {path} holds no JSON object")
     return content
-
-
-def download(flag: str, hub_id: str, patterns: list[str]) -> Path:
-    if not _HUB_ID.fullmatch(hub_id):
-        raise UsageError(f"{flag} {hub_id!r} is neither on this machine nor a hub id")
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns))
-    except Exception as error:  # the hub client raises many kinds
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise UsageError(f"{flag} {hub_id!r} is not on this machine, and the hub did not give it ({reason})") from None

@@ -1,24 +1,19 @@
-"""Build the stock pipeline from a checkpoint, and encode the prompts once for all ranks."""
+"""Build a checkpoint's components, and the stock pipeline around them."""
 
-import gc
 from typing import Any
 
-import accelerate
 import diffusers
 import torch
 import transformers
 from peft.tuners.lora import LoraLayer
-from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
-from .. import topology
-from ..comm import Comm
+from ..models.wan.vae import set_decoder_dtype
 from . import weights
-from .placement import Placement, place
-from .request import Request, compute_dtype, lora_file
-
-TEXT_TOKENS = 512  # as the pipelines pad their prompts
+from .checkpoint import Checkpoint
+from .model import Model, lora_file
+from .placement import place
 
 
 def quiet_libraries() -> None:
@@ -27,9 +22,9 @@ def quiet_libraries() -> None:
         library.utils.logging.disable_progress_bar()
 
 
-def _component(request: Request, name: str, dtype: torch.dtype | None = None) -> Any:
+def component(checkpoint: Checkpoint, name: str, dtype: torch.dtype | None = None) -> Any:
     """A component by the class that the index names, which must be diffusers' or transformers' own."""
-    library, class_name = request.checkpoint.index.get(name) or (None, None)
+    library, class_name = checkpoint.index.get(name) or (None, None)
     if library is None:
         return None
     cls = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), str(class_name), None)
@@ -40,79 +35,48 @@ def _component(request: Request, name: str, dtype: torch.dtype | None = None) ->
         options["dtype"] = dtype
     if name == "tokenizer":
         options["trust_remote_code"] = False
-    return cls.from_pretrained(request.checkpoint.folder / name, **options)
+    return cls.from_pretrained(checkpoint.folder / name, **options)
 
 
-def encode_prompts(request: Request, device: torch.device) -> Tensor:
-    """(1 + prompts, tokens, width) on the host, the negative prompt first. The text encoder is gone on return."""
-    encoder = _component(request, "text_encoder", compute_dtype(device))
-    if request.flags.text_encoder_cpu_offload and device.type == "cuda":
-        accelerate.cpu_offload(encoder, device)  # each layer visits the GPU while it runs
-    else:
-        encoder.to(device)
-    pipeline = diffusers.WanPipeline(_component(request, "tokenizer"), encoder, vae=None, scheduler=None)
-    options = {"do_classifier_free_guidance": False, "max_sequence_length": TEXT_TOKENS, "device": device}
-    texts = [request.flags.negative_prompt or "", *request.prompts]
-    embeddings = torch.cat([pipeline.encode_prompt(text, **options)[0].cpu() for text in texts])
-    del pipeline, encoder
-    gc.collect()
-    return embeddings.to(compute_dtype(device))
+def load_vae(model: Model, device: torch.device) -> Any:
+    """In float32 on GPUs too, as Wan's authors and diffusers run it, unless the decoder is to be in bfloat16."""
+    vae = component(model.checkpoint, "vae", torch.float32).requires_grad_(False)
+    if model.setup.vae_precision == "bf16":
+        set_decoder_dtype(vae, torch.bfloat16)
+    return vae.to(device)
 
 
-def share_prompt(embeddings: Tensor | None, index: int, request: Request, world: Comm) -> Tensor:
-    shape = (1, TEXT_TOKENS, request.checkpoint.transformer.get("text_dim", 4096))
-    mine = torch.empty(shape) if embeddings is None else embeddings[index : index + 1]
-    return world.broadcast(mine.to(world.device, compute_dtype(world.device)))
+def load_experts(model: Model, device: torch.device) -> dict[str, Any]:
+    setup = model.setup
+    experts: dict[str, Any] = {name: weights.open_expert(model.checkpoint, name) for name in model.checkpoint.experts}
+    for name, expert in experts.items():
+        own = name == "transformer_2" and setup.lora_path_2 is not None
+        if (source := setup.lora_path_2 if own else setup.lora_path) is not None:
+            _add_lora(expert, "--lora-path" + "-2" * own, source, setup.lora_scale)
+    place(list(experts.values()), model.placement, device, model.dtype, setup.pin_cpu_memory)
+    if setup.enable_torch_compile:
+        for block in (block for expert in experts.values() for block in expert.blocks):
+            block.compile(dynamic=False)
+    return experts
 
 
-def load_vae(request: Request, device: torch.device) -> Any:
-    """In float32 on GPUs too, as Wan's authors and diffusers run it."""
-    return _component(request, "vae", torch.float32).requires_grad_(False).to(device)
-
-
-def placement(request: Request, device: torch.device) -> Placement:
-    flags = request.flags
-    if device.type == "cuda" and (flags.dit_layerwise_offload or flags.dit_cpu_offload):
-        return "streamed" if flags.dit_layerwise_offload or flags.use_fsdp_inference else "parked"
-    return "sharded" if flags.use_fsdp_inference else "resident"
-
-
-def load_pipeline(request: Request, vae: Any, world: Comm) -> Any:
-    checkpoint, flags, device = request.checkpoint, request.flags, world.device
-    experts: dict[str, Any] = {name: weights.open_expert(checkpoint, name) for name in checkpoint.experts}
-    weights.check_fit(
-        list(experts.values()), placement(request, device), device, world.size, topology.ranks_per_node() or 1
-    )
-    parts = {"tokenizer": None, "text_encoder": None, "vae": vae, "scheduler": _component(request, "scheduler")}
-    parts |= {
-        name: checkpoint.index[name] for name in ("boundary_ratio", "expand_timesteps") if name in checkpoint.index
-    }
+def wan_pipeline(checkpoint: Checkpoint, parts: dict[str, Any], with_image: bool, device: torch.device) -> Any:
+    """With no text encoder, since it is given embeddings, and no scheduler, since each job has its own."""
     stock = diffusers.WanPipeline
-    if request.image is not None:
-        stock, encoder = diffusers.WanImageToVideoPipeline, _component(request, "image_encoder", torch.float32)
-        parts |= {
-            "image_processor": _component(request, "image_processor"),
-            "image_encoder": encoder and encoder.to(device),
-        }
+    parts = parts | dict.fromkeys(("tokenizer", "text_encoder", "scheduler"))
+    if with_image:
+        stock, encoder = diffusers.WanImageToVideoPipeline, component(checkpoint, "image_encoder", torch.float32)
+        parts["image_encoder"] = encoder and encoder.to(device)
+        parts["image_processor"] = component(checkpoint, "image_processor")
 
     class Pipeline(stock):  # type: ignore[valid-type, misc]
         _execution_device = device  # diffusers infers it from the weights, which may be on the host
 
-    pipeline = Pipeline(**parts, **experts)
-    for name, expert in experts.items():
-        own = name == "transformer_2" and flags.lora_path_2 is not None
-        if (source := flags.lora_path_2 if own else flags.lora_path) is not None:
-            _add_lora(pipeline, expert, "--lora-path" + "-2" * own, source, flags.lora_scale)
-    dtype = compute_dtype(device)
-    place(list(experts.values()), placement(request, device), device, dtype, flags.pin_cpu_memory)
-    if flags.enable_torch_compile:
-        for block in (block for expert in experts.values() for block in expert.blocks):
-            block.compile(dynamic=False)
-    return pipeline
+    return Pipeline(**parts, expand_timesteps=checkpoint.index.get("expand_timesteps", False))
 
 
-def _add_lora(pipeline: Any, expert: Any, flag: str, source: str, scale: float | None) -> None:
-    path = lora_file(flag, source)
+def _add_lora(expert: Any, flag: str, source: str, scale: float | None) -> None:
+    path, pipeline = lora_file(flag, source), diffusers.WanPipeline
     try:
         options = {"weight_name": path.name, "use_safetensors": True, "return_lora_metadata": True}
         state, metadata = pipeline.lora_state_dict(str(path.parent), **options)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import secrets
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,24 +25,26 @@ _H264 = {"crf": "16", "x264-params": "mbtree=0"}
 
 
 @dataclass(frozen=True)
-class Outputs:
+class Output:
+    """Where one job's result goes."""
+
     folder: Path
-    stem: str | None  # None: named after the prompt, and never over an existing file
-    count: int
-    job: str  # marks this job's temporary files
+    stem: str
+    replaces: bool  # a name that the user gave replaces a file; one from the prompt never does
+    token: str  # marks this job's temporary files
 
     @staticmethod
-    def of(output_path: str, file_name: str | None, count: int, job: str) -> "Outputs":
-        folder = Path(output_path).expanduser()
-        if file_name is None:
-            return Outputs(folder, None, count, job)
-        target = folder / file_name
-        if target.suffix.lower() in (".gif", ".webm", ".avi", ".mov", ".mkv", ".png", ".jpg"):
-            raise UsageError(f"--output-file-name {file_name!r} must end in .mp4, the one format written")
-        stem = target.stem if target.suffix.lower() == ".mp4" else target.name
-        if not file_name or len(os.fsencode(stem)) > 200:
-            raise UsageError(f"--output-file-name must have 1 to 200 characters, got {file_name!r}")
-        return Outputs(target.parent, stem, count, job)
+    def of(output_path: str, file_name: str | None, prompt: str, number: int | None = None) -> "Output":
+        folder, stem = Path(output_path).expanduser(), "_".join(re.findall(r"\w+", prompt))[:48] or "video"
+        if file_name is not None:
+            target = folder / file_name
+            if target.suffix.lower() in (".gif", ".webm", ".avi", ".mov", ".mkv", ".png", ".jpg"):
+                raise UsageError(f"--output-file-name {file_name!r} must end in .mp4, the one format written")
+            folder, stem = target.parent, target.stem if target.suffix.lower() == ".mp4" else target.name
+            if not file_name or len(os.fsencode(stem)) > 200:
+                raise UsageError(f"--output-file-name must have 1 to 200 characters, got {file_name!r}")
+        stem += "" if number is None else f"_{number:03}"
+        return Output(folder.absolute(), stem, file_name is not None, secrets.token_hex(4))
 
     def check_writable(self) -> None:
         try:
@@ -49,41 +52,38 @@ class Outputs:
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
             raise UsageError(f"--output-path {str(self.folder)!r} is not a writable folder: {error.strerror}") from None
-        for index in range(self.count if self.stem else 0):
-            if (target := self.folder / f"{self.name(index, '')}.mp4").is_dir():
-                raise UsageError(f"--output-file-name: {str(target)!r} is a folder")
+        if self.replaces and (target := self.folder / f"{self.stem}.mp4").is_dir():
+            raise UsageError(f"--output-file-name: {str(target)!r} is a folder")
 
-    def name(self, index: int, prompt: str) -> str:
-        stem = self.stem or "_".join(re.findall(r"\w+", prompt))[:48] or "video"
-        return f"{stem}_{index + 1:03}" if self.count > 1 else stem
+    def keep_latents(self, latents: Tensor) -> Path:
+        safetensors.torch.save_file({"latents": latents.cpu().contiguous()}, self._partial)
+        return self._partial.replace(self._latents)
 
-    def keep_latents(self, name: str, latents: Tensor) -> Path:
-        path, partial = self.folder / f"{name}.{self.job}.latents.safetensors", self._partial(name)
-        safetensors.torch.save_file({"latents": latents.cpu().contiguous()}, partial)
-        return partial.replace(path)
+    def kept_latents(self) -> Path | None:
+        return self._latents if self._latents.exists() else None
 
-    def kept_latents(self) -> list[Path]:
-        return sorted(self.folder.glob(f"*.{self.job}.latents.safetensors"))
-
-    def write_video(self, name: str, frames: Iterable[np.ndarray], fps: float) -> Path:
-        partial = self._partial(name)
+    def write_video(self, frames: Iterable[np.ndarray], fps: float) -> Path:
         try:
-            _encode(partial, frames, fps)
-            return partial.replace(self.folder / f"{name}.mp4" if self.stem else self._claim(name))
+            _encode(self._partial, frames, fps)
+            return self._partial.replace(self.folder / f"{self.stem}.mp4" if self.replaces else self._claim())
         finally:
-            partial.unlink(missing_ok=True)
+            self.sweep()
 
     def sweep(self) -> None:
-        """Remove what a killed rank left half written."""
-        for path in self.folder.glob(f".*.{self.job}.part"):
-            path.unlink(missing_ok=True)
+        """Remove what is half written."""
+        self._partial.unlink(missing_ok=True)
 
-    def _partial(self, name: str) -> Path:
-        return self.folder / f".{name}.{self.job}.part"
+    @property
+    def _latents(self) -> Path:
+        return self.folder / f"{self.stem}.{self.token}.latents.safetensors"
 
-    def _claim(self, name: str) -> Path:
+    @property
+    def _partial(self) -> Path:
+        return self.folder / f".{self.stem}.{self.token}.part"
+
+    def _claim(self) -> Path:
         for number in itertools.count(1):
-            path = self.folder / (f"{name}.mp4" if number == 1 else f"{name}-{number}.mp4")
+            path = self.folder / (f"{self.stem}.mp4" if number == 1 else f"{self.stem}-{number}.mp4")
             with contextlib.suppress(FileExistsError):
                 path.touch(exist_ok=False)  # atomic, so two jobs cannot take one name
                 break

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.generate.hub import Hub
 from tests.support import wan
 
 
@@ -11,3 +12,8 @@ def saved(tmp_path_factory):
         wan.pipeline(variant).save_pretrained(folder / variant, max_shard_size="100KB")
     wan.picture().save(folder / "first frame.png")
     return folder
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    return Hub(tmp_path_factory.mktemp("hub"), monkeypatch)

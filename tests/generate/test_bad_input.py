@@ -5,9 +5,8 @@ import shutil
 import pytest
 
 from seqpar import launch
-from seqpar.cli.main import main, parse
+from seqpar.cli.main import main
 from seqpar.generate import sizes
-from seqpar.generate.request import prepare
 
 REFUSALS = {
     "--num-gpus 4 --ulysses-degree 3": "world size 4",
@@ -41,7 +40,11 @@ REFUSALS = {
     "--attention-backend fa9": "--attention-backend",
     "--lora-path missing.safetensors": "--lora-path",
     "--lora-path {file}": "safetensors",
-    "--fuse-norms --enable-torch-compile": "--fuse-norms",
+    "--tp-size 2": "--use-fsdp-inference",
+    "--num-gpus 4 --sp-degree 2": "--num-gpus 2",
+    "--revision main": "hub id",
+    "--flow-shift 0": "--flow-shift",
+    "--model-path {saved}/TI2V --prompt x --boundary-ratio 0.5": "two experts",
     "--lora-scale 2": "--lora-path",
     "--from-latents {file}": "--from-latents",
     "--prompt x --prompt-path {file}": "--prompt-path",
@@ -54,7 +57,7 @@ def refusal(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(launch, "run", lambda *_, **__: pytest.fail("the job was started"))
 
     def run(*words):
-        assert main(["generate", *words]) == 2
+        assert main(["generate", "--device=cpu", *words]) == 2
         (line,) = capsys.readouterr().err.splitlines()
         return line
 
@@ -80,19 +83,6 @@ def test_pickled_weights_are_never_loaded(saved, tmp_path, refusal):
         path.unlink()
     (weights / "pytorch_model.bin").write_bytes(b"")
     assert "only safetensors" in refusal("--model-path=model", "--prompt=x")
-
-
-def test_a_hub_id_is_fetched_without_pickles(saved, monkeypatch, tmp_path):
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda _, allow_patterns: asked.append(allow_patterns) or saved / "T2V"
-    )
-    request = prepare(
-        parse(["generate", "--model-path=Wan-AI/Some-Model", "--prompt=x", f"--output-path={tmp_path}"]), 1, 1
-    )
-    assert all(pattern.endswith(".json") for pattern in asked[0])
-    request.checkpoint.fetch_weights()
-    assert "*/*.safetensors" in asked[1] and (request.height, request.width, request.frames) == (480, 832, 81)
 
 
 @pytest.mark.parametrize(

@@ -12,25 +12,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from seqpar.cli.main import main, parse
-from seqpar.generate import request, run
+from seqpar.cli.main import main
+from seqpar.generate import loading
+from tests.generate.support import command, generate, latents
 from tests.support import oracle, wan
-
-
-def latents(folder, name="out"):
-    return load_file(folder / f"{name}.latents.safetensors")["latents"]
-
-
-def command(saved, variant, folder, call=None):
-    image = ["--image-path", saved / "first frame.png"] if "image" in (call := call or wan.arguments(variant)) else []
-    output = ["--output-path", folder, "--output-file-name", "out.mp4", "--save-latents"]
-    return [str(word) for word in ("generate", "--model-path", saved / variant, *wan.flags(call), *image, *output)]
-
-
-def _generate(words):
-    """As each rank does once launched."""
-    run.run(request.prepare(parse(words), torch.distributed.get_world_size(), None))
-
 
 MESH = ["--ulysses-degree", "2", "--ring-degree", "2"]
 
@@ -67,14 +52,14 @@ def test_latents_equal_stock_diffusers(on_ranks, saved, tmp_path, variant, with_
     def call():
         return wan.arguments(variant, **{"image": wan.picture()} if with_image else {})
 
-    on_ranks(4, _generate, [*command(saved, variant, tmp_path, call()), *extra])
+    on_ranks(4, generate, [*command(saved, variant, tmp_path, call()), *extra])
     stock = diffusers.WanImageToVideoPipeline if with_image else diffusers.WanPipeline
     assert oracle.max_error(latents(tmp_path), stock.from_pretrained(saved / variant)(**call()).frames) < 1e-4
 
 
 def _with_local_attention(words):
     with mock.patch("seqpar.schedulers.attention", lambda q, k, v, **_: oracle.exact(q, k, v)[0].float()):
-        _generate(words)
+        generate(words)
 
 
 def test_these_weights_would_expose_local_only_attention(on_ranks, saved, tmp_path):
@@ -137,11 +122,11 @@ def test_a_lora_reaches_both_sharded_experts_and_a_prompt_file_loads_once(on_ran
 
 def _count_loads(words):
     with (
-        mock.patch.object(run.loading, "encode_prompts", wraps=run.loading.encode_prompts) as text,
-        mock.patch.object(run.loading, "load_pipeline", wraps=run.loading.load_pipeline) as experts,
+        mock.patch.object(loading, "component", wraps=loading.component) as parts,
+        mock.patch.object(loading, "load_experts", wraps=loading.load_experts) as experts,
     ):
-        _generate(words)
-    return text.call_count, experts.call_count
+        generate(words)
+    return sum(call.args[1] == "text_encoder" for call in parts.call_args_list), experts.call_count
 
 
 def _compiled(words):
@@ -150,7 +135,7 @@ def _compiled(words):
     with mock.patch(
         "torch.compile", side_effect=lambda f, **options: compile_(f, backend="aot_eager", **options)
     ) as spy:
-        _generate(words)
+        generate(words)
     return spy.call_count
 
 
@@ -189,3 +174,17 @@ def test_a_default_name_never_overwrites(tmp_path):
     )
     assert (tmp_path / "a_red_circle.mp4").read_text() == "precious"
     assert wan.frames(tmp_path / "a_red_circle-2.mp4").shape == (1, 80, 80, 3)
+
+
+def test_a_bf16_decoder_changes_the_pixels_a_little_and_the_latents_not_at_all(tmp_path):
+    words = ["generate", "--device=cpu", "--num-inference-steps=2", "--num-frames=5", "--seed=1", "--save-latents"]
+    for precision in ("fp32", "bf16"):
+        generate([*words, f"--output-path={tmp_path}", f"--output-file-name={precision}", "--vae-precision", precision])
+    assert torch.equal(latents(tmp_path, "fp32"), latents(tmp_path, "bf16"))
+    assert 0 < np.abs(wan.frames(tmp_path / "fp32.mp4").astype(int) - wan.frames(tmp_path / "bf16.mp4")).mean() < 2
+
+
+def test_sglangs_spellings_and_a_warm_up_leave_the_result_alone(on_ranks, saved, tmp_path):
+    spellings = ["--attention-backend=fa", "--sp-degree=2", "--tp-size=1", "--warmup"]
+    on_ranks(2, generate, [*command(saved, "T2V", tmp_path), *spellings])
+    assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V")).frames) < 1e-4

@@ -3,10 +3,12 @@
 import functools
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import tempfile
 import traceback
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ import torch.distributed as dist
 import seqpar
 
 SECONDS = 300
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # for CPU ranks, on a machine that has a GPU
 
 
 @functools.cache
@@ -23,7 +26,7 @@ def mesh_of(ulysses=None, ring=None, cfg=1, dp=1):
 
 
 def _serve(rank, size, path, pipe):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(NO_GPU, GLOO_SOCKET_IFNAME="lo", TRITON_INTERPRET="1")
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", store=dist.FileStore(path, size), rank=rank, world_size=size, timeout=timedelta(seconds=SECONDS)
@@ -39,7 +42,9 @@ def _serve(rank, size, path, pipe):
 class Pools:
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["seqpar", "seqpar.generate.run", "diffusers.models.transformers"])
+        self._context.set_forkserver_preload(["seqpar", "seqpar.generate.engine", "diffusers.models.transformers"])
+        with mock.patch.dict(os.environ, NO_GPU, TRITON_INTERPRET="1"):  # both are read during those imports
+            multiprocessing.forkserver.ensure_running()
         self._folder = tempfile.TemporaryDirectory()
         self._pools = {}
 

@@ -14,23 +14,28 @@ from PIL import Image
 
 from scripts.model_zoo import randomise
 from seqpar.generate.checkpoint import BUILT_IN
+from tests.support.ranks import NO_GPU
 
 ROOT = Path(__file__).parents[2]
 VARIANTS = ("T2V", "I2V", "TI2V")
 PROMPT = "a blue square moving up"
 
 
-def vae(variant):
+def vae(variant, channels=4):
     second = {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
-    shared = {"base_dim": 4, "z_dim": 4, "num_res_blocks": 1, "latents_mean": [0.1] * 4, "latents_std": [1.5] * 4}
+    shared = {"base_dim": 4, "z_dim": channels, "num_res_blocks": 1}
+    shared |= {"latents_mean": [0.1] * channels, "latents_std": [1.5] * channels}
     return randomise(diffusers.AutoencoderKLWan(**shared | (second if variant == "TI2V" else {}))).eval()
 
 
-def pipeline(variant, **sizes):
+def pipeline(variant, official=False, **sizes):
+    """An `official` one has the channels and the boundary by which Wan's own are known."""
+    channels, boundary = {"T2V": (16, 0.875), "I2V": (16, 0.9), "TI2V": (48, None)}[variant] if official else (4, 0.8)
+
     def expert(seed):
         config = {"num_attention_heads": 3, "attention_head_dim": 16, "text_dim": 32, "ffn_dim": 32, "num_layers": 2}
         model = diffusers.WanTransformer3DModel(
-            **config | sizes, in_channels=12 if variant == "I2V" else 4, out_channels=4
+            **config | sizes, in_channels=2 * channels + 4 if variant == "I2V" else channels, out_channels=channels
         )
         randomise(model).proj_out.weight.data *= seed
         return model.eval()
@@ -39,11 +44,20 @@ def pipeline(variant, **sizes):
         "tokenizer": transformers.AutoTokenizer.from_pretrained(BUILT_IN / "tokenizer"),
         "text_encoder": transformers.UMT5EncoderModel.from_pretrained(BUILT_IN / "text_encoder", dtype=torch.float32),
         "scheduler": diffusers.UniPCMultistepScheduler.from_pretrained(BUILT_IN / "scheduler"),
-        "vae": vae(variant),
+        "vae": vae(variant, channels),
         "transformer": expert(1),
     }
-    parts |= {"expand_timesteps": True} if variant == "TI2V" else {"transformer_2": expert(-1), "boundary_ratio": 0.8}
+    if variant == "TI2V":
+        parts["expand_timesteps"] = True
+    else:
+        parts |= {"transformer_2": expert(-1), "boundary_ratio": boundary}
     result = (diffusers.WanImageToVideoPipeline if variant == "I2V" else diffusers.WanPipeline)(**parts)
+    result.set_progress_bar_config(disable=True)
+    return result
+
+
+def built_in(**overrides):
+    result = diffusers.WanPipeline.from_pretrained(BUILT_IN, **overrides).to(torch.float32)
     result.set_progress_bar_config(disable=True)
     return result
 
@@ -84,6 +98,7 @@ def run(*command, **options):
 
 
 def torchrun(ranks, *command, **options):
+    """On CPU ranks."""
     return run(
         "-m",
         "torch.distributed.run",
@@ -91,6 +106,7 @@ def torchrun(ranks, *command, **options):
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={ranks}",
         *command,
+        env=NO_GPU | options.pop("env", {}),
         **options,
     )
 

@@ -1,0 +1,64 @@
+"""The flags that make a `Setup`, and those of a `Request` that say how to sample."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from . import options
+
+if TYPE_CHECKING:
+    from ..generate.settings import Request, Setup
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "For Wan's three official models, the defaults are its makers'.")
+    options.add_size(group)
+    group.add_argument("--fps", type=float)
+    group.add_argument("--num-inference-steps", type=int)
+    group.add_argument("--negative-prompt")
+    group.add_argument("--guidance-scale", type=float, help="alone, it is for both experts; 1 turns guidance off")
+    group.add_argument("--guidance-scale-2", type=float, help="for the low-noise expert")
+    group.add_argument("--scheduler", choices=["unipc", "euler"], help="euler is for distilled models")
+    group.add_argument("--flow-shift", type=float, help="higher spends more of the steps at high noise")
+    group.add_argument("--boundary-ratio", type=float, help="the noise level at which the second expert takes over")
+
+
+def add_setup(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("weights")
+    group.add_argument("--model-path", help="a hub id or a diffusers folder (default: a small built-in model)")
+    group.add_argument("--revision", help="the hub's branch, tag or commit")
+    group.add_argument("--lora-path", help="a safetensors file, or a folder or hub id with one; for both experts")
+    group.add_argument("--lora-path-2", help="the low-noise expert's own LoRA")
+    group.add_argument("--lora-scale", type=float)
+
+    group = parser.add_argument_group("ranks")
+    options.add_device(group)
+    group.add_argument("--num-gpus", type=int, help="how many ranks to start, on GPUs or on CPU")
+    group.add_argument("--ulysses-degree", type=int)
+    group.add_argument("--ring-degree", type=int)
+    group.add_argument("--sp-degree", type=int, help="the product of those two, which is checked")
+    group.add_argument("--tp-size", type=int, help="only 1: there is no tensor parallelism")
+    options.add_switch(group, "--enable-cfg-parallel", "run the two guidance passes on two halves of the ranks")
+    group.add_argument("--dist-timeout", type=float, help="seconds after which a stalled rank ends the job")
+
+    group = parser.add_argument_group("speed and memory")
+    options.add_backend(group)
+    options.add_switch(group, "--enable-torch-compile", "compile the transformer blocks")
+    options.add_switch(group, "--warmup", "first run a step of each expert, so that timings leave out compiling")
+    options.add_switch(group, "--fuse-norms", "norms, RoPE and modulation in Triton kernels (default: on GPUs)", None)
+    group.add_argument("--wire", choices=["fp8"], help="halve attention's traffic (lossy)")
+    group.add_argument("--vae-precision", choices=["fp32", "bf16"], help="the decoder's (default: fp32)")
+    options.add_switch(group, "--use-fsdp-inference", "shard the transformers' weights over the ranks")
+    options.add_switch(group, "--dit-cpu-offload", "keep the idle expert on the host")
+    options.add_switch(group, "--dit-layerwise-offload", "stream the blocks from the host")
+    options.add_switch(group, "--text-encoder-cpu-offload", "stream the text encoder from the host")
+    options.add_switch(group, "--vae-cpu-offload", "keep the VAE on the host while denoising")
+    options.add_switch(group, "--pin-cpu-memory", "pin offloaded transformer weights, for faster copies")
+
+
+def read(flags: argparse.Namespace) -> tuple["Setup", "Request"]:
+    from ..generate.settings import Request, Setup
+
+    def pick(names: list[str]) -> dict[str, object]:
+        return {name: value for name, value in vars(flags).items() if name in names}
+
+    return Setup().updated(pick(Setup.names())), Request().updated(pick(Request.names()))

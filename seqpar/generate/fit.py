@@ -1,0 +1,41 @@
+"""Whether the weights fit, from the configs alone: better known before a download than by being killed halfway."""
+
+import math
+from pathlib import Path
+
+import psutil
+import torch
+
+from seqpar_kernels.errors import UsageError
+
+from .checkpoint import Checkpoint
+from .placement import Placement
+
+
+def check(checkpoint: Checkpoint, placement: Placement, ranks: int, ranks_here: int) -> None:
+    from .weights import skeleton
+
+    sizes = [2 * sum(x.numel() for x in skeleton(checkpoint, name).parameters()) for name in checkpoint.experts]
+    on_device = {"resident": sum(sizes), "sharded": sum(sizes) / ranks, "parked": max(sizes), "streamed": 0}[placement]
+    if on_device > (room := gpu_bytes()):
+        raise UsageError(
+            f"the weights need {on_device / 1e9:.0f} GB on each GPU, which has {room / 1e9:.0f}; "
+            "add --use-fsdp-inference or --dit-layerwise-offload (`seqpar plan` says what fits)"
+        )
+    on_host = sum(sizes) * ranks_here / ranks if placement in ("parked", "streamed") else 0
+    if on_host > (room := host_bytes()):
+        raise UsageError(
+            f"offloading needs {on_host / 1e9:.0f} GB of host memory, and the limit here is {room / 1e9:.0f}"
+        )
+
+
+def gpu_bytes() -> int:
+    return int(torch.cuda.get_device_properties().total_memory)  # mem_get_info would leave a context on the GPU
+
+
+def host_bytes() -> int:
+    limit: float = math.inf
+    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if path.exists() and (text := path.read_text().strip()).isdigit():
+            limit = int(text)
+    return int(min(limit, psutil.virtual_memory().total))
