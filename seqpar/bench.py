@@ -56,12 +56,13 @@ def pop_floor(seconds: dict[str, Timing]) -> Timing:
     return Timing(*map(min, zip(*(seconds.pop(name) for name in list(seconds) if name.startswith(ALONE)))))
 
 
-def bench_meshes(shape: tuple[int, int, int, int], dtype: str | None, backend: str, runs: int, threads: int) -> None:
+def bench_meshes(
+    shape: tuple[int, int, int, int], dtype: str, backend: str, runs: int, threads: int, device: str
+) -> None:
     """Attention of (batch, tokens, heads, head_dim) on every mesh of this job's ranks."""
-    world = distributed.world()
+    world = distributed.world(device)
     cuda = world.device.type == "cuda"
     torch.set_num_threads(threads)
-    dtype = dtype or ("bfloat16" if cuda else "float32")
     generator = torch.Generator(world.device).manual_seed(0)
     q, k, v = (torch.randn(shape, generator=generator, device=world.device, dtype=getattr(torch, dtype)) for _ in "qkv")
     local = [x.tensor_split(world.size, 1)[world.rank].contiguous() for x in (q, k, v)]
@@ -72,7 +73,7 @@ def bench_meshes(shape: tuple[int, int, int, int], dtype: str | None, backend: s
     errors = {}
     for ulysses in (n for n in range(world.size, 0, -1) if world.size % n == 0):
         for overlap in (True, False) if cuda and ulysses > 1 else (True,):
-            mesh = init(ulysses, world.size // ulysses, overlap=overlap)
+            mesh = init(ulysses, world.size // ulysses, overlap=overlap, device=device)
             name = f"ulysses {ulysses} x ring {mesh.ring}" + ", overlap=False" * (not overlap)
             contenders[name] = functools.partial(
                 schedulers.attention, *local, mesh=mesh, backend=backend, lengths=lengths
@@ -83,9 +84,9 @@ def bench_meshes(shape: tuple[int, int, int, int], dtype: str | None, backend: s
     if world.rank:
         return
     floor, kernel = pop_floor(seconds), seqpar_kernels.explain(q, k, v, backend=backend).backend
-    device = torch.cuda.get_device_name() if cuda else f"CPU, {threads} thread{'s' * (threads > 1)} each"
+    hardware = torch.cuda.get_device_name() if cuda else f"CPU, {threads} thread{'s' * (threads > 1)} each"
     print(
-        f"{world.size} ranks ({device}); batch {shape[0]}, {shape[1]} tokens, {shape[2]} heads of {shape[3]}, {dtype}"
+        f"{world.size} ranks ({hardware}); batch {shape[0]}, {shape[1]} tokens, {shape[2]} heads of {shape[3]}, {dtype}"
     )
     print(f"backend {kernel}; the slowest rank, over {runs} interleaved runs\n")
     print(f"{'mesh':<36}{'min ms':>9}{'over compute':>14}{'median ms':>11}{'over compute':>14}{'max error':>11}")

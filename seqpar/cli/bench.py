@@ -4,11 +4,10 @@ import argparse
 
 import torch
 
-from seqpar_kernels.selection import requested
-
 from .. import launch
 from ..bench import bench_meshes
-from .options import add_backend, positive
+from ..generate import backends
+from .options import add_backend, add_device, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on GPUs")
     parser.add_argument("--runs", type=positive, default=15)
     parser.add_argument("--threads", type=positive, default=1, help="CPU threads a rank (default: 1)")
+    add_device(parser)
     add_backend(parser)
 
 
 def main(flags: argparse.Namespace) -> None:
-    gpus = torch.cuda.device_count()
+    gpus = 0 if flags.device == "cpu" else torch.cuda.device_count()
     ranks = launch.world_size(flags.num_gpus, default=gpus or 2)
-    shape = flags.batch, flags.tokens or (75600 if gpus else 4096), flags.heads or (40 if gpus else 8), flags.head_dim
-    launch.run(bench_meshes, (shape, flags.dtype, requested(flags.attention_backend), flags.runs, flags.threads), ranks)
+    device = launch.choose_device(flags.device, ranks)
+    tokens, heads = (75600, 40) if device == "cuda" else (4096, 8)
+    shape = flags.batch, flags.tokens or tokens, flags.heads or heads, flags.head_dim
+    dtype = flags.dtype or ("bfloat16" if device == "cuda" else "float32")
+    backend = backends.resolve(flags.attention_backend, device, getattr(torch, dtype), flags.head_dim)
+    arguments = shape, dtype, backend, flags.runs, flags.threads, device
+    launch.run(bench_meshes, arguments, ranks, device=device)
