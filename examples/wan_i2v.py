@@ -15,10 +15,10 @@ from shared import load, save
 import seqpar
 
 mesh = seqpar.init(cfg=2)
-pipe, size = load(WanImageToVideoPipeline, sys.argv[2:], mesh.device)
+pipe, settings = load(WanImageToVideoPipeline, sys.argv[2:], mesh.device)
 seqpar.parallelize(pipe, mesh)  # both experts, and the VAE
 
-options = {"guidance_scale": 3.5, "guidance_scale_2": 4.0, "generator": torch.Generator().manual_seed(0)}
-video = pipe(load_image(sys.argv[1]), "a red circle moving right", output_type="pil", **options, **size)
+noise = torch.Generator().manual_seed(0)
+video = pipe(load_image(sys.argv[1]), "a red circle moving right", generator=noise, output_type="pil", **settings)
 if torch.distributed.get_rank() == 0:  # each half has a mesh.rank 0
-    save(video.frames[0], "i2v.gif")
+    save(pipe, video.frames[0], "i2v.gif")

@@ -14,10 +14,10 @@ from shared import load, save
 import seqpar
 
 mesh = seqpar.init()
-pipe, size = load(WanPipeline, sys.argv[1:], mesh.device)
+pipe, settings = load(WanPipeline, sys.argv[1:], mesh.device)
 seqpar.parallelize(pipe, mesh)
 
 # Every rank must draw the same noise.
-video = pipe("a red circle moving right", generator=torch.Generator().manual_seed(0), output_type="pil", **size)
+video = pipe("a red circle moving right", generator=torch.Generator().manual_seed(0), output_type="pil", **settings)
 if mesh.rank == 0:
-    save(video.frames[0], "t2v.gif")
+    save(pipe, video.frames[0], "t2v.gif")

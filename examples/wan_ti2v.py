@@ -15,12 +15,12 @@ from shared import load, save
 import seqpar
 
 mesh = seqpar.init(ulysses=1)
-pipe, size = load(WanImageToVideoPipeline, sys.argv[2:], mesh.device)
+pipe, settings = load(WanImageToVideoPipeline, sys.argv[2:], mesh.device)
 handle = seqpar.parallelize(pipe, mesh)
 
-inputs = {"image": load_image(sys.argv[1]), "prompt": "a red circle moving right", **size}
+inputs = {"image": load_image(sys.argv[1]), "prompt": "a red circle moving right", **settings}
 report = handle.verify(**inputs | {"num_inference_steps": 1}, output_type="latent")
 video = pipe(**inputs, generator=torch.Generator().manual_seed(0), output_type="pil")
 if mesh.rank == 0:
     print(report)
-    save(video.frames[0], "ti2v.gif")
+    save(pipe, video.frames[0], "ti2v.gif")
