@@ -1,9 +1,11 @@
-"""Add SageAttention as a backend. It is lossy, so it runs only where it is named.
+"""Add SageAttention 2 as a backend. It is lossy, so it runs only where it is named.
 
     python examples/sage_backend.py
 
 Once it is registered, diffusers' `set_attention_backend("sage")` reaches it too.
 """
+
+import inspect
 
 import torch
 
@@ -13,6 +15,9 @@ import seqpar_kernels
 def sage(q, k, v, *, scale, causal, key_mask):
     from sageattention import sageattn
 
+    # Version 1, the one on PyPI, swallows return_lse and changes k in place, which would corrupt a ring.
+    if "return_lse" not in inspect.signature(sageattn).parameters:
+        raise ImportError("this backend needs SageAttention 2 or later, which is built from source")
     # Its lse is already a natural log. It would ignore a mask, so the capabilities below claim none.
     return tuple(sageattn(q, k, v, tensor_layout="NHD", is_causal=causal, sm_scale=scale, return_lse=True))
 

@@ -2,13 +2,18 @@
 
 import json
 import re
+import runpy
+import sys
+import types
 
 import pytest
 from PIL import Image
 
+import seqpar_kernels
 from seqpar.cli.main import main
 from seqpar.generate.checkpoint import Checkpoint
 from tests.support import wan
+from tests.support.ranks import NO_GPU
 
 EXAMPLES, SCRIPTS = wan.ROOT / "examples", wan.ROOT / "scripts"
 
@@ -31,8 +36,13 @@ def test_lora_finetune_learns_and_generate_takes_its_file(tmp_path):
     assert main(["generate", f"--lora-path={tmp_path}", "--num-inference-steps=1", f"--output-path={tmp_path}"]) == 0
 
 
-def test_sage_backend():
-    assert "sage" in wan.run(EXAMPLES / "sage_backend.py")
+def test_sage_backend_refuses_the_release_that_returns_no_lse(monkeypatch, capsys):
+    monkeypatch.setattr(seqpar_kernels.selection, "_registered", {})
+    monkeypatch.setitem(sys.modules, "sageattention", types.SimpleNamespace(sageattn=lambda q, k, v, **ignored: q))
+    sage = runpy.run_path(str(EXAMPLES / "sage_backend.py"))["sage"]
+    assert "sage" in capsys.readouterr().out
+    with pytest.raises(ImportError, match="SageAttention 2"):
+        sage(None, None, None, scale=1.0, causal=False, key_mask=None)
 
 
 def test_train_tiny_wan(tmp_path):
@@ -53,13 +63,14 @@ def test_every_triton_tile_compiles_for_sm80_sm90_and_sm100():
 
 
 def test_bench_names_the_best_mesh():
-    output = wan.run("-m", "seqpar", "bench", "--num-gpus=2", "--tokens=65", "--heads=3", "--head-dim=8", "--runs=1")
+    shape = ["--tokens=65", "--heads=3", "--head-dim=8"]
+    output = wan.run("-m", "seqpar", "bench", "--device=cpu", "--num-gpus=2", *shape, "--runs=1")
     assert re.search(r"compute alone.*best: ulysses \d x ring \d", output, re.DOTALL)
 
 
 def test_bench_peers(tmp_path):
     options = ["--tokens=256", "--wan-tokens", "--links=loopback", "--runs=1", "--json=out.json", "--plot=out.png"]
-    wan.run(SCRIPTS / "bench_peers.py", *options, cwd=tmp_path)
+    wan.run(SCRIPTS / "bench_peers.py", *options, cwd=tmp_path, env=NO_GPU)
     rows = json.loads((tmp_path / "out.json").read_text())[0]["rows"]
     assert (
         rows["seqpar Ulysses"]["sent"] == rows["diffusers Ulysses"]["sent"] == 2**20 and (tmp_path / "out.png").exists()
