@@ -56,7 +56,7 @@ def test_signals_leave_no_process_and_no_partial_video(ending, tmp_path):
     # A suite run in the background ignores SIGINT, and its children would inherit that; a terminal's do not.
     job = wan.start(*words, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     try:
-        assert any("loading" in line for line in job.stdout)
+        assert any("seqpar: loading" in line for line in job.stdout)
         family = psutil.Process(job.pid).children(recursive=True)
         listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
         assert listening <= {"127.0.0.1", "::1"}

@@ -11,7 +11,7 @@ import torch
 from ..comm import distributed
 from ..comm.agreement import share
 from ..mesh import init
-from . import loading
+from . import libraries
 from .job import Job
 from .log import Log
 from .model import Model
@@ -37,7 +37,7 @@ class Engine:
         mesh = init(*model.degrees, timeout=model.setup.dist_timeout, device=model.device)
         self._world = distributed.world(model.device)
         self.log = Log(self._world)
-        loading.quiet_libraries()
+        libraries.hide_progress_bars()
         self._announce()
         self._runner = WanRunner(model, mesh, self._world, self.log, only)
 

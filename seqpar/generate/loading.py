@@ -5,7 +5,6 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from peft.tuners.lora import LoraLayer
 
 from seqpar_kernels.errors import UsageError
 
@@ -14,12 +13,6 @@ from . import weights
 from .checkpoint import Checkpoint
 from .model import Model, lora_file
 from .placement import place
-
-
-def quiet_libraries() -> None:
-    for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
-        library.utils.logging.disable_progress_bar()
 
 
 def component(checkpoint: Checkpoint, name: str, dtype: torch.dtype | None = None) -> Any:
@@ -76,6 +69,8 @@ def wan_pipeline(checkpoint: Checkpoint, parts: dict[str, Any], with_image: bool
 
 
 def _add_lora(expert: Any, flag: str, source: str, scale: float | None) -> None:
+    from peft.tuners.lora import LoraLayer
+
     path, pipeline = lora_file(flag, source), diffusers.WanPipeline
     try:
         options = {"weight_name": path.name, "use_safetensors": True, "return_lora_metadata": True}
