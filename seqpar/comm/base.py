@@ -29,6 +29,10 @@ class Transfer(Generic[T]):
         return Transfer(lambda: use(self.wait()))
 
 
+def together(transfers: Sequence[Transfer[T]]) -> Transfer[list[T]]:
+    return Transfer(lambda: [transfer.wait() for transfer in transfers])
+
+
 class Named:
     """An object that a torch custom op, whose arguments are plain values, can find by its `key`."""
 

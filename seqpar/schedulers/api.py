@@ -13,16 +13,15 @@ from seqpar_kernels.api import local_attention
 from seqpar_kernels.autograd import attention_op
 from seqpar_kernels.contract import Inputs, Options, Part, Upstream
 from seqpar_kernels.errors import UsageError
-from seqpar_kernels.local import LocalKernel
 from seqpar_kernels.merging import nothing, per_row, sinks_grad
 from seqpar_kernels.selection import kernel_for, requested
 
+from ..comm import Comm
 from ..comm.agreement import Report, agree
 from ..mesh import Mesh, check_mesh
 from ..torch_private import is_fake
-from . import loops
-from .schedule import make_schedule
-from .stripes import Stripes
+from .loops import Backward, Forward
+from .seat import Seat
 
 
 def attention(
@@ -118,54 +117,29 @@ def _digest(sinks: Tensor) -> str:
     return f"given with checksum {zlib.crc32(repr(sinks.tolist()).encode()):08x}"
 
 
-class _Call:
-    """What the forward and backward passes both set up: the whole mask and, if causal, the stripes."""
-
-    def __init__(
-        self,
-        q: Tensor,
-        v: Tensor,
-        key_mask: Tensor | None,
-        kernel: LocalKernel,
-        wire: str | None,
-        mesh: Mesh,
-        q_lengths: list[int],
-        k_lengths: list[int],
-    ) -> None:
-        comm = mesh.groups.sequence
-        whole_mask = None if key_mask is None else comm.gather(key_mask, 1, k_lengths)
-        self.q_stripes = self.k_stripes = None
-        if kernel.case.causal and mesh.ring > 1:
-            self.q_stripes, self.k_stripes = (Stripes.of(comm, mesh.grid, n) for n in (q_lengths, k_lengths))
-            q_lengths, k_lengths = self.q_stripes.lengths, self.k_stripes.lengths
-        self.schedule = make_schedule(mesh, kernel, q, v, q_lengths, k_lengths, whole_mask, wire)
-
-
-def _dealt(stripes: Stripes | None, *tensors: Tensor | None) -> list[Any]:
-    return [x if stripes is None or x is None else stripes.deal(x) for x in tensors]
-
-
-def _undealt(stripes: Stripes | None, *tensors: Tensor | None) -> list[Any]:
-    return [x if stripes is None or x is None else stripes.undeal(x) for x in tensors]
-
-
 def _forward(
     inputs: Inputs, options: Options, mesh_key: int, wire: str | None, q_lengths: list[int], k_lengths: list[int]
 ) -> Part:
-    mesh, (q, k, v, key_mask, sinks) = Mesh.find(mesh_key), inputs
+    mesh, q, v = Mesh.find(mesh_key), inputs.q, inputs.v
     if not q_lengths:
         q_lengths, k_lengths = _agreed_lengths(mesh, functools.partial(_report, mesh, inputs, options, wire))
-    kernel = kernel_for(inputs, options)
     if q.shape[0] == 0 or q.shape[2] == 0:
+        kernel_for(inputs, options)  # a named backend that cannot serve is an error at any size
         out, lse = nothing(q, v)
         return out.to(q.dtype), lse
-    call = _Call(q, v, key_mask, kernel, wire, mesh, q_lengths, k_lengths)
-    (q_dealt,), (k, v) = _dealt(call.q_stripes, q), _dealt(call.k_stripes, k, v)
-    want_lse = options.return_lse or options.training
-    out, lse = _undealt(call.q_stripes, *loops.forward(call.schedule, q_dealt, k, v, sinks, want_lse))
-    if lse is None:  # nobody reads it, but the operator has one signature
+    seat, comm = Seat(mesh, inputs, options, wire, (q_lengths, k_lengths)), mesh.groups.sequence
+    forward = Forward(seat, _dealt(inputs, seat, comm), options.return_lse or options.training)
+    forward.run(seat.schedule.forward)
+    out = seat.schedule.queries.undeal(forward.out, comm)
+    if forward.lse is None:  # nobody reads it, but the operator has one signature
         return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.wide(q.dtype))
+    lse = seat.schedule.queries.undeal(forward.lse, comm)
     return out, lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+
+def _dealt(inputs: Inputs, seat: Seat, comm: Comm) -> Inputs:
+    queries, keys = seat.schedule.queries, seat.schedule.keys
+    return inputs._replace(q=queries.deal(inputs.q, comm), k=keys.deal(inputs.k, comm), v=keys.deal(inputs.v, comm))
 
 
 def _backward(
@@ -177,17 +151,20 @@ def _backward(
     q_lengths: list[int],
     k_lengths: list[int],
 ) -> list[Tensor]:
-    mesh, (q, k, v, key_mask, sinks), (dout, dlse, out, lse) = Mesh.find(mesh_key), inputs, upstream
+    mesh, (q, k, v, _, sinks), (dout, dlse, out, lse) = Mesh.find(mesh_key), inputs, upstream
     if q.shape[0] == 0 or q.shape[2] == 0:
         return [x.new_zeros(x.shape) for x in (q, k, v, sinks) if x is not None]
     if not q_lengths:  # the forward pass has compared the rest
         q_lengths, k_lengths = _agreed_lengths(mesh, lambda: ({}, (q.shape[1], k.shape[1])))
-    call = _Call(q, v, key_mask, kernel_for(inputs, options), wire, mesh, q_lengths, k_lengths)
-    by_query = _dealt(call.q_stripes, dout, None if dlse is None else per_row(dlse), out, per_row(lse), q)
-    dq, dk, dv = loops.backward(call.schedule, *by_query, *_dealt(call.k_stripes, k, v))
-    grads = [*_undealt(call.q_stripes, dq), *_undealt(call.k_stripes, dk, dv)]
+    seat, comm = Seat(mesh, inputs, options, wire, (q_lengths, k_lengths)), mesh.groups.sequence
+    queries, keys = seat.schedule.queries, seat.schedule.keys
+    dlse = None if dlse is None else queries.deal(per_row(dlse), comm)
+    dealt = Upstream(queries.deal(dout, comm), dlse, queries.deal(out, comm), queries.deal(per_row(lse), comm))
+    backward = Backward(seat, _dealt(inputs, seat, comm), dealt)
+    backward.run(seat.schedule.backward)
+    grads = [queries.undeal(backward.dq, comm), *(keys.undeal(x.to(k.dtype), comm) for x in (backward.dk, backward.dv))]
     if sinks is not None:
-        grads.append(mesh.groups.sequence.sum(sinks_grad(upstream, sinks)).to(sinks.dtype))
+        grads.append(comm.sum(sinks_grad(upstream, sinks)).to(sinks.dtype))
     return grads
 
 

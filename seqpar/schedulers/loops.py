@@ -1,123 +1,161 @@
-"""Ulysses around a ring, forward and backward. Here lse is (batch, tokens, heads, 1), to travel like out."""
+"""Run a schedule's steps, forward and backward. Here lse is (batch, tokens, heads, 1), to travel like out."""
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from seqpar_kernels.contract import Grads, Part, Upstream, wide
+from seqpar_kernels.contract import Inputs, Part, Upstream, wide
 from seqpar_kernels.merging import add_sinks, per_row
 
 from ..comm import Transfer
-from .rounds import Round
-from .schedule import EARLY_ROUNDS, Schedule
-from .ulysses import Cargo, take
+from ..comm.base import together
+from .rows import Rows
+from .seat import Seat
+from .steps import Attend, Post, Queries, Return, Step, Wait
+from .ulysses import Arrived, take
 
 
-def forward(
-    s: Schedule, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, want_lse: bool
-) -> tuple[Tensor, Tensor | None]:
-    ulysses, me, own = s.ulysses, s.ulysses.comm.rank, q.shape[1]
-    out = q.new_empty(*q.shape[:3], v.shape[3])
-    lse = q.new_empty(*q.shape[:3], 1, dtype=wide(q.dtype)) if want_lse else None
+class Pass(ABC):
+    """One rank's buffers during one pass over a call. Each is held until the step that last needs it."""
 
-    def results(part: Part, heads: Round) -> Iterator[tuple[Tensor, Cargo]]:
-        if sinks is not None:
-            part = add_sinks(part, sinks[heads[me].q.start : heads[me].q.stop])
-        yield part[0], ulysses.queries(out, heads)
-        if lse is not None:
-            yield per_row(part[1]), ulysses.queries(lse, heads)
+    def __init__(self, seat: Seat, inputs: Inputs) -> None:
+        self.seat, self.inputs = seat, inputs
+        self.arrived: dict[int, Arrived] = {}  # by round
 
-    routes = (ulysses, s.exact_ulysses)
-    arrivals = _pipelined(s, lambda h: [ulysses.queries(q, h), ulysses.keys(k, h), ulysses.keys(v, h)])
-    # The first round is in flight and nothing has arrived: attend our own queries to our own keys.
-    own_mask = None if s.masks is None else s.masks[s.ring.comm.rank][:, : k.shape[1]]
-    early = [
-        s.kernel.forward(take(q, h[me].q), _dense(k, h[me].kv), _dense(v, h[me].kv), False, own_mask, more=True)
-        for h in s.rounds[: EARLY_ROUNDS * s.edges]
-    ]
+    def run(self, steps: Iterable[Step]) -> None:
+        in_flight: dict[Post, Transfer[Any]] = {}
+        for step in steps:
+            match step:
+                case Post():
+                    in_flight[step] = self.post(step)
+                case Wait(posted):
+                    self.receive(posted, in_flight.pop(posted).wait())
+                case Attend():
+                    self.attend(step)
+                case Return(index, "own"):
+                    self.give_back(step).wait()
+                case Return(index):
+                    in_flight[Post("outputs", index)] = self.give_back(step)
 
-    returning: list[Transfer[None]] = []
-    turns, upcoming = map(lambda qkv: (qkv[0], s.ring.blocks(*qkv[1:])), arrivals), None  # noqa: C417 (keeps no item)
-    for heads in s.rounds:
-        (queries, blocks), upcoming = upcoming or next(turns), None
-        # Own queries run apart when they have a head start, and in the last round, to hide the others' return.
-        apart = s.edges and (bool(early) or heads is s.rounds[-1])
-        mine, skip = (early.pop(0), k.shape[1]) if early else (None, 0)
-        part = None
-        for block in blocks:
-            if block.last and ulysses.comm.size == 1:  # the link is idle, and the next round's keys are at hand
-                upcoming = next(turns, None)
-            part = s.kernel.forward(queries[:, own:] if apart else queries, *s.keys(block), part, not block.last)
-            if block.last:
-                _finish(returning)
-                for route, (x, into) in zip(routes, results(part, heads)):
-                    returning.append(route.send_back(x, into) if apart else route.restore(x, into))
-            if apart:
-                mine = s.kernel.forward(queries[:, :own], *s.keys(block, skip), mine, not block.last)
-                skip = 0
-        for x, into in results(mine, heads) if mine else ():
-            ulysses.keep(x, into)
-        del queries, blocks, block, part, mine  # or they would outlive the allocation of the round after next
-    _finish(returning)
-    return out, lse
+    def post(self, step: Post) -> Transfer[Any]:
+        if step.leg == "keys":
+            return self.seat.ring.pass_keys(step.hop, self.arrived[step.round].rows)
+        _, k, v, *_ = self.inputs
+        return self.seat.ulysses.scatter(
+            self.by_query(), k, v, self.seat.rounds[step.round], self.seat.ring.comm.size > 1
+        )
+
+    def receive(self, posted: Post, cargo: Any) -> None:
+        if posted.leg == "inputs":
+            self.arrived[posted.round] = cargo
+        elif posted.leg == "keys":
+            self.arrived[posted.round] = self.arrived[posted.round].with_keys(cargo)
+
+    @abstractmethod
+    def by_query(self) -> list[Tensor]:
+        """The tensors with a row for each query."""
+
+    @abstractmethod
+    def attend(self, step: Attend) -> None: ...
+
+    @abstractmethod
+    def give_back(self, step: Return) -> Transfer[Any]: ...
 
 
-def backward(
-    s: Schedule, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor
-) -> Grads:
+class Forward(Pass):
+    def __init__(self, seat: Seat, inputs: Inputs, want_lse: bool) -> None:
+        super().__init__(seat, inputs)
+        q = inputs.q
+        self.out = q.new_empty(*q.shape[:3], inputs.v.shape[3])
+        self.lse = q.new_empty(*q.shape[:3], 1, dtype=wide(q.dtype)) if want_lse else None
+        self.parts: dict[tuple[int, Queries], Part] = {}
+
+    def by_query(self) -> list[Tensor]:
+        return [self.inputs.q]
+
+    def attend(self, step: Attend) -> None:
+        seat, (q, k, v, *_) = self.seat, self.inputs
+        rows, columns = _tokens(step.queries, q.shape[1]), _tokens(step.keys, k.shape[1])
+        if step.keys == "own":  # nothing has arrived yet
+            heads = seat.heads(step.round)
+            q, k, v = take(q, heads.q), take(k, heads.kv), take(v, heads.kv)
+        else:
+            (q,), k, v, _ = self.arrived[step.round]
+        key, more = (step.round, step.queries), step.keys == "own" or step.hop + 1 < seat.ring.comm.size
+        self.parts[key] = seat.kernel.forward(
+            q[:, rows], *seat.keys(step.hop, k, v, columns), self.parts.get(key), more
+        )
+
+    def give_back(self, step: Return) -> Transfer[Any]:
+        seat, heads = self.seat, self.seat.rounds[step.round]
+        part = self.parts.pop((step.round, step.queries))
+        if step.queries != "others":
+            del self.arrived[step.round]
+        if self.inputs.sinks is not None:
+            own = seat.heads(step.round).q
+            part = add_sinks(part, self.inputs.sinks[own.start : own.stop])
+        transfers = [seat.ulysses.restore(part[0], seat.ulysses.queries(self.out, heads), step.queries)]
+        if self.lse is not None:
+            transfers.append(seat.exact.restore(per_row(part[1]), seat.exact.queries(self.lse, heads), step.queries))
+        return together(transfers)
+
+
+class Backward(Pass):
     """Exchanges q, k and v again rather than saving what was gathered, so a rank saves its own shards alone."""
-    ulysses = s.ulysses
-    by_query = [q, dout, out, lse, *([] if dlse is None else [dlse])]
-    # Under GQA several ranks may hold one kv head, and their gradients add up.
-    shared = sum(len(heads.kv) for hands in s.rounds for heads in hands) > k.shape[2]
-    dq, dk, dv = q.new_empty(q.shape), *(x.new_zeros(x.shape, dtype=wide(x.dtype) if shared else None) for x in (k, v))
 
-    arrivals = _pipelined(
-        s, lambda h: [ulysses.keys(k, h), ulysses.keys(v, h), *(ulysses.queries(x, h) for x in by_query)]
-    )
-    returning: list[Transfer[None]] = []
-    for heads in s.rounds:
-        keys, values, queries, upstream, result, *rows = next(arrivals)
-        row_lse, *row_dlse = (x.squeeze(3).transpose(1, 2) for x in rows)
-        dqueries, following = torch.zeros_like(queries, dtype=wide(q.dtype)), None
-        for block in s.ring.blocks(keys, values):
-            block_k, block_v, causal, mask = s.keys(block)
-            start = Upstream(upstream, row_dlse[0] if row_dlse else None, result, row_lse)
-            grads = s.kernel.backward(start, queries, block_k, block_v, causal, mask)
-            dqueries += grads[0]
-            dblock = following.wait() if following else dqueries.new_zeros(*keys.shape[:3], k.shape[3] + v.shape[3])
-            dblock[:, : block_k.shape[1], :, : k.shape[3]] += grads[1]
-            dblock[:, : block_k.shape[1], :, k.shape[3] :] += grads[2]
-            following = s.ring.pass_on_grads(dblock, block.source)
-        assert following is not None
-        _finish(returning)
-        returning.append(ulysses.restore(dqueries, ulysses.queries(dq, heads)))
-        for grad, total in zip(following.wait().split([k.shape[3], v.shape[3]], 3), (dk, dv)):
-            returning.append(ulysses.restore(grad, ulysses.keys(total, heads), add=shared))
-    _finish(returning)
-    return dq, dk.to(k.dtype), dv.to(v.dtype)
+    def __init__(self, seat: Seat, inputs: Inputs, upstream: Upstream) -> None:
+        super().__init__(seat, inputs)
+        q, k, v, *_ = inputs
+        self.upstream = upstream
+        # Under GQA several ranks may hold one kv head, and their gradients add up.
+        self.shared = sum(len(heads.kv) for hands in seat.rounds for heads in hands) > k.shape[2]
+        self.dq = q.new_empty(q.shape)
+        self.dk, self.dv = (x.new_zeros(x.shape, dtype=wide(x.dtype) if self.shared else None) for x in (k, v))
+        self.dqueries: Tensor | None = None  # this round's
+        self.made: Rows | None = None  # the gradients of this hop's keys
+        self.carried: Rows | None = None  # and those that the ring has brought
+
+    def by_query(self) -> list[Tensor]:
+        dout, dlse, out, lse = self.upstream
+        return [self.inputs.q, dout, out, lse, *([] if dlse is None else [dlse])]
+
+    def post(self, step: Post) -> Transfer[Any]:
+        if step.leg != "grads":
+            return super().post(step)
+        assert self.made is not None
+        transfer = self.seat.ring.pass_grads(step.hop, self.made, self.carried)
+        self.made = self.carried = None
+        return transfer
+
+    def receive(self, posted: Post, cargo: Any) -> None:
+        if posted.leg == "grads":
+            self.carried = cargo
+        else:
+            super().receive(posted, cargo)
+
+    def attend(self, step: Attend) -> None:
+        (q, dout, out, *per_query), k, v, _ = self.arrived[step.round]
+        lse, *dlse = (x.squeeze(3).transpose(1, 2) for x in per_query)
+        upstream = Upstream(dout, dlse[0] if dlse else None, out, lse)
+        dq, *grads = self.seat.kernel.backward(upstream, q, *self.seat.keys(step.hop, k, v))
+        self.dqueries = dq.to(lse.dtype) if self.dqueries is None else self.dqueries.add_(dq)
+        self.made = Rows.empty(self.dqueries, k.shape[1], [(x.shape[2], x.shape[3]) for x in (k, v)])
+        for target, grad in zip(self.made.tensors, grads):
+            target[:, : grad.shape[1]], target[:, grad.shape[1] :] = grad, 0
+
+    def give_back(self, step: Return) -> Transfer[Any]:
+        assert self.dqueries is not None and self.carried is not None
+        ulysses, heads = self.seat.ulysses, self.seat.rounds[step.round]
+        transfers = [ulysses.restore(self.dqueries, ulysses.queries(self.dq, heads))]
+        for grad, total in zip(self.carried.tensors, (self.dk, self.dv)):
+            transfers.append(ulysses.restore(grad, ulysses.keys(total, heads), add=self.shared))
+        del self.arrived[step.round]
+        self.dqueries = self.carried = None
+        return together(transfers)
 
 
-def _pipelined(s: Schedule, cargo: Callable[[Round], list[Cargo]]) -> Iterator[list[Tensor]]:
-    """Each round's gathered tensors. The first is posted at once, and each later one as the one before arrives."""
-
-    def arrivals(arriving: Transfer[list[Tensor]]) -> Iterator[list[Tensor]]:
-        for heads in s.rounds[1:]:
-            arrived = arriving.wait()
-            arriving = s.ulysses.scatter(cargo(heads))
-            yield arrived
-            del arrived
-        yield arriving.wait()
-
-    return arrivals(s.ulysses.scatter(cargo(s.rounds[0])))
-
-
-def _dense(x: Tensor, heads: range) -> Tensor:
-    """A few heads out of many lie kilobytes apart, which can cost a CPU's kernel a fifth of its speed."""
-    return take(x, heads).contiguous() if x.is_cpu else take(x, heads)
-
-
-def _finish(transfers: list[Transfer[None]]) -> None:
-    while transfers:
-        transfers.pop(0).wait()
+def _tokens(which: Queries, own: int) -> slice:
+    """Our own tokens come first in a gathered tensor."""
+    return {"all": slice(None), "own": slice(own), "others": slice(own, None)}[which]

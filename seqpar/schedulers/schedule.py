@@ -1,87 +1,57 @@
-"""All that the forward and backward loops need to know about one call, as data."""
+"""What one call does, as data. It follows from values that all ranks share, so they all post the same transfers."""
 
+import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from seqpar_kernels.local import LocalKernel
-
-from ..comm.fp8 import Fp8Comm
-from ..mesh import Mesh
-from .ring import Block, Ring
+from . import steps
+from .positions import Grid, Positions
 from .rounds import Round, chunk_count, deal
-from .ulysses import Ulysses
 
-EARLY_ROUNDS = 2
+
+class Problem(NamedTuple):
+    """All that a schedule depends on."""
+
+    grid: Grid
+    q_lengths: tuple[int, ...]  # each rank's tokens
+    k_lengths: tuple[int, ...]
+    batch: int
+    heads: int
+    kv_heads: int
+    dims: int  # of a key and a value together
+    device: str = "cuda"
+    overlap: bool = True
+    causal: bool = False
+    training: bool = False
 
 
 @dataclass(frozen=True)
 class Schedule:
-    kernel: LocalKernel
-    ulysses: Ulysses
-    exact_ulysses: Ulysses  # for lse, which never takes the lossy wire
-    ring: Ring
+    queries: Positions
+    keys: Positions
     rounds: tuple[Round, ...]
-    edges: bool  # hide the first transfer and the last under work on this rank's own tokens
-    masks: list[Tensor] | None  # for each ring position's keys
-    visible: list[int] | None  # if causal: how many of each position's keys this rank's last query sees
+    forward: tuple[steps.Step, ...]
+    backward: tuple[steps.Step, ...]
 
-    def keys(self, block: Block, skip: int = 0) -> tuple[Tensor, Tensor, bool, Tensor | None]:
-        """The kernel's (k, v, causal, key_mask) for `block`, less its first `skip` keys."""
-        mask = None if self.masks is None else self.masks[block.source]
-        if self.visible is None and not skip:
-            return block.k, block.v, False, mask
-        span = slice(skip, None if self.visible is None else self.visible[block.source])
-        return block.k[:, span], block.v[:, span], self.visible is not None, None if mask is None else mask[:, span]
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.forward))
 
 
-def plan_rounds(
-    device: str, overlap: bool, ulysses: int, batch: int, heads: tuple[int, int], tokens: tuple[int, int], dims: int
-) -> tuple[tuple[Round, ...], bool]:
-    """The rounds for (q, kv) `heads` and (query, key) `tokens` a kernel call, and whether to hide the edges."""
-    chunks = chunk_count(device, ulysses, batch, -(-heads[0] // ulysses), *tokens, dims) if overlap else 0
-    return deal(*heads, ulysses, max(chunks, 1)), chunks > 0 and ulysses > 1
+def make_schedule(p: Problem) -> Schedule:
+    ring, ulysses = len(p.grid), len(p.grid[0])
+    tokens = sum(p.q_lengths) // ring, sum(p.k_lengths) // ring
+    chunks = chunk_count(p.device, ulysses, p.batch, -(-p.heads // ulysses), *tokens, p.dims) if p.overlap else 0
+    return _in_chunks(p, chunks)
 
 
-def make_schedule(
-    mesh: Mesh,
-    kernel: LocalKernel,
-    q: Tensor,
-    v: Tensor,
-    q_lengths: list[int],
-    k_lengths: list[int],
-    whole_mask: Tensor | None,
-    wire: str | None = None,
-) -> Schedule:
-    """It follows from values that all ranks share, so they all post the same transfers.
-
-    For causal attention in a ring, the tensors and their lengths are already dealt into stripes; the mask is not.
-    """
-    ulysses_comm, ring_comm, causal = mesh.groups.ulysses, mesh.groups.ring, kernel.case.causal
-    position, group = ring_comm.rank, mesh.grid[ring_comm.rank]
-    tokens = sum(q_lengths) // mesh.ring, sum(k_lengths) // mesh.ring
-    heads, dims = (q.shape[2], v.shape[2]), q.shape[3] + v.shape[3]
-    rounds, edges = plan_rounds(q.device.type, mesh.overlap, mesh.ulysses, q.shape[0], heads, tokens, dims)
-
-    lengths = [q_lengths[rank] for rank in group], [k_lengths[rank] for rank in group]
-    exact = ulysses = Ulysses(ulysses_comm, *lengths, ordered=causal)
-    if wire == "fp8":
-        ulysses, ring_comm = Ulysses(Fp8Comm(ulysses_comm), *lengths, ordered=causal), Fp8Comm(ring_comm)
-    ring = Ring(ring_comm, [sum(k_lengths[rank] for rank in row) for row in mesh.grid])
-
-    masks = visible = None
-    if causal:
-        # Query a here is token position + a * ring, and key b of block s is token s + b * ring.
-        ahead = position + sum(k_lengths) - sum(q_lengths)
-        visible = [max(0, sum(lengths[0]) + (ahead - source) // mesh.ring) for source in range(mesh.ring)]
-    if whole_mask is not None and causal:
-        masks = [whole_mask[:, source :: mesh.ring] for source in range(mesh.ring)]
-    elif whole_mask is not None:
-        shards, first = whole_mask.split(k_lengths, 1), ulysses_comm.rank
-        orders = ([row[first], *row[:first], *row[first + 1 :]] for row in mesh.grid)
-        masks = [torch.cat([shards[rank] for rank in order], 1) for order in orders]
+@functools.lru_cache(maxsize=256)
+def _in_chunks(p: Problem, chunks: int) -> Schedule:
+    ring, ulysses = len(p.grid), len(p.grid[0])
+    place = Positions.striped if p.causal else Positions.unordered
+    queries, keys = place(p.grid, p.q_lengths), place(p.grid, p.k_lengths)
+    rounds = deal(p.heads, p.kv_heads, ulysses, max(chunks, 1))
     # The backward pass recomputes the scores that lse was made from. A CPU's products round by their shape, so there
     # both passes must cut the tokens alike, or large logits give weights that do not sum to one.
-    edges = edges and not causal and not (kernel.case.backward and q.is_cpu)
-    return Schedule(kernel, ulysses, exact, ring, rounds, edges, masks, visible)
+    edges = chunks > 0 and ulysses > 1 and not queries.ordered and not (p.training and p.device == "cpu")
+    forward, backward = steps.forward(len(rounds), ring, ulysses, edges), steps.backward(len(rounds), ring)
+    return Schedule(queries, keys, rounds, tuple(forward), tuple(backward))

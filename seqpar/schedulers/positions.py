@@ -1,0 +1,102 @@
+"""Which tokens of the sequence each rank and each ring position holds, and dealing them there."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..comm import Comm
+from ..shards import shard_lengths
+
+Grid = tuple[tuple[int, ...], ...]
+"""The mesh rank at each [ring position][Ulysses position]."""
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Of the queries or of the keys. Every range counts places in the whole sequence."""
+
+    grid: Grid
+    shards: tuple[range, ...]  # by rank: the caller's tokens
+    hands: tuple[range, ...]  # by rank: its tokens once dealt
+    blocks: tuple[range, ...] | None  # by ring position: its ranks' hands in order; None where order does not matter
+
+    @staticmethod
+    def unordered(grid: Grid, lengths: Sequence[int]) -> "Positions":
+        shards = _cut(range(sum(lengths)), lengths)
+        return Positions(grid, shards, shards, None)
+
+    @staticmethod
+    def striped(grid: Grid, lengths: Sequence[int]) -> "Positions":
+        """Dealt like cards, token t to position t % ring, so that every hop of every rank has the same work."""
+        shards = _cut(range(sum(lengths)), lengths)
+        blocks = tuple(range(position, sum(lengths), len(grid)) for position in range(len(grid)))
+        if len(grid) == 1:
+            return Positions(grid, shards, shards, blocks)
+        hands: dict[int, range] = {}
+        for ranks, block in zip(grid, blocks):
+            hands.update(zip(ranks, _cut(block, shard_lengths(len(block), len(ranks)))))
+        return Positions(grid, shards, tuple(hands[rank] for rank in sorted(hands)), blocks)
+
+    @property
+    def ordered(self) -> bool:
+        return self.blocks is not None
+
+    def lengths(self, position: int) -> list[int]:
+        """Of the hands of the Ulysses group at a ring position."""
+        return [len(self.hands[rank]) for rank in self.grid[position]]
+
+    def select(self, whole: Tensor, position: int, first: int) -> Tensor:
+        """Of (batch, the sequence), the columns of a position's block as Ulysses rank `first` holds it."""
+        if self.blocks is not None:
+            return whole[:, _slice(self.blocks[position])]
+        ranks = self.grid[position]
+        order = (ranks[first], *ranks[:first], *ranks[first + 1 :])
+        return torch.cat([whole[:, _slice(self.hands[rank])] for rank in order], 1)
+
+    def deal(self, x: Tensor, comm: Comm) -> Tensor:
+        """This rank's hand of (batch, tokens, ...), from its shard."""
+        if self.hands == self.shards:
+            return x
+        sends, receives = self._routes(comm.rank)
+        rows = torch.cat([x.transpose(0, 1)[_slice(tokens)] for tokens in sends])
+        return _swap(comm, rows, [len(tokens) for tokens in sends], receives).transpose(0, 1)
+
+    def undeal(self, x: Tensor, comm: Comm) -> Tensor:
+        if self.hands == self.shards:
+            return x
+        sends, receives = self._routes(comm.rank)
+        counts = [len(tokens) for tokens in sends]
+        rows = _swap(comm, x.transpose(0, 1), receives, counts)
+        result = x.new_empty(x.shape[0], sum(counts), *x.shape[2:])
+        for tokens, block in zip(sends, rows.split(counts)):
+            result[:, _slice(tokens)] = block.transpose(0, 1)
+        return result
+
+    def _routes(self, rank: int) -> tuple[list[range], list[int]]:
+        """Which of this rank's tokens each rank is dealt, and how many it is dealt by each."""
+
+        def dealt(shard: range, hand: range) -> range:
+            first, stop = (len(range(hand.start, end, hand.step)) for end in (shard.start, shard.stop))
+            part = hand[first:stop]
+            return range(part.start - shard.start, part.stop - shard.start, part.step) if part else range(0)
+
+        sends = [dealt(self.shards[rank], hand) for hand in self.hands]
+        return sends, [len(dealt(shard, self.hands[rank])) for shard in self.shards]
+
+
+def _cut(tokens: range, lengths: Sequence[int]) -> tuple[range, ...]:
+    return tuple(tokens[a:b] for a, b in itertools.pairwise(itertools.accumulate(lengths, initial=0)))
+
+
+def _swap(comm: Comm, rows: Tensor, sends: list[int], receives: list[int]) -> Tensor:
+    arrived, width = rows.new_empty(sum(receives), *rows.shape[1:]), rows.shape[1:].numel()
+    sizes = [n * width for n in sends], [n * width for n in receives]
+    comm.all_to_all(rows.contiguous().view(-1), sizes[0], arrived.view(-1), sizes[1]).wait()
+    return arrived
+
+
+def _slice(tokens: range) -> slice:
+    return slice(tokens.start, tokens.stop, tokens.step)
