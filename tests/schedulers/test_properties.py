@@ -60,9 +60,12 @@ def test_any_mesh_equals_float64(seed, monkeypatch):
 
 @pytest.mark.parametrize(("tokens", "keys", "dim", "degrees"), [(2, 55, 13, (4, 1)), (2, 2, 8, (3, 2))], ids=str)
 def test_the_backward_pass_finds_the_forwards_scores_again(tokens, keys, dim, degrees, monkeypatch):
-    """With one-hot rows dv is a sum of rows of dout, unless a score of 1e4 comes out a bit different."""
+    """With one-hot rows dv is a sum of rows of dout, unless a score of 1e4 comes out a bit different.
+
+    The scale is a power of two, because on some CPUs torch's own two passes round any other differently.
+    """
     monkeypatch.setattr(rounds, "CPU_FLOPS", 1)
-    qkv, options = oracle.inputs(tokens, keys, heads=5, dim=dim, gain=3000)
+    qkv, options = oracle.inputs(tokens, keys, heads=5, dim=dim, gain=3000, scale=0.25)
     found = run_in_threads(lambda mesh: oracle.with_grads(oracle.over_mesh(mesh), qkv, options), *degrees)[0]
     assert oracle.max_error(found[4], oracle.exact_with_grads(qkv, options)[4]) <= 1e-5
 
