@@ -2,11 +2,12 @@
 
 import contextlib
 import glob
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from seqpar_kernels.errors import UsageError
 
@@ -43,6 +44,26 @@ class Source:
     @property
     def commit(self) -> str | None:
         return None if self.hub_id is None else self.folder.name
+
+    def names(self) -> list[str]:
+        """Of all its files. Where the hub cannot be reached, of those that were fetched before."""
+        if self.hub_id is not None:
+            import huggingface_hub
+
+            with contextlib.suppress(UsageError), _asking_the_hub(self.flag, self.hub_id):
+                return sorted(huggingface_hub.list_repo_files(self.hub_id, revision=self.commit))
+        return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Of a file that has been fetched."""
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise UsageError(f"{self.flag}: {self.folder / name} cannot be read: {reason}") from None
+        if not isinstance(content, dict):
+            raise UsageError(f"{self.flag}: {self.folder / name} holds no JSON object")
+        return content
 
     def fetch(self, names: Iterable[str], patterns: Iterable[str] = ()) -> None:
         if self.hub_id is not None:
