@@ -13,6 +13,7 @@ from seqpar.comm import distributed
 from seqpar.comm.agreement import share
 from seqpar.generate import weights
 from seqpar.generate.checkpoint import Checkpoint
+from seqpar.generate.experts import Expert
 from seqpar.generate.placement import Placement, place
 from seqpar.generate.sources import Source
 
@@ -30,7 +31,7 @@ def load(folder: str, placement: Placement) -> None:
     checkpoint, world = Checkpoint(Source("", Path(folder)), index, EXPERTS, {}, {}), distributed.world("cpu")
     share(world, None)
     before, resident = psutil.Process().memory_full_info().pss, status("VmRSS")
-    experts = [weights.open_expert(checkpoint, name) for name in EXPERTS]
+    experts = [weights.open_expert(checkpoint, name, Expert(checkpoint.weights(name))).model for name in EXPERTS]
     place(experts, placement, world.device, torch.float32)
     for parameter in (p for expert in experts for p in expert.parameters()):
         getattr(parameter, "_local_tensor", parameter).sum()  # bring in the mapped pages

@@ -26,9 +26,21 @@ def add_setup(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("weights")
     group.add_argument("--model-path", help="a hub id or a diffusers folder (default: a small built-in model)")
     group.add_argument("--revision", help="the hub's branch, tag or commit")
-    group.add_argument("--lora-path", help="a safetensors file, or a folder or hub id with one; for both experts")
-    group.add_argument("--lora-path-2", help="the low-noise expert's own LoRA")
-    group.add_argument("--lora-scale", type=float)
+    group.add_argument("--transformer-weights-path", help="a safetensors file in place of the high-noise expert")
+    group.add_argument("--transformer-weights-path-2", help="likewise for the low-noise expert")
+
+    group = parser.add_argument_group("LoRAs", "Repeat the flags to stack them. They go on both experts.")
+    group.add_argument("--lora-path", action="append", help="a safetensors file, a folder, or HUB_ID[/FILE]")
+    group.add_argument("--lora-weight-name", action="append", help="which file of that folder or repository")
+    group.add_argument("--lora-scale", action="append", type=float, help="one for all, or one each (default: 1)")
+    group.add_argument("--lora-path-2", action="append", help="the low-noise expert's own list")
+    group.add_argument("--lora-weight-name-2", action="append")
+    group.add_argument("--lora-scale-2", action="append", type=float)
+    group.add_argument(
+        "--lora-merge-mode",
+        choices=["auto", "dynamic", "merge"],
+        help="merge is faster, and rounds the LoRAs into the weights; the others keep them apart",
+    )
 
     group = parser.add_argument_group("ranks")
     options.add_device(group)

@@ -1,18 +1,18 @@
 """A Wan model in diffusers' folder format: where it is, and what its configs say. Reads no weights."""
 
-import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
+from .files import INDEX, Files, refuse_gguf
 from .sources import Source
 
 BUILT_IN = Path(__file__).with_name("tiny_wan")
 _PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
-_CONFIGS = ["model_index.json", "*/config.json", "*/scheduler_config.json", "*/*.safetensors.index.json"]
+_CONFIGS = ["model_index.json", "config.json", "*/config.json", "*/scheduler_config.json", f"*/*{INDEX}"]
+_MAKERS_FILES = ("high_noise_model", "low_noise_model", "models_t5_umt5-xxl-enc-bf16.pth", "Wan2.2_VAE.pth")
 
 
 def is_built_in(model_path: str | Path | None) -> bool:
@@ -31,7 +31,7 @@ class Checkpoint:
     def locate(model_path: str | None, revision: str | None = None) -> "Checkpoint":
         source = _source(model_path, revision)
         folder = source.folder
-        index = _read(folder / "model_index.json")
+        index = _index(source)
         if index.get("_class_name") not in _PIPELINES:
             raise UsageError(
                 f"--model-path holds a {index.get('_class_name')}; generate runs {' and '.join(_PIPELINES)}"
@@ -39,7 +39,7 @@ class Checkpoint:
         experts = tuple(name for name in ("transformer", "transformer_2") if (index.get(name) or [None])[0])
         if not experts:
             raise UsageError(f"--model-path: {folder / 'model_index.json'} names no transformer")
-        configs = [_read(folder / name / "config.json") for name in (*experts, "vae")]
+        configs = [source.read_json(f"{name}/config.json") for name in (*experts, "vae")]
         if configs[0].get("quantization_config"):
             raise UsageError(
                 "--model-path holds quantised weights; load them with diffusers and use seqpar.parallelize"
@@ -58,20 +58,14 @@ class Checkpoint:
         return not any(word in component for word in ("tokenizer", "scheduler", "processor", "feature_extractor"))
 
     def config(self, component: str) -> dict[str, Any]:
-        return _read(self.folder / component / ("scheduler_config.json" if component == "scheduler" else "config.json"))
+        return self.source.read_json(f"{component}/{'scheduler_' * (component == 'scheduler')}config.json")
 
-    def weight_files(self, component: str) -> list[str]:
-        """Relative to the folder. Safetensors only: we unpickle nothing."""
-        stem = "model" if self.index[component][0] == "transformers" else "diffusion_pytorch_model"
-        names = [f"{stem}.safetensors"]
-        if (index := self.folder / component / f"{stem}.safetensors.index.json").exists():
-            names = sorted(set(_read(index).get("weight_map", {}).values()))
-        return [f"{component}/{name}" for name in names]
-
-    def fetch(self, components: Iterable[str]) -> None:
-        weighty = [name for name in components if self.has_weights(name)]
-        small = [f"{name}/*" for name in components if name not in weighty]
-        self.source.fetch([file for name in weighty for file in self.weight_files(name)], small)
+    def weights(self, component: str) -> Files:
+        """Safetensors only: we unpickle nothing."""
+        stem = f"{component}/{'model' if self.index[component][0] == 'transformers' else 'diffusion_pytorch_model'}"
+        if (self.folder / f"{stem}{INDEX}").exists():
+            return Files.indexed(self.source, f"{stem}{INDEX}")
+        return Files(self.source, (f"{stem}.safetensors",))
 
     @property
     def built_in(self) -> bool:
@@ -98,20 +92,28 @@ class Checkpoint:
 def _source(model_path: str | None, revision: str | None) -> Source:
     folder = BUILT_IN if model_path is None else Path(model_path).expanduser()
     if model_path is not None and not (model_path and folder.is_dir()):
-        if folder.exists():
-            raise UsageError(f"--model-path {model_path!r} must be a folder in diffusers' format, or a hub id")
+        refuse_gguf("--model-path", model_path)
+        if folder.exists() or model_path.endswith(".safetensors"):
+            raise UsageError(
+                f"--model-path {model_path!r} must be a folder in diffusers' format, or a hub id; "
+                "an expert in one file goes beside that, as --transformer-weights-path"
+            )
         return Source.on_hub("--model-path", model_path, revision, _CONFIGS)
     if revision is not None:
         raise UsageError(f"--revision is for a hub id, and the model is the folder {folder}")
     return Source("--model-path", folder.resolve())
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise UsageError(f"--model-path must be in diffusers' format, but {path} cannot be read: {reason}") from None
-    if not isinstance(content, dict):
-        raise UsageError(f"--model-path must be in diffusers' format, but {path} holds no JSON object")
-    return content
+def _index(source: Source) -> dict[str, Any]:
+    folder = source.folder
+    if (folder / "model_index.json").exists():
+        return source.read_json("model_index.json")
+    one_expert = (folder / "config.json").exists() and source.read_json("config.json").get("_class_name") == "WanModel"
+    if one_expert or any((folder / name).exists() for name in _MAKERS_FILES):
+        raise UsageError(
+            "--model-path is in Wan-AI's own layout; pass its conversion to diffusers' format, "
+            "such as Wan-AI/Wan2.2-T2V-A14B-Diffusers, and any experts of your own as --transformer-weights-path"
+        )
+    for name in source.names() if source.hub_id else (path.name for path in folder.glob("*.gguf")):
+        refuse_gguf("--model-path", name)
+    raise UsageError(f"--model-path must be in diffusers' format, but there is no {folder / 'model_index.json'}")

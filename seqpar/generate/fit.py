@@ -1,4 +1,4 @@
-"""Whether the weights fit, from the configs alone: better known before a download than by being killed halfway."""
+"""Whether the weights fit, from the headers alone: better known before a download than by being killed halfway."""
 
 import math
 from pathlib import Path
@@ -8,14 +8,11 @@ import torch
 
 from seqpar_kernels.errors import UsageError
 
-from .checkpoint import Checkpoint
 from .placement import Placement
 
 
-def check(checkpoint: Checkpoint, placement: Placement, ranks: int, ranks_here: int) -> None:
-    from .weights import skeleton
-
-    sizes = [2 * sum(x.numel() for x in skeleton(checkpoint, name).parameters()) for name in checkpoint.experts]
+def check(sizes: list[int], placement: Placement, ranks: int, ranks_here: int) -> None:
+    """`sizes` are the experts' bytes."""
     on_device = {"resident": sum(sizes), "sharded": sum(sizes) / ranks, "parked": max(sizes), "streamed": 0}[placement]
     if on_device > (room := gpu_bytes()):
         raise UsageError(

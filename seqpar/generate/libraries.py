@@ -1,10 +1,13 @@
-"""Import diffusers and transformers without their chatter. What they say later, about weights, is still shown."""
+"""diffusers and transformers, imported without their chatter, and the private names that loading needs of them."""
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
+from typing import Any
 
 import diffusers
+import torch
 import transformers
 
 
@@ -18,7 +21,23 @@ def muted() -> Iterator[None]:
         logging.disable(before)
 
 
+def is_ignorable(model: Any, key: str) -> bool:
+    """Whether the model's class declares that a file may hold `key` to no effect."""
+    return any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected or ())
+
+
+def rename_old_keys(model: Any, tensors: dict[str, torch.Tensor]) -> None:
+    """As diffusers does when it loads a VAE that an early release saved."""
+    model._fix_state_dict_keys_on_load(tensors)
+
+
+def running_on(pipeline_class: type, device: torch.device) -> type:
+    """diffusers infers a pipeline's device from its weights, which may be on the host."""
+    return type(pipeline_class.__name__, (pipeline_class,), {"_execution_device": device})
+
+
 def hide_progress_bars() -> None:
+    """What the libraries say about weights is still shown."""
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
 

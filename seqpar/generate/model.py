@@ -1,7 +1,6 @@
 """From a `Setup` to a `Model`: checked against its configs and this machine, before any weights are fetched."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -9,17 +8,19 @@ from seqpar_kernels.errors import UsageError
 
 from .. import launch, topology
 from ..models.wan.fusion import check_triton
-from . import backends, fit
+from . import backends, experts
 from .checkpoint import Checkpoint, is_built_in
+from .experts import Expert
+from .files import Files
 from .placement import Placement
 from .settings import Setup
-from .sources import Source
 
 
 @dataclass(frozen=True)
 class Model:
     setup: Setup
     checkpoint: Checkpoint
+    experts: dict[str, Expert]
     device: str
     ranks: int
     degrees: tuple[int, int, int]  # ulysses, ring, cfg
@@ -39,13 +40,18 @@ class Model:
     def fetch(self, decode_only: bool = False) -> None:
         """Download what is missing, once it is known to fit and to be whole."""
         checkpoint = self.checkpoint
-        components = ["vae"] if decode_only else checkpoint.components
-        if self.device == "cuda" and not (decode_only or checkpoint.built_in):
-            fit.check(checkpoint, self.placement, self.ranks, launch.ranks_here(self.ranks))
-        for name in filter(checkpoint.has_weights, components):
-            for file in checkpoint.weight_files(name):
-                checkpoint.source.header(file)
-        checkpoint.fetch(components)
+        names = ["vae"] if decode_only else checkpoint.components
+        files: list[Files] = []
+        for name in filter(checkpoint.has_weights, names):
+            files += self.experts[name].files if name in self.experts else [checkpoint.weights(name)]
+        if checkpoint.built_in and all(x.source == checkpoint.source for x in files):
+            return  # known to be whole, which spares the demo an import of diffusers
+        from .inspection import inspect
+
+        inspect(self, names)
+        checkpoint.source.fetch([], [f"{name}/*" for name in names if not checkpoint.has_weights(name)])
+        for each in dict.fromkeys(files):
+            each.fetch()
 
 
 def choose_ranks(setup: Setup) -> tuple[int, str]:
@@ -64,10 +70,9 @@ def locate(setup: Setup) -> Model:
     per_node = topology.ranks_per_node() if launch.already_started() else ranks
     ulysses, ring = topology.choose_degrees(*given, per_node=per_node, heads=config.get("num_attention_heads", 40))
     backend = backends.resolve(setup.attention_backend, device, _dtype(device), config.get("attention_head_dim", 128))
-    _check_loras(setup, checkpoint)
     if setup.fuse_norms:
         check_triton("--fuse-norms")
-    return Model(setup, checkpoint, device, ranks, (ulysses, ring, cfg), backend)
+    return Model(setup, checkpoint, experts.locate(setup, checkpoint), device, ranks, (ulysses, ring, cfg), backend)
 
 
 def _dtype(device: str) -> torch.dtype:
@@ -80,25 +85,3 @@ def _check_mesh(setup: Setup, ranks: int, ulysses: int | None, ring: int | None,
         raise UsageError("--tp-size must be 1; to divide the weights between GPUs, add --use-fsdp-inference")
     if setup.sp_degree is not None and setup.sp_degree * cfg != ranks:
         raise UsageError(f"--sp-degree {setup.sp_degree} needs --num-gpus {setup.sp_degree * cfg}, got {ranks}")
-
-
-def _check_loras(setup: Setup, checkpoint: Checkpoint) -> None:
-    if setup.lora_path_2 is not None and "transformer_2" not in checkpoint.experts:
-        raise UsageError("--lora-path-2 is for a second expert, and this model has one")
-    if setup.lora_scale is not None and setup.lora_path is None and setup.lora_path_2 is None:
-        raise UsageError("--lora-scale needs --lora-path")
-    for flag, source in (("--lora-path", setup.lora_path), ("--lora-path-2", setup.lora_path_2)):
-        if source is not None:
-            path = lora_file(flag, source)
-            Source(flag, path.parent).header(path.name)
-
-
-def lora_file(flag: str, source: str) -> Path:
-    """A safetensors file, or a folder or hub repository that holds exactly one."""
-    path = Path(source).expanduser()
-    if not path.exists() and not source.endswith(".safetensors"):
-        path = Source.on_hub(flag, source, None, ["*.safetensors"]).folder
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    if len(files) != 1:
-        raise UsageError(f"{flag} {source!r} holds {len(files)} safetensors files; name one")
-    return files[0]

@@ -25,6 +25,7 @@ _RANGES = {
     "flow_shift": (0.01, 100),
     "boundary_ratio": (0, 1),
     "lora_scale": (-100, 100),
+    "lora_scale_2": (-100, 100),
     "dist_timeout": (1, 10**7),
 }
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Image: "an image"}
@@ -58,9 +59,15 @@ class _Settings:
 class Setup(_Settings):
     model_path: str | None = None
     revision: str | None = None
-    lora_path: str | None = None
-    lora_path_2: str | None = None
-    lora_scale: float | None = None
+    transformer_weights_path: str | None = None
+    transformer_weights_path_2: str | None = None
+    lora_path: tuple[str, ...] = ()
+    lora_path_2: tuple[str, ...] = ()
+    lora_weight_name: tuple[str, ...] = ()
+    lora_weight_name_2: tuple[str, ...] = ()
+    lora_scale: tuple[float, ...] = ()
+    lora_scale_2: tuple[float, ...] = ()
+    lora_merge_mode: Literal["auto", "dynamic", "merge"] = "auto"
 
     device: Literal["cpu", "cuda"] | None = None
     num_gpus: int | None = None
@@ -118,6 +125,9 @@ _annotations: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
+    if typing.get_origin(annotation) is tuple:  # a flag that can be repeated
+        values = value if isinstance(value, list | tuple) else [value]
+        return tuple(_checked(name, x, typing.get_args(annotation)[0]) for x in values)
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     kinds = typing.get_args(annotation) if is_union else (annotation,)
     if typing.get_origin(kinds[0]) is Literal:

@@ -105,7 +105,7 @@ def _fields(settings: Setup | Request) -> dict[str, Any]:
         if isinstance(value, Image):
             fields[flag(name)] = f"an image with digest {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
         elif "path" in name or name == "from_latents":
-            fields[flag(name)] = "given" if value else "not given"
+            fields[flag(name)] = f"given {len(value) if isinstance(value, tuple) else int(bool(value))} times"
         else:
             fields[flag(name)] = value
     return fields

@@ -18,7 +18,7 @@ from ..models import parallelize
 from ..models.api import Handle
 from ..models.wan.solvers import make_solver
 from ..models.wan.vae import WrappedVae
-from . import loading
+from . import components, loading
 from .job import Job
 from .log import Log
 from .model import Model
@@ -37,12 +37,12 @@ class Prompts:
         self._known: dict[str, Tensor] = {}
         if world.rank > 0:
             return
-        encoder = loading.component(model.checkpoint, "text_encoder", model.dtype)
+        encoder = components.load(model.checkpoint, "text_encoder", model.dtype)
         if model.setup.text_encoder_cpu_offload and model.device == "cuda":
             accelerate.cpu_offload(encoder, world.device)  # each layer visits the GPU while it runs
         else:
             encoder.to(world.device)
-        tokenizer = loading.component(model.checkpoint, "tokenizer")
+        tokenizer = components.load(model.checkpoint, "tokenizer")
         self._pipeline = diffusers.WanPipeline(tokenizer, encoder, vae=None, scheduler=None)
         self._known = {text: self._encode(text) for text in dict.fromkeys(only)}
         del self._pipeline, encoder
@@ -81,8 +81,8 @@ class WanRunner:
         with log.stage("text encoding"):
             self._prompts = Prompts(model, world, [text for job in denoising for text in _texts(job.request).values()])
         with log.stage("loading"):
-            self._scheduler = loading.component(model.checkpoint, "scheduler")
-            self._experts = loading.load_experts(model, world.device)
+            self._scheduler = components.load(model.checkpoint, "scheduler")
+            self._experts = loading.load_experts(model, world.device, log)
 
     def denoise(self, job: Job) -> Tensor:
         request = job.request

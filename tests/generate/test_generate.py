@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
-from seqpar.generate import loading
+from seqpar.generate import components, loading
 from tests.generate.support import command, generate, latents
 from tests.support import oracle, wan
 
@@ -122,7 +122,7 @@ def test_a_lora_reaches_both_sharded_experts_and_a_prompt_file_loads_once(on_ran
 
 def _count_loads(words):
     with (
-        mock.patch.object(loading, "component", wraps=loading.component) as parts,
+        mock.patch.object(components, "load", wraps=components.load) as parts,
         mock.patch.object(loading, "load_experts", wraps=loading.load_experts) as experts,
     ):
         generate(words)

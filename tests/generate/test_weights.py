@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 import seqpar
 from seqpar.generate import weights
 from seqpar.generate.checkpoint import Checkpoint
+from seqpar.generate.experts import Expert
 from seqpar.generate.placement import place
 from tests.support import oracle
 from tests.support.ranks import mesh_of
@@ -16,7 +17,7 @@ from tests.support.ranks import mesh_of
 @torch.no_grad()
 def _placed(folder, placement):
     checkpoint, generator = Checkpoint.locate(folder), torch.Generator().manual_seed(0)
-    experts = [weights.open_expert(checkpoint, name) for name in checkpoint.experts]
+    experts = [weights.open_expert(checkpoint, x, Expert(checkpoint.weights(x))).model for x in checkpoint.experts]
     place(experts, placement, torch.device("cpu"), torch.bfloat16)
     x, text = (torch.randn(shape, generator=generator).bfloat16() for shape in ((1, 4, 3, 6, 10), (1, 7, 32)))
     for expert in experts:

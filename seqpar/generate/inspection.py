@@ -1,0 +1,26 @@
+"""Check every weights file from its header, and that the weights fit, before anything large is downloaded or loaded."""
+
+from .. import launch
+from . import components, fit, libraries, weights
+from .files import Files
+from .model import Model
+
+
+def inspect(model: Model, names: list[str]) -> None:
+    """`names` are the components that will be loaded."""
+    libraries.hide_progress_bars()
+    checkpoint, sizes = model.checkpoint, []
+    for name in names:
+        if name in model.experts:
+            opened = weights.open_expert(checkpoint, name, model.experts[name], Files.outlines)
+            sizes.append(_bytes(model, opened))
+        elif checkpoint.has_weights(name):
+            components.check(checkpoint, name)
+    if model.device == "cuda" and sizes:
+        fit.check(sizes, model.placement, model.ranks, launch.ranks_here(model.ranks))
+
+
+def _bytes(model: Model, opened: weights.Opened) -> int:
+    """On a GPU."""
+    apart = [x for edit in opened.edits.values() for x in edit.products if model.setup.lora_merge_mode != "merge"]
+    return 2 * (opened.model.num_parameters() + sum(x.down.numel() + x.up.numel() for x in apart))

@@ -1,0 +1,171 @@
+"""LoRAs in every naming equal stock diffusers on merged weights, and what is not understood is refused by name."""
+
+import json
+import re
+
+import peft
+import pytest
+import torch
+from diffusers import WanPipeline
+
+from seqpar.generate import edits
+from tests.generate.support import generate, latents
+from tests.generate.weight_files import LAYERS, PARAMETERS, comfy, lora, save, scaled, stock, words
+from tests.support import oracle, wan
+
+KOHYA = {"down": "lora_down.weight", "up": "lora_up.weight"}
+NAMINGS = {
+    "diffusers": lambda: lora(lambda ours, _: f"transformer.{ours}"),
+    "diffusers, with alpha": lambda: lora(lambda ours, _: f"transformer.{ours}", alpha=1.0),
+    "diffusers, bare": lambda: lora(lambda ours, _: ours),
+    "Wan, bare": lambda: lora(lambda _, theirs: theirs, **KOHYA),
+    "ComfyUI": lambda: lora(comfy, **KOHYA, alpha=8),
+    "musubi": lambda: lora(lambda _, theirs: f"lora_unet_{theirs.replace('.', '_')}", **KOHYA, alpha=1.0),
+    "Kohya": lambda: lora(lambda ours, _: f"lora_transformer_{ours.replace('.', '_')}", **KOHYA, alpha=2.0),
+    "DiffSynth": lambda: lora(lambda _, theirs: f"pipe.dit.{theirs}", "lora_A.default.weight", "lora_B.default.weight"),
+}
+
+
+@pytest.fixture
+def equals(on_ranks, tmp_path):
+    """On one rank, and on two with sharded weights."""
+
+    def check(expected, *flags):
+        generate(words(tmp_path / "one", *flags))
+        on_ranks(2, generate, words(tmp_path / "two", *flags, "--use-fsdp-inference"))
+        assert max(oracle.max_error(latents(tmp_path / name), expected) for name in ("one", "two")) < 1e-4
+
+    return check
+
+
+def test_these_loras_matter():
+    assert oracle.max_error(stock(lora(comfy, alpha=1.0)[1]), stock({})) > 1e-2
+
+
+@pytest.mark.parametrize("naming", NAMINGS)
+def test_namings(naming, equals, tmp_path):
+    tensors, deltas = NAMINGS[naming]()
+    equals(stock(deltas), "--lora-path", save(tmp_path / "my lora.safetensors", tensors))
+
+
+@pytest.mark.parametrize("writer", ["peft", "diffusers"])
+def test_alpha_in_a_config(writer, equals, tmp_path):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=1, alpha_pattern={"attn1.to_q": 3}, rank_pattern={"to_v": 2}, init_lora_weights=False,
+        target_modules=["to_q", "to_v", "proj_out"], use_rslora=writer == "peft", lora_bias=True,
+    )  # fmt: skip
+    model = peft.get_peft_model(wan.built_in().transformer, config)
+    if writer == "peft":
+        model.save_pretrained(tmp_path / "lora")
+    else:
+        layers = {key.removeprefix("base_model.model."): x for key, x in peft.get_peft_model_state_dict(model).items()}
+        WanPipeline.save_lora_weights(tmp_path / "lora", layers, transformer_lora_adapter_metadata=config.to_dict())
+    merged = model.merge_and_unload().state_dict()
+    equals(stock({name: merged[name] - x for name, x in PARAMETERS.items()}), "--lora-path", tmp_path / "lora")
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "merge"])
+def test_lightx2vs_file_with_whole_changes_and_wan21s_layers(mode, equals, tmp_path, capsys):
+    tensors, deltas = lora(comfy, **KOHYA)
+    for key, name in {
+        "blocks.1.diff_m": "blocks.1.scale_shift_table",
+        "blocks.2.modulation.diff": "blocks.2.scale_shift_table",
+        "head.diff_m": "scale_shift_table",
+        "blocks.1.self_attn.norm_q.diff": "blocks.1.attn1.norm_q.weight",
+        "blocks.1.norm3.diff": "blocks.1.norm2.weight",
+        "blocks.1.norm3.diff_b": "blocks.1.norm2.bias",
+        "blocks.0.self_attn.q.diff_b": "blocks.0.attn1.to_q.bias",
+        "head.head.diff": "proj_out.weight",
+    }.items():
+        tensors[f"diffusion_model.{key}"] = change = torch.randn_like(PARAMETERS[name]) / 20
+        deltas[name] = deltas.get(name, 0) + change
+    for key in (
+        "blocks.0.cross_attn.k_img.lora_down.weight",
+        "blocks.0.cross_attn.norm_k_img.diff",
+        "img_emb.proj.0.diff",
+    ):
+        tensors[f"diffusion_model.{key}"] = torch.ones(4)
+    flags = "--lora-path", save(tmp_path / "x.safetensors", tensors), "--lora-scale=0.5", f"--lora-merge-mode={mode}"
+    equals(stock(scaled(deltas, 0.5)), *flags)
+    assert "skipped 3 tensors for layers that only Wan2.1 has" in capsys.readouterr().out
+
+
+def test_loras_stack_each_at_its_scale_and_each_expert_has_its_list(equals, tmp_path):
+    (a, first), (b, second) = lora(comfy), lora(comfy, seed=1)
+    a, b = save(tmp_path / "a.safetensors", a), save(tmp_path / "b.safetensors", b)
+    both = {name: 0.5 * first[name] - second[name] for name in first}
+    stack = "--lora-path", a, "--lora-scale=0.5", "--lora-path", b, "--lora-scale=-1"
+    equals(stock(both, scaled(second, 2)), *stack, "--lora-path-2", b, "--lora-scale-2=2")
+    generate(words(tmp_path, "--lora-path-2", b, "--lora-scale=2"))
+    assert oracle.max_error(latents(tmp_path), stock({}, scaled(second, 2))) < 1e-4
+    with pytest.raises(ValueError, match="one for each"):
+        generate(words(tmp_path, *stack, "--lora-scale=3"))
+
+
+def test_apart_from_16_bit_weights_a_small_change_survives_and_merged_it_is_rounded():
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(256, 256, bias=False).bfloat16(), torch.randn(64, 256)
+    weight, down, up = layer.weight.detach().float(), torch.randn(4, 256), torch.randn(256, 4)
+    change = edits.Product(down, up, 0.01 * weight.std() / (up @ down).std())
+    errors = []
+    for merge in (False, True):
+        edits.apply(model := torch.nn.Sequential(layer), {"0.weight": edits.Edit(products=[change])}, merge)
+        expected = x @ (up @ down * change.factor).T
+        errors.append(((model.float()(x) - x @ weight.T - expected).norm() / expected.norm()).item())
+        layer.bfloat16()
+    assert errors[0] < 0.01 and errors[1] > 0.1
+
+
+def test_only_the_named_files_of_a_repository_are_fetched(hub, tmp_path):
+    hub.repositories["some/loras"] = folder = tmp_path / "repository"
+    deltas = {}
+    for seed, name in enumerate(("v1/high", "v1/low", "v2/high")):
+        tensors, deltas[name] = lora(comfy, seed=seed)
+        save(folder / f"{name}.safetensors", tensors)
+    with pytest.raises(ValueError, match=r"holds 3 safetensors files.*v1/high.safetensors"):
+        generate(words(tmp_path, "--lora-path=some/loras"))
+    assert not hub.fetched
+    named = "--lora-path=some/loras", "--lora-weight-name=v1/high.safetensors"
+    generate(words(tmp_path, *named, "--lora-path-2=some/loras/v1/low.safetensors"))
+    assert sorted(hub.fetched) == ["v1/high.safetensors", "v1/low.safetensors"]
+    assert oracle.max_error(latents(tmp_path), stock(deltas["v1/high"], deltas["v1/low"])) < 1e-4
+
+
+Q = f"diffusion_model.{LAYERS['blocks.0.attn1.to_q']}"
+
+
+@pytest.mark.parametrize(
+    ("key", "tensor", "reason"),
+    [
+        (f"{Q}.dora_scale", torch.ones(64), "DoRA"),
+        (f"{Q}.lora_magnitude_vector.weight", torch.ones(64), "DoRA"),
+        (f"{Q}.lokr_w1", torch.ones(2, 2), "no part of a LoRA"),
+        (f"{Q}.weight", torch.ones(64, 64), "--transformer-weights-path"),
+        (f"{Q}.lora_B.weight", None, "other half"),
+        (f"{Q}.lora_B.weight", torch.ones(64, 7), "do not fit"),
+        (f"{Q}.lora_B.weight", torch.ones(64, 2, dtype=torch.int8), "quantised"),
+        (f"{Q}.lora_B.other.weight", torch.ones(64, 2), "same place"),
+        (f"{Q}.alpha", torch.ones(2), "one number"),
+        (f"{Q}.diff", torch.ones(64, 32), "blocks.0.attn1.to_q.weight is"),
+        ("diffusion_model.blocks.2.self_attn.q.alpha", torch.ones(()), "no low-rank pair"),
+        ("diffusion_model.blocks.4.self_attn.q.diff_b", torch.ones(64), "lacks"),
+        ("lora_te_encoder_block_0_layer_0_SelfAttention_q.lora_down.weight", torch.ones(2, 32), "lacks"),
+    ],
+)
+def test_a_tensor_that_cannot_be_applied_is_named_before_the_download(key, tensor, reason, hub, tmp_path):
+    hub.repositories["some/lora"] = tmp_path / "repository"
+    tensors = {name: x for name, x in (lora(comfy)[0] | {key: tensor}).items() if x is not None}
+    save(tmp_path / "repository/x.safetensors", tensors)
+    with pytest.raises(ValueError, match=re.escape(reason)) as refusal:
+        generate(words(tmp_path, "--lora-path=some/lora"))
+    assert key.removesuffix(".lora_B.weight") in str(refusal.value) and not hub.fetched
+
+
+def test_a_lora_that_changes_nothing_or_assumes_other_weights_is_refused(tmp_path):
+    path = save(tmp_path / "x.safetensors", {"img_emb.proj.0.diff": torch.ones(4)})
+    with pytest.raises(ValueError, match="none of its tensors"):
+        generate(words(tmp_path, "--lora-path", path))
+    save(path, lora(comfy)[0], lora_adapter_metadata=json.dumps({"init_lora_weights": "pissa"}))
+    with pytest.raises(ValueError, match="pissa"):
+        generate(words(tmp_path, "--lora-path", path))
