@@ -57,14 +57,17 @@ def add_setup(parser: argparse.ArgumentParser) -> None:
     options.add_switch(group, "--enable-torch-compile", "compile the transformer blocks")
     options.add_switch(group, "--warmup", "first run a step of each expert, so that timings leave out compiling")
     options.add_switch(group, "--fuse-norms", "norms, RoPE and modulation in Triton kernels (default: on GPUs)", None)
-    group.add_argument("--wire", choices=["fp8"], help="halve attention's traffic (lossy)")
-    group.add_argument("--vae-precision", choices=["fp32", "bf16"], help="the decoder's (default: fp32)")
     options.add_switch(group, "--use-fsdp-inference", "shard the transformers' weights over the ranks")
     options.add_switch(group, "--dit-cpu-offload", "keep the idle expert on the host")
     options.add_switch(group, "--dit-layerwise-offload", "stream the blocks from the host")
     options.add_switch(group, "--text-encoder-cpu-offload", "stream the text encoder from the host")
     options.add_switch(group, "--vae-cpu-offload", "keep the VAE on the host while denoising")
     options.add_switch(group, "--pin-cpu-memory", "pin offloaded transformer weights, for faster copies")
+
+    group = parser.add_argument_group("lossy speed-ups")
+    options.add_quantization(group)
+    group.add_argument("--wire", choices=["fp8"], help="halve attention's traffic")
+    group.add_argument("--vae-precision", choices=["fp32", "bf16"], help="the decoder's (default: fp32)")
 
 
 def read(flags: argparse.Namespace) -> tuple["Setup", "Request"]:

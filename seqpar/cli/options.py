@@ -38,3 +38,7 @@ def add_device(group: Any) -> None:
 
 def add_backend(group: Any) -> None:
     group.add_argument("--attention-backend", default="auto", help="`seqpar doctor` lists them (default: auto)")
+
+
+def add_quantization(group: Any) -> None:
+    group.add_argument("--quantization", choices=["fp8"], help="the blocks' linear layers: half the memory, and faster")

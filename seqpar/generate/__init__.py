@@ -7,7 +7,10 @@ import importlib.util
 
 from seqpar_kernels.errors import UsageError
 
-_EXTRAS = {"video": ("diffusers", "transformers", "accelerate", "peft", "av", "PIL", "psutil", "safetensors")}
+_EXTRAS = {
+    "video": ("diffusers", "transformers", "accelerate", "av", "PIL", "psutil", "safetensors"),
+    "fp8": ("torchao",),
+}
 
 
 def require_extra(extra: str) -> None:

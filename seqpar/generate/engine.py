@@ -18,6 +18,8 @@ from .model import Model
 from .settings import flag
 from .wan import WanRunner
 
+_LOSSY = ("quantization", "wire", "vae_precision", "lora_merge_mode")
+_EXACT = (None, "fp32", "auto", "dynamic")
 _GPU_ONLY = (
     "text_encoder_cpu_offload",
     "dit_cpu_offload",
@@ -82,6 +84,8 @@ class Engine:
             log(
                 f"--attention-backend fa: {'no flash-attn serves here, so ' * (model.backend == 'auto')}{model.backend}"
             )
+        if lossy := [f"{flag(name)} {x}" for name in _LOSSY if (x := getattr(setup, name)) not in _EXACT]:
+            log(f"lossy: {', '.join(lossy)}")
         idle = [flag(name) for name in _GPU_ONLY if getattr(setup, name)]
         if idle and model.device != "cuda":
             log(f"{', '.join(idle)}: no effect on CPU")

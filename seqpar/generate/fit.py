@@ -17,7 +17,7 @@ def check(sizes: list[int], placement: Placement, ranks: int, ranks_here: int) -
     if on_device > (room := gpu_bytes()):
         raise UsageError(
             f"the weights need {on_device / 1e9:.0f} GB on each GPU, which has {room / 1e9:.0f}; "
-            "add --use-fsdp-inference or --dit-layerwise-offload (`seqpar plan` says what fits)"
+            "add --use-fsdp-inference, --dit-layerwise-offload or --quantization fp8 (`seqpar plan` says what fits)"
         )
     on_host = sum(sizes) * ranks_here / ranks if placement in ("parked", "streamed") else 0
     if on_host > (room := host_bytes()):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..models.wan.vae import set_decoder_dtype
-from . import components, libraries, weights
+from . import components, fp8, libraries, weights
 from .checkpoint import Checkpoint
 from .log import Log
 from .model import Model
@@ -30,6 +30,8 @@ def load_experts(model: Model, device: torch.device, log: Log) -> dict[str, Any]
     def convert(block: nn.Module) -> None:
         expert, index = blocks[block]
         expert.edit_block(index, merge)
+        if setup.quantization == "fp8":
+            fp8.quantise(block)
 
     for expert in opened.values():
         for note in expert.notes:

@@ -8,7 +8,7 @@ from seqpar_kernels.errors import UsageError
 
 from .. import launch, topology
 from ..models.wan.fusion import check_triton
-from . import backends, experts
+from . import backends, experts, require_extra
 from .checkpoint import Checkpoint, is_built_in
 from .experts import Expert
 from .files import Files
@@ -72,6 +72,10 @@ def locate(setup: Setup) -> Model:
     backend = backends.resolve(setup.attention_backend, device, _dtype(device), config.get("attention_head_dim", 128))
     if setup.fuse_norms:
         check_triton("--fuse-norms")
+    if setup.quantization is not None:
+        require_extra("fp8")
+        if device == "cuda" and (capability := torch.cuda.get_device_capability()) < (8, 9):
+            raise UsageError(f"--quantization fp8 needs a GPU of compute capability 8.9 or later, not {capability}")
     return Model(setup, checkpoint, experts.locate(setup, checkpoint), device, ranks, (ulysses, ring, cfg), backend)
 
 

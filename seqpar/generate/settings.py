@@ -82,6 +82,7 @@ class Setup(_Settings):
     enable_torch_compile: bool = False
     warmup: bool = False
     fuse_norms: bool | None = None
+    quantization: Literal["fp8"] | None = None
     wire: Literal["fp8"] | None = None
     vae_precision: Literal["fp32", "bf16"] | None = None
 

@@ -1,5 +1,8 @@
 """The command line, in this process or in each of a pool's ranks, on CPU."""
 
+from unittest import mock
+
+import torch
 from safetensors.torch import load_file
 
 from seqpar.cli.main import parse
@@ -21,6 +24,15 @@ def generate(words):
     """With errors raised, not printed."""
     flags = parse(words)
     flags.command(flags)
+
+
+def compiling(words):
+    """How many modules were compiled. They are traced in full, but no kernel is built."""
+    torch._dynamo.reset()
+    compile_ = torch.compile
+    with mock.patch("torch.compile", side_effect=lambda f, **given: compile_(f, backend="aot_eager", **given)) as spy:
+        generate(words)
+    return spy.call_count
 
 
 def latents(folder, name="out"):

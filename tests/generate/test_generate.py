@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
 from seqpar.generate import components, loading
-from tests.generate.support import command, generate, latents
+from tests.generate.support import command, compiling, generate, latents
 from tests.support import oracle, wan
 
 MESH = ["--ulysses-degree", "2", "--ring-degree", "2"]
@@ -129,18 +129,8 @@ def _count_loads(words):
     return sum(call.args[1] == "text_encoder" for call in parts.call_args_list), experts.call_count
 
 
-def _compiled(words):
-    torch._dynamo.reset()
-    compile_ = torch.compile
-    with mock.patch(
-        "torch.compile", side_effect=lambda f, **options: compile_(f, backend="aot_eager", **options)
-    ) as spy:
-        generate(words)
-    return spy.call_count
-
-
 def test_enable_torch_compile(on_ranks, saved, tmp_path):
-    assert on_ranks(2, _compiled, [*command(saved, "T2V", tmp_path), "--enable-torch-compile"]) == [4, 4]
+    assert on_ranks(2, compiling, [*command(saved, "T2V", tmp_path), "--enable-torch-compile"]) == [4, 4]
     assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V")).frames) < 1e-4
 
 
