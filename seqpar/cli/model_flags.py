@@ -66,6 +66,12 @@ def add_setup(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("lossy speed-ups")
     options.add_quantization(group)
+    group.add_argument(
+        "--step-cache",
+        type=float,
+        metavar="THRESHOLD",
+        help="skip a step if its first block changes less, such as 0.05",
+    )
     group.add_argument("--wire", choices=["fp8"], help="halve attention's traffic")
     group.add_argument("--vae-precision", choices=["fp32", "bf16"], help="the decoder's (default: fp32)")
 

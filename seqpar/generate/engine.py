@@ -18,7 +18,7 @@ from .model import Model
 from .settings import flag
 from .wan import WanRunner
 
-_LOSSY = ("quantization", "wire", "vae_precision", "lora_merge_mode")
+_LOSSY = ("quantization", "step_cache", "wire", "vae_precision", "lora_merge_mode")
 _EXACT = (None, "fp32", "auto", "dynamic")
 _GPU_ONLY = (
     "text_encoder_cpu_offload",

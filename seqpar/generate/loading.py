@@ -12,6 +12,7 @@ from .checkpoint import Checkpoint
 from .log import Log
 from .model import Model
 from .placement import place
+from .step_cache import StepCache
 
 
 def load_vae(model: Model, device: torch.device) -> Any:
@@ -22,7 +23,7 @@ def load_vae(model: Model, device: torch.device) -> Any:
     return vae.to(device)
 
 
-def load_experts(model: Model, device: torch.device, log: Log) -> dict[str, Any]:
+def load_experts(model: Model, device: torch.device, log: Log) -> tuple[dict[str, Any], StepCache | None]:
     setup, merge = model.setup, model.setup.lora_merge_mode == "merge"
     opened = {name: weights.open_expert(model.checkpoint, name, expert) for name, expert in model.experts.items()}
     blocks = {block: (x, index) for x in opened.values() for index, block in enumerate(x.model.blocks)}
@@ -37,11 +38,14 @@ def load_experts(model: Model, device: torch.device, log: Log) -> dict[str, Any]
         for note in expert.notes:
             log(note)
         expert.edit_outer_layers(merge)
-    place([x.model for x in opened.values()], model.placement, device, model.dtype, setup.pin_cpu_memory, convert)
+    experts = {name: expert.model for name, expert in opened.items()}
+    # diffusers knows a block by its class, which sharding changes.
+    cache = None if setup.step_cache is None else StepCache(experts.values(), setup.step_cache)
+    place(list(experts.values()), model.placement, device, model.dtype, setup.pin_cpu_memory, convert)
     if setup.enable_torch_compile:
         for block in blocks:
             block.compile(dynamic=False)
-    return {name: expert.model for name, expert in opened.items()}
+    return experts, cache
 
 
 def wan_pipeline(checkpoint: Checkpoint, parts: dict[str, Any], with_image: bool, device: torch.device) -> Any:

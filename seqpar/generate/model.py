@@ -72,6 +72,8 @@ def locate(setup: Setup) -> Model:
     backend = backends.resolve(setup.attention_backend, device, _dtype(device), config.get("attention_head_dim", 128))
     if setup.fuse_norms:
         check_triton("--fuse-norms")
+    if setup.step_cache is not None and config.get("num_layers", 40) < 2:
+        raise UsageError("--step-cache skips all blocks but the first, and this model has only one")
     if setup.quantization is not None:
         require_extra("fp8")
         if device == "cuda" and (capability := torch.cuda.get_device_capability()) < (8, 9):

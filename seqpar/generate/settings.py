@@ -26,6 +26,7 @@ _RANGES = {
     "boundary_ratio": (0, 1),
     "lora_scale": (-100, 100),
     "lora_scale_2": (-100, 100),
+    "step_cache": (0, 1000),
     "dist_timeout": (1, 10**7),
 }
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Image: "an image"}
@@ -83,6 +84,7 @@ class Setup(_Settings):
     warmup: bool = False
     fuse_norms: bool | None = None
     quantization: Literal["fp8"] | None = None
+    step_cache: float | None = None
     wire: Literal["fp8"] | None = None
     vae_precision: Literal["fp32", "bf16"] | None = None
 

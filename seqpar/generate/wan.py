@@ -24,6 +24,7 @@ from .log import Log
 from .model import Model
 from .placement import release
 from .settings import Request
+from .step_cache import StepCache
 
 TEXT_TOKENS = 512  # as the pipelines pad their prompts
 
@@ -74,6 +75,7 @@ class WanRunner:
         self._experts: dict[str, Any] = {}
         self._pipeline: Any = None
         self._handle: Handle | None = None
+        self._cache: StepCache | None = None
         denoising = [job for job in only if not job.request.from_latents]
         self._last = denoising[-1] if denoising else None
         if not denoising:
@@ -82,7 +84,7 @@ class WanRunner:
             self._prompts = Prompts(model, world, [text for job in denoising for text in _texts(job.request).values()])
         with log.stage("loading"):
             self._scheduler = components.load(model.checkpoint, "scheduler")
-            self._experts = loading.load_experts(model, world.device, log)
+            self._experts, self._cache = loading.load_experts(model, world.device, log)
 
     def denoise(self, job: Job) -> Tensor:
         request = job.request
@@ -94,7 +96,7 @@ class WanRunner:
             latents = self._call_pipeline(request)
         if job is self._last:
             self._drop_pipeline()
-            self._experts.clear()
+            self._experts, self._cache = {}, None
             gc.collect()
         return latents
 
@@ -107,6 +109,8 @@ class WanRunner:
 
     def _call_pipeline(self, request: Request) -> Tensor:
         embeddings = {name: self._prompts.share(text) for name, text in _texts(request).items()}
+        if self._cache is not None:
+            self._cache.reset()
         try:
             return self._pipeline(
                 **({} if request.image_path is None else {"image": request.image_path}),
@@ -119,9 +123,20 @@ class WanRunner:
                 guidance_scale_2=request.guidance_scale_2,
                 generator=torch.Generator().manual_seed(request.seed or 0),  # the host's: the same on any GPU
                 output_type="latent",
+                callback_on_step_end=self._after_step,
             ).frames
         finally:
             release(list(self._experts.values()))  # make room for the decoder
+
+    def _after_step(self, pipeline: Any, index: int, timestep: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self._cache is not None:
+            self._cache.note(pipeline.transformer if self._is_noisy(timestep) else pipeline.transformer_2, index + 1)
+        return tensors
+
+    def _is_noisy(self, timestep: Tensor) -> bool:
+        """Whether the first expert takes it."""
+        boundary = self._pipeline.config.boundary_ratio
+        return boundary is None or bool(timestep >= boundary * self._pipeline.scheduler.config.num_train_timesteps)
 
     def decode(self, latents: Tensor) -> np.ndarray | None:
         """uint8 (frames, height, width, 3), on rank 0."""
@@ -185,6 +200,9 @@ class WanRunner:
         if request.image_path is not None:
             log.record("image encoding", marks[1] - marks[0])
         log.record("denoising", seconds, f", {seconds / len(timesteps):.3f} s per step")
-        if len(self._experts) == 2 and (boundary := self._pipeline.config.boundary_ratio) is not None:
-            high = int((timesteps >= boundary * self._pipeline.scheduler.config.num_train_timesteps).sum())
+        if len(self._experts) == 2:
+            high = sum(map(self._is_noisy, timesteps.cpu()))
             log(f"experts: {high} steps at high noise, {len(timesteps) - high} at low noise")
+        if self._cache is not None:
+            for line in self._cache.report(self._world, len(timesteps), guided=request.negative_prompt is not None):
+                log(line)

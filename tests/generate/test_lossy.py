@@ -1,13 +1,17 @@
 """The lossy speed-ups give one result on every mesh and placement, and are named in the log."""
 
+import contextlib
+import io
+import re
 from unittest import mock
 
+import diffusers
 import torch
 
 from seqpar.generate import fp8, model
-from tests.generate.support import compiling, generate, latents
+from tests.generate.support import compiling, generate, latents, output
 from tests.generate.weight_files import comfy, lora, save, stock, words
-from tests.support import oracle
+from tests.support import oracle, wan
 
 
 def _placed(placement, words):
@@ -35,3 +39,29 @@ def test_fp8_takes_rows_of_zeros():
     block[0].weight.data[0] = 0
     fp8.quantise(block)
     assert torch.equal(block(torch.zeros(2, 16)), block[0].bias.expand(2, 16))
+
+
+def _logged(words):
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        generate(words)
+    return log.getvalue()
+
+
+def test_the_step_cache_skips_the_same_steps_on_any_mesh_as_stock_diffusers(on_ranks, tmp_path):
+    call = {"prompt": wan.PROMPT, "height": 48, "width": 48, "num_frames": 5, "num_inference_steps": 10}
+    pipe, passes = wan.built_in(), []
+    for expert in (pipe.transformer, pipe.transformer_2):
+        expert.enable_cache(diffusers.FirstBlockCacheConfig(0.15))
+        expert.register_forward_pre_hook(lambda *_: passes.append("skipped"))
+        expert.blocks[-1].ffn.register_forward_hook(lambda *_: passes.__setitem__(-1, "computed"))
+    expected = pipe(**call, guidance_scale=3, generator=torch.manual_seed(7), output_type="latent").frames
+    skipped = [[step for step, x in enumerate(passes[half::2], 1) if x == "skipped"] for half in (0, 1)]
+    assert all(2 <= len(steps) <= 7 for steps in skipped)
+
+    words = ["generate", *wan.flags(call), *output(tmp_path), "--step-cache=0.15"]
+    for mesh in (None, ["--use-fsdp-inference"], ["--enable-cfg-parallel", "--use-fsdp-inference"]):
+        log = _logged(words) if mesh is None else on_ranks(2, _logged, [*words, *mesh])[0]
+        assert re.findall(r"step cache: skipped (\d+) of 10 .*(\[.*\])", log) == [
+            (str(len(x)), str(x)) for x in skipped
+        ]
+        assert "lossy: --step-cache 0.15" in log and oracle.max_error(latents(tmp_path), expected) < 1e-4
