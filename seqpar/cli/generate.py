@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--prompt")
     group.add_argument("--prompt-path", help="a text file with a prompt on each line: one video each")
     group.add_argument("--image-path", help="the first frame: a file or an http(s) URL")
+    group.add_argument("--last-image-path", help="the last frame, likewise")
     group.add_argument("--seed", type=int, help="default: a random one, which is printed")
     group.add_argument("--from-latents", help="skip to decoding, from latents that an earlier run kept")
     model_flags.add_sampling(parser)

@@ -19,10 +19,10 @@ MAX_IMAGE_PIXELS = 80_000_000
 DOWNLOAD_SECONDS = 30
 
 
-def load_image(source: str) -> Image.Image:
+def load_image(source: str, flag: str = "--image-path") -> Image.Image:
     """Upright 8-bit sRGB, with any transparency laid on white."""
     is_url = source.lower().startswith(("http://", "https://"))
-    data = _download(source) if is_url else _read(Path(source).expanduser(), "--image-path")
+    data = _download(source, flag) if is_url else _read(Path(source).expanduser(), flag)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -31,11 +31,11 @@ def load_image(source: str) -> Image.Image:
             raise Image.DecompressionBombError
         return _to_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
-        raise UsageError(f"--image-path {source!r} is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
+        raise UsageError(f"{flag} {source!r} is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
-        raise UsageError(f"--image-path {source!r} is not an image in a known format") from None
+        raise UsageError(f"{flag} {source!r} is not an image in a known format") from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise UsageError(f"--image-path {source!r} is a damaged image: {error}") from None
+        raise UsageError(f"{flag} {source!r} is a damaged image: {error}") from None
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -58,7 +58,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _download(url: str) -> bytes:
+def _download(url: str, flag: str) -> bytes:
     deadline, data = time.monotonic() + DOWNLOAD_SECONDS, bytearray()
     try:
         quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
@@ -70,8 +70,8 @@ def _download(url: str) -> bytes:
                 if time.monotonic() > deadline:  # the socket's timeout alone lets a slow drip go on for ever
                     raise TimeoutError(f"timed out after {DOWNLOAD_SECONDS} s")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise UsageError(f"--image-path {url!r} could not be downloaded: {error}") from None
-    _check_size(max(announced, len(data)), "--image-path", url)
+        raise UsageError(f"{flag} {url!r} could not be downloaded: {error}") from None
+    _check_size(max(announced, len(data)), flag, url)
     return bytes(data)
 
 

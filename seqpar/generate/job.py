@@ -15,7 +15,7 @@ from . import inputs, sizes
 from .checkpoint import Checkpoint
 from .model import Model
 from .outputs import Output
-from .settings import Request
+from .settings import Request, flag
 from .sources import Source
 
 DEMO_PROMPT = "a red circle moving right"
@@ -51,8 +51,10 @@ def _resolve(model: Model, request: Request, number: int | None) -> Job:
         raise UsageError("--prompt or --prompt-path is required")
     if request.from_latents:
         request = dataclasses.replace(request, from_latents=_latents_file(request.from_latents, checkpoint))
-    image = inputs.load_image(request.image_path) if isinstance(request.image_path, str) else request.image_path
+    image, last = (_image(request, name) for name in ("image_path", "last_image_path"))
     _check_image(checkpoint, request, image)
+    if last is not None:
+        _check_last_image(checkpoint, request)
 
     defaults = Request(
         prompt="" if request.from_latents else DEMO_PROMPT,
@@ -60,7 +62,7 @@ def _resolve(model: Model, request: Request, number: int | None) -> Job:
         fps=recipe.fps,
         num_inference_steps=recipe.steps,
     )
-    request = dataclasses.replace(defaults.updated(request.given()), image_path=image)
+    request = dataclasses.replace(defaults.updated(request.given()), image_path=image, last_image_path=last)
     request = _with_size(request, checkpoint, image)
     request = _with_guidance(request, model, recipe)
     request = _with_schedule(request, checkpoint, recipe)
@@ -74,6 +76,21 @@ def _latents_file(given: str, checkpoint: Checkpoint) -> str:
     if entry is None or len(entry.shape) != 5 or entry.shape[:2] != (1, checkpoint.vae.get("z_dim", 16)):
         raise UsageError(f"--from-latents {given!r} holds no latents of this model's VAE")
     return str(path)
+
+
+def _image(request: Request, name: str) -> Image | None:
+    given = getattr(request, name)
+    return inputs.load_image(given, flag(name)) if isinstance(given, str) else given
+
+
+def _check_last_image(checkpoint: Checkpoint, request: Request) -> None:
+    config = checkpoint.transformer
+    # Of Wan2.1's models, which also see the images through CLIP, only the one made for two has places for both.
+    sees_one_image = config.get("image_dim") and not config.get("pos_embed_seq_len")
+    if not checkpoint.needs_image or checkpoint.index.get("expand_timesteps") or sees_one_image:
+        raise UsageError("--last-image-path cannot be used: this model would ignore it. I2V-A14B takes one")
+    if request.num_frames == 1:
+        raise UsageError("--last-image-path needs more than one frame")
 
 
 def _check_image(checkpoint: Checkpoint, request: Request, image: Image | None) -> None:
@@ -113,9 +130,9 @@ def _with_guidance(request: Request, model: Model, recipe: Recipe) -> Request:
         "--negative-prompt": request.negative_prompt,
         "--guidance-scale-2": (request.guidance_scale_2 or 0) > 1,
     }
-    for flag, given in needing.items():
+    for name, given in needing.items():
         if given:
-            raise UsageError(f"{flag} needs guidance, which --guidance-scale {scale} turns off; set it above 1")
+            raise UsageError(f"{name} needs guidance, which --guidance-scale {scale} turns off; set it above 1")
     return dataclasses.replace(request, negative_prompt=None)
 
 

@@ -103,6 +103,7 @@ class Request(_Settings):
     prompt: str | None = None
     negative_prompt: str | None = None
     image_path: str | Image | None = None
+    last_image_path: str | Image | None = None
     from_latents: str | None = None
 
     preset: Literal["480p", "720p"] | None = None

@@ -113,7 +113,11 @@ class WanRunner:
             self._cache.reset()
         try:
             return self._pipeline(
-                **({} if request.image_path is None else {"image": request.image_path}),
+                **(
+                    {}
+                    if request.image_path is None
+                    else {"image": request.image_path, "last_image": request.last_image_path}
+                ),
                 **embeddings,
                 height=request.height,
                 width=request.width,

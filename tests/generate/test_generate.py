@@ -178,3 +178,10 @@ def test_sglangs_spellings_and_a_warm_up_leave_the_result_alone(on_ranks, saved,
     spellings = ["--attention-backend=fa", "--sp-degree=2", "--tp-size=1", "--warmup"]
     on_ranks(2, generate, [*command(saved, "T2V", tmp_path), *spellings])
     assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V")).frames) < 1e-4
+
+
+def test_a_last_frame(on_ranks, saved, tmp_path):
+    (last := wan.picture(24, 32)).save(tmp_path / "last.png")
+    on_ranks(2, generate, [*command(saved, "I2V", tmp_path), f"--last-image-path={tmp_path / 'last.png'}"])
+    with_it, without = (wan.pipeline("I2V")(**wan.arguments("I2V", last_image=x)).frames for x in (last, None))
+    assert oracle.max_error(latents(tmp_path), with_it) < 1e-4 < oracle.max_error(without, with_it) / 10
