@@ -18,7 +18,7 @@ from ..models import parallelize
 from ..models.api import Handle
 from ..models.wan.solvers import make_solver
 from ..models.wan.vae import WrappedVae
-from . import components, loading
+from . import components, loading, noise
 from .job import Job
 from .log import Log
 from .model import Model
@@ -125,7 +125,7 @@ class WanRunner:
                 num_inference_steps=request.num_inference_steps,
                 guidance_scale=request.guidance_scale,
                 guidance_scale_2=request.guidance_scale_2,
-                generator=torch.Generator().manual_seed(request.seed or 0),  # the host's: the same on any GPU
+                generator=noise.seed(self._pipeline.scheduler, request.seed or 0),
                 output_type="latent",
                 callback_on_step_end=self._after_step,
             ).frames

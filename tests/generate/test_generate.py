@@ -185,3 +185,13 @@ def test_a_last_frame(on_ranks, saved, tmp_path):
     on_ranks(2, generate, [*command(saved, "I2V", tmp_path), f"--last-image-path={tmp_path / 'last.png'}"])
     with_it, without = (wan.pipeline("I2V")(**wan.arguments("I2V", last_image=x)).frames for x in (last, None))
     assert oracle.max_error(latents(tmp_path), with_it) < 1e-4 < oracle.max_error(without, with_it) / 10
+
+
+def test_one_seed_gives_one_video_with_a_stochastic_scheduler(on_ranks, saved, tmp_path):
+    pipe = wan.pipeline("T2V")
+    pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+    pipe.save_pretrained(tmp_path / "T2V")
+    generate(command(tmp_path, "T2V", tmp_path / "one"))
+    on_ranks(2, generate, [*command(tmp_path, "T2V", tmp_path / "two"), "--enable-cfg-parallel"])
+    assert oracle.max_error(latents(tmp_path / "one"), latents(tmp_path / "two")) < 1e-4
+    assert oracle.max_error(latents(tmp_path / "one"), pipe(**wan.arguments("T2V")).frames) > 1e-2
