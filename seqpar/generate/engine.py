@@ -3,13 +3,14 @@
 import resource
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from ..comm import distributed
 from ..comm.agreement import share
+from ..launch import JobFailed
 from ..mesh import init
 from . import libraries
 from .job import Job
@@ -46,12 +47,20 @@ class Engine:
     @torch.no_grad()
     def run(self, job: Job) -> None:
         latents = self._runner.denoise(job)
-        # On disk first, since a decode that runs out of memory may give no chance later.
-        kept = job.output.keep_latents(latents) if self._world.rank == 0 else None
-        with self.log.stage("decoding"):
-            frames = self._runner.decode(latents)
-        if frames is not None and kept is not None:
-            self._save(job, frames, kept)
+        if self._world.rank > 0:
+            with self.log.stage("decoding"):
+                self._runner.decode(latents)
+            return
+        latents = latents.cpu()
+        job.output.keep_latents(latents)  # first, since a decode that runs out of memory may give no chance later
+        try:
+            with self.log.stage("decoding"):
+                frames = self._runner.decode(latents)
+            self._save(job, frames, latents)
+        except BaseException:
+            job.output.keep_latents(latents)  # their folder may have gone meanwhile
+            raise
+        job.output.drop_latents()
 
     @torch.no_grad()
     def warm_up(self, job: Job) -> None:
@@ -63,13 +72,14 @@ class Engine:
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return max(share(self._world, torch.cuda.max_memory_allocated() if self._model.device == "cuda" else resident))
 
-    def _save(self, job: Job, frames: np.ndarray, kept: Path) -> None:
-        with self.log.stage("writing"):
-            path = job.output.write_video(frames, job.request.fps or 16)
-        if job.request.save_latents:
-            self.log(f"saved {kept.replace(path.with_suffix('.latents.safetensors'))}")
-        else:
-            kept.unlink()
+    def _save(self, job: Job, frames: Any, latents: Tensor) -> None:
+        try:
+            with self.log.stage("writing"):
+                path = job.output.write_video(frames, job.request.fps or 16)
+            if job.request.save_latents:
+                self.log(f"saved {job.output.write_latents(latents, path)}")
+        except OSError as error:
+            raise JobFailed(f"{job.output.folder} cannot be written to: {error.strerror}") from error
         self.log(f"saved {path}")
 
     def _announce(self) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -32,6 +32,7 @@ class Output:
     stem: str
     replaces: bool  # a name that the user gave replaces a file; one from the prompt never does
     token: str  # marks this job's temporary files
+    refuges: tuple[Path, ...]  # for the latents, if the folder will not take them
 
     @staticmethod
     def of(output_path: str, file_name: str | None, prompt: str, number: int | None = None) -> "Output":
@@ -44,7 +45,8 @@ class Output:
             if not file_name or len(os.fsencode(stem)) > 200:
                 raise UsageError(f"--output-file-name must have 1 to 200 characters, got {file_name!r}")
         stem += "" if number is None else f"_{number:03}"
-        return Output(folder.absolute(), stem, file_name is not None, secrets.token_hex(4))
+        refuges = Path(tempfile.gettempdir()), Path(os.path.expanduser("~/.cache/seqpar"))
+        return Output(folder.absolute(), stem, file_name is not None, secrets.token_hex(4), refuges)
 
     def check_writable(self) -> None:
         try:
@@ -55,31 +57,53 @@ class Output:
         if self.replaces and (target := self.folder / f"{self.stem}.mp4").is_dir():
             raise UsageError(f"--output-file-name: {str(target)!r} is a folder")
 
-    def keep_latents(self, latents: Tensor) -> Path:
-        safetensors.torch.save_file({"latents": latents.cpu().contiguous()}, self._partial)
-        return self._partial.replace(self._latents)
+    def keep_latents(self, latents: Tensor) -> Path | None:
+        """In the folder, or wherever else there is room. None if there is none, which must not stop the decoding."""
+        for path in self._places if self.kept_latents() is None else ():
+            with contextlib.suppress(OSError):
+                self._write(path.parent, lambda partial: partial.write_bytes(_serialised(latents))).replace(path)
+                break
+        return self.kept_latents()
 
     def kept_latents(self) -> Path | None:
-        return self._latents if self._latents.exists() else None
+        return next((path for path in self._places if os.path.isfile(path)), None)
+
+    def drop_latents(self) -> None:
+        if (path := self.kept_latents()) is not None:
+            path.unlink(missing_ok=True)
+
+    def write_latents(self, latents: Tensor, video: Path) -> Path:
+        partial = self._write(self.folder, lambda partial: partial.write_bytes(_serialised(latents)))
+        return partial.replace(video.with_suffix(".latents.safetensors"))
 
     def write_video(self, frames: Iterable[np.ndarray], fps: float) -> Path:
-        try:
-            _encode(self._partial, frames, fps)
-            return self._partial.replace(self.folder / f"{self.stem}.mp4" if self.replaces else self._claim())
-        finally:
-            self.sweep()
+        partial = self._write(self.folder, lambda partial: _encode(partial, frames, fps))
+        return partial.replace(self.folder / f"{self.stem}.mp4" if self.replaces else self._claim())
 
     def sweep(self) -> None:
         """Remove what is half written."""
-        self._partial.unlink(missing_ok=True)
+        for path in self._places:
+            with contextlib.suppress(OSError):
+                (path.parent / self._partial).unlink()
+
+    def _write(self, folder: Path, write: Callable[[Path], object]) -> Path:
+        """Under a temporary name."""
+        try:
+            folder.mkdir(parents=True, exist_ok=True)  # again: it may have been removed since it was checked
+            write(folder / self._partial)
+        except BaseException:
+            self.sweep()
+            raise
+        return folder / self._partial
 
     @property
-    def _latents(self) -> Path:
-        return self.folder / f"{self.stem}.{self.token}.latents.safetensors"
+    def _places(self) -> list[Path]:
+        name = f"{self.stem}.{self.token}.latents.safetensors"
+        return [folder / name for folder in (self.folder, *self.refuges)]
 
     @property
-    def _partial(self) -> Path:
-        return self.folder / f".{self.stem}.{self.token}.part"
+    def _partial(self) -> str:
+        return f".{self.stem}.{self.token}.part"
 
     def _claim(self) -> Path:
         for number in itertools.count(1):
@@ -88,6 +112,10 @@ class Output:
                 path.touch(exist_ok=False)  # atomic, so two jobs cannot take one name
                 break
         return path
+
+
+def _serialised(latents: Tensor) -> bytes:
+    return safetensors.torch.save({"latents": latents.cpu().contiguous()})
 
 
 def _encode(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:

@@ -1,7 +1,11 @@
 """`seqpar generate` against stock diffusers."""
 
+import errno
 import re
+import shutil
 import socket
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import av
@@ -13,8 +17,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
-from seqpar.generate import components, loading
-from tests.generate.support import command, compiling, generate, latents
+from seqpar.generate import components, loading, outputs
+from seqpar.generate.wan import WanRunner
+from tests.generate.support import command, compiling, generate, latents, output
 from tests.support import oracle, wan
 
 MESH = ["--ulysses-degree", "2", "--ring-degree", "2"]
@@ -22,11 +27,11 @@ MESH = ["--ulysses-degree", "2", "--ring-degree", "2"]
 
 def test_the_reference_command_on_four_ranks(saved, tmp_path):
     offload = ["--text-encoder-cpu-offload", "--pin-cpu-memory", "--dit-cpu-offload", "true", "--save-output"]
-    output = wan.run("-m", "seqpar", *command(saved, "I2V", tmp_path), "--num-gpus=4", *MESH, *offload, "--fps=12")
+    log = wan.run("-m", "seqpar", *command(saved, "I2V", tmp_path), "--num-gpus=4", *MESH, *offload, "--fps=12")
     pipe = wan.pipeline("I2V")
     assert oracle.max_error(latents(tmp_path), pipe(**wan.arguments("I2V")).frames) < 1e-4
     for line in ("no effect on CPU", "seed: 7", "s per step", "peak memory", "text encoding", "decoding", " 0/4 "):
-        assert output.count(line) == 1, output
+        assert log.count(line) == 1, log
 
     expected = pipe(**wan.arguments("I2V", output_type="np")).frames[0] * 255
     found = wan.frames(tmp_path / "out.mp4")
@@ -75,13 +80,13 @@ def test_two_torchrun_nodes_share_an_unset_seed(saved, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     nodes = [wan.start(*launcher, f"--master-port={port}", f"--node-rank={n}", "-m", "seqpar", *words) for n in (0, 1)]
     try:
-        outputs = [node.communicate(timeout=300)[0] for node in nodes]
+        logs = [node.communicate(timeout=300)[0] for node in nodes]
     finally:
         for node in nodes:
             node.terminate()
-    assert [node.returncode for node in nodes] == [0, 0], outputs
-    assert "ulysses 1 x ring 4" in outputs[0]  # a node's 2 ranks do not divide the 3 heads
-    generator = torch.Generator().manual_seed(int(re.findall(r"seed: (\d+)", outputs[0])[0]))
+    assert [node.returncode for node in nodes] == [0, 0], logs
+    assert "ulysses 1 x ring 4" in logs[0]  # a node's 2 ranks do not divide the 3 heads
+    generator = torch.Generator().manual_seed(int(re.findall(r"seed: (\d+)", logs[0])[0]))
     assert (
         oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V", generator=generator)).frames)
         < 1e-4
@@ -195,3 +200,38 @@ def test_one_seed_gives_one_video_with_a_stochastic_scheduler(on_ranks, saved, t
     on_ranks(2, generate, [*command(tmp_path, "T2V", tmp_path / "two"), "--enable-cfg-parallel"])
     assert oracle.max_error(latents(tmp_path / "one"), latents(tmp_path / "two")) < 1e-4
     assert oracle.max_error(latents(tmp_path / "one"), pipe(**wan.arguments("T2V")).frames) > 1e-2
+
+
+@pytest.mark.parametrize("mishap", ["removed", "now a file", "removed in a failing decode", "full"])
+def test_denoising_outlives_its_folder(mishap, tmp_path, monkeypatch, capsys):
+    folder, denoise, write = tmp_path / "out", WanRunner.denoise, Path.write_bytes
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def full(path, data=b"", *_):
+        write(path, data[:9] if path.parent == folder else data)
+        if path.parent == folder:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def failing_decode(*_):
+        shutil.rmtree(folder)
+        raise MemoryError
+
+    def denoise_then_mishap(*args):
+        if mishap == "full":
+            monkeypatch.setattr(Path, "write_bytes", full)
+            monkeypatch.setattr(outputs, "_encode", lambda path, *_: full(path))
+        elif mishap == "removed in a failing decode":
+            monkeypatch.setattr(WanRunner, "decode", failing_decode)
+        else:
+            shutil.rmtree(folder)
+            folder.touch() if mishap == "now a file" else None
+        return denoise(*args)
+
+    monkeypatch.setattr(WanRunner, "denoise", denoise_then_mishap)
+    code = main(["generate", "--num-inference-steps=1", "--num-frames=1", *output(folder)])
+    if mishap == "removed":
+        assert code == 0 and sorted(path.name for path in folder.iterdir()) == ["out.latents.safetensors", "out.mp4"]
+    else:
+        (kept,) = re.findall(r"--from-latents '?(/.*safetensors)", capsys.readouterr().err)
+        assert code == 1 and load_file(kept)["latents"].shape == (1, 4, 1, 10, 10)
+    assert not list(tmp_path.rglob("*.part"))
