@@ -2,17 +2,26 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from . import bench, doctor, generate, plan
+from . import bench, doctor, generate, plan, spellings
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        flags, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            known = re.findall(r"--[\w-]+", self.format_usage())
+            words = [word for word in unknown if word.startswith("--")] or unknown
+            self.error(". ".join(spellings.advice(word, known) for word in words))
+        return flags, unknown
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"seqpar: error: {message} (see `{self.prog} --help`)\n")
 

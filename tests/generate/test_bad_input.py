@@ -1,5 +1,6 @@
 """Bad input gets one line and a non-zero exit, before any weights load."""
 
+import re
 import shutil
 
 import pytest
@@ -103,3 +104,22 @@ def test_pickled_weights_are_never_loaded(saved, tmp_path, refusal):
 )
 def test_720p(height, width, image, multiple, expected):
     assert sizes.video_size(height, width, sizes.PRESETS["720p"], image, multiple) == expected
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--ulysses_degree 2", "--ulysses-degree"),
+        ("--use_cfg_parallel", "--enable-cfg-parallel"),
+        ("--model some/model", "--model-path"),
+        ("--size 1280*720 --sample_shift=5", "--width and --height.*--flow-shift"),
+        ("--dit_fsdp", "--use-fsdp-inference"),
+        ("--use_parallel_vae", "not needed"),
+        ("--lora-paths x", "did you mean --lora-path"),
+        ("stray", "argument stray"),
+    ],
+)
+def test_another_tools_flag_gets_our_name_for_it(theirs, ours, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", *theirs.split()])
+    assert re.search(ours, capsys.readouterr().err)
