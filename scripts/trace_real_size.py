@@ -16,10 +16,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
-from seqpar.generate import placement
+from seqpar.generate import fp8, placement
 from seqpar.metering import Meter
 from seqpar.planning.catalogue import GPUS, MODELS, Model
-from seqpar.planning.estimate import Cluster, Estimate, estimate
+from seqpar.planning.estimate import Cluster, Estimate, Run, estimate
 from seqpar.schedulers import rounds
 
 LATENTS = {"I2V-A14B": (21, 90, 160), "TI2V-5B": (31, 44, 80)}  # 720p: 81 frames, and 121
@@ -31,6 +31,7 @@ class Job(NamedTuple):
     weights: str
     gpu: str = "h100"
     model: str = "I2V-A14B"
+    fp8: bool = False
 
 
 JOBS = [
@@ -40,6 +41,7 @@ JOBS = [
     Job(8, 1, "sharded", "l40s"),
     Job(8, 8, "sharded"),
     Job(4, 1, "resident", "rtx4090", "TI2V-5B"),
+    Job(1, 1, "resident", fp8=True),
 ]
 
 
@@ -48,6 +50,7 @@ class Trace(NamedTuple):
     all_to_all_bytes: int
     ring_bytes: int
     weight_bytes: int
+    stored_bytes: int  # of both experts' weights, on this rank or on its host
 
 
 @contextlib.contextmanager
@@ -64,6 +67,13 @@ def build(model: Model) -> Any:
     return WanTransformer3DModel(num_attention_heads=model.heads, num_layers=model.layers, **sizes).eval()
 
 
+def inner(x: Any) -> list[torch.Tensor]:
+    """The plain tensors that hold a sharded or quantised one."""
+    if not hasattr(x, "__tensor_flatten__"):
+        return [x] if isinstance(x, torch.Tensor) else []
+    return [plain for name in x.__tensor_flatten__()[0] for plain in inner(getattr(x, name))]
+
+
 @torch.no_grad()
 def trace(job: Job) -> Trace:
     """One pass of one expert, with the other loaded; a guided step's bytes are twice that."""
@@ -74,9 +84,9 @@ def trace(job: Job) -> Trace:
         ranks = placement.all_ranks(cpu)
         with FakeTensorMode(allow_non_fake_inputs=True), mock.patch.object(placement, "all_ranks", lambda _: ranks):
             experts = [build(model) for _ in range(model.experts)]
-            placement.place(experts, job.weights, cpu, torch.bfloat16)
+            placement.place(experts, job.weights, cpu, torch.bfloat16, convert=fp8.quantise if job.fp8 else None)
             seqpar.parallelize(experts[0], mesh)
-            stored = [getattr(p, "_local_tensor", p) for expert in experts for p in expert.parameters()]
+            stored = [x for expert in experts for parameter in expert.parameters() for x in inner(parameter)]
             with Meter([] if job.weights == "streamed" else stored) as meter:
                 timestep = (
                     torch.ones(1, latent[0] * latent[1] * latent[2] // 4)
@@ -85,23 +95,27 @@ def trace(job: Job) -> Trace:
                 )
                 inputs = torch.empty(1, model.in_channels, *latent), torch.empty(1, 512, model.text_dim)
                 experts[0](inputs[0].bfloat16(), timestep, inputs[1].bfloat16())
-    return Trace(meter.peak, *(2 * meter.sent[kind] for kind in ("all-to-all", "point-to-point", "all-gather")))
+    sent = (2 * meter.sent[kind] for kind in ("all-to-all", "point-to-point", "all-gather"))
+    return Trace(meter.peak, *sent, sum(x.nbytes for x in stored))
 
 
 def planned(job: Job) -> Estimate:
     (frames, height, width), ranks = LATENTS[job.model], job.ulysses * job.ring
     cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), 25e9)
-    return estimate(MODELS[job.model], frames * height * width // 4, cluster, job.ulysses, job.ring, 1, job.weights)
+    tokens, run = frames * height * width // 4, Run(fp8=job.fp8)
+    return estimate(MODELS[job.model], tokens, cluster, job.ulysses, job.ring, 1, job.weights, run)
 
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print("| model | mesh | weights | traced peak GB | planned | traced bytes a step | planned |\n" + "|---" * 7 + "|")
+    print("| model | mesh | weights | their GB | traced peak GB | planned | traced bytes a step | planned |")
+    print("|---" * 8 + "|")
     for job in JOBS:
         found, plan = trace(job), planned(job)
         sent = plan.all_to_all_bytes, plan.ring_bytes, plan.weight_bytes
         print(
-            f"| {job.model} | {job.ulysses} x {job.ring} | {job.weights} | {found.memory / 1e9:.2f} "
-            f"| {plan.memory / 1e9:.2f} | {sum(found[1:]):,} | {sum(sent):,} |",
+            f"| {job.model} | {job.ulysses} x {job.ring} | {job.weights}{', fp8' * job.fp8} "
+            f"| {found.stored_bytes / 1e9:.2f} | {found.memory / 1e9:.2f} "
+            f"| {plan.memory / 1e9:.2f} | {sum(found[1:4]):,} | {sum(sent):,} |",
             flush=True,
         )

@@ -1,5 +1,7 @@
 """`seqpar plan` against traces of the real A14B at 75,600 tokens."""
 
+import re
+
 import pytest
 
 from scripts import trace_real_size
@@ -20,8 +22,29 @@ from seqpar.topology import choose_degrees
 )
 def test_bytes_equal_the_trace_and_memory_is_within_a_tenth(job, limit):
     traced, planned = trace_real_size.trace(job), trace_real_size.planned(job)
-    assert traced[1:] == (planned.all_to_all_bytes, planned.ring_bytes, planned.weight_bytes)
+    assert traced[1:4] == (planned.all_to_all_bytes, planned.ring_bytes, planned.weight_bytes)
     assert abs(planned.memory - traced.memory) <= 0.1 * traced.memory and traced.memory < limit
+
+
+def test_both_fp8_experts_are_resident_on_one_gpu_in_under_30_gb():
+    job = Job(1, 1, "resident", fp8=True)
+    traced = trace_real_size.trace(job)
+    assert 28e9 < traced.stored_bytes < 30e9
+    assert abs(trace_real_size.planned(job).memory - traced.memory) <= 0.1 * traced.memory
+
+
+def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
+    def best(*flags):
+        assert main(["plan", "--num-gpus=1", *flags]) == 0
+        row = next(line for line in capsys.readouterr().out.splitlines() if "default mesh" in line)
+        memory, *_, step, video = map(float, re.findall(r"\d+\.\d+", row))
+        return memory, step, video
+
+    guided, fast = best(), best("--guidance-scale=1", "--num-inference-steps=4")
+    assert fast[1] == pytest.approx(guided[1] / 2, abs=0.01)
+    assert 0 < fast[2] - 4 * fast[1] == pytest.approx(guided[2] - 40 * guided[1], abs=0.4)
+    halved = best("--quantization=fp8")
+    assert guided[0] - halved[0] == pytest.approx(28.1, abs=0.2) and 0.85 < halved[1] / guided[1] < 1
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ _OFFICIAL = {
     (2, 0.9, False, 36): Recipe("I2V-A14B", 40, 5.0, 3.5, 3.5, NEGATIVE_PROMPT),
     (1, None, True, 48): Recipe("TI2V-5B", 50, 5.0, 5.0, None, NEGATIVE_PROMPT, fps=24),
 }
+RECIPES = {recipe.name: recipe for recipe in _OFFICIAL.values()}
 
 
 def recipe_for(index: Mapping[str, Any], transformer: Mapping[str, Any]) -> Recipe:
