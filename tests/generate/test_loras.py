@@ -1,16 +1,18 @@
 """LoRAs in every naming equal stock diffusers on merged weights, and what is not understood is refused by name."""
 
+import itertools
 import json
 import re
+import shlex
 
 import peft
 import pytest
 import torch
-from diffusers import WanPipeline
+from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline
 
 from seqpar.generate import edits
 from tests.generate.support import generate, latents
-from tests.generate.weight_files import LAYERS, PARAMETERS, comfy, lora, save, scaled, stock, words
+from tests.generate.weight_files import CALL, LAYERS, PARAMETERS, comfy, lora, save, scaled, stock, words
 from tests.support import oracle, wan
 
 KOHYA = {"down": "lora_down.weight", "up": "lora_up.weight"}
@@ -169,3 +171,28 @@ def test_a_lora_that_changes_nothing_or_assumes_other_weights_is_refused(tmp_pat
     save(path, lora(comfy)[0], lora_adapter_metadata=json.dumps({"init_lora_weights": "pissa"}))
     with pytest.raises(ValueError, match="pissa"):
         generate(words(tmp_path, "--lora-path", path))
+
+
+def test_the_manuals_four_step_command_equals_stock_diffusers_with_that_schedule(hub, tmp_path):
+    block = (wan.ROOT / "docs/generate.md").read_text().split("## Four steps")[1].split("```")[1]
+    given = shlex.split(block.replace("\\\n", " "))[3:]
+    flags = dict(zip(given[::2], given[1::2]))
+    hub.repositories["lightx2v/Wan2.2-Distill-Loras"] = tmp_path / "repository"
+    pipe = wan.built_in(boundary_ratio=0.9, scheduler=FlowMatchEulerDiscreteScheduler(shift=5.0))
+    for seed, (flag, expert) in enumerate(
+        {"--lora-path": pipe.transformer, "--lora-path-2": pipe.transformer_2}.items()
+    ):
+        tensors, deltas = lora(comfy, **KOHYA, seed=seed)
+        save(tmp_path / "repository" / flags[flag].rpartition("/")[2], tensors)
+        for name, delta in deltas.items():
+            expert.get_parameter(name).data = expert.get_parameter(name) + delta
+    set_timesteps = pipe.scheduler.set_timesteps
+    pipe.scheduler.set_timesteps = lambda _, device: set_timesteps(sigmas=[1, 0.75, 0.5, 0.25], device=device)
+    call = CALL | {"prompt": flags["--prompt"], "num_inference_steps": 4}
+    expected = pipe(**call, generator=torch.manual_seed(7), output_type="latent").frames
+    assert pipe.scheduler.timesteps.tolist() == pytest.approx([1000, 937.5, 833.33, 625], abs=0.01)
+
+    for of_the_real_model in ("--model-path", "--num-gpus", "--image-path"):
+        del flags[of_the_real_model]
+    generate(words(tmp_path, *itertools.chain(*flags.items())))
+    assert oracle.max_error(latents(tmp_path), expected) < 1e-4
