@@ -102,7 +102,7 @@ def trace(job: Job) -> Trace:
 def planned(job: Job) -> Estimate:
     (frames, height, width), ranks = LATENTS[job.model], job.ulysses * job.ring
     cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), 25e9)
-    tokens, run = frames * height * width // 4, Run(fp8=job.fp8)
+    tokens, run = frames * height * width // 4, Run(fp8=job.fp8, fp8_products=job.fp8)
     return estimate(MODELS[job.model], tokens, cluster, job.ulysses, job.ring, 1, job.weights, run)
 
 

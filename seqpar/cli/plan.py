@@ -32,11 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(flags: argparse.Namespace) -> None:
     if not 0 < flags.network_gbps < math.inf:
         raise UsageError(f"--network-gbps must be positive, got {flags.network_gbps}")
-    if flags.quantization and flags.gpu.startswith("a100"):
-        raise UsageError("--quantization fp8 needs a later GPU than the A100")
     (model, recipe), frames = _model(flags.model_path), 81 if flags.num_frames is None else flags.num_frames
     steps = flags.num_inference_steps or recipe.steps
-    run = Run(guided=flags.guidance_scale is None or flags.guidance_scale > 1, fp8=flags.quantization == "fp8")
+    guided, fp8 = flags.guidance_scale is None or flags.guidance_scale > 1, flags.quantization == "fp8"
+    run = Run(guided, fp8, fp8_products=fp8 and not flags.gpu.startswith("a100"))
     preset = sizes.PRESETS[flags.preset or "720p"]
     height, width = sizes.video_size(flags.height, flags.width, preset, None, model.pixels_a_token)
     tokens = math.prod(sizes.token_grid(frames, height, width, model.frames_a_token, model.pixels_a_token))

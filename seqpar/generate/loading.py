@@ -32,8 +32,10 @@ def load_experts(model: Model, device: torch.device, log: Log) -> tuple[dict[str
         expert, index = blocks[block]
         expert.edit_block(index, merge)
         if setup.quantization == "fp8":
-            fp8.quantise(block)
+            fp8.quantise(block, fp8.has_products(device))
 
+    if setup.quantization == "fp8" and not fp8.has_products(device):
+        log("this device has no fp8 products, so only the weights are rounded: that saves memory, not time")
     for expert in opened.values():
         for note in expert.notes:
             log(note)

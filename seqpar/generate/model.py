@@ -76,8 +76,6 @@ def locate(setup: Setup) -> Model:
         raise UsageError("--step-cache skips all blocks but the first, and this model has only one")
     if setup.quantization is not None:
         require_extra("fp8")
-        if device == "cuda" and (capability := torch.cuda.get_device_capability()) < (8, 9):
-            raise UsageError(f"--quantization fp8 needs a GPU of compute capability 8.9 or later, not {capability}")
     return Model(setup, checkpoint, experts.locate(setup, checkpoint), device, ranks, (ulysses, ring, cfg), backend)
 
 

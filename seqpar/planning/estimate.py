@@ -33,7 +33,8 @@ class Cluster:
 @dataclass(frozen=True)
 class Run:
     guided: bool = True  # two passes a step
-    fp8: bool = False  # the blocks' linear layers; otherwise bf16
+    fp8: bool = False  # the weights of the blocks' linear layers; otherwise bf16
+    fp8_products: bool = False  # their inputs too
 
 
 _GUIDED_BF16 = Run()
@@ -74,12 +75,12 @@ def estimate(
     block, outer = (split * slice_bytes(shapes, split) for shapes in (block_shapes, model.outer_shapes))
     gathered = block * (split - 1) // split
     matmuls = 2 * own * (6 * dim**2 + 2 * dim * model.ffn_dim) + 4 * TEXT_TOKENS * dim * (dim + own)
-    compute = matmuls / (gpu.matmul * (_FP8_SPEEDUP if run.fp8 else 1))
+    compute = matmuls / (gpu.matmul * (_FP8_SPEEDUP if run.fp8_products else 1))
     compute += attention.seconds(gpu.attention, *links, one_link=links[0] == links[1])
     compute += attention.copied_bytes() / gpu.bandwidth
     fetch = gathered / cluster.link(ranks) + (block / ranks / HOST_LINK if weights == "streamed" else 0)
 
-    memory = _peak(model, attention, ranks, weights, block, outer, run.fp8)
+    memory = _peak(model, attention, ranks, weights, block, outer, run.fp8_products)
     scattered, passed_on = (model.layers * n for n in attention.sent_bytes())
     # Once a pass, each rank sends the others 24 bytes to agree on the call and, at the end, its tokens of the output.
     output, peers = 2 * own * 4 * model.out_channels, ulysses * ring - 1

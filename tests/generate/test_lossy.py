@@ -6,6 +6,7 @@ import re
 from unittest import mock
 
 import diffusers
+import pytest
 import torch
 
 from seqpar.generate import fp8, model
@@ -20,25 +21,56 @@ def _placed(placement, words):
         generate(words)
 
 
-def test_fp8_with_a_lora_is_alike_on_one_rank_and_two_sharded_streamed_or_compiled(on_ranks, tmp_path, capsys):
+def _as_on_hopper(run, *arguments):
+    with mock.patch.object(fp8, "has_products", lambda _: True):
+        return run(*arguments)
+
+
+@pytest.fixture
+def adapted(tmp_path):
+    """(the flags for fp8 with a LoRA, the exact latents, how far the LoRA moves them)."""
     tensors, deltas = lora(comfy)
     flags = "--quantization=fp8", "--lora-path", save(tmp_path / "x.safetensors", tensors)
+    return flags, (exact := stock(deltas)), (stock({}) - exact).norm()
+
+
+def test_fp8_weights_give_one_result_on_one_rank_and_on_two_sharded_or_streamed(adapted, on_ranks, tmp_path, capsys):
+    flags, exact, loras_effect = adapted
     generate(words(tmp_path, *flags))
     assert "lossy: --quantization fp8" in capsys.readouterr().out
-    exact, one = stock(deltas), latents(tmp_path)
-    assert 1e-3 * exact.norm() < (one - exact).norm() < (stock({}) - exact).norm() / 2
-    for placement in ("resident", "sharded", "streamed"):
-        on_ranks(2, _placed, placement, words(tmp_path / placement, *flags))
-        assert oracle.max_error(latents(tmp_path / placement), one) < 1e-4
-    assert all(on_ranks(2, compiling, words(tmp_path / "compiled", *flags, "--enable-torch-compile")))
-    assert oracle.max_error(latents(tmp_path / "compiled"), one) < 1e-4
+    assert 1e-3 * exact.norm() < (latents(tmp_path) - exact).norm() < loras_effect / 2
+    for placement, mesh in {
+        "resident": "--ring-degree=2",
+        "sharded": "--ring-degree=1",
+        "streamed": "--tp-size=1",
+    }.items():
+        on_ranks(2, _placed, placement, words(tmp_path / placement, *flags, mesh))
+        assert oracle.max_error(latents(tmp_path / placement), latents(tmp_path)) < 1e-4
 
 
-def test_fp8_takes_rows_of_zeros():
-    block = torch.nn.Sequential(torch.nn.Linear(16, 16))
+def test_fp8_products_with_sharded_and_compiled_blocks(adapted, on_ranks, tmp_path):
+    """A last bit can tip a rounding, so two meshes agree only within fp8's own error."""
+    flags, exact, loras_effect = adapted
+    _as_on_hopper(generate, words(tmp_path, *flags))
+    two = words(tmp_path / "two", *flags, "--enable-torch-compile", "--use-fsdp-inference")
+    assert all(on_ranks(2, _as_on_hopper, compiling, two))
+    assert (
+        (latents(tmp_path / "two") - latents(tmp_path)).norm() < (latents(tmp_path) - exact).norm() < loras_effect / 2
+    )
+
+
+def test_an_fp8_product_treats_tokens_apart_and_takes_rows_of_zeros():
+    torch.manual_seed(0)
+    block, x = (
+        torch.nn.Sequential(torch.nn.Linear(16, 16)),
+        torch.randn(4, 16) * torch.tensor([[0], [1e-3], [1], [1e3]]),
+    )
     block[0].weight.data[0] = 0
+    exact = block(x)
     fp8.quantise(block)
-    assert torch.equal(block(torch.zeros(2, 16)), block[0].bias.expand(2, 16))
+    assert torch.allclose(block(x), torch.cat([block(row[None]) for row in x]), rtol=1e-6, atol=0)
+    errors = (block(x) - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors[0] == 0 and 0.005 < errors[3] < 0.06
 
 
 def _logged(words):
