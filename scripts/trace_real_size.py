@@ -67,13 +67,6 @@ def build(model: Model) -> Any:
     return WanTransformer3DModel(num_attention_heads=model.heads, num_layers=model.layers, **sizes).eval()
 
 
-def inner(x: Any) -> list[torch.Tensor]:
-    """The plain tensors that hold a sharded or quantised one."""
-    if not hasattr(x, "__tensor_flatten__"):
-        return [x] if isinstance(x, torch.Tensor) else []
-    return [plain for name in x.__tensor_flatten__()[0] for plain in inner(getattr(x, name))]
-
-
 @torch.no_grad()
 def trace(job: Job) -> Trace:
     """One pass of one expert, with the other loaded; a guided step's bytes are twice that."""
@@ -86,7 +79,7 @@ def trace(job: Job) -> Trace:
             experts = [build(model) for _ in range(model.experts)]
             placement.place(experts, job.weights, cpu, torch.bfloat16, convert=fp8.quantise if job.fp8 else None)
             seqpar.parallelize(experts[0], mesh)
-            stored = [x for expert in experts for parameter in expert.parameters() for x in inner(parameter)]
+            stored = [getattr(p, "_local_tensor", p) for expert in experts for p in expert.parameters()]
             with Meter([] if job.weights == "streamed" else stored) as meter:
                 timestep = (
                     torch.ones(1, latent[0] * latent[1] * latent[2] // 4)

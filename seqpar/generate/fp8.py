@@ -1,33 +1,53 @@
 """`--quantization fp8`: a block's linear layers through torchao."""
 
+from typing import Any
+
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 _LEAST = 1e-12  # under a row's largest value, or a row of zeros would have a scale of 0
-
-
-def layers(block: nn.Module) -> list[nn.Linear]:
-    """Those of a size that fp8 matrix products take."""
-    return [x for x in block.modules() if isinstance(x, nn.Linear) and not (x.in_features % 16 or x.out_features % 16)]
 
 
 def has_products(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def quantise(block: nn.Module, inputs_too: bool = True) -> None:
+class Fp8Linear(nn.Module):
     """Weights and inputs take a scale for each row, so a token's result does not depend on its shard.
 
-    Rounding the inputs gains nothing on a device with no fp8 products. There each weight is expanded as it is used.
+    The parameters are plain tensors, which can be sharded and streamed as torchao's own cannot.
     """
-    from torchao.float8.inference import Float8MMConfig
-    from torchao.quantization import Float8Tensor, PerRow
-    from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
-    # `quantize_` would refuse the float32 of CPU ranks, and change the compiler's settings for the whole process.
-    by_row = {"float8_dtype": torch.float8_e4m3fn, "granularity": PerRow(), "hp_value_lb": _LEAST}
-    inputs = QuantizeTensorToFloat8Kwargs(**by_row) if inputs_too else None
-    product = Float8MMConfig(use_fast_accum=True)
-    for layer in layers(block):
-        weight = Float8Tensor.from_hp(layer.weight.detach(), mm_config=product, act_quant_kwargs=inputs, **by_row)
-        layer.weight = nn.Parameter(weight, requires_grad=False)
+    def __init__(self, layer: nn.Linear, inputs_too: bool) -> None:
+        from torchao.float8.inference import Float8MMConfig
+        from torchao.quantization import Float8Tensor, PerRow
+        from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+
+        super().__init__()
+        by_row = {"float8_dtype": torch.float8_e4m3fn, "granularity": PerRow(), "hp_value_lb": _LEAST}
+        weight = Float8Tensor.from_hp(layer.weight.detach(), **by_row)
+        self.rounded, self.scale = (nn.Parameter(x, requires_grad=False) for x in (weight.qdata, weight.scale))
+        self.bias = layer.bias
+        self._wrap = Float8Tensor
+        self._options: dict[str, Any] = {
+            "block_size": weight.block_size,
+            "mm_config": Float8MMConfig(use_fast_accum=True),
+            "act_quant_kwargs": QuantizeTensorToFloat8Kwargs(**by_row) if inputs_too else None,
+            "dtype": weight.dtype,
+        }
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self._wrap(self.rounded, self.scale, **self._options), self.bias)
+
+
+def layers(block: nn.Module) -> dict[str, nn.Linear]:
+    """Those of a size that fp8 products take."""
+    linear = {name: x for name, x in block.named_modules() if isinstance(x, nn.Linear)}
+    return {name: x for name, x in linear.items() if not (x.in_features % 16 or x.out_features % 16)}
+
+
+def quantise(block: nn.Module, inputs_too: bool = True) -> None:
+    """Rounding the inputs gains nothing on a device with no fp8 products. There each weight is expanded when used."""
+    for name, layer in layers(block).items():
+        block.set_submodule(name, Fp8Linear(layer, inputs_too))

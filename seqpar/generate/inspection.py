@@ -23,5 +23,5 @@ def inspect(model: Model, names: list[str]) -> None:
 def _bytes(model: Model, opened: weights.Opened) -> int:
     """On a GPU."""
     apart = [x for edit in opened.edits.values() for x in edit.products if model.setup.lora_merge_mode != "merge"]
-    halved = sum(x.weight.numel() for x in fp8.layers(opened.model.blocks)) if model.setup.quantization else 0
+    halved = sum(x.weight.numel() for x in fp8.layers(opened.model.blocks).values()) if model.setup.quantization else 0
     return 2 * (opened.model.num_parameters() + sum(x.down.numel() + x.up.numel() for x in apart)) - halved

@@ -68,7 +68,7 @@ def test_an_fp8_product_treats_tokens_apart_and_takes_rows_of_zeros():
     block[0].weight.data[0] = 0
     exact = block(x)
     fp8.quantise(block)
-    assert torch.allclose(block(x), torch.cat([block(row[None]) for row in x]), rtol=1e-6, atol=0)
+    assert torch.equal(block(x), torch.cat([block(shard) for shard in x.chunk(2)]))
     errors = (block(x) - exact).norm(dim=1) / exact.norm(dim=1)
     assert errors[0] == 0 and 0.005 < errors[3] < 0.06
 
