@@ -11,11 +11,11 @@ from diffusers import WanTransformer3DModel
 from seqpar import launch
 from seqpar.comm import distributed
 from seqpar.comm.agreement import share
-from seqpar.generate import weights
 from seqpar.generate.checkpoint import Checkpoint
-from seqpar.generate.experts import Expert
 from seqpar.generate.placement import Placement, place
 from seqpar.generate.sources import Source
+from seqpar.generate.wan import weights
+from seqpar.generate.wan.experts import Expert
 
 EXPERTS = ("transformer", "transformer_2")
 

@@ -16,7 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
-from seqpar.generate import fp8, placement
+from seqpar.generate import placement
+from seqpar.generate.wan import fp8
 from seqpar.metering import Meter
 from seqpar.planning.catalogue import GPUS, MODELS, Model
 from seqpar.planning.estimate import Cluster, Estimate, Run, estimate

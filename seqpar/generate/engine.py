@@ -17,7 +17,7 @@ from .job import Job
 from .log import Log
 from .model import Model
 from .settings import flag
-from .wan import WanRunner
+from .wan.runner import WanRunner
 
 _LOSSY = ("quantization", "step_cache", "wire", "vae_precision", "lora_merge_mode")
 _EXACT = (None, "fp32", "auto", "dynamic")

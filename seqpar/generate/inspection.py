@@ -1,9 +1,10 @@
 """Check every weights file from its header, and that the weights fit, before anything large is downloaded or loaded."""
 
 from .. import launch
-from . import components, fit, fp8, libraries, weights
+from . import components, fit, libraries
 from .files import Files
 from .model import Model
+from .wan import fp8, weights
 
 
 def inspect(model: Model, names: list[str]) -> None:

@@ -8,12 +8,13 @@ from seqpar_kernels.errors import UsageError
 
 from .. import launch, topology
 from ..models.wan.fusion import check_triton
-from . import backends, experts, require_extra
+from . import backends, require_extra
 from .checkpoint import Checkpoint, is_built_in
-from .experts import Expert
 from .files import Files
 from .placement import Placement
 from .settings import Setup
+from .wan import experts
+from .wan.experts import Expert
 
 
 @dataclass(frozen=True)

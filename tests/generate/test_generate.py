@@ -17,8 +17,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
-from seqpar.generate import components, loading, outputs
-from seqpar.generate.wan import WanRunner
+from seqpar.generate import components, outputs
+from seqpar.generate.wan import loading
+from seqpar.generate.wan.runner import WanRunner
 from tests.generate.support import command, compiling, generate, latents, output
 from tests.support import oracle, wan
 

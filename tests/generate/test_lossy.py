@@ -9,7 +9,8 @@ import diffusers
 import pytest
 import torch
 
-from seqpar.generate import fp8, model
+from seqpar.generate import model
+from seqpar.generate.wan import fp8
 from tests.generate.support import compiling, generate, latents, output
 from tests.generate.weight_files import comfy, lora, save, stock, words
 from tests.support import oracle, wan

@@ -6,10 +6,10 @@ from diffusers import WanTransformer3DModel
 from torch.distributed.tensor import DTensor
 
 import seqpar
-from seqpar.generate import weights
 from seqpar.generate.checkpoint import Checkpoint
-from seqpar.generate.experts import Expert
 from seqpar.generate.placement import place
+from seqpar.generate.wan import weights
+from seqpar.generate.wan.experts import Expert
 from tests.support import oracle
 from tests.support.ranks import mesh_of
 

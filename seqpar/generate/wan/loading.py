@@ -6,12 +6,13 @@ import diffusers
 import torch
 from torch import nn
 
-from ..models.wan.vae import set_decoder_dtype
-from . import components, fp8, libraries, weights
-from .checkpoint import Checkpoint
-from .log import Log
-from .model import Model
-from .placement import place
+from ...models.wan.vae import set_decoder_dtype
+from .. import components, libraries
+from ..checkpoint import Checkpoint
+from ..log import Log
+from ..model import Model
+from ..placement import place
+from . import fp8, weights
 from .step_cache import StepCache
 
 

@@ -12,18 +12,19 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..comm import Comm
-from ..mesh import Mesh
-from ..models import parallelize
-from ..models.api import Handle
-from ..models.wan.solvers import make_solver
-from ..models.wan.vae import WrappedVae
-from . import components, loading, noise
-from .job import Job
-from .log import Log
-from .model import Model
-from .placement import release
-from .settings import Request
+from ...comm import Comm
+from ...mesh import Mesh
+from ...models import parallelize
+from ...models.api import Handle
+from ...models.wan.solvers import make_solver
+from ...models.wan.vae import WrappedVae
+from .. import components, noise
+from ..job import Job
+from ..log import Log
+from ..model import Model
+from ..placement import release
+from ..settings import Request
+from . import loading
 from .step_cache import StepCache
 
 TEXT_TOKENS = 512  # as the pipelines pad their prompts

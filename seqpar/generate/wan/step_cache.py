@@ -6,8 +6,8 @@ from typing import Any
 import diffusers
 from diffusers.hooks import HookRegistry
 
-from ..comm import Comm
-from ..comm.agreement import share
+from ...comm import Comm
+from ...comm.agreement import share
 
 _PASSES = {"cond": "", "uncond": " with the negative prompt"}  # by Wan's pipelines' names, each with its own state
 

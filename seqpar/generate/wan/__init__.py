@@ -1,0 +1,1 @@
+"""Generating with Wan: its requests, its experts' files, and its stages on a rank."""
