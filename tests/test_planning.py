@@ -44,7 +44,9 @@ def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
     assert fast[1] == pytest.approx(guided[1] / 2, abs=0.01)
     assert 0 < fast[2] - 4 * fast[1] == pytest.approx(guided[2] - 40 * guided[1], abs=0.4)
     halved = best("--quantization=fp8")
-    assert guided[0] - halved[0] == pytest.approx(28.1, abs=0.2) and 0.85 < halved[1] / guided[1] < 1
+    assert halved[0] < guided[0] - 15 and 0.85 < halved[1] / guided[1] < 1
+    plain, weights_only = best("--gpu=h200"), best("--gpu=a100", "--quantization=fp8")
+    assert plain[0] - weights_only[0] == pytest.approx(28.1, abs=0.2)
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,14 @@ def test_an_fp8_product_treats_tokens_apart_and_takes_rows_of_zeros():
     assert errors[0] == 0 and 0.005 < errors[3] < 0.06
 
 
+@pytest.mark.parametrize("inputs_too", [True, False])
+@torch.no_grad()
+def test_an_fp8_layer_compiles_into_one_graph(inputs_too):
+    block, x = torch.nn.Sequential(torch.nn.Linear(16, 32)), torch.randn(1, 5, 16)
+    fp8.quantise(block, inputs_too)
+    assert torch.allclose(torch.compile(block, backend="aot_eager", fullgraph=True)(x), block(x), atol=1e-6)
+
+
 def _logged(words):
     with contextlib.redirect_stdout(io.StringIO()) as log:
         generate(words)

@@ -20,25 +20,32 @@ class Fp8Linear(nn.Module):
     """
 
     def __init__(self, layer: nn.Linear, inputs_too: bool) -> None:
-        from torchao.float8.inference import Float8MMConfig
-        from torchao.quantization import Float8Tensor, PerRow
-        from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+        from torchao.quantization import Float8Tensor
 
         super().__init__()
-        by_row = {"float8_dtype": torch.float8_e4m3fn, "granularity": PerRow(), "hp_value_lb": _LEAST}
-        weight = Float8Tensor.from_hp(layer.weight.detach(), **by_row)
+        weight = Float8Tensor.from_hp(layer.weight.detach(), **_by_row())
         self.rounded, self.scale = (nn.Parameter(x, requires_grad=False) for x in (weight.qdata, weight.scale))
-        self.bias = layer.bias
-        self._wrap = Float8Tensor
-        self._options: dict[str, Any] = {
-            "block_size": weight.block_size,
-            "mm_config": Float8MMConfig(use_fast_accum=True),
-            "act_quant_kwargs": QuantizeTensorToFloat8Kwargs(**by_row) if inputs_too else None,
-            "dtype": weight.dtype,
-        }
+        self.bias, self.inputs_too = layer.bias, inputs_too
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._wrap(self.rounded, self.scale, **self._options), self.bias)
+        return _linear(x, self.rounded, self.scale, self.bias, self.inputs_too)
+
+
+def _by_row() -> dict[str, Any]:
+    from torchao.quantization import PerRow
+
+    return {"float8_dtype": torch.float8_e4m3fn, "granularity": PerRow(), "hp_value_lb": _LEAST}
+
+
+@torch.compiler.allow_in_graph  # dynamo would break its graph at the constructor; the later stages trace through it
+def _linear(x: Tensor, rounded: Tensor, scale: Tensor, bias: Tensor | None, inputs_too: bool) -> Tensor:
+    from torchao.float8.inference import Float8MMConfig
+    from torchao.quantization import Float8Tensor
+    from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+
+    inputs = QuantizeTensorToFloat8Kwargs(**_by_row()) if inputs_too else None
+    weight = Float8Tensor(rounded, scale, [1, x.shape[-1]], Float8MMConfig(use_fast_accum=True), inputs, dtype=x.dtype)
+    return F.linear(x, weight, bias)
 
 
 def layers(block: nn.Module) -> dict[str, nn.Linear]:
