@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -64,6 +64,7 @@ class Mesh(Named):
         self.dp, self.cfg, self.ring, self.ulysses = ranks.shape
         self.dp_rank, half, _, _ = (ranks == rank).nonzero()[0].tolist()
         self.overlap = overlap
+        self.stand_in: Any = None  # set while a followed model runs, where tensors have their whole shape
         comms: dict[str, Comm] = {}
         for name, axes in _GROUPS.items():
             dims = [_AXES.index(axis) for axis in axes]
@@ -103,11 +104,15 @@ class Mesh(Named):
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's part of `x`: `torch.tensor_split(x, size, dim)[rank]`, which may be uneven or empty."""
+        if self.stand_in is not None:
+            return self.stand_in.shard(x, dim)
         dim = _check_dim(x, dim)
         return shards.shard(x, dim, shards.shard_lengths(x.shape[dim], self.size), self.groups.sequence)
 
     def gather(self, x: Tensor, dim: int = 1, lengths: Sequence[int] | None = None) -> Tensor:
         """Every rank's `x`, joined along `dim`. Given each rank's length, it exchanges and checks nothing first."""
+        if self.stand_in is not None:
+            return self.stand_in.gather(x, dim, lengths)
         if lengths is None:
             ask = torch.compiler.disable(self._lengths_of) if torch.compiler.is_compiling() else self._lengths_of
             lengths = ask(x, dim)

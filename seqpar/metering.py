@@ -26,6 +26,8 @@ class Meter(TorchDispatchMode):
             self._storages[id(x.untyped_storage())] = x.untyped_storage()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__module__.startswith("seqpar.") for kind in types):
+            return NotImplemented  # a followed tensor: count what it does with its shard
         result = func(*args, **kwargs or {})
         if "c10d" in func.namespace:
             self._count_sent(func.__name__.partition(".")[0], args)
