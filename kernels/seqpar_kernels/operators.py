@@ -1,0 +1,112 @@
+"""Our Triton kernels as torch operators, each of which proves itself on the user's GPU before it is trusted."""
+
+import logging
+import os
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import contract
+from .optional import require
+
+log = logging.getLogger("seqpar")
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # relative L2, against plain operations
+
+_library = torch.library.Library("seqpar", "FRAGMENT")
+_proved: set[tuple[str, Hashable]] = set()
+_failed: set[str] = set()
+
+
+def interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def on_gpu(x: Tensor) -> bool:
+    """Whether `x` is on a GPU, and of a dtype, that our Triton kernels are for."""
+    device, arch = contract.placement(x.device)
+    return device == "cuda" and (arch or 80) >= 80 and x.dtype in TOLERANCE
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator with no backward pass, at a fraction of `torch.library.custom_op`'s host time."""
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"seqpar::{name}", fake, lib=_library)
+    return getattr(torch.ops.seqpar, name).default
+
+
+def proves(name: str, variant: Hashable, check: Callable[[], None]) -> bool:
+    """Whether `check` passed, the first time that it was asked for this variant. One failure rules the kernel out."""
+    if name not in _failed and (name, variant) not in _proved:
+        # A new thread has none of the caller's modes: fake tensors, autocast, a profiler's counts.
+        with ThreadPoolExecutor(1) as thread:
+            error = thread.submit(check).exception()
+        if error is None:
+            _proved.add((name, variant))
+        else:
+            _rule_out(name, error)
+    return name not in _failed
+
+
+def _rule_out(name: str, error: BaseException) -> None:
+    if isinstance(error, torch.OutOfMemoryError):  # no fault of the kernel's
+        raise error
+    _failed.add(name)
+    cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+    log.warning("seqpar: the %s kernel failed its check here, so other operations run in its place (%s)", name, cause)
+
+
+def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
+    for ours, plain in zip(found, expected, strict=True):
+        error = ((ours.double() - plain.double()).norm() / plain.double().norm().clamp_min(1e-30)).item()
+        if not error <= (TOLERANCE[dtype] if plain.is_floating_point() else 0):
+            raise ArithmeticError(f"relative error {error:.2g}")
+
+
+def noise(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
+    """Leaves torch's own generators alone."""
+    return torch.randn(shape or like.shape, generator=torch.Generator().manual_seed(seed)).to(like.device, like.dtype)
+
+
+@dataclass(frozen=True)
+class Fused:
+    """`triton_ops.<module>.<plain's name>` where it works, and `plain` elsewhere.
+
+    `sample` makes small arguments like the real ones. What both write into them, and return, must agree.
+    """
+
+    module: str
+    plain: Callable[..., Any]
+    sample: Callable[..., tuple[Any, ...]]
+
+    def __call__(self, *args: Any) -> Any:
+        tensors, name = _tensors(args), self.plain.__name__
+        first = tensors[0]
+        if first.numel() and (first.is_cuda or interpreted()):
+            variant = first.device, first.shape[-1], *(x.dtype for x in tensors)
+            if proves(name, variant, lambda: self._check(args)):
+                try:
+                    return self._kernel(*args)
+                except Exception as error:  # these sizes can need a compilation that the sample did not
+                    _rule_out(name, error)
+        return self.plain(*args)
+
+    def _kernel(self, *args: Any) -> Any:
+        return getattr(require(f"seqpar_kernels.triton_ops.{self.module}"), self.plain.__name__)(*args)
+
+    @torch.no_grad()
+    def _check(self, args: tuple[Any, ...]) -> None:
+        dtype = max((x.dtype for x in _tensors(args) if x.dtype in TOLERANCE), key=TOLERANCE.__getitem__)
+        ours, theirs = self.sample(*args), self.sample(*args)
+        assert_close(_tensors((self._kernel(*ours), ours)), _tensors((self.plain(*theirs), theirs)), dtype)
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    if isinstance(values, list | tuple):
+        return [x for value in values for x in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
