@@ -1,0 +1,164 @@
+"""The geometry of patterns: for these queries and these keys, which scores count. No tensor of scores is made.
+
+Every pattern but `tiles` is a few rectangles, each cut by two diagonals. That form survives taking every n-th query
+and key, so it describes a ring's blocks as well as the whole sequence.
+"""
+
+import bisect
+import functools
+import itertools
+from typing import NamedTuple
+
+from torch import Tensor
+
+NO_LIMIT = 2**40
+
+
+class Patch(NamedTuple):
+    """Row i sees key j where low <= j - i <= high. Made by `of`, every row sees a key and every key is seen."""
+
+    rows: range
+    keys: range
+    low: int
+    high: int
+
+    @staticmethod
+    def of(rows: range, keys: range, low: int = -NO_LIMIT, high: int = NO_LIMIT) -> "Patch | None":
+        if not rows or not keys or low > high:
+            return None
+        rows = range(max(rows.start, keys.start - high), min(rows.stop, keys.stop - low))
+        keys = range(max(keys.start, rows.start + low), min(keys.stop, rows.stop + high))
+        if not rows or not keys:
+            return None
+        return Patch(rows, keys, max(low, keys[0] - rows[-1]), min(high, keys[-1] - rows[0]))
+
+    @property
+    def corners(self) -> tuple[int, int]:
+        """The sides of the triangles that are cut off, below and above."""
+        return self.low - (self.keys[0] - self.rows[-1]), self.keys[-1] - self.rows[0] - self.high
+
+    @property
+    def area(self) -> int:
+        return len(self.rows) * len(self.keys) - sum(side * (side + 1) // 2 for side in self.corners)
+
+    @property
+    def full(self) -> bool:
+        return self.corners == (0, 0)
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """(left, right) about the diagonal through the bottom right corner. Neither is negative."""
+        diagonal = self.keys.stop - self.rows.stop
+        return diagonal - self.low, self.high - diagonal
+
+    @property
+    def causal(self) -> bool:
+        return not self.full and self.corners[0] == 0 and self.window[1] == 0
+
+    def cut(self, rows: range | None = None, keys: range | None = None) -> "Patch | None":
+        return Patch.of(_overlap(self.rows, rows), _overlap(self.keys, keys), self.low, self.high)
+
+
+Band = tuple[Patch, ...]
+"""Patches in the order of their rows, which they do not share. A later row's keys neither start nor end earlier."""
+
+
+class Tiles(NamedTuple):
+    keep: Tensor  # bool (batch or 1, heads or 1, row tiles, key tiles)
+    size: int
+    row_offset: int = 0  # how far into its tile the first row is
+    key_offset: int = 0
+
+    def within(self, rows: range, keys: range, heads: range) -> "Tiles":
+        """Of the whole map, for a run of queries and a run of keys."""
+        keep = self.keep if self.keep.shape[1] == 1 else self.keep[:, heads.start : heads.stop]
+        spans = (slice(x.start // self.size, -(-x.stop // self.size)) for x in (rows, keys))
+        return Tiles(keep[(..., *spans)], self.size, rows.start % self.size, keys.start % self.size)
+
+
+class Region(NamedTuple):
+    """The scores that count in one block: those in the bands, which are disjoint, and in any map's kept tiles."""
+
+    bands: tuple[Band, ...]
+    tiles: Tiles | None = None
+
+
+class Rule(NamedTuple):
+    """`causal` and a pattern, less any tile map.
+
+    The numbers are the pattern's arguments. Those of tiles are the size, and 1 if a ring may read the map on the host.
+    """
+
+    causal: bool = False
+    kind: str | None = None
+    numbers: tuple[int, ...] = ()
+
+    @property
+    def ordered(self) -> bool:
+        return self.causal or self.kind is not None
+
+    def describe(self) -> str:
+        numbers = ", ".join(
+            str(None if n == NO_LIMIT else n) for n in self.numbers[: 1 if self.kind == "tiles" else None]
+        )
+        return "absent" if self.kind is None else f"{self.kind}({numbers})"
+
+
+@functools.lru_cache(maxsize=1024)
+def bands(rule: Rule, totals: tuple[int, int], queries: range, keys: range) -> tuple[Band, ...]:
+    """What the `queries` see of the `keys`, by index among them. Both have one step; `totals` counts the whole."""
+    step, ahead, found = queries.step, keys.start - queries.start, []
+    for band in _whole(rule, *totals) if queries and keys else ():
+        first = bisect.bisect_right(band, queries[0], key=lambda patch: patch.rows.stop)
+        stop = bisect.bisect_right(band, queries[-1], key=lambda patch: patch.rows.start)
+        patches: list[Patch] = []
+        for rows, columns, low, high in band[first:stop]:
+            patch = Patch.of(
+                _among(queries, rows), _among(keys, columns), -((ahead - low) // step), (high - ahead) // step
+            )
+            if patch is not None:
+                _append(patches, patch)
+        found.append(tuple(patches))
+    return tuple(filter(None, found))
+
+
+def area(found: tuple[Band, ...]) -> int:
+    return sum(patch.area for band in found for patch in band)
+
+
+@functools.lru_cache(maxsize=64)
+def _whole(rule: Rule, queries: int, keys: int) -> list[list[Patch]]:
+    ahead = keys - queries  # query i stands at key i + ahead
+    rectangles, low, high = [[(range(queries), range(keys))]], -NO_LIMIT, NO_LIMIT
+    if rule.kind == "window":
+        low, high = ahead - rule.numbers[0], ahead + rule.numbers[1]
+    elif rule.kind == "packed":
+        rectangles = [[(range(*ends), range(*ends)) for ends in itertools.pairwise(rule.numbers)]]
+    elif rule.kind == "block_causal":
+        size, window, sink = rule.numbers
+        rectangles = sinks, recent = [[], []]
+        for start in range(max(ahead, 0) // size * size, keys, size):
+            stop = min(start + size, keys)
+            rows, first = range(max(start - ahead, 0), stop - ahead), max(start + size - window * size, 0)
+            sinks.append((rows, range(min(sink * size, first))))
+            recent.append((rows, range(first, stop)))
+    high = min(high, ahead) if rule.causal else high
+    return [[patch for sides in band if (patch := Patch.of(*sides, low, high))] for band in rectangles]
+
+
+def _append(patches: list[Patch], patch: Patch) -> None:
+    """A full patch joins the one above it, if that has the same keys."""
+    above = patches[-1] if patches else None
+    if above and above.full and patch.full and above.keys == patch.keys and above.rows.stop == patch.rows.start:
+        rows = range(above.rows.start, patch.rows.stop)
+        patches[-1] = Patch(rows, patch.keys, patch.low, above.high)
+    else:
+        patches.append(patch)
+
+
+def _among(positions: range, span: range) -> range:
+    return range(*(bisect.bisect_left(positions, end) for end in (span.start, span.stop)))
+
+
+def _overlap(span: range, other: range | None) -> range:
+    return span if other is None else range(max(span.start, other.start), min(span.stop, other.stop))
