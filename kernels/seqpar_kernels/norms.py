@@ -1,0 +1,66 @@
+"""What a DiT block does to each token between its matmuls, as operators of one pass each. Inference only.
+
+x and update are (batch, tokens, width). gate, gain and shift broadcast against x. Sums are float32.
+Call them as `torch.ops.seqpar.<name>`; the functions here are their plain forms.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .operators import Fused, define, noise
+
+_SAMPLE_TOKENS = 5
+
+
+def rms_norm_rope(x: Tensor, weight: Tensor, eps: float, cos: Tensor | None, sin: Tensor | None) -> Tensor:
+    """RMSNorm across the heads, then RoPE on neighbouring columns. cos, sin: (1, tokens, 1, head_dim)."""
+    normed = F.rms_norm(x.float(), x.shape[2:], weight.float(), eps).to(x.dtype).contiguous()
+    if cos is None or sin is None:
+        return normed
+    even, odd = normed.unflatten(2, (-1, cos.shape[3] // 2, 2)).unbind(4)
+    cos, sin = cos[..., 0::2].float(), sin[..., 1::2].float()
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], 4).to(x.dtype).flatten(2)
+
+
+def layer_norm_modulate(x: Tensor, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
+    return (F.layer_norm(x.float(), x.shape[2:], eps=eps) * gain + shift).to(x.dtype).contiguous()
+
+
+def gated_residual(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
+    return (x.float() + (update if gate is None else update.float() * gate)).to(x.dtype).contiguous()
+
+
+def residual_norm(
+    x: Tensor, update: Tensor, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The residual sum, and its modulated norm."""
+    total = gated_residual(x, update, gate)
+    return total, layer_norm_modulate(total, gain, shift, eps)
+
+
+def _sample(*args: Any) -> tuple[Any, ...]:
+    def small(x: Tensor, seed: int) -> Tensor:
+        shape = (1, min(x.shape[1], _SAMPLE_TOKENS), *x.shape[2:]) if x.ndim > 2 else x.shape
+        return noise(x, *shape, seed=seed)
+
+    return tuple(small(x, seed) if isinstance(x, Tensor) else x for seed, x in enumerate(args))
+
+
+def _one(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+for _plain, _schema, _fake in (
+    (rms_norm_rope, "(Tensor x, Tensor weight, float eps, Tensor? cos, Tensor? sin) -> Tensor", _one),
+    (layer_norm_modulate, "(Tensor x, Tensor gain, Tensor shift, float eps) -> Tensor", _one),
+    (gated_residual, "(Tensor x, Tensor update, Tensor? gate) -> Tensor", _one),
+    (
+        residual_norm,
+        "(Tensor x, Tensor update, Tensor? gate, Tensor gain, Tensor shift, float eps) -> (Tensor, Tensor)",
+        lambda x, *_: (_one(x), _one(x)),
+    ),
+):
+    define(_plain.__name__ + _schema, Fused("norms", _plain, _sample), _fake)

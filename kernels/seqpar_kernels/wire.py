@@ -1,0 +1,88 @@
+"""Passes that make tensors ready to travel: packing heads for an all-to-all, and the lossy float8 format.
+
+In float8, a block of values is their e4m3 codes, padded to a multiple of GROUP, then an exponent for each GROUP.
+The scales are powers of two, so that a ring which passes a block on does not round it again.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .operators import Fused, define, noise, on_gpu
+
+GROUP = 64
+
+
+def fp8_bytes(values: int) -> int:
+    size = -(-values // GROUP) * (GROUP + 1)
+    return size + -size % 16  # the next block starts aligned
+
+
+def encode(x: Tensor, wire: Tensor) -> None:
+    """Flat `x` into `fp8_bytes` of `wire`."""
+    (_encode if on_gpu(x) else to_fp8)(x, wire)
+
+
+def decode(wire: Tensor, x: Tensor) -> None:
+    (_decode if on_gpu(x) else from_fp8)(x, wire)
+
+
+def to_fp8(x: Tensor, wire: Tensor) -> None:
+    groups = F.pad(x, (0, -len(x) % GROUP)).view(-1, GROUP).float()
+    exponents = (torch.frexp(groups.abs().amax(1, keepdim=True)).exponent - 8).clamp(-126, 126)  # largest under 256
+    codes = (groups * torch.exp2(-exponents.float())).to(torch.float8_e4m3fn)
+    wire[: codes.numel()] = codes.view(torch.uint8).view(-1)
+    wire[codes.numel() :][: len(groups)] = exponents.to(torch.int8).view(torch.uint8).view(-1)
+
+
+def from_fp8(x: Tensor, wire: Tensor) -> None:
+    groups = -(-len(x) // GROUP)
+    codes = wire[: groups * GROUP].view(torch.float8_e4m3fn).view(groups, GROUP)
+    scales = torch.exp2(wire[groups * GROUP :][:groups].view(torch.int8).float())
+    x.copy_((codes.float() * scales[:, None]).view(-1)[: len(x)])
+
+
+def pack_heads(tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, home: int) -> None:
+    """Of each rank's equal share of the heads, `count` from its `first`, as a block of (tokens, batch, the tensors).
+
+    The tensors have one shape. Rank `home`'s block goes to `own`, and the rest, in order, to `send`: in float8 if
+    that is uint8, which needs a head size that GROUP divides.
+    """
+    blocks = [x.unflatten(2, (ranks, -1))[:, :, :, first : first + count].permute(2, 1, 0, 3, 4) for x in tensors]
+    targets = iter(send.chunk(max(1, ranks - (home < ranks))))
+    for rank, block in enumerate(torch.cat(blocks, 3).flatten(1)):
+        if rank == home:
+            own[: len(block)] = block
+        elif send.dtype == torch.uint8:
+            to_fp8(block, next(targets))
+        else:
+            next(targets).copy_(block)
+
+
+def _flat_sample(x: Tensor, wire: Tensor) -> tuple[Any, ...]:
+    values, codes = noise(x, 5 * GROUP + 16), wire.new_zeros(fp8_bytes(5 * GROUP + 16))
+    to_fp8(values.flip(0), codes)
+    return values, codes
+
+
+def _pack_sample(tensors: list[Tensor], send: Tensor, own: Tensor, *sizes: int) -> tuple[Any, ...]:
+    (_, count, ranks, home), (_, _, heads, dim) = sizes, tensors[0].shape
+    block = 2 * 19 * len(tensors) * count * dim
+    travelling = (ranks - (home < ranks)) * (fp8_bytes(block) if send.dtype == torch.uint8 else block)
+    small = [noise(x, 2, 19, heads, dim, seed=seed) for seed, x in enumerate(tensors)]
+    return small, send.new_zeros(travelling), own.new_zeros(block), *sizes
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+_encode = define("to_fp8(Tensor x, Tensor(a!) wire) -> ()", Fused("wire", to_fp8, _flat_sample), _nothing)
+_decode = define("from_fp8(Tensor(a!) x, Tensor wire) -> ()", Fused("wire", from_fp8, _flat_sample), _nothing)
+pack = define(
+    "pack_heads(Tensor[] tensors, Tensor(a!) send, Tensor(b!) own, int first, int count, int ranks, int home) -> ()",
+    Fused("wire", pack_heads, _pack_sample),
+    _nothing,
+)
