@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from seqpar_kernels.local import LocalKernel
+from seqpar_kernels.operators import Fused
 from tests.support.ranks import Pools
 from tests.support.startup import sitecustomize
 
@@ -48,5 +49,5 @@ def one_kernel_at_a_time(monkeypatch):
 
         return run
 
-    for name in ("forward", "backward"):
-        monkeypatch.setattr(LocalKernel, name, locked(getattr(LocalKernel, name)))
+    for owner, name in ((LocalKernel, "forward"), (LocalKernel, "backward"), (Fused, "__call__")):
+        monkeypatch.setattr(owner, name, locked(getattr(owner, name)))

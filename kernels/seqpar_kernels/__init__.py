@@ -1,9 +1,10 @@
 """Attention on one device. Every backend returns `(out, lse)`, and such parts merge exactly."""
 
+from . import patterns
 from .api import attention
 from .backend import Capabilities
 from .kvcache import attention_with_kvcache
 from .merging import merge
 from .selection import explain, register_backend
 
-__all__ = ["Capabilities", "attention", "attention_with_kvcache", "explain", "merge", "register_backend"]
+__all__ = ["Capabilities", "attention", "attention_with_kvcache", "explain", "merge", "patterns", "register_backend"]

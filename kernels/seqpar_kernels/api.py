@@ -4,8 +4,10 @@ from torch import Tensor
 
 from . import contract
 from .autograd import attention_op
-from .contract import Inputs, Options, Part, Upstream
-from .merging import add_sinks, sinks_grad
+from .contract import Inputs, Options, Part, Pattern, Upstream
+from .local import Block
+from .merging import Merger, finish, sinks_grad
+from .regions import Region, Tiles, bands
 from .selection import kernel_for
 
 
@@ -19,6 +21,7 @@ def attention(
     key_mask: Tensor | None = None,
     sinks: Tensor | None = None,
     backend: str = "auto",
+    pattern: Pattern | None = None,
     **not_offered: object,
 ) -> Part:
     """Softmax attention as `(out, lse)`, differentiable through both.
@@ -28,24 +31,35 @@ def attention(
     causal: aligned bottom-right, so the last query sees every key.
     key_mask: bool (batch, key_tokens), True = attend.
     sinks: (heads,) logits that join the softmax denominator.
+    pattern: from `patterns`. A score counts only if the pattern, `causal` and `key_mask` all allow it.
 
     lse is (batch, heads, q_tokens), float32 (float64 for float64). A query that sees no key gets 0 and -inf.
     """
     contract.refuse_options(not_offered)
-    return local_attention(*contract.checked(Inputs(q, k, v, key_mask, sinks), scale, causal, backend))
+    inputs = Inputs(q, k, v, key_mask, sinks)
+    return local_attention(*contract.checked(inputs, scale, causal, backend, pattern=pattern))
+
+
+def _block(inputs: Inputs, options: Options) -> Block:
+    (q, k, v, key_mask, _, keep), rule = inputs, options.rule
+    if not rule.ordered:
+        return Block(q, k, v, key_mask)
+    totals = q.shape[1], k.shape[1]
+    contract.check_fit(inputs, rule, *totals)
+    tiles = None if keep is None else Tiles(keep.to(q.device), rule.numbers[0])
+    return Block(q, k, v, key_mask, Region(bands(rule, totals, *map(range, totals)), tiles))
 
 
 def _forward(inputs: Inputs, options: Options) -> Part:
-    q, k, v, key_mask, sinks = inputs
-    part = kernel_for(inputs, options).forward(q, k, v, options.causal, key_mask)
-    out, lse = part if sinks is None else add_sinks(part, sinks)
-    return out.to(q.dtype).contiguous(), lse.contiguous()
+    merger = Merger(inputs.q, inputs.v)
+    kernel_for(inputs, options).forward(_block(inputs, options), merger)
+    out, lse = finish(merger, inputs.q.dtype, inputs.sinks)
+    return out.contiguous(), lse.contiguous()
 
 
 def _backward(upstream: Upstream, inputs: Inputs, options: Options) -> list[Tensor]:
-    q, k, v, key_mask, sinks = inputs
-    found = kernel_for(inputs, options).backward(upstream, q, k, v, options.causal, key_mask)
-    grads = [x.to(q.dtype).contiguous() for x in found]
+    found, sinks = kernel_for(inputs, options).backward(_block(inputs, options), upstream), inputs.sinks
+    grads = [x.to(inputs.q.dtype).contiguous() for x in found]
     return grads if sinks is None else [*grads, sinks_grad(upstream, sinks).to(sinks.dtype)]
 
 

@@ -9,19 +9,22 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .contract import Inputs, Options, Part, Upstream, wide
+from .regions import Rule
 
-_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? sinks"
+_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? sinks, Tensor? keep"
 _UPSTREAM = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
-_OPTIONS = "float scale, bool causal, str backend, bool return_lse, bool training"
+_OPTIONS = "float scale, bool causal, str? kind, SymInt[] numbers, str backend, bool return_lse, bool training"
 
 
 def _flatten(inputs: Inputs, options: Options) -> tuple[Any, ...]:
     """As the plain values that a torch operator takes."""
-    return *inputs, *options
+    scale, (causal, kind, numbers), *rest = options
+    return *inputs, scale, causal, kind, list(numbers), *rest
 
 
 def _unflatten(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return Inputs(*values[:5]), Options(*values[5:10]), *values[10:]
+    scale, causal, kind, numbers, *rest = values[6:]
+    return Inputs(*values[:6]), Options(scale, Rule(causal, kind, tuple(numbers)), *rest[:3]), *rest[3:]
 
 
 def attention_op(
@@ -75,8 +78,8 @@ def attention_op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Part) -> None:
-    ctx.save_for_backward(*output, *inputs[:5])
-    ctx.return_lse, ctx.rest = _unflatten(inputs)[1].return_lse, inputs[5:]
+    ctx.save_for_backward(*output, *inputs[:6])
+    ctx.return_lse, ctx.rest = _unflatten(inputs)[1].return_lse, inputs[6:]
 
 
 def _backward(
@@ -85,7 +88,7 @@ def _backward(
     out, *saved = ctx.saved_tensors
     dout = torch.zeros_like(out) if dout is None else dout
     dq, dk, dv, *dsinks = run(dout, dlse if ctx.return_lse else None, out, *saved, *ctx.rest)
-    return dq, dk, dv, None, dsinks[0] if dsinks else None, *(None for _ in ctx.rest)
+    return dq, dk, dv, None, dsinks[0] if dsinks else None, None, *(None for _ in ctx.rest)
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Part:

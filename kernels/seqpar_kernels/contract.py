@@ -8,12 +8,14 @@ import functools
 import math
 import numbers
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .errors import UsageError
+from .regions import Rule
 
 Part = tuple[Tensor, Tensor]
 """`(out, lse)`: the summary of attention over some of the keys."""
@@ -24,6 +26,15 @@ HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
 
 
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """Made by the functions in `patterns`."""
+
+    kind: str
+    numbers: tuple[int, ...]
+    keep: Tensor | None = None
+
+
 class Inputs(NamedTuple):
     """A call's tensors."""
 
@@ -32,13 +43,14 @@ class Inputs(NamedTuple):
     v: Tensor
     key_mask: Tensor | None = None
     sinks: Tensor | None = None
+    keep: Tensor | None = None  # the map of a `tiles` pattern
 
 
 class Options(NamedTuple):
     """The rest of a call, once checked."""
 
     scale: float  # positive
-    causal: bool = False
+    rule: Rule = Rule()
     backend: str = "auto"
     return_lse: bool = True
     training: bool = False  # a backward pass will follow
@@ -64,11 +76,12 @@ class Case(NamedTuple):
     causal: bool = False
     masked: bool = False
     backward: bool = False
+    pattern: str | None = None  # its kind
 
 
 def describe(inputs: Inputs, options: Options) -> Case:
     q, dims, masked = inputs.q, (inputs.q.shape[3], inputs.v.shape[3]), inputs.key_mask is not None
-    return Case(*placement(q.device), q.dtype, *dims, options.causal, masked, options.training)
+    return Case(*placement(q.device), q.dtype, *dims, options.rule.causal, masked, options.training, options.rule.kind)
 
 
 @functools.cache
@@ -88,29 +101,71 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
+_OURS = {
+    "softmax_scale": "pass scale=",
+    "sm_scale": "pass scale=",
+    "is_causal": "pass causal=, which aligns bottom-right",
+    "window_size": "pass pattern=patterns.window(left, right), with None for no limit",
+    **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), "pass pattern=patterns.packed(cu_seqlens)"),
+    **dict.fromkeys(("max_seqlen", "max_seqlen_q", "max_seqlen_k"), "pattern=patterns.packed(...) does not need it"),
+    **dict.fromkeys(("block_mask", "block_sparse_tensors"), "pass pattern=patterns.tiles(keep)"),
+    **dict.fromkeys(("attn_mask", "key_padding_mask"), "pass key_mask=, a bool for each key, or a pattern="),
+    **dict.fromkeys(("return_attn_probs", "return_softmax_lse"), "seqpar.attention takes return_lse="),
+    **dict.fromkeys(("learnable_sink", "s_aux"), "pass sinks="),
+    **dict.fromkeys(("group", "process_group"), "seqpar.attention takes mesh="),
+    "attn_type": "pass backend=",
+    "enable_gqa": "k and v may always have fewer heads",
+    "dropout_p": "there is no attention dropout, so it must be 0",
+}
+
+
 def refuse_options(options: Mapping[str, object]) -> None:
-    if options:
-        raise UsageError(
-            f"{', '.join(sorted(options))}: not offered. seqpar has no attention dropout, sliding windows, "
-            "soft caps or packed sequences; its options are in the function's signature"
-        )
+    """Other libraries' keywords, each with what stands for it here."""
+    names = [name for name, x in options.items() if not (name == "dropout_p" and isinstance(x, int | float) and x == 0)]
+    if names:
+        reasons = (f"{name}: not offered; {_OURS.get(name, 'see the signature for what is')}" for name in sorted(names))
+        raise UsageError(". ".join(reasons))
 
 
 def checked(
-    inputs: Inputs, scale: float | None = None, causal: bool = False, backend: str = "auto", return_lse: bool = True
+    inputs: Inputs,
+    scale: float | None = None,
+    causal: bool = False,
+    backend: str = "auto",
+    return_lse: bool = True,
+    pattern: Pattern | None = None,
 ) -> tuple[Inputs, Options]:
-    """A user's call, ready to run."""
+    """A user's call, ready to run once `check_fit` has seen the whole sequence's lengths."""
     check_inputs(inputs)
     if scale is not None and not (isinstance(scale, numbers.Real) and -math.inf < float(scale) < math.inf):
         raise UsageError(f"scale must be a finite number or None, got {show(scale)}")
     if not isinstance(causal, bool):
         raise UsageError(f"causal must be True or False, got {show(causal)}")
+    if not (pattern is None or isinstance(pattern, Pattern)):
+        raise UsageError(f"pattern must come from seqpar.patterns, or be None; got {show(pattern)}")
     q, scale = _positive_scale(inputs.q, scale)
-    return Inputs(q, *inputs[1:]), Options(scale, causal, backend, bool(return_lse), needs_grad(*inputs))
+    rule, keep = (
+        (Rule(causal), None) if pattern is None else (Rule(causal, pattern.kind, pattern.numbers), pattern.keep)
+    )
+    return Inputs(q, *inputs[1:5], keep), Options(scale, rule, backend, bool(return_lse), needs_grad(*inputs))
+
+
+def check_fit(inputs: Inputs, rule: Rule, queries: int, keys: int) -> None:
+    """That the pattern is for a sequence of these lengths."""
+    if rule.kind == "packed" and not rule.numbers[-1] == queries == keys:
+        raise UsageError(f"cu_seqlens ends at {rule.numbers[-1]}, but there are {queries} queries and {keys} keys")
+    if (keep := inputs.keep) is not None:
+        (batch, _, heads, _), size = inputs.q.shape, rule.numbers[0]
+        counts = -(-queries // size), -(-keys // size)
+        if keep.shape[0] not in (1, batch) or keep.shape[1] not in (1, heads) or keep.shape[2:] != counts:
+            raise UsageError(
+                f"keep must be (batch {batch} or 1, heads {heads} or 1, {counts[0]}, {counts[1]}) for {queries} "
+                f"queries and {keys} keys in all, in tiles of {size}; got {tuple(keep.shape)}"
+            )
 
 
 def check_inputs(inputs: Inputs) -> None:
-    q, k, v, key_mask, sinks = inputs
+    q, k, v, key_mask, sinks, _ = inputs
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor) or x.ndim != 4:
             raise UsageError(f"{name} must be a tensor of (batch, tokens, heads, head_dim), got {show(x)}")

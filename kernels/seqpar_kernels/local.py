@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,19 @@ from torch import Tensor
 from .backend import Capabilities, Kernels
 from .contract import Case, Grads, Part, Upstream, wide
 from .errors import UsageError
-from .merging import accumulate, nothing, per_row
+from .merging import Merger, accumulate, per_row
+from .pieces import ALL, NATIVE_TILE, Cutter, Piece, edge_mask
+from .regions import Region
 
-_ALL = slice(None)
+
+class Block(NamedTuple):
+    """Some queries, some keys, and which of their scores count. With no region, all that the mask leaves."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    key_mask: Tensor | None = None
+    region: Region | None = None
 
 
 @dataclass(frozen=True)
@@ -26,91 +37,82 @@ class LocalKernel:
     kernels: Kernels
     case: Case
     scale: float
+    for_edges: Callable[[], "LocalKernel"]  # one that takes a mask of (batch, queries, keys)
 
-    def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        causal: bool = False,
-        key_mask: Tensor | None = None,
-        running: Part | None = None,
-        more: bool = False,
-    ) -> Part:
-        """These keys merged into `running`, which is consumed. `more` says that further keys will follow.
-
-        out is in q's dtype if one kernel call made it, and wide otherwise: the caller casts once, at the end.
-        """
-        if running is None and more and self.kernels.fused:
-            running = nothing(q, v)
-        for rows, keys, diagonal in self._tiles(q, k, causal):
-            tile = (_cut(q, rows), _cut(k, keys), _cut(v, keys), diagonal, _cut_mask(key_mask, keys))
-            if rows is _ALL:
-                running = self._attend(*tile, running)
+    def forward(self, block: Block, merger: Merger, more: bool = False) -> None:
+        """Add the block's part to `merger`. `more` says that further keys will follow."""
+        pieces = self._pieces(block)
+        for piece in pieces:
+            kernel, cut = self._cut(block, piece)
+            if self.kernels.fused and (more or len(pieces) > 1 or not merger.empty):
+                kernel._attend(cut, piece, merger.running())
+            elif piece.rows is piece.batch is piece.heads is ALL:
+                merger.add(kernel._attend(cut, piece))
             else:
-                out, lse = running or nothing(q, v)
-                running = out.to(lse.dtype), lse
-                self._attend(*tile, (running[0][:, rows], lse[:, :, rows]))
-        return running or nothing(q, v)
+                out, lse = merger.running()
+                accumulate((_by_query(out, piece), _by_row(lse, piece)), kernel._attend(cut, piece))
 
-    def backward(
-        self, upstream: Upstream, q: Tensor, k: Tensor, v: Tensor, causal: bool = False, key_mask: Tensor | None = None
-    ) -> Grads:
-        """These keys' share of the gradients."""
+    def backward(self, block: Block, upstream: Upstream) -> Grads:
+        """The block's share of the gradients."""
         dout, dlse, out, lse = upstream
         lse = lse.masked_fill(lse == -math.inf, 0)  # kernels give NaN for -inf; those rows have no weight anyway
-        tiles = list(self._tiles(q, k, causal))
-        if len(tiles) == 1 and tiles[0][:2] == (_ALL, _ALL):
-            return self._differentiate(dout, dlse, q, k, v, out, lse, tiles[0][2], key_mask)
-        dq, dk, dv = (torch.zeros_like(x, dtype=wide(x.dtype)) for x in (q, k, v))
-        for rows, keys, diagonal in tiles:
-            grads = self._differentiate(
-                dout[:, rows],
-                None if dlse is None else dlse[:, :, rows],
-                q[:, rows],
-                k[:, keys],
-                v[:, keys],
-                out[:, rows],
-                lse[:, :, rows],
-                diagonal,
-                _cut_mask(key_mask, keys),
-            )
-            for total, grad in zip((dq[:, rows], dk[:, keys], dv[:, keys]), grads):
-                total.add_(grad)
+
+        def differentiate(piece: Piece) -> Grads:
+            kernel, cut = self._cut(block, piece)
+            rows = None if dlse is None else _by_row(dlse, piece)
+            start = Upstream(_by_query(dout, piece), rows, _by_query(out, piece), _by_row(lse, piece))
+            return kernel._differentiate(cut, piece, start)
+
+        pieces = self._pieces(block)
+        if len(pieces) == 1 and pieces[0].rows is pieces[0].keys is pieces[0].batch is pieces[0].heads is ALL:
+            return differentiate(pieces[0])
+        dq, dk, dv = (torch.zeros_like(x, dtype=wide(x.dtype)) for x in block[:3])
+        for piece in pieces:
+            grads, kv_heads = differentiate(piece), _kv_heads(block, piece)
+            _by_query(dq, piece).add_(grads[0])
+            for total, grad in zip((dk, dv), grads[1:]):
+                total[piece.batch, :, kv_heads][:, piece.keys] += grad
         return dq, dk, dv
 
-    def _tiles(self, q: Tensor, k: Tensor, causal: bool) -> Iterator[tuple[slice, slice, bool]]:
-        """(rows, keys, causal) for each kernel call. None is empty: that kills some kernels, process and all."""
+    def _pieces(self, block: Block) -> list[Piece]:
+        """None is empty: that kills some kernels, process and all."""
+        q, k, _, key_mask, region = block
         if q.numel() == 0 or k.numel() == 0:
-            return
-        prefix = k.shape[1] - q.shape[1]
-        if not causal or q.shape[1] == 1:
-            yield _ALL, _ALL, False
-        elif prefix < 0:
-            yield slice(-prefix, None), _ALL, True
-        elif prefix > 0 and self.capabilities.causal == "top-left":
-            yield _ALL, slice(prefix), False
-            yield _ALL, slice(prefix, None), True
-        else:
-            yield _ALL, _ALL, True
+            return []
+        if region is None:
+            return [Piece()]
+        return list(
+            Cutter(self.capabilities, self.kernels.fused, key_mask is not None, q.shape[1], k.shape[1]).pieces(region)
+        )
 
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, key_mask: Tensor | None, running: Part | None
-    ) -> Part:
-        value_dim = v.shape[3]
-        q, k, v = self._fit(q, k, v)
-        options = {"scale": self.scale, "causal": causal, "key_mask": key_mask}
-        if running is not None and self.kernels.fused:
-            running = running[0].to(running[1].dtype), running[1]
-            return self.kernels.forward(q, k, v, running=running, **options)
-        out, lse = self._checked(self.kernels.forward(q, k, v, **options), q, v)
+    def _cut(self, block: Block, piece: Piece) -> tuple["LocalKernel", Block]:
+        q, k, v, mask, _ = block
+        if piece.batch is not ALL or piece.heads is not ALL:
+            k, v = (x[piece.batch, :, _kv_heads(block, piece)] for x in (k, v))
+            mask = None if mask is None else mask[piece.batch]
+        if piece.keys is not ALL:
+            k, v = _take_keys(k, piece.keys), _take_keys(v, piece.keys)
+            mask = None if mask is None else _take_keys(mask, piece.keys)
+        q = _by_query(q, piece)
+        if piece.edge is None:
+            return self, Block(q, k, v, mask)
+        pairs = edge_mask(piece.edge, q.device)
+        return self.for_edges(), Block(q, k, v, pairs if mask is None else pairs & mask[:, None])
+
+    def _keywords(self, block: Block, piece: Piece) -> dict[str, Any]:
+        return {"scale": self.scale, "causal": piece.causal, "key_mask": block.key_mask, **piece.keywords}
+
+    def _attend(self, block: Block, piece: Piece, running: Part | None = None) -> Part:
+        (q, k, v), keywords, value_dim = self._fit(block), self._keywords(block, piece), block.v.shape[3]
+        if running is not None:
+            return self.kernels.forward(q, k, v, running=running, **keywords)
+        out, lse = self._checked(self.kernels.forward(q, k, v, **keywords), q, v)
         if out.shape[3] != value_dim:
             out = out[..., :value_dim]
-        if key_mask is not None and not self.kernels.fused:
-            # Kernels mark a row with no key by 0, +inf or NaN, and 0 is also a legal lse: ask the mask instead.
-            seen = key_mask.cumsum(1)[:, -q.shape[1] :] > 0 if causal else key_mask.any(1, keepdim=True)
-            out, lse = out.masked_fill_(~seen[:, :, None, None], 0), lse.masked_fill(~seen[:, None], -math.inf)
-        return (out, lse) if running is None else accumulate(running, (out, lse))
+        # Kernels mark a row with no key by 0, +inf or NaN, and 0 is also a legal lse: ask the mask instead.
+        if not self.kernels.fused and (seen := _rows_with_keys(block, piece)) is not None:
+            out, lse = out.masked_fill_(per_row(~seen), 0), lse.masked_fill(~seen, -math.inf)
+        return out, lse
 
     def _checked(self, part: Part, q: Tensor, v: Tensor) -> Part:
         batch, tokens, heads, _ = q.shape
@@ -120,41 +122,29 @@ class LocalKernel:
         out, lse = part
         return out, lse if lse.dtype == wide(q.dtype) else lse.to(wide(q.dtype))
 
-    def _differentiate(
-        self,
-        dout: Tensor,
-        dlse: Tensor | None,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        causal: bool,
-        key_mask: Tensor | None,
-    ) -> Grads:
-        backward = self.kernels.backward
+    def _differentiate(self, block: Block, piece: Piece, upstream: Upstream) -> Grads:
+        backward, (dout, dlse, out, lse) = self.kernels.backward, upstream
         assert backward is not None  # selection refuses such a backend before the forward pass
-        kv_heads, head_dim, value_dim = k.shape[2], k.shape[3], v.shape[3]
-        q, k, v = self._fit(q, k, v)
+        kv_heads, head_dim, value_dim = block.k.shape[2], block.k.shape[3], block.v.shape[3]
+        (q, k, v), keywords = self._fit(block), self._keywords(block, piece)
         dout, out, lse = _pad(dout, v.shape[3]), _pad(out, v.shape[3]), lse.contiguous()
-        options = {"scale": self.scale, "causal": causal, "key_mask": key_mask}
         if self.kernels.fused:
-            dq, dk, dv = backward(dout, q, k, v, out, lse, dlse=dlse, **options)
+            dq, dk, dv = backward(dout, q, k, v, out, lse, dlse=dlse, **keywords)
         else:
-            dq, dk, dv = backward(dout, q, k, v, out, lse, **options)
+            dq, dk, dv = backward(dout, q, k, v, out, lse, **keywords)
             if dlse is not None:
                 # Vendor kernels drop dlse. They compute P * (dout . v - dout . out), so a second pass with v = 0
                 # and dout . out = -dlse adds the missing P * dlse.
                 unit = _pad(torch.ones_like(out[..., :1]), v.shape[3])
-                more = backward(unit, q, k, torch.zeros_like(v), (unit * -per_row(dlse)).to(q.dtype), lse, **options)
+                more = backward(unit, q, k, torch.zeros_like(v), (unit * -per_row(dlse)).to(q.dtype), lse, **keywords)
                 dq, dk = dq + more[0], dk + more[1]
         if k.shape[2] != kv_heads:
             dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3, dtype=lse.dtype) for x in (dk, dv))
         return dq[..., :head_dim], dk[..., :head_dim], dv[..., :value_dim]
 
-    def _fit(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _fit(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         """Head counts and sizes that the kernel takes. Zero columns change no score and no kept output."""
-        head_dim, value_dim = self._dims
+        (q, k, v), (head_dim, value_dim) = block[:3], self._dims
         if not self.capabilities.gqa and k.shape[2] != q.shape[2]:
             k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
         return _pad(q, head_dim), _pad(k, head_dim), _pad(v, value_dim)
@@ -178,9 +168,32 @@ def _pad(x: Tensor, dim: int) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if misaligned or last != 1 else x
 
 
-def _cut(x: Tensor, tokens: slice) -> Tensor:
-    return x if tokens is _ALL else x[:, tokens]
+def _rows_with_keys(block: Block, piece: Piece) -> Tensor | None:
+    """bool, broadcasting to (batch, heads, queries); None if every row has one."""
+    mask, queries = block.key_mask, block.q.shape[1]
+    if (keep := piece.keywords.get("keep")) is not None:
+        return keep.any(3).repeat_interleave(NATIVE_TILE, 2)[:, :, :queries]
+    if mask is None:
+        return None
+    if mask.ndim == 3:
+        return mask.any(2)[:, None]
+    return (mask.cumsum(1)[:, -queries:] > 0 if piece.causal else mask.any(1, keepdim=True))[:, None]
 
 
-def _cut_mask(key_mask: Tensor | None, keys: slice) -> Tensor | None:
-    return None if key_mask is None else _cut(key_mask, keys)
+def _by_query(x: Tensor, piece: Piece) -> Tensor:
+    return x if piece.rows is piece.batch is piece.heads is ALL else x[piece.batch, piece.rows, piece.heads]
+
+
+def _by_row(x: Tensor, piece: Piece) -> Tensor:
+    return x[piece.batch, piece.heads, piece.rows]
+
+
+def _take_keys(x: Tensor, keys: slice | Tensor) -> Tensor:
+    return x[:, keys] if isinstance(keys, slice) else x.index_select(1, keys)
+
+
+def _kv_heads(block: Block, piece: Piece) -> slice:
+    if piece.heads is ALL:
+        return ALL
+    head = piece.heads.start // (block.q.shape[2] // block.k.shape[2])
+    return slice(head, head + 1)

@@ -2,13 +2,14 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .contract import Part, Upstream, show, wide
 from .errors import UsageError
-from .optional import triton_op
+from .operators import Fused, define, noise, on_gpu
 
 
 def merge(*parts: Part) -> Part:
@@ -51,25 +52,79 @@ def per_row(x: Tensor) -> Tensor:
     return x.transpose(1, 2).unsqueeze(3)
 
 
-def nothing(q: Tensor, v: Tensor) -> Part:
+def nothing(q: Tensor, dim: int) -> Part:
     """The part for no keys at all."""
     batch, tokens, heads, _ = q.shape
     dtype = wide(q.dtype)
-    out = q.new_zeros(batch, tokens, heads, v.shape[3], dtype=dtype)
+    out = q.new_zeros(batch, tokens, heads, dim, dtype=dtype)
     return out, q.new_full((batch, heads, tokens), -math.inf, dtype=dtype)
 
 
-def accumulate(running: Part, part: Part) -> Part:
-    """Merge `part` into `running`, in place once `running` is wide. Not differentiable."""
-    out, lse = running
-    if out.dtype != lse.dtype:
-        out = out.to(lse.dtype)
-    if out.dtype == torch.float32 and (fused := triton_op("merge", out)):
-        fused.merge_into(out, lse, *part)
-    else:
-        out.lerp_(part[0] if part[0].dtype == out.dtype else part[0].to(out.dtype), _share(part[1], lse))
-        torch.logaddexp(lse, part[1], out=lse)
-    return out, lse
+class Merger:
+    """Collects the parts of one block of queries. Not differentiable.
+
+    On a GPU up to HELD parts wait and merge in one pass, which moves a quarter of the bytes of one merge after another.
+    """
+
+    HELD = 8
+
+    def __init__(self, q: Tensor, v: Tensor) -> None:
+        self._q, self._dim, self._parts = q, v.shape[3], list[Part]()
+
+    @property
+    def empty(self) -> bool:
+        return not self._parts
+
+    def add(self, part: Part) -> None:
+        if len(self._parts) == self.HELD:
+            self.running()
+        self._parts.append(part)
+        if len(self._parts) > 1 and not on_gpu(self._q):
+            self.running()
+
+    def running(self) -> Part:
+        """All so far as one wide part, into which more may be merged in place."""
+        self._parts = [self.result(wide(self._q.dtype))]
+        return self._parts[0]
+
+    def result(self, dtype: torch.dtype) -> Part:
+        q, parts = self._q, self._parts
+        if len(parts) < 2:
+            out, lse = parts[0] if parts else nothing(q, self._dim)
+            return out.to(dtype), lse
+        out, lse = parts[0]
+        if not out.dtype == lse.dtype == dtype:
+            out, lse = q.new_empty(out.shape, dtype=dtype), lse.new_empty(lse.shape)
+        (_merge_into if on_gpu(q) else merge_into)([x for x, _ in parts], [x for _, x in parts], out, lse)
+        return out, lse
+
+
+def accumulate(running: Part, part: Part) -> None:
+    """Merge `part` into a wide part, in place."""
+    (_merge_into if on_gpu(part[0]) else merge_into)([running[0], part[0]], [running[1], part[1]], *running)
+
+
+def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> None:
+    """The result goes to `out` and `lse`, which may be the first part."""
+    total, logs = outs[0].to(lse.dtype, copy=outs[0] is not out), lses[0]
+    for more, theirs in zip(outs[1:], lses[1:]):
+        total.lerp_(more.to(lse.dtype), _share(theirs, logs))
+        logs = torch.logaddexp(logs, theirs)
+    out.copy_(total)
+    lse.copy_(logs)
+
+
+def _merge_sample(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> tuple[Any, ...]:
+    values = [noise(x, 2, 19, 3, out.shape[3], seed=seed) for seed, x in enumerate([*outs, out])]
+    logs = [noise(x, 2, 3, 19, seed=seed) for seed, x in enumerate([*lses, lse])]
+    return values[:-1], logs[:-1], values[-1], logs[-1]
+
+
+_merge_into = define(
+    "merge_into(Tensor[] outs, Tensor[] lses, Tensor(a!) out, Tensor(b!) lse) -> ()",
+    Fused("merge", merge_into, _merge_sample),
+    lambda *_: None,
+)
 
 
 def _share(lse: Tensor, other: Tensor) -> Tensor:
@@ -77,11 +132,13 @@ def _share(lse: Tensor, other: Tensor) -> Tensor:
     return per_row((lse - other).sigmoid_().nan_to_num_(0.0))
 
 
-def add_sinks(part: Part, sinks: Tensor) -> Part:
-    """Merge with the part `(0, sinks)`."""
-    out, lse = part
+def finish(merger: Merger, dtype: torch.dtype, sinks: Tensor | None) -> Part:
+    """The result over all keys, and the part `(0, sinks)`."""
+    if sinks is None:
+        return merger.result(dtype)
+    out, lse = merger.running()
     logits = sinks.to(lse.dtype)[:, None]
-    return out * _share(lse, logits), torch.logaddexp(lse, logits)
+    return (out * _share(lse, logits)).to(dtype), torch.logaddexp(lse, logits)
 
 
 def sinks_grad(upstream: Upstream, sinks: Tensor) -> Tensor:

@@ -4,10 +4,6 @@ import importlib
 import sys
 from types import ModuleType
 
-from torch import Tensor
-
-from .contract import placement
-
 _failures: dict[str, str] = {}  # a failed import can take seconds, and `auto` asks on every call
 
 
@@ -24,14 +20,3 @@ def require(name: str) -> ModuleType:
                 "not installed" if missing else f"installed but does not import: {error}"
             )
     raise ImportError(_failures[name])
-
-
-def triton_op(name: str, x: Tensor) -> ModuleType | None:
-    """One of our Triton helper kernels, if it can run on `x`: a real tensor, on sm80 or later."""
-    if not x.is_cuda or type(x) is not Tensor or (placement(x.device)[1] or 0) < 80:
-        return None
-    try:
-        require("triton")
-        return require(f"seqpar_kernels.triton_ops.{name}")
-    except ImportError:
-        return None

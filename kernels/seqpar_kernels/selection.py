@@ -1,5 +1,6 @@
 """Which backend runs, and why."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from torch import Tensor
 from . import contract
 from .backend import Backend, Capabilities, Kernels
 from .backends import BUILT_IN
-from .contract import Case, Grads, Inputs, Options, Part
+from .contract import Case, Grads, Inputs, Options, Part, Pattern
 from .errors import UsageError
 from .local import LocalKernel
 
@@ -59,25 +60,34 @@ def _verdicts(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]]:
     """Each candidate with its kernels or the reason against it. Lazy, so nothing past the choice is imported."""
     for backend in backends().values() if name == "auto" else [backends()[name]]:
         verdict: Kernels | str | None = backend.refusal(case)
-        if verdict is None and name == "auto" and not backend.auto(case):
-            verdict = "it runs here only when named"
+        if verdict is None and name == "auto":
+            verdict = backend.passed_over(case)
         if verdict is None:
             try:
                 verdict = backend.load()
             except ImportError as error:
                 verdict = str(error)
+        if isinstance(verdict, Kernels) and name == "auto" and not backend.proof(verdict, case):
+            verdict = "it failed its check on this GPU"
         yield backend, verdict
 
 
-def kernel_for(inputs: Inputs, options: Options) -> LocalKernel:
-    return choose(options.backend, contract.describe(inputs, options), options.scale)
+def kernel_for(inputs: Inputs, options: Options, beside_transfers: bool = False) -> LocalKernel:
+    return choose(options.backend, contract.describe(inputs, options), options.scale, beside_transfers)
 
 
-def choose(backend: str, case: Case, scale: float) -> LocalKernel:
+def choose(backend: str, case: Case, scale: float, beside_transfers: bool = False) -> LocalKernel:
     for candidate, verdict in _verdicts(requested(backend), case):
         if isinstance(verdict, Kernels):
-            return LocalKernel(candidate.name, candidate.capabilities, verdict, case, scale)
+            kernels = (beside_transfers and verdict.beside_transfers) or verdict
+            for_edges = functools.partial(_for_edges, case, scale)
+            return LocalKernel(candidate.name, candidate.capabilities, kernels, case, scale, for_edges)
     raise UsageError(f"backend {candidate.name!r} cannot serve this call: {verdict}. Use backend='auto'")
+
+
+@functools.lru_cache(maxsize=16)
+def _for_edges(case: Case, scale: float) -> LocalKernel:
+    return choose("reference" if BUILT_IN["sdpa"].refusal(case) else "sdpa", case, scale)
 
 
 @dataclass(frozen=True)
@@ -110,7 +120,8 @@ def explain(
     key_mask: Tensor | None = None,
     sinks: Tensor | None = None,
     backend: str = "auto",
+    pattern: Pattern | None = None,
 ) -> Explanation:
     """Which backend `attention` would run for these arguments, and why not those before it. Print the result."""
-    call = contract.checked(Inputs(q, k, v, key_mask, sinks), scale, causal, backend)
+    call = contract.checked(Inputs(q, k, v, key_mask, sinks), scale, causal, backend, pattern=pattern)
     return explain_case(backend, contract.describe(*call))

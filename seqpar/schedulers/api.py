@@ -11,7 +11,7 @@ from torch import Tensor
 from seqpar_kernels import contract
 from seqpar_kernels.api import local_attention
 from seqpar_kernels.autograd import attention_op
-from seqpar_kernels.contract import Inputs, Options, Part, Upstream
+from seqpar_kernels.contract import Inputs, Options, Part, Pattern, Upstream
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.merging import nothing, per_row, sinks_grad
 from seqpar_kernels.selection import kernel_for, requested
@@ -38,6 +38,8 @@ def attention(
     lengths: Sequence[int] | None = None,
     return_lse: bool = False,
     wire: str | None = None,
+    pattern: Pattern | None = None,
+    key_lengths: Sequence[int] | None = None,
     **not_offered: object,
 ) -> Any:
     """This rank's shard of attention over all ranks' shards: `out`, or `(out, lse)` with `return_lse`.
@@ -48,14 +50,24 @@ def attention(
     sinks: (heads,) logits that join the softmax denominator, the same on every rank.
     lengths: every rank's token count. With it, the ranks neither exchange counts nor check each other's arguments.
     wire: "fp8" halves the bytes of half-precision transfers. Lossy, and for inference only.
+    pattern: from `seqpar.patterns`, by position in the gathered sequence; the same on every rank.
+    key_lengths: beside `lengths`, every rank's count of keys, where that differs.
     """
     check_mesh(mesh)
+    if mesh.stand_in is not None:
+        keywords = {"scale": scale, "causal": causal, "key_mask": key_mask, "sinks": sinks, "pattern": pattern}
+        keywords |= {"backend": backend, "return_lse": return_lse, "wire": wire, **not_offered}
+        return mesh.stand_in.attention(q, k, v, lengths=lengths, key_lengths=key_lengths, **keywords)
 
     def check() -> tuple[Inputs, Options]:
         contract.refuse_options(not_offered)
-        inputs, options = contract.checked(Inputs(q, k, v, key_mask, sinks), scale, causal, backend, return_lse)
+        inputs, options = contract.checked(
+            Inputs(q, k, v, key_mask, sinks), scale, causal, backend, return_lse, pattern
+        )
         mesh.check_device("q", q)
         check_wire(wire)
+        if key_lengths is not None and lengths is None:
+            raise UsageError("key_lengths needs lengths too")
         if wire and options.training:
             raise UsageError(f"wire={wire!r} has no backward pass, and an input requires grad")
         return inputs, options
@@ -71,8 +83,8 @@ def attention(
         q_lengths, k_lengths = _agreed_lengths(mesh, report)
     inputs, options = check()
     if lengths is not None:
-        q_lengths = k_lengths = mesh.check_lengths(lengths, q.shape[1])
-        mesh.check_lengths(lengths, k.shape[1])
+        q_lengths = mesh.check_lengths(lengths, q.shape[1])
+        k_lengths = mesh.check_lengths(lengths if key_lengths is None else key_lengths, k.shape[1])
     if mesh.size == 1:
         out, lse = local_attention(inputs, options)
     else:
@@ -92,7 +104,7 @@ def _agreed_lengths(mesh: Mesh, report: Callable[[], Report]) -> tuple[list[int]
 
 def _report(mesh: Mesh, inputs: Inputs, options: Options, wire: str | None) -> Report:
     kernel_for(inputs, options)  # a backend that cannot serve one rank must be every rank's error
-    q, _, v, key_mask, sinks = inputs
+    q, _, v, key_mask, sinks, keep = inputs
     fields = {
         "the mesh": f"ulysses {mesh.ulysses} x ring {mesh.ring}",
         "overlap": mesh.overlap,
@@ -105,16 +117,25 @@ def _report(mesh: Mesh, inputs: Inputs, options: Options, wire: str | None) -> R
         "wire": wire,
         "requires_grad": options.training,
         "scale": options.scale,
-        "causal": options.causal,
+        "causal": options.rule.causal,
+        "pattern": _short(options.rule.describe()),
+        "the pattern's keep": "absent" if keep is None else _digest(keep),
         "return_lse": options.return_lse,
     }
     return fields, (q.shape[1], v.shape[1])
 
 
-def _digest(sinks: Tensor) -> str:
-    if sinks.is_meta or is_fake(sinks):
+def _digest(x: Tensor) -> str:
+    if x.is_meta or is_fake(x):
         return "given"
-    return f"given with checksum {zlib.crc32(repr(sinks.tolist()).encode()):08x}"
+    if x.dtype == torch.bool:  # too many to list: weigh each by its place, and list the rows' sums
+        weights = torch.randint(2**30, x.shape[3:], generator=torch.Generator().manual_seed(0)).to(x.device)
+        return f"{tuple(x.shape)}, {_digest((x * weights).sum(3))}"
+    return f"given with checksum {zlib.crc32(repr(x.tolist()).encode()):08x}"
+
+
+def _short(text: str) -> str:
+    return text if len(text) < 80 else f"{text[:60]}... with checksum {zlib.crc32(text.encode()):08x}"
 
 
 def _forward(
@@ -123,9 +144,10 @@ def _forward(
     mesh, q, v = Mesh.find(mesh_key), inputs.q, inputs.v
     if not q_lengths:
         q_lengths, k_lengths = _agreed_lengths(mesh, functools.partial(_report, mesh, inputs, options, wire))
+    contract.check_fit(inputs, options.rule, sum(q_lengths), sum(k_lengths))
     if q.shape[0] == 0 or q.shape[2] == 0:
         kernel_for(inputs, options)  # a named backend that cannot serve is an error at any size
-        out, lse = nothing(q, v)
+        out, lse = nothing(q, v.shape[3])
         return out.to(q.dtype), lse
     seat, comm = Seat(mesh, inputs, options, wire, (q_lengths, k_lengths)), mesh.groups.sequence
     forward = Forward(seat, _dealt(inputs, seat, comm), options.return_lse or options.training)
@@ -151,7 +173,7 @@ def _backward(
     q_lengths: list[int],
     k_lengths: list[int],
 ) -> list[Tensor]:
-    mesh, (q, k, v, _, sinks), (dout, dlse, out, lse) = Mesh.find(mesh_key), inputs, upstream
+    mesh, (q, k, v, _, sinks, _), (dout, dlse, out, lse) = Mesh.find(mesh_key), inputs, upstream
     if q.shape[0] == 0 or q.shape[2] == 0:
         return [x.new_zeros(x.shape) for x in (q, k, v, sinks) if x is not None]
     if not q_lengths:  # the forward pass has compared the rest

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from seqpar_kernels.contract import Inputs, Part, Upstream, wide
-from seqpar_kernels.merging import add_sinks, per_row
+from seqpar_kernels.contract import Inputs, Upstream, wide
+from seqpar_kernels.merging import Merger, finish, per_row
 
 from ..comm import Transfer
 from ..comm.base import together
@@ -40,18 +40,20 @@ class Pass(ABC):
                     in_flight[Post("outputs", index)] = self.give_back(step)
 
     def post(self, step: Post) -> Transfer[Any]:
-        if step.leg == "keys":
-            return self.seat.ring.pass_keys(step.hop, self.arrived[step.round].rows)
-        _, k, v, *_ = self.inputs
-        return self.seat.ulysses.scatter(
-            self.by_query(), k, v, self.seat.rounds[step.round], self.seat.ring.comm.size > 1
-        )
+        seat, (_, k, v, *_) = self.seat, self.inputs
+        if step.leg == "inputs":
+            return seat.ulysses.scatter(self.by_query(), k, v, seat.rounds[step.round], seat.hops > 1)
+        held = self.arrived[step.round].held
+        assert held is not None
+        return seat.ring.pass_keys(step.hop, held)
 
     def receive(self, posted: Post, cargo: Any) -> None:
         if posted.leg == "inputs":
             self.arrived[posted.round] = cargo
         elif posted.leg == "keys":
-            self.arrived[posted.round] = self.arrived[posted.round].with_keys(cargo)
+            keys, held = cargo
+            k, v = keys.tensors
+            self.arrived[posted.round] = Arrived(self.arrived[posted.round].by_query, k, v, held)
 
     @abstractmethod
     def by_query(self) -> list[Tensor]:
@@ -70,32 +72,28 @@ class Forward(Pass):
         q = inputs.q
         self.out = q.new_empty(*q.shape[:3], inputs.v.shape[3])
         self.lse = q.new_empty(*q.shape[:3], 1, dtype=wide(q.dtype)) if want_lse else None
-        self.parts: dict[tuple[int, Queries], Part] = {}
+        self.mergers: dict[tuple[int, Queries], Merger] = {}
 
     def by_query(self) -> list[Tensor]:
         return [self.inputs.q]
 
     def attend(self, step: Attend) -> None:
         seat, (q, k, v, *_) = self.seat, self.inputs
-        rows, columns = _tokens(step.queries, q.shape[1]), _tokens(step.keys, k.shape[1])
         if step.keys == "own":  # nothing has arrived yet
             heads = seat.heads(step.round)
             q, k, v = take(q, heads.q), take(k, heads.kv), take(v, heads.kv)
         else:
             (q,), k, v, _ = self.arrived[step.round]
-        key, more = (step.round, step.queries), step.keys == "own" or step.hop + 1 < seat.ring.comm.size
-        self.parts[key] = seat.kernel.forward(
-            q[:, rows], *seat.keys(step.hop, k, v, columns), self.parts.get(key), more
-        )
+        block = seat.block(step, q, k, v)
+        merger = self.mergers.setdefault((step.round, step.queries), Merger(block.q, v))
+        seat.kernel.forward(block, merger, more=step.keys == "own" or step.hop + 1 < seat.hops)
 
     def give_back(self, step: Return) -> Transfer[Any]:
-        seat, heads = self.seat, self.seat.rounds[step.round]
-        part = self.parts.pop((step.round, step.queries))
+        seat, heads, own = self.seat, self.seat.rounds[step.round], self.seat.heads(step.round).q
         if step.queries != "others":
             del self.arrived[step.round]
-        if self.inputs.sinks is not None:
-            own = seat.heads(step.round).q
-            part = add_sinks(part, self.inputs.sinks[own.start : own.stop])
+        sinks = None if self.inputs.sinks is None else self.inputs.sinks[own.start : own.stop]
+        part = finish(self.mergers.pop((step.round, step.queries)), self.out.dtype, sinks)
         transfers = [seat.ulysses.restore(part[0], seat.ulysses.queries(self.out, heads), step.queries)]
         if self.lse is not None:
             transfers.append(seat.exact.restore(per_row(part[1]), seat.exact.queries(self.lse, heads), step.queries))
@@ -139,11 +137,11 @@ class Backward(Pass):
         (q, dout, out, *per_query), k, v, _ = self.arrived[step.round]
         lse, *dlse = (x.squeeze(3).transpose(1, 2) for x in per_query)
         upstream = Upstream(dout, dlse[0] if dlse else None, out, lse)
-        dq, *grads = self.seat.kernel.backward(upstream, q, *self.seat.keys(step.hop, k, v))
+        dq, *grads = self.seat.kernel.backward(self.seat.block(step, q, k, v), upstream)
         self.dqueries = dq.to(lse.dtype) if self.dqueries is None else self.dqueries.add_(dq)
         self.made = Rows.empty(self.dqueries, k.shape[1], [(x.shape[2], x.shape[3]) for x in (k, v)])
         for target, grad in zip(self.made.tensors, grads):
-            target[:, : grad.shape[1]], target[:, grad.shape[1] :] = grad, 0
+            target.copy_(grad)
 
     def give_back(self, step: Return) -> Transfer[Any]:
         assert self.dqueries is not None and self.carried is not None
@@ -154,8 +152,3 @@ class Backward(Pass):
         del self.arrived[step.round]
         self.dqueries = self.carried = None
         return together(transfers)
-
-
-def _tokens(which: Queries, own: int) -> slice:
-    """Our own tokens come first in a gathered tensor."""
-    return {"all": slice(None), "own": slice(own), "others": slice(own, None)}[which]

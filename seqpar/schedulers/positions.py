@@ -29,12 +29,24 @@ class Positions:
         return Positions(grid, shards, shards, None)
 
     @staticmethod
+    def in_place(grid: Grid, lengths: Sequence[int]) -> "Positions":
+        """For a grid whose rows are runs of ranks."""
+        shards = _cut(range(sum(lengths)), lengths)
+        return Positions(grid, shards, shards, tuple(range(shards[row[0]].start, shards[row[-1]].stop) for row in grid))
+
+    @staticmethod
+    def even(grid: Grid, lengths: Sequence[int]) -> "Positions":
+        """Each position takes an equal run of the sequence."""
+        return Positions._dealt(grid, lengths, _cut(range(sum(lengths)), shard_lengths(sum(lengths), len(grid))))
+
+    @staticmethod
     def striped(grid: Grid, lengths: Sequence[int]) -> "Positions":
         """Dealt like cards, token t to position t % ring, so that every hop of every rank has the same work."""
+        return Positions._dealt(grid, lengths, tuple(range(at, sum(lengths), len(grid)) for at in range(len(grid))))
+
+    @staticmethod
+    def _dealt(grid: Grid, lengths: Sequence[int], blocks: tuple[range, ...]) -> "Positions":
         shards = _cut(range(sum(lengths)), lengths)
-        blocks = tuple(range(position, sum(lengths), len(grid)) for position in range(len(grid)))
-        if len(grid) == 1:
-            return Positions(grid, shards, shards, blocks)
         hands: dict[int, range] = {}
         for ranks, block in zip(grid, blocks):
             hands.update(zip(ranks, _cut(block, shard_lengths(len(block), len(ranks)))))
@@ -43,6 +55,10 @@ class Positions:
     @property
     def ordered(self) -> bool:
         return self.blocks is not None
+
+    def block(self, position: int) -> range:
+        assert self.blocks is not None
+        return self.blocks[position]
 
     def lengths(self, position: int) -> list[int]:
         """Of the hands of the Ulysses group at a ring position."""

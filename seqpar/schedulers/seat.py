@@ -1,16 +1,20 @@
-"""One rank's place in a schedule: its links, its kernel, and which keys it sees at each hop."""
+"""One rank's place in a schedule: its links, its kernel, and which scores count at each hop."""
 
 from torch import Tensor
 
-from seqpar_kernels import contract
+from seqpar_kernels import contract, regions
 from seqpar_kernels.contract import Inputs, Options
+from seqpar_kernels.local import Block
+from seqpar_kernels.regions import Region, Tiles
 from seqpar_kernels.selection import kernel_for
 
 from ..comm.fp8 import Fp8Comm
 from ..mesh import Mesh
-from .ring import Ring
+from ..torch_private import is_fake
+from .ring import Direct, Relay
 from .rounds import Heads
 from .schedule import Problem, make_schedule
+from .steps import Attend
 from .ulysses import Ulysses
 
 
@@ -18,35 +22,51 @@ class Seat:
     def __init__(
         self, mesh: Mesh, inputs: Inputs, options: Options, wire: str | None, lengths: tuple[list[int], list[int]]
     ) -> None:
-        q, _, v, key_mask, _ = inputs
+        (q, _, v, key_mask, _, keep), rule = inputs, options.rule
         sizes = q.shape[0], q.shape[2], v.shape[2], q.shape[3] + v.shape[3]
         device = contract.placement(q.device)[0]
         grid, q_lengths, k_lengths = tuple(map(tuple, mesh.grid)), tuple(lengths[0]), tuple(lengths[1])
-        problem = Problem(grid, q_lengths, k_lengths, *sizes, device, mesh.overlap, options.causal, options.training)
-        self.schedule = schedule = make_schedule(problem)
-        self.rounds, self.kernel = schedule.rounds, kernel_for(inputs, options)
+        problem = Problem(grid, q_lengths, k_lengths, *sizes, device, mesh.overlap, rule, options.training)
+        readable = keep is not None and mesh.ring > 1 and rule.numbers[1] and not (keep.is_meta or is_fake(keep))
+        self.schedule = schedule = make_schedule(problem, keep if readable else None)
+        self.rounds, self.hops = schedule.rounds, len(schedule.distances)
+        self.kernel = kernel_for(inputs, options, beside_transfers=schedule.overlaps)
 
         ulysses, ring = mesh.groups.ulysses, mesh.groups.ring
         group = schedule.queries.lengths(ring.rank), schedule.keys.lengths(ring.rank), schedule.queries.ordered
         self.exact = Ulysses(ulysses, *group)  # for lse, which never takes the lossy wire
         self.ulysses = Ulysses(Fp8Comm(ulysses), *group) if wire else self.exact
-        self.ring = Ring(Fp8Comm(ring) if wire else ring, [sum(schedule.keys.lengths(at)) for at in range(ring.size)])
+        link = Fp8Comm(ring) if wire else ring
+        self.ring: Relay | Direct = (
+            Relay(link, [sum(schedule.keys.lengths(at)) for at in range(ring.size)])
+            if schedule.needs is None
+            else Direct(link, schedule.needs, schedule.distances)
+        )
 
+        self._rule, self._totals = rule, (sum(q_lengths), sum(k_lengths))
+        self._tiles = None if keep is None else Tiles(keep.to(q.device), rule.numbers[0])
         self._masks = None
         if key_mask is not None:
             whole = mesh.groups.sequence.gather(key_mask, 1, k_lengths)
             self._masks = [schedule.keys.select(whole, at, ulysses.rank) for at in range(ring.size)]
-        # Query a here is token position + a * ring, and key b of block s is token s + b * ring.
-        ahead, queries = ring.rank + sum(k_lengths) - sum(q_lengths), sum(group[0])
-        self._visible = [max(0, queries + (ahead - at) // ring.size) for at in range(ring.size)]
 
     def heads(self, index: int) -> Heads:
         return self.rounds[index][self.ulysses.comm.rank]
 
-    def keys(
-        self, hop: int, k: Tensor, v: Tensor, columns: slice = slice(None)
-    ) -> tuple[Tensor, Tensor, bool, Tensor | None]:
-        """The kernel's (k, v, causal, key_mask) for these columns of a hop's keys."""
-        source, causal = (self.ring.comm.rank - hop) % self.ring.comm.size, self.kernel.case.causal
-        span = slice(self._visible[source]) if causal else columns
-        return k[:, span], v[:, span], causal, None if self._masks is None else self._masks[source][:, span]
+    def block(self, step: Attend, q: Tensor, k: Tensor, v: Tensor) -> Block:
+        """What the kernel takes, from the round's queries and the hop's keys."""
+        schedule, position, rank = self.schedule, self.ring.comm.rank, self.ulysses.comm.rank
+        source = (position - schedule.distances[step.hop]) % self.ring.comm.size
+        needed = range(k.shape[1]) if schedule.needs is None else schedule.needs[position][source]
+        mask = None if self._masks is None else self._masks[source][:, needed.start : needed.stop]
+        if self._rule.ordered:
+            queries, keys = schedule.queries.block(position), schedule.keys.block(source)[needed.start : needed.stop]
+            tiles = None if self._tiles is None else self._tiles.within(queries, keys, self.heads(step.round).q)
+            return Block(q, k, v, mask, Region(regions.bands(self._rule, self._totals, queries, keys), tiles))
+        if step.queries != "all":  # our own tokens come first
+            own = self.ulysses.q_lengths[rank]
+            q = q[:, :own] if step.queries == "own" else q[:, own:]
+        if step.keys == "others":
+            own = self.ulysses.k_lengths[rank]
+            k, v, mask = k[:, own:], v[:, own:], None if mask is None else mask[:, own:]
+        return Block(q, k, v, mask)

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqpar_kernels.optional import triton_op
+from seqpar_kernels import wire
+from seqpar_kernels.operators import on_gpu
 
 from ..comm import Comm, Transfer
 from ..comm.base import together
+from ..comm.fp8 import Fp8Comm
 from .rounds import Round
 from .rows import Rows, columns, width
 from .steps import Queries
@@ -28,16 +30,7 @@ class Arrived(NamedTuple):
     by_query: list[Tensor]
     k: Tensor
     v: Tensor
-    packed: Rows | None  # the buffer of k and v alone, where a ring will pass it on
-
-    @property
-    def rows(self) -> Rows:
-        assert self.packed is not None
-        return self.packed
-
-    def with_keys(self, rows: Rows) -> "Arrived":
-        k, v = rows.tensors
-        return Arrived(self.by_query, k, v, rows)
+    held: Rows | None  # the keys and values that a ring will send on
 
 
 @dataclass(frozen=True)
@@ -84,11 +77,16 @@ class Ulysses:
         gathered = Rows.empty(first, sum(lengths), shapes[rank])
         send_sizes = self._travelling([own * batch * width(shape) for shape in shapes])
         receive_sizes = self._travelling([length * batch * width(shapes[rank]) for length in lengths])
-        send, flat = first.new_empty(sum(send_sizes)), gathered.buffer.view(-1)
+        flat, size = gathered.buffer.view(-1), self.comm.size
 
-        if own and self._home is not None and (fused := triton_op("pack", first)) and _is_even_qkv(load):
-            fused.pack_qkv(*(item.tensor for item in load), send, flat, load[0].heads[0], rank, self.comm.size)
+        if own and on_gpu(first) and _is_even(load):
+            fp8 = isinstance(self.comm, Fp8Comm) and first.shape[3] % wire.GROUP == 0
+            total, dtype = (sum(map(wire.fp8_bytes, send_sizes)), torch.uint8) if fp8 else (sum(send_sizes), None)
+            send, heads = first.new_empty(total, dtype=dtype), load[0].heads[0]
+            home = size if self._home is None else self._home
+            wire.pack([item.tensor for item in load], send, flat, heads.start, len(heads), size, home)
         else:
+            send = first.new_empty(sum(send_sizes))
             for peers in _runs(tuple(item.heads for item in load), self._home):
                 block = flat if peers.start == self._home else send[sum(send_sizes[: peers.start]) :]
                 for target, item in zip(columns(block, batch, own, shapes[peers.start], len(peers)), load):
@@ -171,9 +169,9 @@ def _heads_of(cargo: Cargo, peers: range) -> Tensor:
     return x.as_strided((len(peers), batch, tokens, len(first), dim), (step * strides[2], *strides), offset)
 
 
-def _is_even_qkv(load: list[Cargo]) -> bool:
-    """Three tensors of one shape, with each rank's heads at the same place in its equal share."""
-    q, _, heads = load[0]
-    step = q.shape[2] // len(heads)
+def _is_even(load: list[Cargo]) -> bool:
+    """Tensors of one shape, with each rank's heads at the same place in its equal share."""
+    x, _, heads = load[0]
+    step, odd = divmod(x.shape[2], len(heads))
     even = tuple(range(heads[0].start + peer * step, heads[0].stop + peer * step) for peer in range(len(heads)))
-    return len(load) == 3 and all(item.tensor.shape == q.shape and item.heads == even for item in load)
+    return not odd and all(item.tensor.shape == x.shape and item.heads == even for item in load)

@@ -3,11 +3,13 @@
 They keep each release's quirks (+inf for a row with no key, unwritten gradients) and reject what it would.
 """
 
+import collections
 import math
 import types
 
 import torch
 
+from seqpar_kernels import patterns
 from tests.support import oracle
 
 VARLEN = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
@@ -23,10 +25,22 @@ def _check(a):
     assert q.dtype in (torch.float16, torch.bfloat16) and q.numel() and k.numel()
     assert all(x.stride(-1) == 1 and x.shape[-1] % 8 == 0 and x.shape[-1] <= 256 for x in (q, k, v))
     assert q.shape[-1] == v.shape[-1] or (a["mla"] and (q.shape[-1], v.shape[-1]) == (192, 128))
-    assert not a.get("dropout_p") and not a.get("softcap") and a.get("window_size") in (None, (-1, -1))
-    assert a.get("window_size_left") in (None, -1) and a.get("window_size_right") in (None, -1)
+    assert not a.get("dropout_p") and not a.get("softcap")
     assert isinstance(a["softmax_scale"], float) and (q.ndim == 3) == (a.get("cu_seqlens_q") is not None)
-    return {"scale": a["softmax_scale"], "causal": a["causal"] if "causal" in a else a["is_causal"]}
+    options = {"scale": a["softmax_scale"], "causal": a["causal"] if "causal" in a else a["is_causal"]}
+    limits = a.get("window_size") or (a.get("window_size_left"), a.get("window_size_right"))
+    longest = a.get("max_seqlen_k") or k.shape[-3]
+    limits = [n if n is not None and 0 <= n < longest else None for n in limits]  # FA2 drops one that large
+    return options | {"pattern": patterns.window(*limits)}
+
+
+def _tiles(lists, others):
+    """The map that FA4's lists of full tiles stand for."""
+    assert lists.block_size == (128, 128) and not lists.mask_block_cnt.any()
+    assert lists.full_block_cnt.dtype == lists.full_block_idx.dtype == torch.int32
+    listed = torch.arange(lists.full_block_idx.shape[3]) < lists.full_block_cnt[..., None]
+    assert (lists.full_block_idx.diff(dim=3)[listed[..., 1:]] > 0).all()
+    return ((lists.full_block_idx[..., None] == torch.arange(-(-others // 128))) & listed[..., None]).any(3)
 
 
 def _sequences(a):
@@ -41,6 +55,8 @@ def _sequences(a):
 
 def attend(a):
     options = _check(a)
+    if a.get("block_sparse_tensors"):
+        options["pattern"] = patterns.tiles(_tiles(a["block_sparse_tensors"], a["k"].shape[1]))
     parts = [oracle.exact(a["q"][rows], a["k"][keys], a["v"][keys], **options) for rows, keys in _sequences(a)]
     out, lse = torch.cat([p[0] for p in parts], 1), torch.cat([p[1] for p in parts], 2)
     out, lse = out.to(a["q"].dtype).contiguous(), lse.float().masked_fill(lse == -math.inf, math.inf)
@@ -50,6 +66,8 @@ def attend(a):
 def differentiate(a):
     """From the given out and lse, as the real kernels do, and not from its own forward pass."""
     options, lse = _check(a), a["softmax_lse"] if "softmax_lse" in a else a["lse"]
+    if a.get("block_sparse_tensors"):
+        options["pattern"] = patterns.tiles(_tiles(a["block_sparse_tensors"], a["q"].shape[1]).mT)
     assert lse.is_contiguous() and lse.dtype == torch.float32 and not (lse == -math.inf).any()
     for rows, keys in _sequences(a):
         with torch.enable_grad():
@@ -137,7 +155,7 @@ def fa4(release):
     """ "early" returns two values and has no `qv`; "bundled" is the copy in flash-attn 2.8.3, with no return_lse."""
     lengths = "cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k"
     forward = f"{'qv, ' * (release == 'late')}{lengths}, page_table, softmax_scale, causal, softcap, window_size_left, "
-    forward += "window_size_right, learnable_sink, num_splits, pack_gqa, score_mod, mask_mod"
+    forward += "window_size_right, learnable_sink, num_splits, pack_gqa, score_mod, mask_mod, block_sparse_tensors"
     backward = (
         f"softmax_scale, causal, softcap, window_size_left, window_size_right, {lengths}, deterministic, dq, dk, dv"
     )
@@ -149,9 +167,14 @@ def fa4(release):
     interface = module(
         mla=True,
         _flash_attn_fwd=(f"q, k, v, {optional(forward + ', return_lse, out, lse' * (release != 'bundled'))}", run),
-        _flash_attn_bwd=(f"q, k, v, out, dout, lse, {optional(backward)}", lambda a: differentiate(a)[:3]),
+        _flash_attn_bwd=(
+            f"q, k, v, out, dout, lse, {optional(backward)}, block_sparse_tensors=None",
+            lambda a: differentiate(a)[:3],
+        ),
     )
-    return {"flash_attn.cute.interface": interface}
+    fields = "mask_block_cnt mask_block_idx full_block_cnt full_block_idx cu_total_m_blocks offsets block_size"
+    lists = types.SimpleNamespace(BlockSparseTensorsTorch=collections.namedtuple("Lists", fields, defaults=[None] * 5))
+    return {"flash_attn.cute.interface": interface, "flash_attn.cute.block_sparsity": lists}
 
 
 def vllm():

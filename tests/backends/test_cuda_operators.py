@@ -5,8 +5,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from seqpar_kernels import contract, selection
+from seqpar_kernels import api, contract
 from seqpar_kernels.backends import sdpa
+from seqpar_kernels.regions import Rule
 
 
 class Operators(TorchDispatchMode):
@@ -38,11 +39,9 @@ def test_forward_and_backward(backend, operator, dtype, masked, causal, kv_heads
     with FakeTensorMode(), Operators() as seen:
         q, k = (torch.empty(2, 45, heads, 64, dtype=dtype, device=device) for heads in (4, kv_heads))
         mask = torch.ones(2, 45, dtype=torch.bool, device=device) if masked else None
-        kernel = selection.kernel_for(
-            contract.Inputs(q, k, k, mask), contract.Options(0.125, causal, backend, True, True)
-        )
-        out, lse = kernel.forward(q, k, k, causal, mask)
-        grads = kernel.backward(contract.Upstream(out, lse, out, lse), q, k, k, causal, mask)
+        call = contract.Inputs(q, k, k, mask), contract.Options(0.125, Rule(causal), backend)
+        out, lse = api.local_attention(*call)
+        grads = api._backward(contract.Upstream(out, lse, out, lse), *call)
     assert (out.shape, out.dtype, lse.shape, lse.dtype) == (q.shape, dtype, (2, 4, 45), torch.float32)
     assert [x.shape for x in grads] == [q.shape, k.shape, k.shape]
     assert set(seen.calls) == {operator, f"{operator}_backward"}

@@ -29,7 +29,7 @@ def test_auto_prefers_vendor_kernels_and_says_why_not(hopper):
     hopper({"flash_attn_interface": standins.fa3("2.8.3")})
     assert seqpar_kernels.explain(*[X.half()] * 3).backend == "fa3"
     explanation = seqpar_kernels.explain(*[X.half()] * 3, causal=True, key_mask=torch.ones(2, 5) > 0)
-    assert explanation.backend == "sdpa"
+    assert explanation.backend == "triton"
     assert "not fa3: it cannot combine causal with key_mask" in str(explanation)
 
 

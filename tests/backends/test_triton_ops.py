@@ -1,72 +1,205 @@
-"""The Triton kernels beside attention, in the interpreter or on a GPU."""
+"""Our Triton kernels against plain operations, in the interpreter or on a GPU, and what happens when one is wrong."""
+
+import importlib
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from seqpar_kernels import contract, selection
-from seqpar_kernels.merging import nothing
+import seqpar_kernels
+from seqpar.mesh import run_in_threads
+from seqpar_kernels import contract, merging, norms, operators, patterns, wire
 from tests.support import oracle
 
 pytest.importorskip("triton")
-from seqpar_kernels.triton_ops import merge, norms, pack, tiles
+from seqpar_kernels.triton_ops import tiles
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SHAPES = {tile[:2] + tile[4:]: tile for found in tiles.FORWARD.values() for tile in found}  # all the interpreter sees
+
+
+def kernels(name):
+    return importlib.import_module(f"seqpar_kernels.triton_ops.{name}")
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_proved(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(operators, "_proved", set())
+    monkeypatch.setattr(operators, "_failed", set())
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(contract, "placement", lambda device: ("cuda", 80))
 
 
 def test_attention_goes_on_from_a_running_part_in_place():
-    (q, k, v), options = oracle.inputs(value_dim=5, mask="prefix", device=DEVICE)
-    kernel = selection.kernel_for(contract.Inputs(q, k, v), contract.Options(0.25, backend="triton"))
-    running = nothing(q, v)
+    (q, k, v), options = oracle.inputs(value_dim=8, mask="prefix", device=DEVICE)
+    running = merging.nothing(q, 8)
     for keys in (slice(0, 9), slice(9, 30), slice(30, None)):
-        result = kernel.forward(q, k[:, keys], v[:, keys], False, options["key_mask"][:, keys], running)
-        assert result[0] is running[0] and result[1] is running[1]
+        keywords = {"scale": 0.25, "causal": False, "key_mask": options["key_mask"][:, keys]}
+        kernels("attention").forward(q, k[:, keys], v[:, keys], running=running, **keywords)
     oracle.assert_matches(running, oracle.exact(q, k, v, **options))
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs only its own family's tiles")
-@pytest.mark.parametrize("tile", sorted({tile for found in tiles.FORWARD.values() for tile in found}), ids=str)
+@pytest.mark.parametrize("tile", SHAPES.values(), ids=str)
 def test_every_forward_tile(tile, monkeypatch):
     monkeypatch.setitem(tiles.FORWARD, (80, 4, 64), [tile])
     monkeypatch.setattr("seqpar_kernels.triton_ops.forward._tuned.cache", {})
-    (q, k, v), options = oracle.inputs(140, 270, batch=1, heads=1, causal=True)
-    kernel = selection.kernel_for(contract.Inputs(q, k, v), contract.Options(0.25, True, "triton"))
-    oracle.assert_matches(kernel.forward(q, k, v, True), oracle.exact(q, k, v, **options))
+    qkv, options = oracle.inputs(140, 270, batch=1, heads=1, causal=True)
+    oracle.assert_matches(seqpar_kernels.attention(*qkv, **options, backend="triton"), oracle.exact(*qkv, **options))
 
 
-def test_fused_merge():
-    (q, k, v), options = oracle.inputs(value_dim=13, mask="row", device=DEVICE)
-    options["key_mask"][1, :20] = False
-    spans = (slice(20), slice(20, None))
-    a, b = ([x.float() for x in oracle.exact(q, k[:, s], v[:, s], key_mask=options["key_mask"][:, s])] for s in spans)
-    merge.merge_into(*a, *b)
-    oracle.assert_matches(a, oracle.exact(q, k, v, **options))
+@pytest.mark.parametrize("seed", range(8))
+def test_any_pattern_round_a_ring(seed, one_kernel_at_a_time):
+    """A ring cuts tiles anywhere, or deals the tokens in stripes."""
+    rng = random.Random(seed)
+    tokens, call = rng.randint(60, 150), {"mask": rng.choice([None, "random"]), "causal": rng.random() < 0.3}
+    qkv, options = oracle.inputs(tokens, batch=1, heads=2, kv_heads=1, dtype=torch.float16, device=DEVICE, **call)
+    keep = torch.rand(1, 2, *[-(-tokens // 64)] * 2) < 0.6
+    options["pattern"] = patterns.tiles(keep, 64) if seed < 3 else oracle.random_pattern(rng, 1, 2, tokens, tokens)
+    found = run_in_threads(
+        lambda mesh: oracle.with_grads(oracle.over_mesh(mesh, backend="triton"), qkv, options), 1, 2, device=DEVICE
+    )
+    oracle.assert_matches(found[0], oracle.exact_with_grads(qkv, options), torch.float16)
 
 
-@pytest.mark.parametrize("rank", range(3))
-def test_pack(rank):
-    (q, k, v), _ = oracle.inputs(19, heads=9, dim=12, dtype=torch.float16, device=DEVICE)
-    k = k.transpose(1, 2).contiguous().transpose(1, 2)
-    blocks = [
-        torch.cat([x[:, :, 3 * p + 1 : 3 * p + 3].flatten(2) for x in (q, k, v)], 2).transpose(0, 1) for p in range(3)
-    ]
-    own, send = q.new_empty(blocks[0].shape), q.new_empty(2, *blocks[0].shape)
-    pack.pack_qkv(q, k, v, send, own, range(1, 3), rank, 3)
-    assert torch.equal(own, blocks.pop(rank)) and torch.equal(send, torch.stack(blocks))
+@pytest.mark.skipif(DEVICE == "cuda", reason="only the interpreter's steps can be counted")
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"key_mask": (torch.arange(512) % 4 == 0)[None]},
+        {"pattern": patterns.packed([0, 128, 256, 384, 512])},
+        {"pattern": patterns.tiles(torch.eye(4, dtype=torch.bool).flip(0)[None, None])},
+    ],
+    ids=["mask", "packed", "tiles"],
+)
+def test_a_quarter_of_the_scores_is_a_quarter_of_the_walk(keywords, monkeypatch):
+    steps, absorb = [], kernels("forward")._absorb
+    monkeypatch.setattr(kernels("forward"), "_absorb", lambda *args: (steps.append(args[3].numel), absorb(*args))[1])
+    x = randn(1, 512, 1, 16, dtype=torch.float16)
+    seqpar_kernels.attention(x, x, x, backend="triton", **keywords)
+    assert sum(int(n) for n in steps) == 512**2 // 4
 
 
-def test_rms_norm_with_rope():
-    torch.manual_seed(0)
-    x, weight, angles = (torch.randn(s, device=DEVICE) for s in ((2, 7, 3 * 48), (48,), (1, 7, 1, 8)))
-    x, (cos, sin) = x[..., 48:96], (f(angles).repeat_interleave(2, 3) for f in (torch.cos, torch.sin))
-    pairs = torch.view_as_complex(F.rms_norm(x, (48,), weight, 1e-6).view(2, 7, 3, 8, 2))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_many_parts_merge_in_one_pass(dtype, on_a_gpu, monkeypatch):
+    (q, k, v), options = oracle.inputs(9, 20, heads=2, value_dim=13, mask="row", dtype=dtype, device=DEVICE)
+    merger, calls, merge = merging.Merger(q, v), [], merging._merge_into
+    monkeypatch.setattr(merging, "_merge_into", lambda *args: (calls.append(len(args[0])), merge(*args)))
+    for keys in torch.arange(20).split(2):
+        out, lse = oracle.exact(q, k[:, keys], v[:, keys], key_mask=options["key_mask"][:, keys])
+        merger.add((out.to(dtype), lse.float()))
+    oracle.assert_matches(merger.result(dtype), oracle.exact(q, k, v, **options), dtype)
+    assert calls == [8, 3] and not operators._failed
+
+
+@pytest.mark.parametrize(("home", "fp8", "count"), [(0, False, 3), (1, True, 2), (2, False, 1), (3, True, 1)])
+def test_pack(home, fp8, count):
+    tensors = list(randn(count, 2, 19, 9, 128 if fp8 else 12, dtype=torch.float16))
+    tensors[0] = tensors[0].transpose(1, 2).contiguous().transpose(1, 2)
+    blocks = [torch.cat([x[:, :, p + 1 : p + 3] for x in tensors], 2).transpose(0, 1).flatten() for p in (0, 3, 6)]
+    size = wire.fp8_bytes(len(blocks[0])) if fp8 else len(blocks[0])
+    for pack in (wire.pack_heads, kernels("wire").pack_heads):
+        own = torch.zeros_like(blocks[0])
+        send = own.new_zeros((2 + (home == 3)) * size, dtype=torch.uint8 if fp8 else None)
+        pack(tensors, send, own, 1, 2, 3, home)
+        assert home == 3 or torch.equal(own, blocks[home])
+        for sent, block in zip(send.split(size), blocks[:home] + blocks[home + 1 :], strict=True):
+            if fp8:
+                wire.to_fp8(block, block := torch.zeros_like(sent))
+            assert torch.equal(sent, block)
+
+
+def test_float8_has_torchs_bits_at_every_size_of_value():
+    x = randn(64 * 70 + 5) * torch.exp2(randn(64 * 70 + 5) * 6)
+    ours, theirs = (torch.zeros(wire.fp8_bytes(len(x)), dtype=torch.uint8, device=DEVICE) for _ in range(2))
+    kernels("wire").to_fp8(x, ours)
+    wire.to_fp8(x, theirs)
+    assert torch.equal(ours, theirs)
+    found, expected = torch.empty_like(x), torch.empty_like(x)
+    kernels("wire").from_fp8(found, ours)
+    wire.from_fp8(expected, ours)
+    assert torch.equal(found, expected) and 0 < oracle.relative_l2(found, x) < 0.04
+
+
+@pytest.mark.parametrize(("degrees", "causal"), [((2, 1), False), ((2, 2), False), ((2, 1), True), ((1, 2), False)])
+@pytest.mark.parametrize("lossy", [None, "fp8"])
+def test_the_gpus_passes_give_the_cpus_result(degrees, causal, lossy, request, one_kernel_at_a_time):
+    qkv, _ = oracle.inputs(21, batch=1, heads=2, dim=64, dtype=torch.float16)
+
+    def run(device):
+        def job(mesh):
+            attend = oracle.over_mesh(mesh, wire=lossy, backend="reference")
+            return attend(*(x.to(device) for x in qkv), causal=causal)
+
+        return run_in_threads(job, *degrees, device=device)[0][0].cpu()
+
+    expected = run("cpu")
+    request.getfixturevalue("on_a_gpu")
+    assert oracle.relative_l2(run(DEVICE), expected) < (5e-3 if lossy else 1e-3)
+    assert operators._proved and not operators._failed
+
+
+@pytest.mark.parametrize("head_dim", [16, 12])
+def test_rms_norm_with_rope(head_dim):
+    x, weight, angles = randn(2, 7, 3 * 48)[..., 48:96], randn(48), randn(1, 7, 1, head_dim // 2)
+    cos, sin = (f(angles).repeat_interleave(2, 3) for f in (torch.cos, torch.sin))
+    normed = F.rms_norm(x, (48,), weight, 1e-6)
+    pairs = torch.view_as_complex(normed.reshape(2, 7, -1, head_dim // 2, 2))
     expected = torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(2)
-    assert oracle.max_error(norms.rms_norm_rope(x, weight, 1e-6, cos, sin), expected) < 1e-5
+    for module in (norms, kernels("norms")):
+        assert oracle.max_error(module.rms_norm_rope(x, weight, 1e-6, cos, sin), expected) < 1e-5
+        assert oracle.max_error(module.rms_norm_rope(x, weight, 1e-6, None, None), normed) < 1e-5
 
 
 @pytest.mark.parametrize("tokens", [1, 7])
-def test_layer_norm_with_modulation(tokens):
-    torch.manual_seed(0)
-    x, (gain, shift) = torch.randn(2, 7, 48, device=DEVICE) + 3, torch.randn(2, tokens, 2, 48, device=DEVICE).unbind(2)
-    expected = F.layer_norm(x, (48,), eps=1e-6) * gain + shift
-    assert oracle.max_error(norms.layer_norm_modulate(x, gain, shift, 1e-6, torch.float32), expected) < 1e-5
+def test_residuals_and_layer_norms(tokens):
+    x, update, (gate, gain, shift) = randn(2, 7, 48) + 3, randn(2, 7, 48), randn(2, tokens, 3, 48).unbind(2)
+    total = x + update * gate
+    normed = F.layer_norm(total, (48,), eps=1e-6) * gain + shift
+    for module in (norms, kernels("norms")):
+        found = [
+            *module.residual_norm(x, update, gate, gain, shift, 1e-6),
+            module.gated_residual(x, update, None),
+            module.layer_norm_modulate(total, gain, shift, 1e-6),
+        ]
+        assert max(map(oracle.max_error, found, (total, normed, x + update, normed))) < 1e-5
+
+
+def broken(fault, right):
+    def kernel(*args, **kwargs):
+        result = right(*args, **kwargs)
+        if fault == "does not compile" or (fault == "fails at the real size" and args[0].shape[1] == 7):
+            raise RuntimeError("ptxas has fallen over")
+        if fault in ("wrong", "NaN"):
+            (result[0] if isinstance(result, tuple) else result)[:, 0] = 0 if fault == "wrong" else torch.nan
+        return result
+
+    return kernel
+
+
+@pytest.mark.parametrize("fault", ["wrong", "NaN", "does not compile", "fails at the real size"])
+def test_a_broken_kernel_is_caught_at_first_use(fault, monkeypatch, caplog):
+    monkeypatch.setattr(kernels("norms"), "gated_residual", broken(fault, kernels("norms").gated_residual))
+    x, state = randn(2, 7, 48), torch.get_rng_state()
+    assert all(torch.equal(torch.ops.seqpar.gated_residual(x, x, None), 2 * x) for _ in range(3))
+    assert [record.getMessage().split(" kernel")[0] for record in caplog.records] == ["seqpar: the gated_residual"]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("fault", [None, "wrong", "does not compile"])
+def test_auto_takes_our_attention_for_a_mask_unless_it_is_broken(fault, on_a_gpu, monkeypatch, caplog):
+    monkeypatch.setattr(kernels("attention"), "forward", broken(fault, kernels("attention").forward))
+    qkv, options = oracle.inputs(mask="random", causal=True, dtype=torch.float16, device=DEVICE)
+    assert seqpar_kernels.explain(*qkv, **options).backend == ("sdpa" if fault else "triton")
+    oracle.assert_matches(seqpar_kernels.attention(*qkv, **options), oracle.exact(*qkv, **options), torch.float16)
+    assert len(caplog.records) == bool(fault)

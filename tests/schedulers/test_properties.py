@@ -22,7 +22,7 @@ def one_device_sdpa(q, k, v, **options):
     return seqpar_kernels.attention(q, k, v, backend="sdpa", **options)
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(240))
 def test_any_mesh_equals_float64(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(rounds, "CPU_FLOPS", rng.choice([1, 1, 2**14, 2**40]))
@@ -43,6 +43,8 @@ def test_any_mesh_equals_float64(seed, monkeypatch):
     q_lengths = random_lengths(rng, tokens, ulysses * ring) if rng.random() < 0.5 else None
     k_lengths = q_lengths if keys == tokens else random_lengths(rng, keys, ulysses * ring)
     use_lse = rng.random() < 0.5
+    if seed >= 120:
+        options["pattern"] = oracle.random_pattern(rng, qkv[0].shape[0], qkv[0].shape[2], tokens, keys)
 
     def job(mesh):
         attend = oracle.over_mesh(mesh, q_lengths, k_lengths)  # inference has a schedule of its own

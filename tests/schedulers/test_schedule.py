@@ -29,10 +29,11 @@ def record(monkeypatch):
         transfer = post(comm, sends, receives)
         return Transfer(lambda: (local.events.append(event._replace(kind="wait")), transfer.wait())[1])
 
-    def recording_attend(kernel, q, k, v, causal, *rest):
+    def recording_attend(kernel, block, piece, *rest):
+        (q, k, *_), causal = block, piece.causal
         scores = torch.ones(q.shape[1], k.shape[1]).tril(k.shape[1] - (q.shape[1] if causal else 0)).sum()
         local.events.append(Event("compute", "", int(scores) * q.shape[2]))
-        return attend(kernel, q, k, v, causal, *rest)
+        return attend(kernel, block, piece, *rest)
 
     monkeypatch.setattr(ThreadComm, "_post", recording_post)
     monkeypatch.setattr(LocalKernel, "_attend", recording_attend)

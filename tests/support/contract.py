@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import seqpar_kernels
+from seqpar_kernels import patterns
 from tests.support import oracle
 
+KEEP = torch.tensor([[[[1, 0, 1], [0, 0, 0]], [[0, 1, 0], [1, 1, 1]]]]).bool()
 CASES = {
     "plain": {},
     "several tiles": {"tokens": 150, "keys": 170, "batch": 1, "heads": 1, "dim": 64},
@@ -33,6 +35,15 @@ CASES = {
     "scale": {"scale": 0.4},
     "negative scale": {"scale": -0.3, "causal": True},
     "zero scale": {"scale": 0.0, "causal": True},
+    "window": {"tokens": 150, "keys": 200, "batch": 1, "heads": 1, "pattern": patterns.window(130, 9)},
+    "window, surplus queries": {"keys": 9, "heads": 1, "pattern": patterns.window(2, 20)},
+    "window and mask": {"mask": "prefix", "heads": 1, "pattern": patterns.window(3, None)},
+    "packed": {"heads": 2, "kv_heads": 1, "pattern": patterns.packed([0, 5, 5, 6, 20, 37])},
+    "packed and causal": {"heads": 1, "causal": True, "pattern": patterns.packed([0, 5, 11, 12, 37])},
+    "block-causal": {"tokens": 30, "keys": 37, "heads": 1, "sinks": True, "pattern": patterns.block_causal(5, 2, 1)},
+    "tiles": {"tokens": 130, "keys": 260, "batch": 1, "heads": 2, "kv_heads": 1, "pattern": patterns.tiles(KEEP)},
+    "small tiles and mask": {"keys": 50, "heads": 2, "mask": "random", "pattern": patterns.tiles(KEEP, 20)},
+    "tiles and causal": {"keys": 50, "batch": 1, "heads": 2, "causal": True, "pattern": patterns.tiles(KEEP, 20)},
 }
 
 

@@ -4,14 +4,45 @@ import math
 
 import torch
 
+from seqpar_kernels import patterns
 
-def exact(q, k, v, *, scale=None, causal=False, key_mask=None, sinks=None, dtype=torch.float64):
+
+def allowed(pattern, queries, keys):
+    """The pattern's mask, from its definition."""
+    i, j = torch.arange(queries)[:, None], torch.arange(keys)
+    at = i + keys - queries
+    if pattern.kind == "window":
+        return (at - pattern.numbers[0] <= j) & (j <= at + pattern.numbers[1])
+    if pattern.kind == "packed":
+        return sum(i >= end for end in pattern.numbers) == sum(j >= end for end in pattern.numbers)
+    if pattern.kind == "block_causal":
+        size, window, sink = pattern.numbers
+        return (j // size <= at // size) & ((j // size > at // size - window) | (j // size < sink))
+    return pattern.keep.cpu()[:, :, i // pattern.numbers[0], j // pattern.numbers[0]]
+
+
+def random_pattern(rng, batch, heads, queries, keys):
+    kind, reach = rng.choice(["window", "block_causal", "tiles", *["packed"] * (queries == keys)]), max(keys, 2)
+    if kind == "window":
+        return patterns.window(*(rng.choice([None, 0, rng.randint(0, 5), rng.randint(0, reach)]) for _ in range(2)))
+    if kind == "packed":
+        return patterns.packed([0, *sorted(rng.randint(0, keys) for _ in range(rng.randint(0, 8))), keys])
+    if kind == "block_causal":
+        return patterns.block_causal(rng.randint(1, reach // 2), rng.choice([None, 1, 2, 3]), rng.choice([0, 0, 1, 2]))
+    size, generator = rng.randint(max(1, reach // 8), reach), torch.Generator().manual_seed(rng.randrange(2**31))
+    shape = rng.choice([1, batch]), rng.choice([1, heads]), -(-queries // size), -(-keys // size)
+    return patterns.tiles(torch.rand(shape, generator=generator) < rng.choice([0.1, 0.5, 0.9]), size)
+
+
+def exact(q, k, v, *, scale=None, causal=False, key_mask=None, sinks=None, pattern=None, dtype=torch.float64):
     q, k, v = (x.to(dtype).transpose(1, 2) for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // max(x.shape[1], 1), 1) for x in (k, v))
     scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     seen = torch.ones_like(scores, dtype=torch.bool)
     if causal:
         seen = seen.tril(k.shape[2] - q.shape[2])
+    if pattern is not None:
+        seen = seen & allowed(pattern, q.shape[2], k.shape[2]).to(q.device)
     if key_mask is not None:
         seen = seen & key_mask[:, None, None]
     extra = scores.new_full((q.shape[1],), -math.inf) if sinks is None else sinks.to(dtype)

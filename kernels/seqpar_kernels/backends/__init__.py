@@ -2,7 +2,7 @@
 
 from . import cudnn, fa2, fa3, fa4, reference, sdpa, triton, vllm
 
-# The order in which `auto` tries them: vendor kernels by their published speed, then ours, which no GPU has timed.
+# The order in which `auto` tries them, which docs/backends.md explains.
 BUILT_IN = {
     backend.name: backend
     for backend in (
@@ -13,8 +13,8 @@ BUILT_IN = {
         cudnn.BACKEND,
         fa2.BACKEND,
         vllm.FA2,
-        sdpa.BACKEND,
         triton.BACKEND,
+        sdpa.BACKEND,
         reference.BACKEND,
     )
 }

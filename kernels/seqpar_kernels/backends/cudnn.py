@@ -3,24 +3,28 @@
 It is given no masks: its bias path is reported to return NaN gradients (pytorch/pytorch#196678).
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ..backend import Backend, Capabilities, Kernels
 from ..contract import HALF, Case, Grads, Part
-from . import reference
+from . import proof, reference
 from .sdpa import aten, transposed
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
-    """cuDNN is reported to misread non-contiguous inputs."""
+    """Its backward pass is reported to misread gradients whose strides are not out's."""
     return transposed(*(x.contiguous() for x in tensors))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_mask: None) -> Part:
     if k.shape[1] == 1:  # cuDNN refuses a single key, which an uneven shard can be
         return reference.forward(q, *_per_query_head(q, k, v), scale=scale, causal=causal, key_mask=None)
-    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*_dense(q, k, v), None, True, 0.0, causal, scale=scale)
+    # It reads the schedulers' packed rows as they lie, which `auto` checks at first use, but no expanded tensor.
+    inputs = transposed(*(x.contiguous() if 0 in x.stride() else x for x in (q, k, v)))
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, causal, scale=scale)
     return out.transpose(1, 2), lse.squeeze(3)
 
 
@@ -56,19 +60,21 @@ def _per_query_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _limit(case: Case) -> str | None:
-    """The raw operator skips SDPA's checks, so put the question to torch, whose answer depends on cuDNN's release."""
-    if not torch.cuda.is_available():  # fake tensors
+    if not torch.cuda.is_available() or (torch.backends.cuda.cudnn_sdp_enabled() and _torch_allows(case)):
         return None
-    head_dim, value_dim = (dim + -dim % 8 for dim in (case.head_dim, case.value_dim))
-    q, v = (
-        torch.empty(1, 1, 2, dim, dtype=case.dtype, device="cuda", requires_grad=case.backward)
-        for dim in (head_dim, value_dim)
-    )
-    with torch.set_grad_enabled(case.backward):
-        params = torch.backends.cuda.SDPAParams(q, q, v, None, 0.0, case.causal, False)
-        if torch.backends.cuda.can_use_cudnn_attention(params):
-            return None
     return f"torch's cuDNN is disabled or does not take head_dim {case.head_dim}/{case.value_dim} on this GPU"
+
+
+@functools.cache
+def _torch_allows(case: Case) -> bool:
+    """The raw operator skips SDPA's checks, so put the question to torch, whose answer depends on cuDNN's release."""
+    with torch.inference_mode(False), torch.set_grad_enabled(case.backward):
+        q, v = (
+            torch.empty(1, 1, 2, dim + -dim % 8, dtype=case.dtype, device="cuda", requires_grad=case.backward)
+            for dim in (case.head_dim, case.value_dim)
+        )
+        params = torch.backends.cuda.SDPAParams(q, q, v, None, 0.0, case.causal, False)
+        return torch.backends.cuda.can_use_cudnn_attention(params)
 
 
 def _preferred(case: Case) -> bool:
@@ -91,4 +97,5 @@ BACKEND = Backend(
     lambda: Kernels(forward, backward),
     auto=_preferred,
     limit=_limit,
+    proof=functools.partial(proof.attends_rightly, "cudnn"),
 )

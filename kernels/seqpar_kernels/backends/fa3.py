@@ -5,6 +5,7 @@ version number. `_flash_attn_forward` has returned `(out, lse, ...)` throughout,
 """
 
 import functools
+from dataclasses import replace
 from types import ModuleType
 
 from ..backend import Backend, Kernels
@@ -22,14 +23,21 @@ _NEUTRAL = dict.fromkeys(
 )
 
 
+# FA3 keeps a block on every SM, each with a fixed share of the work, so one that NCCL displaces would end late.
+# NCCL takes an SM for each channel of a transfer.
+SM_MARGIN = 8
+
+
 @functools.cache
 def _kernels(interface: ModuleType) -> Kernels:
-    return Entries(
-        bind(interface, "_flash_attn_forward", FORWARD, _NEUTRAL),
-        bind(interface, "_flash_attn_forward", FORWARD + VARLEN, _NEUTRAL),
-        bind(interface, "_flash_attn_backward", BACKWARD, _NEUTRAL),
-        bind(interface, "_flash_attn_backward", BACKWARD + VARLEN, _NEUTRAL),
-    ).kernels()
+    def entries(**fixed: int) -> Entries:
+        forward, backward = ("_flash_attn_forward", FORWARD), ("_flash_attn_backward", BACKWARD)
+        calls = ((name, given + more) for name, given in (forward, backward) for more in ((), VARLEN))
+        return Entries(
+            *(functools.partial(bind(interface, name, (*given, *fixed), _NEUTRAL), **fixed) for name, given in calls)
+        )
+
+    return replace(entries().kernels(), beside_transfers=entries(sm_margin=SM_MARGIN).kernels())
 
 
 def _load() -> Kernels:

@@ -6,9 +6,13 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..backend import Backend, Kernels
 from ..contract import Case
 from ..optional import require
+from ..pieces import NATIVE_TILE
 from .flash import BACKWARD, FAMILY, FORWARD, VARLEN, Entries, bind
 
 
@@ -18,12 +22,37 @@ def _kernels(interface: ModuleType) -> Kernels:
         # The copy inside flash-attn 2.8.3 has no return_lse, so binding refuses it.
         return functools.partial(bind(interface, "_flash_attn_fwd", (*given, "return_lse"), {}), return_lse=True)
 
+    def sparse(entry: Callable[..., Any], transposed: bool) -> Callable[..., Any]:
+        def call(keep: Tensor | None = None, **values: Any) -> Any:
+            if keep is None:
+                return entry(**values)
+            # Bound late, since a release without block sparsity serves all else.
+            name, given = ("_flash_attn_bwd", BACKWARD) if transposed else ("_flash_attn_fwd", (*FORWARD, "return_lse"))
+            lists = _lists(keep.mT if transposed else keep)
+            more = {} if transposed else {"return_lse": True}
+            return _bind_sparse(interface, name, given)(block_sparse_tensors=lists, **more, **values)
+
+        return call
+
     return Entries(
-        forward(FORWARD),
+        sparse(forward(FORWARD), transposed=False),
         forward(FORWARD + VARLEN),
-        bind(interface, "_flash_attn_bwd", BACKWARD, {}),
+        sparse(bind(interface, "_flash_attn_bwd", BACKWARD, {}), transposed=True),
         bind(interface, "_flash_attn_bwd", BACKWARD + VARLEN, {}),
     ).kernels()
+
+
+@functools.cache
+def _bind_sparse(interface: ModuleType, name: str, given: tuple[str, ...]) -> Callable[..., Any]:
+    return bind(interface, name, (*given, "block_sparse_tensors"), {})
+
+
+def _lists(keep: Tensor) -> Any:
+    """Every kept tile as a full one, in order: FA4 starts from the last, and masks what lies past the end there."""
+    counts = keep.sum(3, dtype=torch.int32)
+    order = (~keep).to(torch.uint8).argsort(dim=3, stable=True).int().contiguous()
+    make = require("flash_attn.cute.block_sparsity").BlockSparseTensorsTorch
+    return make(torch.zeros_like(counts), torch.zeros_like(order), counts, order, block_size=(NATIVE_TILE, NATIVE_TILE))
 
 
 def _limit(case: Case) -> str | None:
@@ -32,13 +61,21 @@ def _limit(case: Case) -> str | None:
         return "it has no backward pass before sm90"
     if arch >= 100 and max(dims) > 128 and (arch >= 120 or dims not in ((192, 128), (256, 256))):
         return f"it does not take head_dim {dims[0]}/{dims[1]} on sm{arch}"
+    if case.pattern == "tiles" and (arch != 90 or max(dims) > 128):
+        return "it takes tiles of 128 only on sm90, at head_dim up to 128"
     return None
 
 
 BACKEND = Backend(
     "fa4",
-    replace(FAMILY, archs=range(80, 130), native_dims=tuple((arch, 192, 128) for arch in (90, 100, 103, 110))),
+    replace(
+        FAMILY,
+        patterns=(*FAMILY.patterns, "tiles"),
+        archs=range(80, 130),
+        native_dims=tuple((arch, 192, 128) for arch in (90, 100, 103, 110)),
+    ),
     lambda: _kernels(require("flash_attn.cute.interface")),
-    auto=lambda case: 90 <= (case.arch or 90) < 120,
+    # A ring cuts tiles where FA4 cannot, and our own kernel can.
+    auto=lambda case: 90 <= (case.arch or 90) < 120 and case.pattern != "tiles",
     limit=_limit,
 )

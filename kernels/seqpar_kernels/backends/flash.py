@@ -1,6 +1,8 @@
 """What the flash-attn family shares: calls bound to a release's real signature, and key masks as packed batches."""
 
+import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +16,14 @@ from ..contract import HALF, Grads, Part
 
 # Packing away masked keys moves the causal diagonal, so the family serves masks and causal, but not both at once.
 FAMILY = Capabilities(
-    devices=("cuda",), dtypes=HALF, max_head_dim=256, causal="bottom-right", key_mask=True, gqa=True, dim_multiple=8
+    devices=("cuda",),
+    dtypes=HALF,
+    max_head_dim=256,
+    causal="bottom-right",
+    key_mask=True,
+    patterns=("window", "packed"),
+    gqa=True,
+    dim_multiple=8,
 )
 HOPPER = replace(FAMILY, archs=range(80, 91), native_dims=((90, 192, 128),))
 
@@ -22,11 +31,13 @@ FORWARD = ("q", "k", "v", "softmax_scale", "causal")
 BACKWARD = (*FORWARD, "dout", "out", "softmax_lse", "dq", "dk", "dv")
 VARLEN = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 
+Sequences = tuple[tuple[int, ...], tuple[int, ...]]
+
 _RENAMED = {"causal": "is_causal", "softmax_lse": "lse"}
 
 
 def bind(owner: object, name: str, given: tuple[str, ...], neutral: Mapping[str, object]) -> Callable[..., Any]:
-    """`owner.name`, callable with the keywords in `given` whatever this release's order and spelling.
+    """`owner.name`, callable with the keywords in `given` and `window`, whatever this release's order and spelling.
 
     Its other required parameters take their value from `neutral`. A release that lacks a parameter of ours, or
     requires one that we do not know, raises ImportError: nothing is dropped or guessed.
@@ -38,10 +49,23 @@ def bind(owner: object, name: str, given: tuple[str, ...], neutral: Mapping[str,
     parameters = inspect.signature(getattr(function, "_init_fn", function)).parameters
     spelling = {ours: ours if ours in parameters else _RENAMED.get(ours, ours) for ours in given}
     required = {key for key, p in parameters.items() if p.default is p.empty} - set(spelling.values())
-    if unknown := (set(spelling.values()) - set(parameters)) | (required - set(neutral)):
+    window_names = ("window_size",) if "window_size" in parameters else ("window_size_left", "window_size_right")
+    if unknown := ({*spelling.values(), *window_names} - set(parameters)) | (required - set(neutral)):
         raise ImportError(f"this release's {name} has a signature that seqpar does not know: {sorted(unknown)}")
     fixed = {key: neutral[key] for key in required}
-    return lambda **values: function(**fixed, **{spelling[key]: value for key, value in values.items()})
+
+    def call(window: tuple[int, int] | None = None, **values: Any) -> Any:
+        limits = {} if window is None else dict(zip(window_names, [window] if len(window_names) == 1 else window))
+        return function(**fixed | limits, **{spelling[key]: value for key, value in values.items()})
+
+    return call
+
+
+@functools.lru_cache(maxsize=64)  # a model asks for the same in every block, and a copy to a GPU waits for it
+def _offsets(ends: tuple[int, ...], batch: int, device: torch.device) -> tuple[Tensor, int]:
+    """Where each sequence of each row of the batch ends, and the length of the longest."""
+    flat = [0, *(row * ends[-1] + end for row in range(batch) for end in ends[1:])]
+    return torch.tensor(flat, dtype=torch.int32, device=device), max(b - a for a, b in itertools.pairwise(ends))
 
 
 @dataclass(frozen=True)
@@ -52,7 +76,10 @@ class Packing:
     arguments: dict[str, Any]
 
     @staticmethod
-    def of(q: Tensor, k: Tensor, key_mask: Tensor | None) -> "Packing":
+    def of(q: Tensor, k: Tensor, key_mask: Tensor | None, sequences: Sequences | None) -> "Packing":
+        if sequences is not None:
+            (q_ends, longest_q), (k_ends, longest_k) = (_offsets(ends, q.shape[0], q.device) for ends in sequences)
+            return Packing(None, dict(zip(VARLEN, (q_ends, k_ends, longest_q, longest_k))))
         rows = torch.arange(q.shape[0] + 1, dtype=torch.int32, device=q.device)
         order, ends = None, rows * k.shape[1]
         if key_mask is not None:
@@ -81,12 +108,22 @@ class Entries:
     def kernels(self) -> Kernels:
         return Kernels(self.forward, self.backward if self.varlen_backward else None)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_mask: Tensor | None) -> Part:
-        if key_mask is None and self.dense is not None:
-            return tuple(self.dense(q=q, k=k, v=v, softmax_scale=scale, causal=causal)[:2])
-        packing, batch = Packing.of(q, k, key_mask), q.shape[0]
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        key_mask: Tensor | None,
+        sequences: Sequences | None = None,
+        **options: Any,
+    ) -> Part:
+        if key_mask is None and sequences is None and self.dense is not None:
+            return tuple(self.dense(q=q, k=k, v=v, softmax_scale=scale, **options)[:2])
+        packing, batch = Packing.of(q, k, key_mask, sequences), q.shape[0]
         inputs = {"q": q.flatten(0, 1), "k": packing.keys(k), "v": packing.keys(v)}
-        out, lse = self.varlen(**inputs, **packing.arguments, softmax_scale=scale, causal=causal)[:2]
+        out, lse = self.varlen(**inputs, **packing.arguments, softmax_scale=scale, **options)[:2]
         return out.unflatten(0, (batch, -1)), lse.unflatten(1, (batch, -1)).transpose(0, 1)  # from (heads, rows)
 
     def backward(
@@ -99,16 +136,17 @@ class Entries:
         lse: Tensor,
         *,
         scale: float,
-        causal: bool,
         key_mask: Tensor | None,
+        sequences: Sequences | None = None,
+        **options: Any,
     ) -> Grads:
         assert self.dense_backward is not None and self.varlen_backward is not None
-        options = {"softmax_scale": scale, "causal": causal}
-        if key_mask is None:
+        options["softmax_scale"] = scale
+        if key_mask is None and sequences is None:
             dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
             self.dense_backward(dout=dout, q=q, k=k, v=v, out=out, softmax_lse=lse, dq=dq, dk=dk, dv=dv, **options)
             return dq, dk, dv
-        packing, batch = Packing.of(q, k, key_mask), q.shape[0]
+        packing, batch = Packing.of(q, k, key_mask, sequences), q.shape[0]
         dout, q, out, k, v = dout.flatten(0, 1), q.flatten(0, 1), out.flatten(0, 1), packing.keys(k), packing.keys(v)
         lse = lse.transpose(0, 1).flatten(1).contiguous()
         dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))  # the kernel leaves masked keys unwritten

@@ -27,7 +27,8 @@ def _scores(
         if causal:
             scores.masked_fill_(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(start + prefix + 1), -math.inf)
         if key_mask is not None:
-            scores.masked_fill_(~key_mask[:, None, None], -math.inf)
+            seen = key_mask[:, None] if key_mask.ndim == 2 else key_mask[:, rows]  # the latter is a pattern's edge
+            scores.masked_fill_(~seen[:, None], -math.inf)
         yield rows, scores
 
 
@@ -70,4 +71,5 @@ BACKEND = Backend(
     "reference",
     Capabilities(causal="bottom-right", key_mask=True, causal_with_mask=True, any_value_dim=True),
     lambda: Kernels(forward, backward),
+    last_resort=True,
 )

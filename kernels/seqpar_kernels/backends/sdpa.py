@@ -4,6 +4,7 @@ The public `scaled_dot_product_attention` returns no lse, so these call the aten
 (batch, heads, tokens, head_dim) and check almost nothing.
 """
 
+import functools
 import math
 
 import torch
@@ -21,21 +22,31 @@ def transposed(*tensors: Tensor) -> list[Tensor]:
 
 
 def bias(key_mask: Tensor | None, q: Tensor) -> Tensor | None:
-    """The mask as (batch, heads, q_tokens, keys) of 0 and -inf, in q's dtype. CUDA wants strides in eights."""
+    """The mask as (batch, heads, q_tokens, keys) of 0 and -inf, in q's dtype. CUDA wants strides in eights.
+
+    At a pattern's edge, the mask has a row for each query.
+    """
     if key_mask is None:
         return None
-    batch, keys = key_mask.shape
-    row = q.new_zeros(batch, keys + -keys % 8)[:, :keys].masked_fill_(~key_mask, -math.inf)
-    return row[:, None, None] if q.is_cpu else row[:, None, None].expand(*q.shape[:3], keys)
+    mask = key_mask[:, None, None] if key_mask.ndim == 2 else key_mask[:, None]
+    keys = mask.shape[3]
+    rows = q.new_zeros(*mask.shape[:3], keys + -keys % 8)[..., :keys].masked_fill_(~mask, -math.inf)
+    return rows if q.is_cpu else rows.expand(*q.shape[:3], keys)
 
 
 def _flash_serves(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> bool:
+    enabled = key_mask is None and torch.backends.cuda.flash_sdp_enabled()
+    return enabled and _flash_takes(q.device, q.dtype, q.shape[3])
+
+
+@functools.cache
+def _flash_takes(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     # Asked with requires_grad set, because on sm86 and sm89 some head sizes have a forward pass but no backward.
-    if key_mask is not None:
-        return False
-    with torch.enable_grad():
-        params = torch.backends.cuda.SDPAParams(q.detach().requires_grad_(), k, v, None, 0.0, False, True)
-        return torch.backends.cuda.can_use_flash_attention(params)
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.empty(1, 1, 2, head_dim, dtype=dtype, device=device, requires_grad=True)
+        return torch.backends.cuda.can_use_flash_attention(
+            torch.backends.cuda.SDPAParams(x, x, x, None, 0, False, True)
+        )
 
 
 def _repeated(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -108,4 +119,5 @@ BACKEND = Backend(
     ),
     lambda: Kernels(forward, backward),
     limit=_limit,
+    last_resort=True,
 )

@@ -1,22 +1,25 @@
 """Our own flash attention. It goes on from a running `(out, lse)`, so a ring needs no merge pass."""
 
-import os
+import functools
 
 import torch
 
 from ..backend import Backend, Capabilities, Kernels
 from ..contract import HALF, Case
+from ..operators import interpreted
 from ..optional import require
-
-
-def interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
+from . import proof
 
 
 def _load() -> Kernels:
     require("triton")
-    forward, backward = (require(f"seqpar_kernels.triton_ops.{name}") for name in ("forward", "backward"))
-    return Kernels(forward.attention, backward.attention_backward, fused=True)
+    entries = require("seqpar_kernels.triton_ops.attention")
+    return Kernels(entries.forward, entries.backward, fused=True)
+
+
+def _preferred(case: Case) -> bool:
+    """Ahead of torch's own kernels, which serve neither a key mask nor a pattern at full speed."""
+    return case.device == "cuda" and (case.masked or case.pattern is not None)
 
 
 def _limit(case: Case) -> str | None:
@@ -41,10 +44,13 @@ BACKEND = Backend(
         causal="bottom-right",
         key_mask=True,
         causal_with_mask=True,
+        patterns=("window", "packed", "block_causal", "tiles"),
         gqa=True,
         dim_multiple=8,
         any_value_dim=True,
     ),
     _load,
+    auto=_preferred,
     limit=_limit,
+    proof=functools.partial(proof.attends_rightly, "triton"),
 )

@@ -6,18 +6,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import Grads
+from ..contract import Grads, Upstream
 from ..merging import row_delta
 from . import tiles
-from .forward import LOG2_E, dot, load_tile, visible
+from .forward import LOG2_E, dot, kept, load_tile, visible
+from .walk import Walk, list_of, locate, own_tile, reach, steps_before
 
 
 @triton.jit
-def _store_tile(target, tile, batch, positions, head, tokens, heads, dim, DIM: tl.constexpr):
+def _store_tile(target, tile, batch, positions, stop, head, tokens, heads, dim, DIM: tl.constexpr):
     """Into a contiguous (batch, tokens, heads, dim)."""
     columns = tl.arange(0, DIM)
     starts = ((batch.to(tl.int64) * tokens + positions) * heads + head) * dim
-    inside = (positions < tokens)[:, None] & (columns < dim)[None, :]
+    inside = (positions < stop)[:, None] & (columns < dim)[None, :]
     tl.store(target + starts[:, None] + columns[None, :], tile.to(target.dtype.element_ty), mask=inside)
 
 
@@ -29,92 +30,103 @@ def _row_terms(lse, delta, batch, head, rows, heads, q_tokens):
     return row_lse, tl.load(delta + offsets, mask=rows < q_tokens, other=0.0)
 
 
+@triton.jit
+def _steps(first, stop, bounds, lists, tokens, others, low, high, offset, STEP: tl.constexpr, SIZE: tl.constexpr):
+    start, _ = reach(first, bounds, tokens, others, low, high)
+    _, end = reach(stop - 1, bounds, tokens, others, low, high)
+    begin = steps_before(start, lists, offset, False, STEP, SIZE)
+    return begin, tl.where(first < stop, steps_before(end, lists, offset, True, STEP, SIZE), begin)
+
+
 # fmt: off
 @triton.jit(do_not_specialize=tiles.UNSPECIALIZED)
 def dq_kernel(
     q, k, v, key_mask, dout, lse, delta, dq, dim,
-    q_tokens, k_tokens, heads, group, diagonal, scale, size_class,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, MASKED: tl.constexpr,
+    bounds, bounds_batch, lists, list_batch, list_head, list_row, own_offset, other_offset, low, high,
+    q_tokens, k_tokens, heads, group, scale, size_class,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPECIALIZE: tl.constexpr,
 ):
-    row_tiles = tl.cdiv(q_tokens, ROWS)
-    first = tl.program_id(0) % row_tiles * ROWS
-    head = tl.program_id(0) // row_tiles % heads
-    batch = tl.program_id(0) // row_tiles // heads
+    first, stop, map_row, rest = own_tile(q_tokens, own_offset, ROWS, SIZE)
+    head, batch = rest % heads, rest // heads
+    if bounds is not None:
+        bounds += batch * bounds_batch
+    listed, order = list_of(lists, batch, head, map_row, list_batch, list_head, list_row)
     rows = first + tl.arange(0, ROWS)
     queries = load_tile(q, batch, first, head, ROWS, DIM)
     upstream = load_tile(dout, batch, first, head, ROWS, VALUE_DIM)
     row_lse, row_delta = _row_terms(lse, delta, batch, head, rows, heads, q_tokens)
+    starts, stops = reach(rows, bounds, q_tokens, k_tokens, low, high)
+    begin, end = _steps(first, stop, bounds, listed, q_tokens, k_tokens, low, high, other_offset, KEYS, SIZE)
     acc = tl.zeros([ROWS, DIM], tl.float32)
-    for start in tl.range(0, tl.minimum(first + ROWS + diagonal, k_tokens), KEYS, warp_specialize=SPECIALIZE):
+    for step in tl.range(begin, end, warp_specialize=SPECIALIZE):
+        start, limit = locate(step, order, other_offset, k_tokens, KEYS, SIZE)
         keys = load_tile(k, batch, start, head // group, KEYS, DIM)
         values = load_tile(v, batch, start, head // group, KEYS, VALUE_DIM)
-        seen = visible(rows[:, None], start + tl.arange(0, KEYS)[None, :], key_mask, batch, k_tokens, diagonal, MASKED)
+        seen = visible(starts, stops, start, limit, KEYS)
+        if key_mask is not None:
+            seen &= kept(key_mask, batch, start + tl.arange(0, KEYS)[None, :], k_tokens)
         logits = tl.where(seen, dot(queries, keys.T, None) * scale - row_lse[:, None], -float("inf"))
         dscores = tl.exp2(logits * LOG2_E) * (dot(upstream, values.T, None) - row_delta[:, None])
         acc = dot(dscores.to(keys.dtype), keys, acc)
-    _store_tile(dq, acc * scale, batch, rows, head, q_tokens, heads, dim, DIM)
+    _store_tile(dq, acc * scale, batch, rows, stop, head, q_tokens, heads, dim, DIM)
 
 
 @triton.jit(do_not_specialize=tiles.UNSPECIALIZED)
 def dkv_kernel(
     q, k, v, key_mask, dout, lse, delta, dk, dv, dim, value_dim,
-    q_tokens, k_tokens, heads, group, diagonal, scale, size_class,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, MASKED: tl.constexpr,
+    bounds, bounds_batch, lists, list_batch, list_head, list_row, own_offset, other_offset, low, high,
+    q_tokens, k_tokens, heads, group, scale, size_class,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPECIALIZE: tl.constexpr,
 ):
-    key_tiles = tl.cdiv(k_tokens, KEYS)
+    first, stop, map_row, rest = own_tile(k_tokens, own_offset, KEYS, SIZE)
     kv_heads = heads // group
-    first = tl.program_id(0) % key_tiles * KEYS
-    kv_head = tl.program_id(0) // key_tiles % kv_heads
-    batch = tl.program_id(0) // key_tiles // kv_heads
+    kv_head, batch = rest % kv_heads, rest // kv_heads
+    if bounds is not None:
+        bounds += batch * bounds_batch
     positions = first + tl.arange(0, KEYS)
     keys = load_tile(k, batch, first, kv_head, KEYS, DIM)
     values = load_tile(v, batch, first, kv_head, KEYS, VALUE_DIM)
+    starts, stops = reach(positions, bounds, k_tokens, q_tokens, low, high)
+    if key_mask is not None:
+        stops = tl.where(kept(key_mask, batch, positions, k_tokens), stops, 0)
     key_acc = tl.zeros([KEYS, DIM], tl.float32)
     value_acc = tl.zeros([KEYS, VALUE_DIM], tl.float32)
     for head in range(kv_head * group, (kv_head + 1) * group):
-        for start in tl.range(tl.maximum(first - diagonal, 0), q_tokens, ROWS, warp_specialize=SPECIALIZE):
-            rows = start + tl.arange(0, ROWS)
+        listed, order = list_of(lists, batch, head, map_row, list_batch, list_head, list_row)
+        begin, end = _steps(first, stop, bounds, listed, k_tokens, q_tokens, low, high, other_offset, ROWS, SIZE)
+        for step in tl.range(begin, end, warp_specialize=SPECIALIZE):
+            start, limit = locate(step, order, other_offset, q_tokens, ROWS, SIZE)
             queries = load_tile(q, batch, start, head, ROWS, DIM)
             upstream = load_tile(dout, batch, start, head, ROWS, VALUE_DIM)
-            row_lse, row_delta = _row_terms(lse, delta, batch, head, rows, heads, q_tokens)
+            row_lse, row_delta = _row_terms(lse, delta, batch, head, start + tl.arange(0, ROWS), heads, q_tokens)
             # These tiles are (keys, rows), so that both sums below need no transpose.
-            seen = visible(rows[None, :], positions[:, None], key_mask, batch, k_tokens, diagonal, MASKED)
+            seen = visible(starts, stops, start, limit, ROWS)
             logits = tl.where(seen, dot(keys, queries.T, None) * scale - row_lse[None, :], -float("inf"))
             weights = tl.exp2(logits * LOG2_E)
             value_acc = dot(weights.to(upstream.dtype), upstream, value_acc)
             dscores = weights * (dot(values, upstream.T, None) - row_delta[None, :])
             key_acc = dot(dscores.to(queries.dtype), queries, key_acc)
-    _store_tile(dk, key_acc * scale, batch, positions, kv_head, k_tokens, kv_heads, dim, DIM)
-    _store_tile(dv, value_acc, batch, positions, kv_head, k_tokens, kv_heads, value_dim, VALUE_DIM)
+    _store_tile(dk, key_acc * scale, batch, positions, stop, kv_head, k_tokens, kv_heads, dim, DIM)
+    _store_tile(dv, value_acc, batch, positions, stop, kv_head, k_tokens, kv_heads, value_dim, VALUE_DIM)
 # fmt: on
 
 
-_tuned_dq = tiles.autotune(tiles.BACKWARD)(dq_kernel)
-_tuned_dkv = tiles.autotune(tiles.BACKWARD)(dkv_kernel)
+_tuned_dq = tiles.autotune(tiles.BACKWARD, tiles.BACKWARD)(dq_kernel)
+_tuned_dkv = tiles.autotune(tiles.BACKWARD, tiles.BACKWARD)(dkv_kernel)
 
 
-def attention_backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    *,
-    dlse: Tensor | None,
-    scale: float,
-    causal: bool,
-    key_mask: Tensor | None,
+def differentiate(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, walk: Walk, scale: float, upstream: Upstream
 ) -> Grads:
-    (batch, q_tokens, heads, dim), (_, k_tokens, kv_heads, value_dim) = q.shape, v.shape
+    (batch, _, heads, dim), (_, _, kv_heads, value_dim), (dout, dlse, out, lse) = q.shape, v.shape, upstream
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    arguments = tiles.shared_arguments(q, k, v, scale, causal, key_mask)
+    arguments = tiles.shared_arguments(q, k, v, key_mask, walk, scale)
     arguments.update(dout=tiles.descriptor(dout), lse=lse, delta=row_delta(dout, dlse, out).contiguous(), dim=dim)
     with torch.cuda.device_of(q):
-        _tuned_dq[lambda meta: (triton.cdiv(q_tokens, meta["ROWS"]) * heads * batch,)](**arguments, dq=dq)
-        _tuned_dkv[lambda meta: (triton.cdiv(k_tokens, meta["KEYS"]) * kv_heads * batch,)](
-            **arguments, dk=dk, dv=dv, value_dim=value_dim
+        _tuned_dq[lambda meta: (walk.programs(meta["ROWS"]) * heads * batch,)](**arguments, **walk.arguments(), dq=dq)
+        _tuned_dkv[lambda meta: (walk.programs(meta["KEYS"], transposed=True) * kv_heads * batch,)](
+            **arguments, **walk.arguments(transposed=True), dk=dk, dv=dv, value_dim=value_dim
         )
     return dq, dk, dv

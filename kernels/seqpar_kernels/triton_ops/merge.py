@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Merge a part into a running float32 part, in one pass."""
+"""Merge several parts in one pass."""
 
 import torch
 import triton
@@ -9,42 +9,53 @@ from torch import Tensor
 _ROWS = 16
 
 
-# fmt: off
 @triton.jit
+def _row_terms(lse, strides, batch, head, rows):
+    return lse + batch * strides[0] + head * strides[1] + rows * strides[2]
+
+
+@triton.jit
+def _row_values(out, strides, batch, head, rows, columns):
+    return out + batch * strides[0] + rows[:, None] * strides[1] + head * strides[2] + columns * strides[3]
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["tokens", "heads"])
 def merge_kernel(
-    out, lse, new_out, new_lse, tokens, heads, dim,
-    out_batch, out_token, out_head, out_column, new_batch, new_token, new_head, new_column,
-    lse_batch, lse_head, lse_token, new_lse_batch, new_lse_head, new_lse_token,
-    ROWS: tl.constexpr, DIM: tl.constexpr,
+    outs, lses, out_strides, lse_strides, tokens, heads, dim,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr,
 ):
+    """The tuples hold the parts, and then the result, which may be one of them."""
     program, row_tiles = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, ROWS)
-    rows = program % row_tiles * ROWS + tl.arange(0, ROWS)
-    head, batch = program // row_tiles % heads, program // row_tiles // heads
+    head, batch = program % heads, program // heads // row_tiles
+    rows = program // heads % row_tiles * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, DIM)[None, :]
     inside = (rows < tokens)[:, None] & (columns < dim)
-    out += batch * out_batch + head * out_head + rows[:, None] * out_token + columns * out_column
-    new_out += batch * new_batch + head * new_head + rows[:, None] * new_token + columns * new_column
-    lse += batch * lse_batch + head * lse_head + rows * lse_token
-    new_lse += batch * new_lse_batch + head * new_lse_head + rows * new_lse_token
 
-    old = tl.load(lse, mask=rows < tokens, other=0.0)
-    new = tl.load(new_lse, mask=rows < tokens, other=0.0)
-    top = tl.maximum(old, new)
+    top = tl.full([ROWS], -float("inf"), tl.float32)
+    for index in tl.static_range(PARTS):
+        terms = _row_terms(lses[index], lse_strides[index], batch, head, rows)
+        top = tl.maximum(top, tl.load(terms, mask=rows < tokens, other=0.0))
     shift = tl.where(top == -float("inf"), 0.0, top)
-    old, new = tl.exp(old - shift), tl.exp(new - shift)
-    total = tl.where(top == -float("inf"), 1.0, old + new)
-    merged = tl.load(out, mask=inside) * (old / total)[:, None]
-    merged += tl.load(new_out, mask=inside).to(tl.float32) * (new / total)[:, None]
+    merged, total = tl.zeros([ROWS, DIM], tl.float32), tl.zeros([ROWS], tl.float32)
+    for index in tl.static_range(PARTS):
+        terms = _row_terms(lses[index], lse_strides[index], batch, head, rows)
+        weight = tl.exp(tl.load(terms, mask=rows < tokens, other=0.0) - shift)
+        values = _row_values(outs[index], out_strides[index], batch, head, rows, columns)
+        merged += tl.load(values, mask=inside, other=0.0).to(tl.float32) * weight[:, None]
+        total += weight
+    total = tl.where(top == -float("inf"), 1.0, total)
     tl.debug_barrier()  # several warps may read a row's lse, and one of them overwrites it
-    tl.store(out, merged, mask=inside)
-    tl.store(lse, top + tl.log(total), mask=rows < tokens)
+    result = _row_values(outs[PARTS], out_strides[PARTS], batch, head, rows, columns)
+    tl.store(result, (merged / total[:, None]).to(result.dtype.element_ty), mask=inside)
+    tl.store(_row_terms(lses[PARTS], lse_strides[PARTS], batch, head, rows), top + tl.log(total), mask=rows < tokens)
 # fmt: on
 
 
-def merge_into(out: Tensor, lse: Tensor, new_out: Tensor, new_lse: Tensor) -> None:
-    batch, tokens, heads, dim = out.shape
-    strides = (*out.stride(), *new_out.stride(), *lse.stride(), *new_lse.stride())
+def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> None:
+    (batch, tokens, heads, dim), tensors = out.shape, ((*outs, out), (*lses, lse))
+    strides = (tuple(x.stride() for x in side) for side in tensors)
     with torch.cuda.device_of(out):
         merge_kernel[(triton.cdiv(tokens, _ROWS) * heads * batch,)](
-            out, lse, new_out, new_lse, tokens, heads, dim, *strides, ROWS=_ROWS, DIM=triton.next_power_of_2(dim)
+            *tensors, *strides, tokens, heads, dim, len(outs), _ROWS, triton.next_power_of_2(dim)
         )

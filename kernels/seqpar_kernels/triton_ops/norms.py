@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Wan's two norm chains, each in one pass: RMSNorm with RoPE, and LayerNorm with modulation. Forward only."""
+"""The passes of `seqpar_kernels.norms`, a token a program. They round where the plain operations do."""
 
 import torch
 import triton
@@ -7,67 +7,119 @@ import triton.language as tl
 from torch import Tensor
 
 
+@triton.jit
+def _token(x, strides, tokens, columns, width):
+    """This program's row of a (batch, tokens, width), in float32."""
+    row = tl.program_id(0).to(tl.int64)
+    start = x + row // tokens * strides[0] + row % tokens * strides[1]
+    return tl.load(start + columns, mask=columns < width, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _rounded(values, like):
+    return values.to(like.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def _store(out, values, columns, width):
+    tl.store(out + tl.program_id(0).to(tl.int64) * width + columns, values.to(out.dtype.element_ty), columns < width)
+
+
 # fmt: off
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def rms_norm_rope_kernel(
-    x, weight, cos, sin, out, x_batch, x_token, tokens, width, head_dim, eps, WIDTH: tl.constexpr,
+    x, x_strides, weight, cos, sin, out, tokens, eps, width: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)  # of (batch, tokens)
-    columns = tl.arange(0, WIDTH)
-    inside = columns < width
-    values = tl.load(x + row // tokens * x_batch + row % tokens * x_token + columns, mask=inside, other=0.0)
-    values = values.to(tl.float32)
+    columns = tl.arange(0, BLOCK)
+    values = _token(x, x_strides, tokens, columns, width)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    values *= tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
-    # Neighbouring columns rotate together. The tables are (tokens, head_dim), with each angle written twice.
-    even, odd = tl.split(values.reshape(WIDTH // 2, 2))
-    angles = row % tokens * head_dim + 2 * tl.arange(0, WIDTH // 2) % head_dim
-    cosine, sine = tl.load(cos + angles).to(tl.float32), tl.load(sin + angles + 1).to(tl.float32)
-    rotated = tl.join(even * cosine - odd * sine, even * sine + odd * cosine).reshape(WIDTH)
-    tl.store(out + row * width + columns, rotated.to(out.dtype.element_ty), mask=inside)
+    values = _rounded(values * tl.load(weight + columns, mask=columns < width, other=0.0).to(tl.float32), out)
+    if cos is not None:
+        # Neighbouring columns rotate together. The tables are (tokens, HEAD_DIM), with each angle written twice.
+        angles = (tl.program_id(0) % tokens).to(tl.int64) * HEAD_DIM
+        if BLOCK % HEAD_DIM == 0:  # read once for all the heads
+            pairs = values.reshape(BLOCK // HEAD_DIM, HEAD_DIM // 2, 2)
+            angles += tl.arange(0, HEAD_DIM)
+            cosines = tl.load(cos + angles).reshape(1, HEAD_DIM // 2, 2)
+            sines = tl.load(sin + angles).reshape(1, HEAD_DIM // 2, 2)
+        else:
+            pairs = values.reshape(1, BLOCK // 2, 2)
+            angles += columns % HEAD_DIM
+            cosines = tl.load(cos + angles).reshape(1, BLOCK // 2, 2)
+            sines = tl.load(sin + angles).reshape(1, BLOCK // 2, 2)
+        even, odd = tl.split(pairs)
+        cosine, _ = tl.split(cosines.to(tl.float32))
+        _, sine = tl.split(sines.to(tl.float32))
+        values = tl.join(even * cosine - odd * sine, even * sine + odd * cosine).reshape(BLOCK)
+    _store(out, values, columns, width)
 
 
-@triton.jit
-def layer_norm_modulate_kernel(
-    x, gain, shift, out, gain_batch, gain_token, shift_batch, shift_token, tokens, width, eps, WIDTH: tl.constexpr,
+@triton.jit(do_not_specialize=["tokens"])
+def residual_norm_kernel(
+    x, x_strides, update, update_strides, gate, gate_strides, gain, gain_strides, shift, shift_strides,
+    total, normed, tokens, eps, width: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)  # of (batch, tokens)
-    batch, token = row // tokens, row % tokens
-    columns = tl.arange(0, WIDTH)
-    inside = columns < width
-    values = tl.load(x + row * width + columns, mask=inside, other=0.0).to(tl.float32)
-    values = tl.where(inside, values - tl.sum(values) / width, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    values *= tl.load(gain + batch * gain_batch + token * gain_token + columns, mask=inside).to(tl.float32)
-    values += tl.load(shift + batch * shift_batch + token * shift_token + columns, mask=inside).to(tl.float32)
-    tl.store(out + row * width + columns, values.to(out.dtype.element_ty), mask=inside)
+    """total = x + update * gate, then normed = layer_norm(total) * gain + shift. What is None is left out."""
+    columns = tl.arange(0, BLOCK)
+    values = _token(x, x_strides, tokens, columns, width)
+    if update is not None:
+        change = _token(update, update_strides, tokens, columns, width)
+        if gate is not None:
+            change *= _token(gate, gate_strides, tokens, columns, width)
+        values = _rounded(values + change, total)
+        _store(total, values, columns, width)
+    if normed is not None:
+        values = tl.where(columns < width, values - tl.sum(values) / width, 0.0)
+        values *= tl.rsqrt(tl.sum(values * values) / width + eps)
+        values *= _token(gain, gain_strides, tokens, columns, width)
+        _store(normed, values + _token(shift, shift_strides, tokens, columns, width), columns, width)
 # fmt: on
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
+def _rows(term: Tensor | None, like: Tensor) -> tuple[Tensor | None, tuple[int, ...]]:
+    if term is None:
+        return None, (0, 0)
+    term = (term if term.stride(-1) == 1 else term.contiguous()).expand(like.shape)
+    return term, term.stride()[:2]
 
 
-def rms_norm_rope(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
-    """x: (batch, tokens, heads * head_dim), normalised across heads. cos, sin: (1, tokens, 1, head_dim)."""
+def _launch(kernel: triton.JITFunction, x: Tensor, *args: object, **constants: int) -> None:
     batch, tokens, width = x.shape
-    x, out, block = _rows(x), x.new_empty(x.shape), triton.next_power_of_2(width)
-    sizes = (*x.stride()[:2], tokens, width, cos.shape[-1])
+    block = triton.next_power_of_2(width)
     with torch.cuda.device_of(x):
-        rms_norm_rope_kernel[(batch * tokens,)](
-            x, _rows(weight), cos.contiguous(), sin.contiguous(), out, *sizes, eps, WIDTH=block, num_warps=8
+        kernel[(batch * tokens,)](
+            *_rows(x, x), *args, width=width, BLOCK=block, num_warps=min(8, max(1, block // 1024)), **constants
         )
+
+
+def rms_norm_rope(x: Tensor, weight: Tensor, eps: float, cos: Tensor | None, sin: Tensor | None) -> Tensor:
+    out, tables = x.new_empty(x.shape), [None if table is None else table.contiguous() for table in (cos, sin)]
+    head_dim = 0 if cos is None else cos.shape[-1]
+    _launch(rms_norm_rope_kernel, x, weight.contiguous(), *tables, out, x.shape[1], eps, HEAD_DIM=head_dim)
     return out
 
 
-def layer_norm_modulate(x: Tensor, gain: Tensor, shift: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """`layer_norm(x) * gain + shift` in float32, cast to `dtype`. All broadcast to (batch, tokens, width)."""
-    batch, tokens, width = x.shape
-    gain, shift = (_rows(term.expand(x.shape)) for term in (gain, shift))
-    out, block = x.new_empty(x.shape, dtype=dtype), triton.next_power_of_2(width)
-    strides = (*gain.stride()[:2], *shift.stride()[:2])
-    with torch.cuda.device_of(x):
-        layer_norm_modulate_kernel[(batch * tokens,)](
-            x.contiguous(), gain, shift, out, *strides, tokens, width, eps, WIDTH=block, num_warps=8
-        )
-    return out
+def layer_norm_modulate(x: Tensor, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
+    normed = x.new_empty(x.shape)
+    _residual_norm(x, (None, None, gain, shift), None, normed, eps)
+    return normed
+
+
+def gated_residual(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
+    total = x.new_empty(x.shape)
+    _residual_norm(x, (update, gate, None, None), total, None, 0.0)
+    return total
+
+
+def residual_norm(
+    x: Tensor, update: Tensor, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    total, normed = x.new_empty(x.shape), x.new_empty(x.shape)
+    _residual_norm(x, (update, gate, gain, shift), total, normed, eps)
+    return total, normed
+
+
+def _residual_norm(
+    x: Tensor, terms: tuple[Tensor | None, ...], total: Tensor | None, normed: Tensor | None, eps: float
+) -> None:
+    _launch(residual_norm_kernel, x, *(arg for term in terms for arg in _rows(term, x)), total, normed, x.shape[1], eps)

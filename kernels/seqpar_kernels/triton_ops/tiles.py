@@ -8,8 +8,9 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..backends.triton import interpreted
 from ..contract import placement
+from ..operators import interpreted
+from .walk import Walk
 
 
 class Tile(NamedTuple):
@@ -46,6 +47,12 @@ FORWARD: Table = {
     (100, 4, 128): [Tile(16, 16, 8, 2)],
 }
 
+LISTED: Table = {
+    key: [tile for tile in found if not tile.specialize] + [Tile(64, 64, 4, 2)] * (key[1:] in ((2, 64), (2, 128)))
+    for key, found in FORWARD.items()
+}
+"""For a walk over listed tiles."""
+
 _BACKWARD = {
     (2, 64): [Tile(64, 64, 4, 2), Tile(32, 32, 4, 2)],
     (2, 128): [Tile(64, 64, 8, 2), Tile(32, 32, 4, 2)],
@@ -61,21 +68,24 @@ def config(tile: Tile, pre_hook: Callable[[dict[str, Any]], None] | None = None)
     return triton.Config(constants, num_warps=tile.warps, num_stages=tile.stages, pre_hook=pre_hook)
 
 
-def autotune(table: Table, **options: Any) -> Callable[..., Any]:
-    """Tune over `table`, once for each head size, dtype, masking and power of two in the lengths."""
-    configs = {tile: config(tile, _set_blocks) for tiles in table.values() for tile in tiles}
+def autotune(dense: Table, listed: Table, **options: Any) -> Callable[..., Any]:
+    """Tune once for each head size, dtype, kind of walk and power of two in the lengths."""
+    configs = {tile: config(tile, _set_blocks) for tiles in (*dense.values(), *listed.values()) for tile in tiles}
 
     def candidates(_: list[triton.Config], arguments: dict[str, Any], **keywords: Any) -> list[triton.Config]:
         arguments = arguments | keywords
         q = arguments["q"].base
         arch = placement(q.device)[1]
         family = 100 if arch in range(100, 120) else 90 if arch == 90 else 80
-        tiles = table[family, q.itemsize, max(64, arguments["DIM"], arguments["VALUE_DIM"])]
+        size = arguments["SIZE"]
+        tiles = (listed if size else dense)[family, q.itemsize, max(64, arguments["DIM"], arguments["VALUE_DIM"])]
+        if size:  # a larger tile than the map's would be part idle
+            tiles = [tile for tile in tiles if max(tile.rows, tile.keys) <= size] or tiles[-1:]
         return [configs[tile] for tile in (tiles if q.is_cuda else tiles[-1:])]  # the interpreter cannot time
 
     if interpreted():  # there is one candidate, which Triton 3.6 would try to time on a GPU
         options["do_bench"] = lambda *_, **__: [0.0]
-    key = ["DIM", "VALUE_DIM", "MASKED", "size_class"]
+    key = ["DIM", "VALUE_DIM", "SIZE", "size_class"]
     return triton.autotune(list(configs.values()), key, prune_configs_by={"early_config_prune": candidates}, **options)
 
 
@@ -94,7 +104,7 @@ def descriptor(x: Tensor) -> TensorDescriptor:
 
 
 def shared_arguments(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, key_mask: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, walk: Walk, scale: float
 ) -> dict[str, Any]:
     """The arguments that the forward and backward kernels have in common."""
     (_, q_tokens, heads, dim), k_tokens = q.shape, k.shape[1]
@@ -107,14 +117,16 @@ def shared_arguments(
         "k_tokens": k_tokens,
         "heads": heads,
         "group": heads // k.shape[2],
-        "diagonal": k_tokens - q_tokens if causal else k_tokens,  # row i sees the keys up to i + diagonal
         "scale": scale,
-        "size_class": ((q_tokens.bit_length() * 64 + k_tokens.bit_length()) * 2 + causal) * 8 + q.itemsize,
+        "size_class": ((q_tokens.bit_length() * 64 + k_tokens.bit_length()) * 2 + (walk.diagonal < k_tokens)) * 8
+        + q.itemsize,
         "DIM": max(16, triton.next_power_of_2(dim)),
         "VALUE_DIM": max(16, triton.next_power_of_2(v.shape[3])),
-        "MASKED": key_mask is not None,
     }
 
 
 # Uneven shards vary these freely; specialising on them would recompile for no gain.
-UNSPECIALIZED = ["q_tokens", "k_tokens", "heads", "group", "diagonal", "size_class"]
+UNSPECIALIZED = [
+    *("q_tokens", "k_tokens", "heads", "group", "size_class", "low", "high", "own_offset", "other_offset"),
+    *("bounds_batch", "list_batch", "list_head", "list_row", "lse_batch", "lse_head"),
+]

@@ -1,48 +1,110 @@
 # mypy: allow-untyped-defs
-"""Write q, k and v into Ulysses' all-to-all buffers, in one launch and one pass."""
+"""The passes of `seqpar_kernels.wire`, each in one launch. float8 is made from integers, so that sm80 can too."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_ROWS = 16
+from .. import wire
+
+GROUP = tl.constexpr(wire.GROUP)
+_ROWS, _GROUPS = 32, 64  # a program
 
 
 @triton.jit
-def _copy(target, source, strides, batches, tokens, head, inside, dim, DIM: tl.constexpr):
-    columns = tl.arange(0, DIM)[None, :]
-    source += batches[:, None] * strides[0] + tokens[:, None] * strides[1] + head * strides[2] + columns * strides[3]
-    inside = inside[:, None] & (columns < dim)
-    tl.store(target[:, None] + columns, tl.load(source, mask=inside), mask=inside)
+def _power_of_two(exponent):
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _encode(values):
+    """(groups, GROUP) as e4m3 codes, rounded to the nearest even, and each group's exponent."""
+    values = values.to(tl.float32)
+    largest = tl.max(tl.abs(values), 1).to(tl.int32, bitcast=True)
+    exponents = tl.maximum((largest >> 23) - 134, -126)
+    size = tl.abs(values) * _power_of_two(-exponents)[:, None]
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) - 0x46800000  # there float32 counts in steps of 2 ** -9
+    codes = tl.where(size <= 256.0, tl.where(size < 0.015625, subnormal, normal), 0x7F)
+    signs = (values.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (codes | signs).to(tl.uint8), (exponents & 0xFF).to(tl.uint8)
+
+
+@triton.jit
+def to_fp8_kernel(x, codes, exponents, values, GROUPS: tl.constexpr):
+    groups = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    places, inside = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :], groups * GROUP < values
+    made, powers = _encode(tl.load(x + places, mask=places < values, other=0.0))
+    tl.store(codes + places, made, mask=inside[:, None])
+    tl.store(exponents + groups, powers, mask=inside)
+
+
+@triton.jit
+def from_fp8_kernel(x, codes, exponents, values, GROUPS: tl.constexpr):
+    groups = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    places, inside = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :], groups * GROUP < values
+    found = tl.load(codes + places, mask=inside[:, None], other=0).to(tl.int32)
+    powers = tl.load(exponents + groups, mask=inside, other=0).to(tl.int8, bitcast=True).to(tl.int32)
+    # Moved into a float16's bits, a code is its value over 256.
+    half = tl.where((found & 0x7F) == 0x7F, 0x7E00, ((found & 0x7F) << 7) | ((found & 0x80) << 8))
+    result = half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0 * _power_of_two(powers)[:, None]
+    tl.store(x + places, result.to(x.dtype.element_ty), mask=places < values)
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["rank", "first_head", "rows"])
+@triton.jit(do_not_specialize=["home", "first", "share", "count", "rows"])
 def pack_kernel(
-    q, k, v, q_strides, k_strides, v_strides, send, own, rank, first_head, head_step, heads, rows, batch, dim,
-    ROWS: tl.constexpr, DIM: tl.constexpr,
+    tensors, strides, send, own, block, home, first, share, count, rows, batch, dim,
+    TENSORS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FP8: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)  # of (tokens, batch)
-    head, peer = tl.program_id(1), tl.program_id(2)
-    width = heads * dim
-    target = own if peer == rank else send + tl.where(peer < rank, peer, peer - 1).to(tl.int64) * rows * 3 * width
-    targets = target + row * 3 * width + head * dim
-    source_head = (first_head + peer * head_step + head).to(tl.int64)
-    _copy(targets, q, q_strides, row % batch, row // batch, source_head, row < rows, dim, DIM)
-    _copy(targets + width, k, k_strides, row % batch, row // batch, source_head, row < rows, dim, DIM)
-    _copy(targets + 2 * width, v, v_strides, row % batch, row // batch, source_head, row < rows, dim, DIM)
+    """A program moves ROWS of (tokens, batch) by COLUMNS of one head, for one rank."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    spans = tl.cdiv(dim, COLUMNS)
+    head, column, rank = tl.program_id(1) // spans, tl.program_id(1) % spans * COLUMNS, tl.program_id(2)
+    columns = column + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows)[:, None] & (columns < dim)
+    send += tl.where(rank < home, rank, rank - 1).to(tl.int64) * block
+    for index in tl.static_range(TENSORS):
+        starts = row % batch * strides[index][0] + row // batch * strides[index][1]
+        starts += (rank * share + first + head).to(tl.int64) * strides[index][2]
+        values = tl.load(tensors[index] + starts[:, None] + columns * strides[index][3], mask=inside, other=0.0)
+        places = ((row * TENSORS + index) * count + head) * dim
+        if rank == home:
+            tl.store(own + places[:, None] + columns, values, mask=inside)
+        elif FP8:
+            codes, exponents = _encode(values)
+            tl.store(send + places[:, None] + columns, codes, mask=inside)
+            after = rows.to(tl.int64) * TENSORS * count * dim
+            tl.store(send + after + (places + column) // GROUP, exponents, mask=row < rows)
+        else:
+            tl.store(send + places[:, None] + columns, values, mask=inside)
 # fmt: on
 
 
-def pack_qkv(q: Tensor, k: Tensor, v: Tensor, send: Tensor, own: Tensor, heads: range, rank: int, ranks: int) -> None:
-    """For q, k, v of one shape whose heads `ranks` divides; `heads` are rank 0's in this round.
-
-    Each rank's block is (tokens, batch, q | k | v). This rank's goes to `own`, and the rest, in order, to `send`.
-    """
-    batch, tokens, all_heads, dim = q.shape
-    sizes = (rank, heads.start, all_heads // ranks, len(heads), tokens * batch, batch, dim)
-    with torch.cuda.device_of(q):
-        pack_kernel[(triton.cdiv(tokens * batch, _ROWS), len(heads), ranks)](
-            q, k, v, q.stride(), k.stride(), v.stride(), send, own, *sizes, ROWS=_ROWS, DIM=triton.next_power_of_2(dim)
+def pack_heads(tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, home: int) -> None:
+    (batch, tokens, heads, dim), fp8 = tensors[0].shape, send.dtype == torch.uint8
+    columns, block = wire.GROUP if fp8 else triton.next_power_of_2(dim), len(send) // max(1, ranks - (home < ranks))
+    buffers = send if len(send) else own, own if len(own) else tensors[0]  # an empty one has no address, nor any use
+    sizes = block, home, first, heads // ranks, count, tokens * batch, batch, dim
+    grid = triton.cdiv(tokens * batch, _ROWS), count * triton.cdiv(dim, columns), ranks
+    with torch.cuda.device_of(send):
+        strides = tuple(x.stride() for x in tensors)
+        pack_kernel[grid](
+            tuple(tensors), strides, *buffers, *sizes, len(tensors), _ROWS, columns, fp8 and len(send) > 0
         )
+
+
+def to_fp8(x: Tensor, into: Tensor) -> None:
+    _convert(to_fp8_kernel, x, into)
+
+
+def from_fp8(x: Tensor, source: Tensor) -> None:
+    _convert(from_fp8_kernel, x, source)
+
+
+def _convert(kernel: triton.JITFunction, x: Tensor, codes: Tensor) -> None:
+    groups = triton.cdiv(len(x), wire.GROUP)
+    with torch.cuda.device_of(x):
+        kernel[(triton.cdiv(groups, _GROUPS),)](x, codes, codes[groups * wire.GROUP :], len(x), _GROUPS)

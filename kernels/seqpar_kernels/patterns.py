@@ -1,0 +1,66 @@
+"""Which keys each query sees, by position in the whole sequence. Pass one as `attention(..., pattern=)`.
+
+With fewer queries than keys, `window` and `block_causal` align bottom-right, as `causal` does.
+"""
+
+import itertools
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .contract import Pattern, show
+from .errors import UsageError
+from .regions import NO_LIMIT
+
+__all__ = ["block_causal", "packed", "tiles", "window"]
+
+
+def window(left: int | None, right: int | None) -> Pattern:
+    """Query i sees the keys from i - left to i + right. None is no limit."""
+    return Pattern("window", (_limit("left", left, 0), _limit("right", right, 0)))
+
+
+def packed(cu_seqlens: Sequence[int] | Tensor) -> Pattern:
+    """Sequences end to end, each seeing itself alone: 0, and then where each ends. Some may be empty.
+
+    A tensor is read on the host, here.
+    """
+    ends = cu_seqlens.tolist() if hasattr(cu_seqlens, "tolist") else cu_seqlens
+    if not (isinstance(ends, Sequence) and ends and all(map(_is_integer, ends))):
+        raise UsageError(
+            f"cu_seqlens must be a list, or a tensor of one dimension, of integers; got {show(cu_seqlens)}"
+        )
+    if ends[0] != 0 or any(a > b for a, b in itertools.pairwise(ends)):
+        raise UsageError(f"cu_seqlens must start at 0 and never decrease, got {show(ends)}")
+    return Pattern("packed", tuple(map(int, ends)))
+
+
+def block_causal(size: int, window: int | None = None, sink: int = 0) -> Pattern:
+    """A query sees its own block of `size` tokens and earlier ones.
+
+    Of those, only the last `window` blocks, its own among them, and the first `sink`.
+    """
+    return Pattern("block_causal", (_count("size", size, 1), _limit("window", window, 1), _count("sink", sink, 0)))
+
+
+def tiles(keep: Tensor, size: int = 128) -> Pattern:
+    """keep: bool (batch or 1, q's heads or 1, q tiles, k tiles), over tiles of `size` tokens. The last may be short."""
+    if not (isinstance(keep, Tensor) and keep.dtype == torch.bool and keep.ndim == 4):
+        raise UsageError(f"keep must be a bool tensor of (batch or 1, heads or 1, q tiles, k tiles), got {show(keep)}")
+    return Pattern("tiles", (_count("size", size, 1), 1), keep)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _count(name: str, value: int, least: int, also: str = "") -> int:
+    if not _is_integer(value) or value < least:
+        raise UsageError(f"{name} must be an integer of {least} or more{also}, got {show(value)}")
+    return min(int(value), NO_LIMIT)
+
+
+def _limit(name: str, value: int | None, least: int) -> int:
+    return NO_LIMIT if value is None else _count(name, value, least, ", or None for no limit")

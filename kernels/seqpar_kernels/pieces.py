@@ -1,0 +1,155 @@
+"""Cut a region into calls that a backend's kernel can make. What is empty gets none."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backend import Capabilities
+from .regions import Band, Patch, Region, Tiles
+
+ALL = slice(None)
+NATIVE_TILE = 128  # the one size of tile that other people's kernels are given
+_EDGE_ROWS = (64, 512)  # the fewest and the most in a strip of a window
+
+
+class Piece(NamedTuple):
+    rows: slice = ALL
+    keys: slice | Tensor = ALL
+    causal: bool = False
+    keywords: Mapping[str, Any] = MappingProxyType({})  # for a kernel that serves a pattern by itself
+    edge: Patch | None = None  # these keys need a mask, which no backend's kernel takes
+    batch: slice = ALL
+    heads: slice = ALL
+
+
+class Cutter(NamedTuple):
+    can: Capabilities
+    walks: bool  # the kernel takes any band, and any tiles
+    masked: bool
+    rows: int
+    keys: int
+
+    def pieces(self, region: Region) -> Iterator[Piece]:
+        for band in region.bands:
+            simple = len(band) == 1 and (band[0].full or band[0].causal)
+            whole = simple and (len(band[0].rows), len(band[0].keys)) == (self.rows, self.keys)
+            if self.walks and whole:
+                yield Piece(causal=band[0].causal, keywords={} if region.tiles is None else {"tiles": region.tiles})
+            elif self.walks:
+                yield Piece(keywords={"band": band, "tiles": region.tiles})
+            elif region.tiles is None:
+                yield from self._band(band)
+            elif whole and band[0].full and self._serves("tiles") and region.tiles[1:] == (NATIVE_TILE, 0, 0):
+                yield Piece(keywords={"keep": region.tiles.keep})
+            else:
+                yield from self._tiles(band[0], region.tiles)
+
+    def _serves(self, kind: str) -> bool:
+        return kind in self.can.patterns and not self.masked
+
+    def _band(self, band: Band) -> Iterator[Piece]:
+        for run in _sequences(band) if self._serves("packed") else ([patch] for patch in band):
+            first, last = run[0], run[-1]
+            if len(run) == 1:
+                yield from self._patch(first)
+                continue
+            q_ends = (0, *(patch.rows.stop - first.rows.start for patch in run))
+            k_ends = (0, *(patch.keys.stop - first.keys.start for patch in run))
+            rows, keys = slice(first.rows.start, last.rows.stop), slice(first.keys.start, last.keys.stop)
+            yield Piece(rows, keys, first.causal, {"sequences": (q_ends, k_ends)})
+
+    def _patch(self, patch: Patch | None) -> Iterator[Piece]:
+        if patch is None:
+            return
+        rows, keys = patch.rows, patch.keys
+        has_causal = self.can.causal is not None and (not self.masked or self.can.causal_with_mask)
+        last_diagonal_row = keys.stop - patch.high
+        if patch.full:
+            yield self._piece(patch)
+        elif patch.causal and has_causal and (self.can.causal == "bottom-right" or len(rows) == len(keys)):
+            yield self._piece(patch, causal=True)
+        elif patch.causal and has_causal:  # a top-left kernel is given squares
+            yield from self._patch(patch.cut(keys=keys[: -len(rows)]))
+            yield from self._patch(patch.cut(keys=keys[-len(rows) :]))
+        elif patch.corners[1] and patch.window[1] and (not patch.corners[0] or patch.window[1] >= len(keys)):
+            # The rows above are then causal. FA2 would ignore a limit that is as large as the count of keys.
+            yield from self._patch(patch.cut(range(rows.start, last_diagonal_row)))
+            yield from self._patch(patch.cut(range(last_diagonal_row, rows.stop)))
+        elif self._serves("window"):
+            yield self._piece(patch, keywords={"window": patch.window})
+        else:
+            yield from self._strips(patch)
+
+    def _strips(self, patch: Patch) -> Iterator[Piece]:
+        """A strip of rows is a rectangle between two edges, whose waste grows with its height."""
+        height = min(max(2 ** (patch.area // len(patch.rows) // 8).bit_length(), _EDGE_ROWS[0]), _EDGE_ROWS[1])
+        for start in patch.rows[::height]:
+            strip = patch.cut(range(start, start + height))
+            assert strip is not None
+            below, above = strip.corners
+            first, stop = strip.keys.start + below, strip.keys.stop - above
+            cuts = [strip.keys.start, *([first, stop] if stop - first >= height else []), strip.keys.stop]
+            for keys in itertools.starmap(range, itertools.pairwise(cuts)):
+                if keys:
+                    part = Patch(strip.rows, keys, strip.low, strip.high)
+                    clear = first <= keys.start and keys.stop <= stop
+                    yield self._piece(part) if clear else self._piece(part, edge=part)
+
+    def _tiles(self, patch: Patch, tiles: Tiles) -> Iterator[Piece]:
+        """A call for each head and run of alike rows of the map, on its kept keys. The map is read on the host."""
+        keep, size, row_offset, key_offset = tiles
+        tile_of_key = (torch.arange(self.keys, device=keep.device) + key_offset) // size
+        batches, heads = ([ALL] if n == 1 else [slice(i, i + 1) for i in range(n)] for n in keep.shape[:2])
+        for (b, batch), (h, head) in itertools.product(enumerate(batches), enumerate(heads)):
+            stop = 0
+            for kept, run in itertools.groupby(keep[b, h].tolist()):
+                start, stop = stop, stop + len(list(run))
+                strip = patch.cut(range(start * size - row_offset, stop * size - row_offset))
+                if strip is None or not any(kept):
+                    continue
+                rows, clear = slice(strip.rows.start, strip.rows.stop), strip.keys.stop - strip.corners[1]
+                clear = strip.keys.stop if strip.full else clear - 1  # the diagonal's keys make a square
+                spans = _spans(kept, size, key_offset, self.keys)
+                before = [span for span in (range(x.start, min(x.stop, clear)) for x in spans) if span]
+                if len(before) == 1:
+                    yield Piece(rows, slice(before[0].start, before[0].stop), batch=batch, heads=head)
+                elif before:
+                    yield Piece(rows, keep[b, h, start][tile_of_key[:clear]].nonzero()[:, 0], batch=batch, heads=head)
+                for span in spans:
+                    diagonal = self._patch(strip.cut(keys=range(max(span.start, clear), span.stop)))
+                    yield from (piece._replace(batch=batch, heads=head) for piece in diagonal)
+
+    def _piece(self, patch: Patch, **fields: Any) -> Piece:
+        sides = ((patch.rows, self.rows), (patch.keys, self.keys))
+        rows, keys = (ALL if len(span) == total else slice(span.start, span.stop) for span, total in sides)
+        return Piece(rows, keys, **fields)
+
+
+def _sequences(band: Band) -> list[list[Patch]]:
+    """Runs of patches that lie corner to corner, and are all full or all causal."""
+    runs: list[list[Patch]] = []
+    for patch in band:
+        above = runs[-1][-1] if runs else None
+        touches = above is not None and (above.rows.stop, above.keys.stop) == (patch.rows.start, patch.keys.start)
+        if touches and above is not None and ((above.full and patch.full) or (above.causal and patch.causal)):
+            runs[-1].append(patch)
+        else:
+            runs.append([patch])
+    return runs
+
+
+def _spans(kept: list[bool], size: int, offset: int, keys: int) -> list[range]:
+    """The runs of keys in kept tiles."""
+    edges = [index for index, (a, b) in enumerate(itertools.pairwise([False, *kept, False])) if a != b]
+    return [range(max(a * size - offset, 0), min(b * size - offset, keys)) for a, b in zip(edges[::2], edges[1::2])]
+
+
+def edge_mask(patch: Patch, device: torch.device) -> Tensor:
+    """bool (1, the patch's rows, its keys)."""
+    shift = patch.keys.start - patch.rows.start
+    ones = torch.ones(1, len(patch.rows), len(patch.keys), dtype=torch.bool, device=device)
+    return ones.tril_(patch.high - shift).triu_(patch.low - shift)

@@ -1,0 +1,76 @@
+"""Our attention kernels as a backend's entry points. Each is an operator, so tensors without data pass through."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..contract import Grads, Part, Upstream, wide
+from ..operators import define
+from ..regions import Band, Patch, Tiles
+from .backward import differentiate
+from .forward import attend
+from .walk import Walk, bounds_of, kept_first
+
+_UPSTREAM = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
+_BLOCK = (
+    "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? keep, int[] tiling, int[] band, bool causal, float scale"
+)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, *, running: Part | None = None, **keywords: Any) -> Part:
+    batch, tokens, heads, _ = q.shape
+    out, lse = running or (
+        q.new_empty(batch, tokens, heads, v.shape[3]),
+        q.new_empty(batch, heads, tokens, dtype=wide(q.dtype)),
+    )
+    _forward(out, lse, running is not None, q, k, v, *_flatten(**keywords))
+    return out, lse
+
+
+def backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, dlse: Tensor | None, **keywords: Any
+) -> Grads:
+    return _backward(dout, dlse, out, lse, q, k, v, *_flatten(**keywords))
+
+
+def _flatten(
+    scale: float, causal: bool, key_mask: Tensor | None, band: Band = (), tiles: Tiles | None = None
+) -> tuple[Any, ...]:
+    keep, *tiling = tiles or (None, 0, 0, 0)
+    numbers = [n for rows, keys, *diagonals in band for n in (rows.start, rows.stop, keys.start, keys.stop, *diagonals)]
+    return key_mask, keep, tiling, numbers, causal, scale
+
+
+def _prepare(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[tuple[Any, ...], tuple[Tensor, Tensor] | None]:
+    """The launchers' arguments, and the index that moved the kept keys to the front, if one did."""
+    (key_mask, keep, (size, *offsets), numbers, causal, scale), rows, keys = flat, q.shape[1], k.shape[1]
+    sixes = zip(*[iter(numbers)] * 6)
+    band = tuple(Patch(range(a, b), range(c, d), low, high) for a, b, c, d, low, high in sixes)
+    bounds = bounds_of(band, rows, keys, q.device) if band else None
+    walk = Walk(rows, keys, keys - rows if causal else keys, bounds, keep, size, (offsets[0], offsets[1]))
+    if key_mask is None or keep is not None:  # a map counts the keys where they stand
+        return (q, k, v, key_mask, walk, scale), None
+    index = kept_first(key_mask)
+    return (q, k[index], v[index], None, walk.without(key_mask), scale), index
+
+
+def _run_forward(out: Tensor, lse: Tensor, resume: bool, *block: Any) -> None:
+    attend(*_prepare(*block)[0], (out, lse), resume)  # type: ignore[call-arg]
+
+
+def _run_backward(*values: Any) -> Grads:
+    arguments, index = _prepare(*values[4:])
+    dq, dk, dv = differentiate(*arguments, Upstream(*values[:4]))  # type: ignore[call-arg]
+    if index is None:
+        return dq, dk, dv
+    return dq, dk.new_empty(dk.shape).index_put_(index, dk), dv.new_empty(dv.shape).index_put_(index, dv)
+
+
+_forward = define(
+    f"triton_attention(Tensor(a!) out, Tensor(b!) lse, bool resume, {_BLOCK}) -> ()", _run_forward, lambda *_: None
+)
+_backward = define(
+    f"triton_attention_backward({_UPSTREAM}, {_BLOCK}) -> (Tensor, Tensor, Tensor)",
+    _run_backward,
+    lambda *values: tuple(x.new_empty(x.shape) for x in values[4:7]),
+)
