@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -84,11 +84,19 @@ class Mesh(Named):
         return f"Mesh(ulysses={self.ulysses}, ring={self.ring}, cfg={self.cfg}, dp={self.dp}, rank={self.rank})"
 
     @staticmethod
-    def from_device_mesh(device_mesh: "DeviceMesh", *, overlap: bool | None = None) -> "Mesh":
-        """From dimensions named "ulysses", "ring" and "cfg"; any other counts as replicas. All its ranks call this."""
-        names = list(getattr(device_mesh, "mesh_dim_names", None) or ())
+    def from_device_mesh(
+        device_mesh: "DeviceMesh", dims: Mapping[str, str] | None = None, *, overlap: bool | None = None
+    ) -> "Mesh":
+        """From dimensions named "ulysses", "ring" and "cfg"; any other counts as replicas. All its ranks call this.
+
+        dims: your names for those dimensions, as {"cp": "ring", "sp": "ulysses"}.
+        """
+        names = _renamed(list(getattr(device_mesh, "mesh_dim_names", None) or ()), dims or {})
         if not set(names) & set(_AXES[1:]):
-            raise UsageError(f"device_mesh needs a dimension named 'ulysses', 'ring' or 'cfg', and has {names}")
+            raise UsageError(
+                f"device_mesh needs a dimension named 'ulysses', 'ring' or 'cfg', and has {names}; "
+                "say what yours stand for, as dims={'cp': 'ulysses'}"
+            )
         if device_mesh.get_coordinate() is None:
             raise UsageError("device_mesh does not include this rank")
         ranks = device_mesh.mesh
@@ -100,7 +108,7 @@ class Mesh(Named):
         topology.choose_degrees(ranks.numel(), ranks.shape[3], ranks.shape[2], ranks.shape[1], ranks.shape[0])
         if any((ranks.diff(dim=dim) < 0).any() for dim in (1, 2, 3)):
             raise UsageError("device_mesh's ranks must increase along its 'ulysses', 'ring' and 'cfg' dimensions")
-        return _connect(ranks, distributed.world(), None, overlap)
+        return _connect(ranks, distributed.world("cpu" if device_mesh.device_type == "cpu" else None), None, overlap)
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's part of `x`: `torch.tensor_split(x, size, dim)[rank]`, which may be uneven or empty."""
@@ -143,6 +151,18 @@ class Mesh(Named):
     def check_device(self, name: str, x: Tensor) -> None:
         if self.size > 1 and self.device.type == "cuda" and x.device != self.device:
             raise UsageError(f"{name} is on device {x.device} but this rank of the mesh is on {self.device}")
+
+
+def _renamed(names: list[str], dims: Mapping[str, str]) -> list[str]:
+    if not isinstance(dims, Mapping):
+        raise UsageError(f"dims must map device_mesh's names to ours, as {{'cp': 'ulysses'}}; got {show(dims)}")
+    for theirs, ours in dims.items():
+        if theirs not in names or ours not in _AXES:
+            raise UsageError(f"dims maps {theirs!r} to {ours!r}, but must map one of {names} to one of {list(_AXES)}")
+    renamed = [dims.get(name, name) for name in names]
+    if twice := [axis for axis in _AXES[1:] if renamed.count(axis) > 1]:
+        raise UsageError(f"dims makes two of {names} the {twice[0]!r} dimension")
+    return renamed
 
 
 def _check_dim(x: Tensor, dim: int) -> int:
@@ -203,10 +223,12 @@ def _within_nodes(ranks: Tensor, per_node: int) -> bool:
 
 
 def _connect(ranks: Tensor, world: Comm, timeout: timedelta | None, overlap: bool | None, duplex: bool = False) -> Mesh:
-    # The Ulysses and ring groups are always new: a group is one NCCL stream, and theirs must not queue behind FSDP.
+    # The Ulysses and ring groups are apart: a group is one NCCL stream, and theirs must not queue behind weights.
     def connect(name: str, groups: list[list[int]]) -> Comm:
-        comm = distributed.split(world, groups, timeout, reuse=name in ("sequence", "replica"))
-        return DuplexComm(comm, distributed.split(world, groups, timeout)) if duplex and name == "ulysses" else comm
+        comm = distributed.split(world, name, groups, timeout, reuse=name in ("sequence", "replica"))
+        if duplex and name == "ulysses":
+            return DuplexComm(comm, distributed.split(world, "ulysses, downward", groups, timeout))
+        return comm
 
     mesh = Mesh(ranks, world.rank, connect, overlap is not False)
     if overlap is None and world.device.type == "cuda" and mesh.ulysses > 1:

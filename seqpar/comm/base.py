@@ -1,7 +1,6 @@
 """The `Comm` interface, and the collectives that are built from it."""
 
 import itertools
-import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -68,15 +67,23 @@ class Comm(Named, ABC):
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         """Point to point, by peer rank, which is never this one. Empty tensors do not travel."""
 
+    def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
+        """Every rank's flat `x`, all of one size, into `whole`. `x` may be its own part of that."""
+        sizes = [len(x)] * self.size
+        return self.all_to_all(x.repeat(self.size), sizes, whole, sizes)
+
     def gather(self, x: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
         """Every rank's `x`, concatenated along `dim`, where their sizes are `lengths`."""
         if self.size == 1:
             return x.clone(memory_format=torch.contiguous_format)
         x = x.movedim(dim, 0)
-        whole, row = x.new_empty(sum(lengths), *x.shape[1:]), math.prod(x.shape[1:])
-        copies = x.expand(self.size, *x.shape).contiguous().view(-1)
-        self.all_to_all(copies, [x.numel()] * self.size, whole.view(-1), [n * row for n in lengths]).wait()
-        return whole.movedim(0, dim).contiguous()
+        padded = x.new_empty(self.size, max(lengths), *x.shape[1:])
+        padded[self.rank, : len(x)] = x
+        if padded.numel():
+            self.all_gather(padded[self.rank].view(-1), padded.view(-1)).wait()
+        if min(lengths) == max(lengths):
+            return padded.flatten(0, 1).movedim(0, dim).contiguous()
+        return torch.cat([part[:length].movedim(0, dim) for part, length in zip(padded, lengths)], dim).contiguous()
 
     def sum(self, x: Tensor) -> Tensor:
         return self.gather(x.unsqueeze(0), 0, [1] * self.size).sum(0, dtype=x.dtype)

@@ -1,7 +1,10 @@
 """`Comm` over torch.distributed: NCCL on GPUs, gloo on CPU."""
 
+import contextlib
+import functools
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +17,16 @@ from seqpar_kernels.errors import UsageError
 from .base import Alone, Comm, Transfer
 
 _PLAIN = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+
+# Ulysses, the ring and the weights have a communicator each, in flight together. NCCL may deadlock on that unless it
+# keeps the order in which the host launched them, which is the same on every rank. They still overlap. NCCL reads
+# this once, at its first launch, so it cannot wait for `start`: the program may start torch.distributed itself.
+_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
+_ORDERED = os.environ.get(_ORDER, "0" if dist.is_initialized() else "1") == "1"
+os.environ.setdefault(_ORDER, "1")
+
+log = logging.getLogger("seqpar")
 
 
 class TorchComm(Comm):
@@ -39,6 +52,14 @@ class TorchComm(Comm):
             if x.numel()
         ]
         return _in_flight(dist.batch_isend_irecv(ops) if ops else [], sends, receives)
+
+    def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
+        return _in_flight([_all_gather(_plain(whole), _plain(x), group=self.group, async_op=True)], x, whole)
+
+    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
+        result = x.clone(memory_format=torch.contiguous_format)
+        dist.broadcast(_plain(result), self.world_ranks[source], group=self.group)
+        return result
 
     def sum(self, x: Tensor) -> Tensor:
         total = x.to(self.device, copy=True, memory_format=torch.contiguous_format)
@@ -106,23 +127,52 @@ def world(device: str | None = None) -> Comm:
     return TorchComm(dist.group.WORLD, torch.device("cuda", torch.cuda.current_device()))
 
 
-def split(parent: Comm, groups: list[list[int]], timeout: timedelta | None, reuse: bool = False) -> Comm:
-    """This rank's group among `groups` of world ranks. With `reuse`, a group of everyone is `parent` itself."""
+def split(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta | None, reuse: bool = False) -> Comm:
+    """This rank's group among `groups` of world ranks. With `reuse`, a group of everyone is `parent` itself.
+
+    Groups of one name and shape are made once, since each holds sockets and threads until the job ends.
+    """
     if len(groups[0]) == 1:
         return Alone(parent.device)
     if reuse and len(groups[0]) == parent.size and timeout is None:
         return parent
+    made, key = _groups_of(dist.group.WORLD), (name, tuple(map(tuple, groups)), timeout, parent.device)
+    if key not in made:
+        made[key] = _new_groups(parent, groups, timeout)
+    return made[key]
+
+
+@functools.lru_cache(maxsize=1)
+def _groups_of(world_group: Any) -> dict[Any, Comm]:
+    if not _ORDERED and "nccl" in dist.get_backend() and dist.get_rank() == 0:
+        log.warning("seqpar: NCCL may deadlock: set %s=1, or import seqpar before starting torch.distributed", _ORDER)
+    return {}
+
+
+def _new_groups(parent: Comm, groups: list[list[int]], timeout: timedelta | None) -> Comm:
     # new_group needs the whole world to take part, unless told that only the members do.
     members_only = sum(map(len, groups)) < parent.size
-    for ranks in groups:
-        if parent.rank in ranks:
-            comm = TorchComm(dist.new_group(ranks, timeout, use_local_synchronization=members_only), parent.device)
-        elif not members_only:
-            dist.new_group(ranks, timeout)
+    with _unbound() if members_only else contextlib.nullcontext():
+        for ranks in groups:
+            if parent.rank in ranks:
+                comm = TorchComm(dist.new_group(ranks, timeout, use_local_synchronization=members_only), parent.device)
+            elif not members_only:
+                dist.new_group(ranks, timeout)
     if parent.device.type == "cuda":
         # NCCL requires all members in a group's first operation, and ranks with empty shards skip point-to-point.
         comm.sum(torch.zeros(1, device=parent.device))
     return comm
+
+
+@contextlib.contextmanager
+def _unbound() -> Iterator[None]:
+    """While the world is bound to a device, a new group splits its communicator, which waits for all its ranks."""
+    world_group: Any = dist.group.WORLD
+    device, world_group.bound_device_id = world_group.bound_device_id, None
+    try:
+        yield
+    finally:
+        world_group.bound_device_id = device
 
 
 def finish() -> None:
