@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, is_fake, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,3 +39,22 @@ def is_compiled(module: nn.Module) -> bool:
 def group_named(name: Any) -> Any:
     """The process group that a functional collective names."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def stands_for_plain(kind: type) -> bool:
+    """Whether this subclass is what tracing puts in a plain tensor's place."""
+    return issubclass(kind, FakeTensor | FunctionalTensor)
+
+
+def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """Those before and after the forward pass, then those of the backward pass. The dicts are the module's own."""
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    m = nn.modules.module
+    return m._global_forward_pre_hooks, m._global_forward_hooks, m._global_backward_pre_hooks, m._global_backward_hooks
+
+
+def own_parameters(module: nn.Module) -> list[Tensor]:
+    return [x for x in module._parameters.values() if x is not None]

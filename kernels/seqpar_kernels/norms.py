@@ -64,3 +64,17 @@ for _plain, _schema, _fake in (
     ),
 ):
     define(_plain.__name__ + _schema, Fused("norms", _plain, _sample), _fake)
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """With GELU's tanh form, which cuBLAS applies as it writes the product. On a CPU that operator has the other."""
+    if not x.is_cuda:
+        return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+    return torch.ops.aten._addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).unflatten(0, x.shape[:2])
+
+
+define(
+    "linear_gelu(Tensor x, Tensor weight, Tensor bias) -> Tensor",
+    linear_gelu,
+    lambda x, weight, _: x.new_empty(*x.shape[:2], len(weight)),
+)

@@ -61,6 +61,14 @@ def hooks_of(modules: list[nn.Module]) -> list[Any]:
     return [hook for registry in registries if registry is not None for hook in registry.hooks.values()]
 
 
+def innermost_forward(module: nn.Module) -> tuple[Any, str]:
+    """The object and attribute that hold the module's own `forward`, beneath diffusers' and accelerate's hooks."""
+    if (registry := vars(module).get("_diffusers_hook")) is not None and registry._fn_refs:
+        first = registry._fn_refs[0]
+        return first, "forward" if first.original_forward is None else "original_forward"
+    return module, "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
 def family(hook: object) -> str:
     return type(hook).__module__.removeprefix("diffusers.hooks.")
 

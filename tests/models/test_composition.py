@@ -320,9 +320,11 @@ def _fused_norms(per_token):
     model, reference = models.twins(num_layers=1)
     inputs = model_zoo.inputs(WAN, **{"timestep": torch.rand(2, 105)} if per_token else {})
     handle = models.wrap(model, mesh_of(2, 1), fuse_norms=True)
+    with torch.no_grad():
+        model(**inputs)  # the kernels prove themselves against the plain operations
     with mock.patch("torch.nn.functional.layer_norm", wraps=torch.nn.functional.layer_norm) as spy, torch.no_grad():
         model(**inputs)
-    assert spy.call_count == 2  # norm2 and norm_out remain
+    assert spy.call_count == 1  # norm_out remains
     models.assert_same(model, reference, inputs)
     models.assert_same_grads(models.backward(model, inputs), models.backward(reference, inputs))
     handle.remove()

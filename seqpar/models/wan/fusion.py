@@ -1,23 +1,25 @@
-"""Run Wan's RMSNorm with RoPE, and its LayerNorm with modulation, as one Triton kernel each.
+"""Put `block`'s functions in the place of stock Wan's `forward`s, for each call in which they mean the same."""
 
-The blocks keep their own `forward`: the norm modules answer differently, and only in eager inference.
-"""
-
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from seqpar_kernels import operators
 from seqpar_kernels.errors import UsageError
-from seqpar_kernels.operators import interpreted
 from seqpar_kernels.optional import require
 
-from .. import swap
+from ... import torch_private
+from .. import diffusers_glue, origins
+from . import block
+
+Forward = Callable[..., Tensor]
 
 
 def check_triton(option: str) -> None:
-    if not (torch.cuda.is_available() or interpreted()):
+    if not (torch.cuda.is_available() or operators.interpreted()):
         raise UsageError(f"{option} needs a GPU, or TRITON_INTERPRET=1")
     try:
         require("triton")
@@ -31,60 +33,75 @@ class FusedNorms:
             raise UsageError(f"fuse_norms is for Wan's transformer, not {type(model).__name__}")
         check_triton("fuse_norms")
         self.model, self.enabled = model, True
-        self._rope: tuple[Tensor, Tensor] | None = None
-        self._hooks: list[Any] = []
+        self._replaced: list[tuple[nn.Module, Forward]] = []
 
     def attach(self) -> None:
-        for block in self.model.blocks:
-            self._hooks.append(block.attn1.register_forward_pre_hook(self._take_rope))
-            for norm in (block.attn1.norm_q, block.attn1.norm_k):
-                swap.attach(norm, self._rms_norm)
-            for norm in (block.norm1, block.norm3):
-                swap.attach(norm, self._layer_norm)
+        self.enabled = True
+        for module in self.model.modules():
+            fused = {"WanTransformerBlock": _block, "WanAttention": _attention}.get(type(module).__name__)
+            holder, name = diffusers_glue.innermost_forward(module)
+            if fused is not None and getattr(getattr(holder, name), "__func__", None) is type(module).forward:
+                ours = functools.update_wrapper(functools.partial(fused, self, module), module.forward)
+                setattr(holder, name, ours)
+                self._replaced.append((module, ours))
 
     def detach(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        for block in self.model.blocks:
-            for norm in (block.attn1.norm_q, block.attn1.norm_k, block.norm1, block.norm3):
-                swap.detach(norm)
+        self.enabled = False  # for any that has since been wrapped out of our reach
+        for module, ours in self._replaced:
+            holder, name = diffusers_glue.innermost_forward(module)
+            if getattr(holder, name) is not ours:
+                continue
+            if holder is module and name == "forward":
+                del module.forward
+            else:
+                setattr(holder, name, type(module).forward.__get__(module))
+        self._replaced = []
 
-    def _applies(self, x: Tensor) -> bool:
-        eager = not (torch.compiler.is_compiling() or torch.is_grad_enabled())
-        return eager and self.enabled and x.dtype != torch.float64 and (x.is_cuda or interpreted())
-
-    def _take_rope(self, attention: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """Withhold the RoPE tables from the stock processor, whose next steps after the norms would apply them."""
-        if torch.compiler.is_compiling():
-            return None
-        stock = type(attention.processor).__name__ == "WanAttnProcessor" and len(args) == 4
-        fuse = stock and self._applies(args[0]) and attention.norm_q.weight.device == args[0].device
-        self._rope = args[3] if fuse else None
-        return (*args[:3], None) if fuse else None
-
-    def _rms_norm(self, norm: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or self._rope is None:
-            return forward(*args, **kwargs)
-        return require("seqpar_kernels.triton_ops.norms").rms_norm_rope(args[0], norm.weight, norm.eps, *self._rope)
-
-    def _layer_norm(self, norm: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _Modulated(args[0], norm) if self._applies(args[0]) else forward(*args, **kwargs)
+    def applies(self, module: nn.Module, x: Tensor) -> bool:
+        """In eager inference. Compiled code has the compiler's own fusions."""
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type):
+            return False
+        runs = operators.on_gpu(x) or (operators.interpreted() and x.dtype != torch.float64)
+        return self.enabled and runs and _is_stock(type(module).forward) and not any(torch_private.global_hooks())
 
 
-class _Modulated:
-    """Collects the block's `(norm(x) * gain + shift).type_as(x)`, and runs it at the last step."""
+def _block(fusion: FusedNorms, self: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if not torch.compiler.is_compiling() and len(args) == 4 and not kwargs and fusion.applies(self, args[0]):
+        x, text, temb, rope = args
+        if all(_is_plain(norm, "FP32LayerNorm", x) for norm in (self.norm1, self.norm2, self.norm3)) and (
+            self.norm1.weight is None and self.norm2.bias is not None and self.norm3.weight is None
+        ):
+            return block.block(self, x, text, temb, rope, _is_plain_feed_forward(self.ffn, x))
+    return type(self).forward(self, *args, **kwargs)
 
-    def __init__(self, x: Tensor, norm: nn.LayerNorm) -> None:
-        self._x, self._eps = x, norm.eps
 
-    def __mul__(self, gain: Tensor) -> "_Modulated":
-        self._gain = gain
-        return self
+def _attention(fusion: FusedNorms, self: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if not torch.compiler.is_compiling() and len(args) == 4 and not kwargs and fusion.applies(self, args[0]):
+        (x, text, mask, rope), processor = args, type(self.processor)
+        stock = processor.__name__ == "WanAttnProcessor" and _is_stock(processor.__call__)
+        norms = all(_is_plain(n, "RMSNorm", x) and n.weight is not None and n.eps for n in (self.norm_q, self.norm_k))
+        if stock and norms and mask is None and self.add_k_proj is None:  # Wan2.1's I2V attends to an image too
+            return block.attention(self, x, text, rope)
+    return type(self).forward(self, *args, **kwargs)
 
-    def __add__(self, shift: Tensor) -> "_Modulated":
-        self._shift = shift
-        return self
 
-    def type_as(self, other: Tensor) -> Tensor:
-        fused = require("seqpar_kernels.triton_ops.norms").layer_norm_modulate
-        return fused(self._x, self._gain, self._shift, self._eps, other.dtype)
+def _is_plain_feed_forward(ffn: Any, x: Tensor) -> bool:
+    if not (_is_plain(ffn, "FeedForward", x) and len(ffn.net) == 3 and _is_plain(ffn.net[0], "GELU", x)):
+        return False
+    gelu = ffn.net[0]
+    return gelu.approximate == "tanh" and _is_plain(gelu.proj, "Linear", x) and gelu.proj.bias is not None
+
+
+def _is_plain(layer: nn.Module, name: str, x: Tensor) -> bool:
+    """Whether leaving out the layer's call leaves out nothing else, and its weights are at hand."""
+    cls = type(layer)
+    if cls.__name__ != name or not _is_stock(cls.forward) or "forward" in vars(layer):
+        return False
+    weights = torch_private.own_parameters(layer)
+    ordinary = all(type(w) is nn.Parameter or torch_private.stands_for_plain(type(w)) for w in weights)
+    return ordinary and all(w.device == x.device for w in weights) and not any(torch_private.hooks_of(layer))
+
+
+@functools.lru_cache(maxsize=64)
+def _is_stock(function: Any) -> bool:
+    return origins.is_library(function, ("diffusers.models", "torch.nn.modules"))
