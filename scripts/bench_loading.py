@@ -34,7 +34,7 @@ def load(folder: str, placement: Placement) -> None:
     experts = [weights.open_expert(checkpoint, name, Expert(checkpoint.weights(name))).model for name in EXPERTS]
     place(experts, placement, world.device, torch.float32)
     for parameter in (p for expert in experts for p in expert.parameters()):
-        getattr(parameter, "_local_tensor", parameter).sum()  # bring in the mapped pages
+        parameter.sum()  # bring in the mapped pages
     share(world, None)
     ranks = share(world, [psutil.Process().memory_full_info().pss - before, status("VmHWM") - resident])
     if world.rank == 0:

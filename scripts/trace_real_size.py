@@ -1,6 +1,6 @@
 """Run a step of the real Wan2.2 on fake tensors and a fake process group, and set `seqpar plan`'s figures beside it.
 
-The loader's placement, FSDP2 and the schedulers all run as they would on GPUs; only the data is missing.
+The loader's placement and the schedulers all run as they would on GPUs; only the data is missing.
 """
 
 import argparse
@@ -75,13 +75,13 @@ def trace(job: Job) -> Trace:
     as_on_gpu = mock.patch("seqpar.schedulers.schedule.chunk_count", lambda _, *x: rounds.chunk_count("cuda", *x))
     with fake_group(job.ulysses * job.ring), as_on_gpu:
         mesh = seqpar.init(job.ulysses, job.ring, overlap=not GPUS[job.gpu].nvlink)
-        ranks = placement.all_ranks(cpu)
-        with FakeTensorMode(allow_non_fake_inputs=True), mock.patch.object(placement, "all_ranks", lambda _: ranks):
+        with FakeTensorMode(allow_non_fake_inputs=True):
             experts = [build(model) for _ in range(model.experts)]
             placement.place(experts, job.weights, cpu, torch.bfloat16, convert=fp8.quantise if job.fp8 else None)
             seqpar.parallelize(experts[0], mesh)
-            stored = [getattr(p, "_local_tensor", p) for expert in experts for p in expert.parameters()]
-            with Meter([] if job.weights == "streamed" else stored) as meter:
+            stored = [p for expert in experts for p in expert.parameters() if not p.is_meta]
+            stored += [block.own for block in experts[0].streamer.blocks] if job.weights == "sharded" else []
+            with Meter(stored) as meter:
                 timestep = (
                     torch.ones(1, latent[0] * latent[1] * latent[2] // 4)
                     if model.per_token_timesteps

@@ -72,8 +72,8 @@ class Tiles(NamedTuple):
     def within(self, rows: range, keys: range, heads: range) -> "Tiles":
         """Of the whole map, for a run of queries and a run of keys."""
         keep = self.keep if self.keep.shape[1] == 1 else self.keep[:, heads.start : heads.stop]
-        spans = (slice(x.start // self.size, -(-x.stop // self.size)) for x in (rows, keys))
-        return Tiles(keep[(..., *spans)], self.size, rows.start % self.size, keys.start % self.size)
+        down, across = (slice(x.start // self.size, -(-x.stop // self.size)) for x in (rows, keys))
+        return Tiles(keep[:, :, down, across], self.size, rows.start % self.size, keys.start % self.size)
 
 
 class Region(NamedTuple):
@@ -136,7 +136,8 @@ def _whole(rule: Rule, queries: int, keys: int) -> list[list[Patch]]:
         rectangles = [[(range(*ends), range(*ends)) for ends in itertools.pairwise(rule.numbers)]]
     elif rule.kind == "block_causal":
         size, window, sink = rule.numbers
-        rectangles = sinks, recent = [[], []]
+        rectangles = [[], []]
+        sinks, recent = rectangles
         for start in range(max(ahead, 0) // size * size, keys, size):
             stop = min(start + size, keys)
             rows, first = range(max(start - ahead, 0), stop - ahead), max(start + size - window * size, 0)

@@ -58,8 +58,9 @@ def _linear(outputs: int, inputs: int, itemsize: int = 2) -> list[Shape]:
 
 
 def slice_bytes(shapes: list[Shape], ranks: int) -> int:
-    """One rank's share. FSDP2 splits each parameter by rows, padded to a multiple of the ranks."""
-    return sum(-(-rows // ranks) * row_bytes for rows, row_bytes in shapes)
+    """One rank's share of these parameters, which lie end to end. Each, and each share, is padded to 256 bytes."""
+    total = sum(-(-rows * row_bytes // 256) for rows, row_bytes in shapes)
+    return -(-total // ranks) * 256
 
 
 MODELS = {
@@ -81,7 +82,7 @@ class Gpu:
 
 # The H100's FLOP/s are published measurements; all other rates are estimates from data sheets. None is ours.
 GPUS = {
-    "h100": Gpu(80e9, 790e12, 648e12, 3e12, 340e9, True),
+    "h100": Gpu(81559 * 2**20, 790e12, 648e12, 3e12, 340e9, True),
     "h200": Gpu(141e9, 790e12, 648e12, 4.3e12, 340e9, True),
     "b200": Gpu(180e9, 1500e12, 1300e12, 7e12, 700e9, True),
     "a100": Gpu(80e9, 250e12, 200e12, 1.8e12, 220e9, True),

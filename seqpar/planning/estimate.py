@@ -72,7 +72,7 @@ def estimate(
 
     split = 1 if weights == "resident" else ranks
     block_shapes = _in_fp8(model.block_shapes) if run.fp8 else model.block_shapes
-    block, outer = (split * slice_bytes(shapes, split) for shapes in (block_shapes, model.outer_shapes))
+    block, outer = split * slice_bytes(block_shapes, split), slice_bytes(model.outer_shapes, 1)
     gathered = block * (split - 1) // split
     matmuls = 2 * own * (6 * dim**2 + 2 * dim * model.ffn_dim) + 4 * TEXT_TOKENS * dim * (dim + own)
     compute = matmuls / (gpu.matmul * (_FP8_SPEEDUP if run.fp8_products else 1))
@@ -85,7 +85,7 @@ def estimate(
     # Once a pass, each rank sends the others 24 bytes to agree on the call and, at the end, its tokens of the output.
     output, peers = 2 * own * 4 * model.out_channels, ulysses * ring - 1
     scattered += peers * (24 + output)
-    sent = passes * scattered, passes * passed_on, passes * (model.layers * gathered + outer * (split - 1) // split)
+    sent = passes * scattered, passes * passed_on, passes * model.layers * gathered
     seconds = passes * model.layers * max(compute, fetch)
     return Estimate(ulysses, ring, cfg, weights, memory, memory <= _USABLE * gpu.memory, *sent, seconds)
 
@@ -105,16 +105,16 @@ def vae_seconds(model: Model, pixels: int, cluster: Cluster) -> float:
 def _peak(model: Model, attention: AttentionCost, ranks: int, weights: str, block: int, outer: int, fp8: bool) -> int:
     """The larger of two moments: the patch embedding, which sees all tokens, and the fullest point of a block."""
     tokens, shard = attention.tokens, 2 * attention.lengths[0] * model.dim
-    stored = model.experts * (model.layers * block + outer)
-    stored = {"resident": stored, "sharded": stored // ranks, "streamed": 0}[weights]
-    # FSDP2 holds the outer layers, this block, and the next block's gather buffer beside this one's.
-    sharded = weights != "resident"
+    blocks, slots = model.experts * model.layers * block, 3 * block  # see generate/streaming.py
+    stored = (
+        model.experts * outer + {"resident": blocks, "sharded": blocks // ranks + slots, "streamed": slots}[weights]
+    )
     inputs = 8 * tokens * (model.in_channels + model.out_channels) + 2 * TEXT_TOKENS * (model.text_dim + model.dim)
-    embedding = 2 * tokens * model.dim + shard + 8 * tokens * model.head_dim + sharded * (2 * outer + block)
+    embedding = 2 * tokens * model.dim + shard + 8 * tokens * model.head_dim
     wide = 7.5 if fp8 else 2  # uncompiled, torchao rounds a layer's input through three float32 copies
     feed_forward = max(11 * shard, 4 * shard + int(wide * shard) * model.ffn_dim // model.dim)
     modulation = model.per_token_timesteps * 19 * shard  # six vectors a token, in bf16 and in float32, and temb
-    in_block = max(feed_forward, 6 * shard + attention.buffer_bytes()) + modulation + sharded * (outer + 3 * block)
+    in_block = max(feed_forward, 6 * shard + attention.buffer_bytes()) + modulation
     return stored + inputs + max(embedding, in_block)
 
 

@@ -55,7 +55,13 @@ def attention(
     """
     check_mesh(mesh)
     if mesh.stand_in is not None:
-        keywords = {"scale": scale, "causal": causal, "key_mask": key_mask, "sinks": sinks, "pattern": pattern}
+        keywords: dict[str, Any] = {
+            "scale": scale,
+            "causal": causal,
+            "key_mask": key_mask,
+            "sinks": sinks,
+            "pattern": pattern,
+        }
         keywords |= {"backend": backend, "return_lse": return_lse, "wire": wire, **not_offered}
         return mesh.stand_in.attention(q, k, v, lengths=lengths, key_lengths=key_lengths, **keywords)
 

@@ -3,11 +3,10 @@
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
-from torch.distributed.tensor import DTensor
 
 import seqpar
 from seqpar.generate.checkpoint import Checkpoint
-from seqpar.generate.placement import place
+from seqpar.generate.placement import place, release
 from seqpar.generate.wan import weights
 from seqpar.generate.wan.experts import Expert
 from tests.support import oracle
@@ -30,10 +29,14 @@ def _placed(folder, placement):
         found, expected = (model(x, torch.ones(1), text).sample for model in (experts[active], stock))
         assert oracle.max_error(found, expected) == 0 and experts[active].dtype == stock.dtype
         assert [p.dtype for p in experts[active].parameters()] == [p.dtype for p in stock.parameters()]
-        whole = [{not isinstance(p, DTensor) for p in expert.parameters()} for expert in experts]
-        assert whole[active] == {placement in ("resident", "parked")} and whole[1 - active] == {placement == "resident"}
+        assert {p.is_meta for p in experts[active].blocks.parameters()} == {placement != "resident"}
+    if placement != "resident":
+        whole = sum(p.nbytes for expert in experts for p in expert.blocks.parameters())
+        assert whole <= 2 * sum(block.own.nbytes for block in experts[0].streamer.blocks) <= 1.1 * whole
+    release(experts)
+    assert oracle.max_error(experts[0](x, torch.ones(1), text).sample, expected) == 0
 
 
 @pytest.mark.parametrize("placement", ["resident", "sharded", "parked", "streamed"])
-def test_equals_diffusers_own_loading_and_holds_whole_only_what_it_should(on_ranks, saved, placement):
+def test_equals_diffusers_own_loading_and_holds_only_its_slice(on_ranks, saved, placement):
     on_ranks(2, _placed, str(saved / "T2V"), placement)
