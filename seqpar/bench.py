@@ -1,6 +1,7 @@
 """Time contenders against each other on all ranks."""
 
 import functools
+import json
 import random
 import time
 from collections.abc import Callable, Mapping
@@ -57,7 +58,7 @@ def pop_floor(seconds: dict[str, Timing]) -> Timing:
 
 
 def bench_meshes(
-    shape: tuple[int, int, int, int], dtype: str, backend: str, runs: int, threads: int, device: str
+    shape: tuple[int, int, int, int], dtype: str, backend: str, runs: int, threads: int, device: str, as_json: bool
 ) -> None:
     """Attention of (batch, tokens, heads, head_dim) on every mesh of this job's ranks."""
     world = distributed.world(device)
@@ -85,12 +86,18 @@ def bench_meshes(
         return
     floor, kernel = pop_floor(seconds), seqpar_kernels.explain(q, k, v, backend=backend).backend
     hardware = torch.cuda.get_device_name() if cuda else f"CPU, {threads} thread{'s' * (threads > 1)} each"
+    ranking = sorted(seconds, key=lambda name: sum(seconds[name]))
+    if as_json:
+        job = dict(zip(("batch", "tokens", "heads", "head_dim"), shape), dtype=dtype, backend=kernel, runs=runs)
+        meshes = [{"name": x, "seconds": seconds[x]._asdict(), "max_error": float(errors[x])} for x in ranking]
+        results = {"compute_alone_seconds": floor._asdict(), "meshes": meshes, "best": ranking[0]}
+        print(json.dumps({"ranks": world.size, "hardware": hardware} | job | results, indent=2))
+        return
     print(
         f"{world.size} ranks ({hardware}); batch {shape[0]}, {shape[1]} tokens, {shape[2]} heads of {shape[3]}, {dtype}"
     )
     print(f"backend {kernel}; the slowest rank, over {runs} interleaved runs\n")
     print(f"{'mesh':<36}{'min ms':>9}{'over compute':>14}{'median ms':>11}{'over compute':>14}{'max error':>11}")
-    ranking = sorted(seconds, key=lambda name: sum(seconds[name]))
     for name in (ALONE, *ranking):
         low, middle = seconds.get(name, floor)
         times = f"{low * 1e3:>9.1f}{low / floor.minimum:>14.3f}{middle * 1e3:>11.1f}{middle / floor.median:>14.3f}"

@@ -1,5 +1,7 @@
 """Every example, and the scripts that could otherwise rot."""
 
+import contextlib
+import io
 import json
 import re
 import runpy
@@ -62,10 +64,17 @@ def test_every_triton_tile_compiles_for_sm80_sm90_and_sm100():
     assert " 0 with faults" in wan.run(SCRIPTS / "compile_kernels.py")
 
 
-def test_bench_names_the_best_mesh():
-    shape = ["--tokens=65", "--heads=3", "--head-dim=8"]
-    output = wan.run("-m", "seqpar", "bench", "--device=cpu", "--num-gpus=2", *shape, "--runs=1")
-    assert re.search(r"compute alone.*best: ulysses \d x ring \d", output, re.DOTALL)
+def _bench(*flags):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["bench", "--device=cpu", "--tokens=65", "--heads=3", "--head-dim=8", "--runs=1", *flags]) == 0
+    return output.getvalue()
+
+
+def test_bench_names_the_best_mesh(on_ranks):
+    assert re.search(r"compute alone.*best: ulysses \d x ring \d", on_ranks(2, _bench)[0], re.DOTALL)
+    report = json.loads(on_ranks(2, _bench, "--json")[0])
+    assert (report["ranks"], report["tokens"], report["best"]) == (2, 65, report["meshes"][0]["name"])
+    assert [mesh["max_error"] < 1e-5 and mesh["seconds"]["median"] > 0 for mesh in report["meshes"]] == [True, True]
 
 
 def test_bench_peers(tmp_path):

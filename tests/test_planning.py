@@ -1,6 +1,6 @@
 """`seqpar plan` against traces of the real A14B at 75,600 tokens."""
 
-import re
+import json
 
 import pytest
 
@@ -37,14 +37,14 @@ def test_both_fp8_experts_are_resident_on_one_gpu_in_under_30_gb():
 
 def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
     def best(*flags):
-        assert main(["plan", "--num-gpus=1", *flags]) == 0
-        row = next(line for line in capsys.readouterr().out.splitlines() if "default mesh" in line)
-        memory, *_, step, video = map(float, re.findall(r"\d+\.\d+", row))
-        return memory, step, video
+        assert main(["plan", "--num-gpus=1", "--json", *flags]) == 0
+        (row,) = json.loads(capsys.readouterr().out)["meshes"]
+        assert main(["plan", "--num-gpus=1", *flags]) == 0 and f"{row['video_seconds']:.1f}" in capsys.readouterr().out
+        return row["memory"] / 1e9, row["seconds"], row["video_seconds"]
 
     guided, fast = best(), best("--guidance-scale=1", "--num-inference-steps=4")
-    assert fast[1] == pytest.approx(guided[1] / 2, abs=0.01)
-    assert 0 < fast[2] - 4 * fast[1] == pytest.approx(guided[2] - 40 * guided[1], abs=0.4)
+    assert fast[1] == pytest.approx(guided[1] / 2)
+    assert 0 < fast[2] - 4 * fast[1] == pytest.approx(guided[2] - 40 * guided[1])
     halved = best("--quantization=fp8")
     assert halved[0] < guided[0] - 15 and 0.85 < halved[1] / guided[1] < 1
     plain, weights_only = best("--gpu=h200"), best("--gpu=a100", "--quantization=fp8")

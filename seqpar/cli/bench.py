@@ -7,7 +7,7 @@ import torch
 from .. import launch
 from ..bench import bench_meshes
 from ..generate import backends
-from .options import add_backend, add_device, positive
+from .options import add_backend, add_device, add_json, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, default=1, help="CPU threads a rank (default: 1)")
     add_device(parser)
     add_backend(parser)
+    add_json(parser)
 
 
 def main(flags: argparse.Namespace) -> None:
@@ -31,5 +32,5 @@ def main(flags: argparse.Namespace) -> None:
     shape = flags.batch, flags.tokens or tokens, flags.heads or heads, flags.head_dim
     dtype = flags.dtype or ("bfloat16" if device == "cuda" else "float32")
     backend = backends.resolve(flags.attention_backend, device, getattr(torch, dtype), flags.head_dim)
-    arguments = shape, dtype, backend, flags.runs, flags.threads, device
+    arguments = shape, dtype, backend, flags.runs, flags.threads, device, flags.json
     launch.run(bench_meshes, arguments, ranks, device=device)

@@ -42,3 +42,7 @@ def add_backend(group: Any) -> None:
 
 def add_quantization(group: Any) -> None:
     group.add_argument("--quantization", choices=["fp8"], help="the blocks' linear layers: half the memory, and faster")
+
+
+def add_json(group: Any) -> None:
+    group.add_argument("--json", action="store_true", help="print one JSON object in place of the table")

@@ -1,6 +1,8 @@
 """Say which mesh to run a Wan job on, with no GPU and no weights."""
 
 import argparse
+import dataclasses
+import json
 import math
 from pathlib import Path
 
@@ -27,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--network-gbps", type=float, default=200, help="between nodes, a GPU's share in Gb/s")
     options.add_switch(parser, "--use-fsdp-inference", "plan for sharded weights, even if all would fit")
     options.add_switch(parser, "--dit-layerwise-offload", "plan for streamed weights")
+    options.add_json(parser)
 
 
 def main(flags: argparse.Namespace) -> None:
@@ -47,6 +50,13 @@ def main(flags: argparse.Namespace) -> None:
     vae = vae_seconds(model, frames * height * width, cluster)
     default = (*topology.choose_degrees(cluster.gpus, per_node=cluster.per_node, heads=model.heads), 1)
 
+    best = _flags(rows[0], run) if rows[0].fits else None
+    if flags.json:
+        job = {"model": flags.model_path, "width": width, "height": height, "frames": frames, "tokens": tokens}
+        job |= {"gpu": flags.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided, "fp8": fp8}
+        meshes = [dataclasses.asdict(row) | {"video_seconds": steps * row.seconds + vae} for row in rows]
+        print(json.dumps(job | {"modelled": True, "vae_seconds": vae, "meshes": meshes, "best": best}, indent=2))
+        return
     print(f"{flags.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cluster.gpus} x {flags.gpu}")
     kind = f"{'guided' if run.guided else 'unguided'} step in {'fp8' if run.fp8 else 'bf16'}"
     print(f"All figures are modelled, for one GPU and one {kind}.")
@@ -59,7 +69,7 @@ def main(flags: argparse.Namespace) -> None:
             f"{row.all_to_all_bytes / 1e9:>14.1f}{row.ring_bytes / 1e9:>9.1f}{row.weight_bytes / 1e9:>12.1f}"
             f"{row.seconds:>9.2f}{steps * row.seconds + vae:>9.1f}{note}"
         )
-    print(f"\nbest: {_flags(rows[0], run)}" if rows[0].fits else "\nNothing fits: use more GPUs, or a smaller video.")
+    print(f"\nbest: {best}" if best else "\nNothing fits: use more GPUs, or a smaller video.")
 
 
 def _model(name: str) -> tuple[Model, Recipe]:
