@@ -53,6 +53,11 @@ def already_started() -> bool:
     return under_torchrun() or (dist.is_initialized() and dist.get_world_size() > 1)
 
 
+def is_first() -> bool:
+    """Whether this process is rank 0, or the one that will start the ranks."""
+    return dist.get_rank() == 0 if dist.is_initialized() else not under_torchrun() or os.environ["RANK"] == "0"
+
+
 def ranks_here(ranks: int) -> int:
     """How many of the job's `ranks` are on this machine."""
     if not already_started():

@@ -11,7 +11,7 @@ from . import model_flags, options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to generate")
     group.add_argument("--prompt")
-    group.add_argument("--prompt-path", help="a text file with a prompt on each line: one video each")
+    group.add_argument("--prompt-path", help="a file with a prompt on each line, or JSON Lines with a request on each")
     group.add_argument("--image-path", help="the first frame: a file or an http(s) URL")
     group.add_argument("--last-image-path", help="the last frame, likewise")
     group.add_argument("--seed", type=int, help="default: a random one, which is printed")
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--output-file-name", help="default: from the prompt, and never over an existing file")
     group.add_argument("--save-output", action="store_true", help="accepted; the video is always saved")
     options.add_switch(group, "--save-latents", "keep the final latents beside the video")
+    group.add_argument("--perf-dump-path", help="a file to write the timings to, as JSON")
 
 
 def main(flags: argparse.Namespace) -> None:
@@ -33,4 +34,4 @@ def main(flags: argparse.Namespace) -> None:
     setup, request = model_flags.read(flags)
     if flags.prompt_path is not None and (flags.prompt is not None or flags.from_latents):
         raise UsageError("--prompt-path cannot be combined with --prompt or --from-latents")
-    once.generate(setup, request, flags.prompt_path)
+    once.generate(setup, request, flags.prompt_path, flags.perf_dump_path)

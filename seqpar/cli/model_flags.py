@@ -17,6 +17,7 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--negative-prompt")
     group.add_argument("--guidance-scale", type=float, help="alone, it is for both experts; 1 turns guidance off")
     group.add_argument("--guidance-scale-2", type=float, help="for the low-noise expert")
+    group.add_argument("--true-cfg-scale", type=float, help="for Flux, Qwen-Image and HunyuanVideo")
     group.add_argument("--scheduler", choices=["unipc", "euler"], help="euler is for distilled models")
     group.add_argument("--flow-shift", type=float, help="higher spends more of the steps at high noise")
     group.add_argument("--boundary-ratio", type=float, help="the noise level at which the second expert takes over")

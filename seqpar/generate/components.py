@@ -87,6 +87,14 @@ def load(checkpoint: Checkpoint, name: str, dtype: torch.dtype = torch.float32) 
     return cls.from_pretrained(folder, use_safetensors=True, torch_dtype=dtype).requires_grad_(False)
 
 
+def move(module: Any, device: torch.device, offload: bool) -> None:
+    """With `offload`, it stays on the host, and each layer visits the GPU while it runs."""
+    if offload and device.type == "cuda":
+        accelerate.cpu_offload(module, device)
+    else:
+        module.to(device)
+
+
 def _from_tensors(checkpoint: Checkpoint, name: str, tensors: dict[str, Tensor], **options: Any) -> Any:
     """Given the folder, transformers would also follow an adapter's config there, or fetch kernels that it names."""
     cls, config = class_of(checkpoint, name), checkpoint.config(name)

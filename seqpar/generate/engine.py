@@ -2,20 +2,22 @@
 
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..comm import distributed
-from ..comm.agreement import share
-from ..launch import JobFailed
+from ..comm.agreement import agree, share
 from ..mesh import init
 from . import libraries
 from .job import Job
 from .log import Log
 from .model import Model
+from .results import Cancelled, NotWritten, Result
 from .settings import flag
 from .wan.runner import WanRunner
 
@@ -34,9 +36,9 @@ class Engine:
     """Every rank makes one, and gives it the same jobs in the same order."""
 
     @torch.no_grad()
-    def __init__(self, model: Model, only: Sequence[Job]) -> None:
-        """`only` holds all the jobs that will come, so that each part can be freed after its last use."""
-        self._model = model
+    def __init__(self, model: Model, only: Sequence[Job] | None = None) -> None:
+        """If `only` these jobs will come, each part is freed after its last use. Otherwise all stay loaded."""
+        self._model, self._stays = model, only is None
         mesh = init(*model.degrees, timeout=model.setup.dist_timeout, device=model.device)
         self._world = distributed.world(model.device)
         self.log = Log(self._world)
@@ -45,22 +47,25 @@ class Engine:
         self._runner = WanRunner(model, mesh, self._world, self.log, only)
 
     @torch.no_grad()
-    def run(self, job: Job) -> None:
-        latents = self._runner.denoise(job)
-        if self._world.rank > 0:
-            with self.log.stage("decoding"):
-                self._runner.decode(latents)
-            return
-        latents = latents.cpu()
-        job.output.keep_latents(latents)  # first, since a decode that runs out of memory may give no chance later
-        try:
-            with self.log.stage("decoding"):
-                frames = self._runner.decode(latents)
-            self._save(job, frames, latents)
-        except BaseException:
-            job.output.keep_latents(latents)  # their folder may have gone meanwhile
-            raise
-        job.output.drop_latents()
+    def run(self, job: Job, watch: Callable[[int, int], bool] = lambda *_: False) -> Result:
+        """`watch` is told the progress after each step. If it answers True on any rank, all raise `Cancelled`."""
+
+        def progress(done: int, steps: int) -> None:
+            if self._stays:
+                vote = int(watch(done, steps))
+                if any(votes[0] for votes in agree(self._world, "a step", lambda: ({}, [vote]))):
+                    raise Cancelled(f"cancelled after {done} of {steps} steps")
+
+        log, start, seed = self.log, self.log.now(), job.request.seed or 0
+        log.timings = {}
+        for note in [] if job.request.from_latents else [*job.notes, f"seed: {seed}"]:
+            log(note)
+        frames, latents = self._runner.make(job, progress)
+        outcome = {} if frames is None else self._save(job, frames, latents)
+        outcome = share(self._world, outcome | {"timings": log.timings | {"total": log.now() - start}})[0]
+        if "error" in outcome:
+            raise NotWritten(outcome["error"])
+        return Result(Path(outcome["path"]), seed, outcome["timings"])
 
     @torch.no_grad()
     def warm_up(self, job: Job) -> None:
@@ -72,15 +77,25 @@ class Engine:
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return max(share(self._world, torch.cuda.max_memory_allocated() if self._model.device == "cuda" else resident))
 
-    def _save(self, job: Job, frames: Any, latents: Tensor) -> None:
+    def _save(self, job: Job, frames: np.ndarray, latents: Tensor | None) -> dict[str, Any]:
+        """The "path", or an "error"."""
+        output, request = job.output, job.request
         try:
             with self.log.stage("writing"):
-                path = job.output.write_video(frames, job.request.fps or 16)
-            if job.request.save_latents:
-                self.log(f"saved {job.output.write_latents(latents, path)}")
+                path = output.write(frames, request.fps)
+            if request.save_latents and latents is not None:
+                self.log(f"saved {output.write_latents(latents, path)}")
         except OSError as error:
-            raise JobFailed(f"{job.output.folder} cannot be written to: {error.strerror}") from error
+            rescued = self._rescue(job, frames, latents)
+            return {"error": f"{output.folder} cannot be written to: {error.strerror}{rescued}"}
+        output.drop_latents()
         self.log(f"saved {path}")
+        return {"path": str(path)}
+
+    def _rescue(self, job: Job, frames: np.ndarray, latents: Tensor | None) -> str:
+        if latents is not None:
+            job.output.keep_latents(latents)  # their folder may have gone meanwhile
+        return ""
 
     def _announce(self) -> None:
         model, setup, log = self._model, self._model.setup, self.log
@@ -91,9 +106,7 @@ class Engine:
             log(f"{model.ranks} ranks need a GPU each and this machine has {gpus}, so they run on CPU")
         log("mesh: ulysses {} x ring {} x cfg {}, on {}".format(*model.degrees, model.device))
         if setup.attention_backend == "fa":
-            log(
-                f"--attention-backend fa: {'no flash-attn serves here, so ' * (model.backend == 'auto')}{model.backend}"
-            )
+            log(f"--attention-backend fa: {'no flash-attn serves, so ' * (model.backend == 'auto')}{model.backend}")
         if lossy := [f"{flag(name)} {x}" for name in _LOSSY if (x := getattr(setup, name)) not in _EXACT]:
             log(f"lossy: {', '.join(lossy)}")
         idle = [flag(name) for name in _GPU_ONLY if getattr(setup, name)]
@@ -101,13 +114,3 @@ class Engine:
             log(f"{', '.join(idle)}: no effect on CPU")
         elif setup.pin_cpu_memory and model.placement in ("resident", "sharded"):
             log("--pin-cpu-memory: no effect, as only offloaded transformer weights are pinned")
-
-
-def run_once(model: Model, jobs: Sequence[Job]) -> None:
-    engine = Engine(model, jobs)
-    if model.setup.warmup and not jobs[0].request.from_latents:
-        engine.warm_up(jobs[0])
-    for job in jobs:
-        engine.run(job)
-    where = "GPU" if model.device == "cuda" else "resident on the host"
-    engine.log(f"peak memory: {engine.peak_memory() / 1e9:.2f} GB a rank ({where})")

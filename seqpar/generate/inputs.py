@@ -1,8 +1,10 @@
-"""The user's files, as they come: an image from a path or a URL, and a file of prompts."""
+"""The user's files, as they come: an image from a path or a URL, and a file of prompts or requests."""
 
 import codecs
 import http.client
 import io
+import json
+import re
 import time
 import urllib.parse
 import urllib.request
@@ -14,6 +16,8 @@ from PIL import Image, ImageCms, ImageOps
 
 from seqpar_kernels.errors import UsageError
 
+from .settings import Request
+
 MAX_FILE_BYTES = 100 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
 DOWNLOAD_SECONDS = 30
@@ -23,22 +27,27 @@ def load_image(source: str, flag: str = "--image-path") -> Image.Image:
     """Upright 8-bit sRGB, with any transparency laid on white."""
     is_url = source.lower().startswith(("http://", "https://"))
     data = _download(source, flag) if is_url else _read(Path(source).expanduser(), flag)
+    return decode_image(data, f"{flag} {source!r}")
+
+
+def decode_image(data: bytes, name: str, formats: tuple[str, ...] | None = None) -> Image.Image:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(io.BytesIO(data))
+            image = Image.open(io.BytesIO(data), formats=formats)
         if image.width * image.height > MAX_IMAGE_PIXELS:  # known from the header, before decoding
             raise Image.DecompressionBombError
-        return _to_rgb(ImageOps.exif_transpose(image))
+        return to_rgb(image)
     except Image.DecompressionBombError:
-        raise UsageError(f"{flag} {source!r} is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
+        raise UsageError(f"{name} is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
-        raise UsageError(f"{flag} {source!r} is not an image in a known format") from None
+        raise UsageError(f"{name} is not an image in {' or '.join(formats or ['a known format'])}") from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise UsageError(f"{flag} {source!r} is a damaged image: {error}") from None
+        raise UsageError(f"{name} is a damaged image: {error}") from None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these to 255
         values = np.asarray(image, dtype=np.float32)
@@ -55,7 +64,9 @@ def _to_rgb(image: Image.Image) -> Image.Image:
                 )
         except (ImageCms.PyCMSError, OSError):
             pass  # viewers also ignore a profile that is broken or for another colour space
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info = {}  # all of it has been applied
+    return image
 
 
 def _download(url: str, flag: str) -> bytes:
@@ -91,8 +102,32 @@ def _check_size(size: int, flag: str, source: str) -> None:
         raise UsageError(f"{flag} {source!r} is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
 
 
-def load_prompts(source: str) -> list[str]:
-    """One prompt a line; blank lines are skipped. UTF-8, or UTF-16 with a byte order mark."""
+def load_requests(source: str, base: Request) -> dict[str, Request]:
+    """One like `base` for each line, which is a prompt or, in JSON Lines, an object of settings. By their places."""
+    lines = load_lines(source)
+    first = _json(next(iter(lines.values())))
+    is_json = source.lower().endswith((".jsonl", ".ndjson", ".json")) or (isinstance(first, dict) and "prompt" in first)
+    requests = {}
+    for number, line in lines.items():
+        where = f"--prompt-path {source!r}, line {number}: "
+        if not isinstance(values := _json(line) if is_json else {"prompt": line}, dict):
+            raise UsageError(f'{where}it must be one whole JSON object, such as {{"prompt": "a cat", "seed": 5}}')
+        try:
+            requests[where] = base.updated(values)
+        except UsageError as error:
+            raise UsageError(f"{where}{error}") from None
+    return requests
+
+
+def _json(line: str) -> object:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def load_lines(source: str) -> dict[int, str]:
+    """By their numbers; blank ones are skipped. UTF-8, or UTF-16 with a byte order mark."""
     data = _read(Path(source).expanduser(), "--prompt-path")
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
@@ -101,8 +136,7 @@ def load_prompts(source: str) -> list[str]:
         raise UsageError(f"--prompt-path {source!r} is not UTF-8 at line {line}; save it as UTF-8") from None
     if "\0" in text:
         raise UsageError(f"--prompt-path {source!r} is not text, or is UTF-16 without a mark; save it as UTF-8")
-    lines = text.replace("\r", "\n").split("\n")
-    prompts = [prompt for line in lines if (prompt := line.replace("\ufeff", "").strip(" \t\x1a").strip())]
-    if not prompts:
+    lines = (line.replace("\ufeff", "").strip(" \t\x1a").strip() for line in re.split(r"\r\n?|\n", text))
+    if not (numbered := {number: line for number, line in enumerate(lines, 1) if line}):
         raise UsageError(f"--prompt-path {source!r} holds no prompt")
-    return prompts
+    return numbered

@@ -38,7 +38,7 @@ class Model:
             return "streamed" if setup.dit_layerwise_offload or setup.use_fsdp_inference else "parked"
         return "sharded" if setup.use_fsdp_inference else "resident"
 
-    def fetch(self, decode_only: bool = False) -> None:
+    def fetch(self, decode_only: bool = False) -> "Model":
         """Download what is missing, once it is known to fit and to be whole."""
         checkpoint = self.checkpoint
         names = ["vae"] if decode_only else checkpoint.components
@@ -46,13 +46,14 @@ class Model:
         for name in filter(checkpoint.has_weights, names):
             files += self.experts[name].files if name in self.experts else [checkpoint.weights(name)]
         if checkpoint.built_in and all(x.source == checkpoint.source for x in files):
-            return  # known to be whole, which spares the demo an import of diffusers
+            return self  # known to be whole, which spares the demo an import of diffusers
         from .inspection import inspect
 
         inspect(self, names)
         checkpoint.source.fetch([], [f"{name}/*" for name in names if not checkpoint.has_weights(name)])
         for each in dict.fromkeys(files):
             each.fetch()
+        return self
 
 
 def choose_ranks(setup: Setup) -> tuple[int, str]:

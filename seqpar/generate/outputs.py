@@ -1,10 +1,12 @@
 """Where results go: videos appear whole or not at all, and finished latents outlive a failed decode."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
 import secrets
+import shlex
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,10 +17,12 @@ import av
 import numpy as np
 import safetensors.torch
 from av.video.reformatter import ColorRange, Colorspace
+from PIL import Image
 from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
+_MEDIA = (".mp4", ".gif", ".webm", ".avi", ".mov", ".mkv", ".png", ".jpg", ".jpeg", ".webp")
 _BT709 = 1
 # With AVX-512, x264's macroblock tree makes the same frames come out differently from run to run.
 _H264 = {"crf": "16", "x264-params": "mbtree=0"}
@@ -30,23 +34,32 @@ class Output:
 
     folder: Path
     stem: str
+    suffix: str
     replaces: bool  # a name that the user gave replaces a file; one from the prompt never does
     token: str  # marks this job's temporary files
-    refuges: tuple[Path, ...]  # for the latents, if the folder will not take them
+    refuges: tuple[Path, ...]  # for finished work that the folder will not take
 
     @staticmethod
-    def of(output_path: str, file_name: str | None, prompt: str, number: int | None = None) -> "Output":
-        folder, stem = Path(output_path).expanduser(), "_".join(re.findall(r"\w+", prompt))[:48] or "video"
+    def of(output_path: str, file_name: str | None, prompt: str, suffixes: list[str], number: int | None) -> "Output":
+        """`suffixes` are those that the result can be saved with, the usual one first."""
+        folder, suffix = Path(output_path).expanduser(), suffixes[0]
+        stem = "_".join(re.findall(r"\w+", prompt))[:48] or ("video" if suffix == ".mp4" else "image")
         if file_name is not None:
             target = folder / file_name
-            if target.suffix.lower() in (".gif", ".webm", ".avi", ".mov", ".mkv", ".png", ".jpg"):
-                raise UsageError(f"--output-file-name {file_name!r} must end in .mp4, the one format written")
-            folder, stem = target.parent, target.stem if target.suffix.lower() == ".mp4" else target.name
+            folder, stem = target.parent, target.name
+            if target.suffix.lower() in suffixes:
+                stem, suffix = target.stem, target.suffix.lower()
+            elif target.suffix.lower() in _MEDIA:
+                raise UsageError(f"--output-file-name {file_name!r} must end in {' or '.join(suffixes)}")
             if not file_name or len(os.fsencode(stem)) > 200:
                 raise UsageError(f"--output-file-name must have 1 to 200 characters, got {file_name!r}")
         stem += "" if number is None else f"_{number:03}"
         refuges = Path(tempfile.gettempdir()), Path(os.path.expanduser("~/.cache/seqpar"))
-        return Output(folder.absolute(), stem, file_name is not None, secrets.token_hex(4), refuges)
+        return Output(folder.absolute(), stem, suffix, file_name is not None, secrets.token_hex(4), refuges)
+
+    @property
+    def target(self) -> Path:
+        return self.folder / f"{self.stem}{self.suffix}"
 
     def check_writable(self) -> None:
         try:
@@ -54,8 +67,8 @@ class Output:
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
             raise UsageError(f"--output-path {str(self.folder)!r} is not a writable folder: {error.strerror}") from None
-        if self.replaces and (target := self.folder / f"{self.stem}.mp4").is_dir():
-            raise UsageError(f"--output-file-name: {str(target)!r} is a folder")
+        if self.replaces and self.target.is_dir():
+            raise UsageError(f"--output-file-name: {str(self.target)!r} is a folder")
 
     def keep_latents(self, latents: Tensor) -> Path | None:
         """In the folder, or wherever else there is room. None if there is none, which must not stop the decoding."""
@@ -76,11 +89,28 @@ class Output:
         partial = self._write(self.folder, lambda partial: partial.write_bytes(_serialised(latents)))
         return partial.replace(video.with_suffix(".latents.safetensors"))
 
-    def write_video(self, frames: Iterable[np.ndarray], fps: float) -> Path:
-        partial = self._write(self.folder, lambda partial: _encode(partial, frames, fps))
-        return partial.replace(self.folder / f"{self.stem}.mp4" if self.replaces else self._claim())
+    def write(self, frames: np.ndarray, fps: float | None) -> Path:
+        """`frames` are uint8 (frames, height, width, 3)."""
+        if self.suffix == ".png":
+            partial = self._write(self.folder, lambda partial: Image.fromarray(frames[0]).save(partial, "PNG"))
+        else:
+            partial = self._write(self.folder, lambda partial: _encode(partial, frames, fps or 16))
+        return partial.replace(self.target if self.replaces else self._claim())
 
-    def sweep(self) -> None:
+    def write_elsewhere(self, frames: np.ndarray, fps: float | None) -> Path | None:
+        for folder in self.refuges:
+            with contextlib.suppress(OSError):
+                return dataclasses.replace(self, folder=folder, replaces=False).write(frames, fps)
+        return None
+
+    def after_failure(self) -> str | None:
+        """Removes what is half written, and says how to finish from what is whole."""
+        self._sweep()
+        if (path := self.kept_latents()) is None:
+            return None
+        return f"the latents are kept; to finish, run again with --from-latents {shlex.quote(str(path))}"
+
+    def _sweep(self) -> None:
         """Remove what is half written."""
         for path in self._places:
             with contextlib.suppress(OSError):
@@ -92,7 +122,7 @@ class Output:
             folder.mkdir(parents=True, exist_ok=True)  # again: it may have been removed since it was checked
             write(folder / self._partial)
         except BaseException:
-            self.sweep()
+            self._sweep()
             raise
         return folder / self._partial
 
@@ -107,7 +137,7 @@ class Output:
 
     def _claim(self) -> Path:
         for number in itertools.count(1):
-            path = self.folder / (f"{self.stem}.mp4" if number == 1 else f"{self.stem}-{number}.mp4")
+            path = self.target if number == 1 else self.folder / f"{self.stem}-{number}{self.suffix}"
             with contextlib.suppress(FileExistsError):
                 path.touch(exist_ok=False)  # atomic, so two jobs cannot take one name
                 break

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -22,6 +23,7 @@ _RANGES = {
     "seed": (0, 2**63 - 1),
     "guidance_scale": (0, 1000),
     "guidance_scale_2": (0, 1000),
+    "true_cfg_scale": (0, 1000),
     "flow_shift": (0.01, 100),
     "boundary_ratio": (0, 1),
     "lora_scale": (-100, 100),
@@ -116,6 +118,7 @@ class Request(_Settings):
     num_inference_steps: int | None = None
     guidance_scale: float | None = None
     guidance_scale_2: float | None = None
+    true_cfg_scale: float | None = None
     scheduler: Literal["unipc", "euler"] | None = None
     flow_shift: float | None = None
     boundary_ratio: float | None = None
@@ -149,4 +152,6 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         raise UsageError(f"{flag(name)} must be from {_RANGES[name][0]} to {_RANGES[name][1]}, got {value}")
     if isinstance(value, str) and "\0" in value:
         raise UsageError(f"{flag(name)} holds a NUL character")
+    if name.endswith("prompt") and re.search("[\\ud800-\\udfff]", str(value)):  # a tokenizer would raise
+        raise UsageError(f"{flag(name)} is not valid Unicode")
     return float(value) if float in kinds else value

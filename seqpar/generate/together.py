@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -12,8 +12,9 @@ from PIL.Image import Image
 
 from ..comm import distributed
 from ..comm.agreement import Report, agree, share
-from .job import Job, new_seed, resolve_all
+from .job import Job
 from .model import Model, locate
+from .resolver import new_seed
 from .settings import Request, Setup, flag
 
 T = TypeVar("T")
@@ -46,11 +47,11 @@ class Together:
 
         return self._each(lambda: locate(setup), fields)
 
-    def fetch(self, model: Model, decode_only: bool = False) -> None:
-        self._each(lambda: model.fetch(decode_only))
+    def fetch(self, fetch: Callable[[], Model]) -> Model:
+        return self._each(fetch, lambda model: {"the weights' placement": model.placement})
 
-    def resolve(self, model: Model, read: Callable[[], Sequence[Request]]) -> list[Job]:
-        """Requests with no seed take rank 0's."""
+    def resolve(self, resolve: Callable[[int], list[Job]]) -> list[Job]:
+        """`resolve` is given rank 0's seed, for requests that have none."""
         self._meet()
         seed = share(self._world, new_seed())[0]
 
@@ -58,7 +59,7 @@ class Together:
             every = repr([_fields(job.request) for job in jobs]).encode()
             return _fields(jobs[0].request) | {"the requests' digest": hashlib.sha256(every).hexdigest()[:16]}
 
-        return self._each(lambda: resolve_all(model, read(), seed, writes=self._world.rank == 0), fields)
+        return self._each(lambda: resolve(seed), fields)
 
     def _each(self, work: Callable[[], T], fields: Callable[[T], Mapping[str, object]] = lambda _: {}) -> T:
         """`work()` on each rank. If it is refused on any, or its `fields` differ, all raise the same error."""

@@ -44,6 +44,9 @@ REFUSALS = {
     "--model-path {saved}/TI2V --prompt x --image-path {image} --last-image-path {image}": "would ignore it",
     "--model-path {saved}/I2V --prompt x --last-image-path {image}": "--image-path is required",
     "--model-path {saved}/I2V --prompt x --image-path {image} --last-image-path {file}": "--last-image-path",
+    "--perf-dump-path {tmp}": "--perf-dump-path",
+    "--true-cfg-scale 4": "--true-cfg-scale",
+    "--output-file-name still.png": ".mp4",
     "--tp-size 2": "--use-fsdp-inference",
     "--num-gpus 4 --sp-degree 2": "--num-gpus 2",
     "--revision main": "hub id",
@@ -73,6 +76,23 @@ def test_refused(flags, saved, tmp_path, refusal):
     (tmp_path / "notes.txt").write_text("notes")
     paths = {"tmp": tmp_path, "saved": saved, "file": tmp_path / "notes.txt", "image": saved / "first frame.png"}
     assert REFUSALS[flags] in refusal(*(word.format(**paths) for word in flags.split()))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "a", "steps": 3}', "line 3: 'steps' is not a setting"),
+        ('{"prompt": "a", "model_path": "x"}', "line 3: 'model_path' is not a setting"),
+        ('{"prompt": "a", "seed": "3"}', "line 3: --seed must be a whole number"),
+        ('{"prompt": "a", "num_frames": 8}', "line 3: --num-frames"),
+        ('{"prompt": "\\ud800"}', "line 3: --prompt is not valid Unicode"),
+        ('{"prompt": "a",', "line 3: it must be one whole JSON object"),
+        ('{"prompt": "a", "output_file_name": "x.mp4"}', "both be saved as"),
+    ],
+)
+def test_a_bad_line_of_requests_is_named(line, message, tmp_path, refusal):
+    (tmp_path / "requests.jsonl").write_text(f'{{"prompt": "good", "output_file_name": "x"}}\n\n{line}\n')
+    assert message in refusal("--prompt-path=requests.jsonl")
 
 
 def test_num_gpus_must_agree_with_torchrun(refusal, monkeypatch):

@@ -1,6 +1,7 @@
 """`seqpar generate` against stock diffusers."""
 
 import errno
+import json
 import re
 import shutil
 import socket
@@ -236,3 +237,26 @@ def test_denoising_outlives_its_folder(mishap, tmp_path, monkeypatch, capsys):
         (kept,) = re.findall(r"--from-latents '?(/.*safetensors)", capsys.readouterr().err)
         assert code == 1 and load_file(kept)["latents"].shape == (1, 4, 1, 10, 10)
     assert not list(tmp_path.rglob("*.part"))
+
+
+def test_json_lines_hold_a_request_each_and_the_timings_are_dumped(on_ranks, saved, tmp_path):
+    first = {"prompt": "a red circle", "seed": 3, "num_frames": 5, "output_file_name": "mine"}
+    second = {"prompt": "a green square", "height": 64, "image_path": str(saved / "first frame.png")}
+    (tmp_path / "requests.txt").write_text(f"\ufeff{json.dumps(first)}\r\n\r\n{json.dumps(second)}\r\n")
+    words = [word for word in command(saved, "TI2V", tmp_path) if not word.startswith("--prompt")]
+    words += [f"--prompt-path={tmp_path / 'requests.txt'}", f"--perf-dump-path={tmp_path / 'new/perf.json'}"]
+    on_ranks(2, generate, words)
+
+    expected = wan.arguments("TI2V", prompt=first["prompt"], num_frames=5, generator=torch.Generator().manual_seed(3))
+    assert oracle.max_error(latents(tmp_path, "mine"), wan.pipeline("TI2V")(**expected).frames) < 1e-4
+    expected = wan.arguments("TI2V", prompt=second["prompt"], height=64, image=wan.picture())
+    pipe = diffusers.WanImageToVideoPipeline.from_pretrained(saved / "TI2V")
+    assert oracle.max_error(latents(tmp_path), pipe(**expected).frames) < 1e-4
+    dump = json.loads((tmp_path / "new/perf.json").read_text())
+    assert [(x["seed"], x["frames"], Path(x["path"]).name) for x in dump["requests"]] == [
+        (3, 5, "mine.mp4"),
+        (7, 9, "out.mp4"),
+    ]
+    timings = dump["requests"][1]["timings"]
+    assert 0 < timings["image_encoding"] + timings["denoising"] + timings["decoding"] < timings["total"]
+    assert dump["loading"]["loading"] > 0 < dump["peak_memory_bytes"]

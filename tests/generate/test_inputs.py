@@ -61,7 +61,7 @@ def test_damaged_and_oversized_images(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_prompt_files(encoding, newline, tmp_path):
     (tmp_path / "p").write_bytes(newline.join(["a cat ", "", " \t", "一只猫, café", ""]).encode(encoding))
-    assert inputs.load_prompts(str(tmp_path / "p")) == ["a cat", "一只猫, café"]
+    assert inputs.load_lines(str(tmp_path / "p")) == {1: "a cat", 4: "一只猫, café"}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_prompt_files(encoding, newline, tmp_path):
 def test_bad_prompt_files(data, message, tmp_path):
     (tmp_path / "p").write_bytes(data)
     with pytest.raises(ValueError, match=message):
-        inputs.load_prompts(str(tmp_path / "p"))
+        inputs.load_lines(str(tmp_path / "p"))
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

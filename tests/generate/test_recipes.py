@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from seqpar.generate import job, model
+from seqpar.generate import model
+from seqpar.generate.resolver import Resolver
 from seqpar.generate.settings import Request, Setup
 from seqpar.models.wan.recipes import NEGATIVE_PROMPT
 from seqpar.models.wan.solvers import Euler
@@ -54,7 +55,7 @@ def test_each_recipe_equals_stock_diffusers_set_up_alike(
 
 def resolved(folder, **values):
     located = model.locate(Setup(str(folder), device="cpu"))
-    return job.resolve_all(located, [Request(prompt="x").updated(values)], seed=0, writes=False)[0].request
+    return Resolver(located).job(Request(prompt="x").updated(values), writes=False).request
 
 
 def test_a_given_guidance_scale_is_for_both_experts_and_1_drops_the_negative_prompt(official):

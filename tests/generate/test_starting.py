@@ -79,7 +79,7 @@ def _download_slowly_on_rank_1(words):
         return work
 
     with (
-        mock.patch.object(model.Model, "fetch", lambda *_: time.sleep(3 * torch.distributed.get_rank())),
+        mock.patch.object(model.Model, "fetch", lambda self, _: time.sleep(3 * torch.distributed.get_rank()) or self),
         mock.patch("torch.distributed.all_to_all_single", timed),
         mock.patch.object(launch, "run"),
     ):

@@ -5,11 +5,9 @@ import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import accelerate
 import diffusers
 import numpy as np
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from ...comm import Comm
@@ -23,52 +21,15 @@ from ..job import Job
 from ..log import Log
 from ..model import Model
 from ..placement import release
+from ..results import Progress
 from ..settings import Request
 from . import loading
+from .prompts import Prompts
 from .step_cache import StepCache
-
-TEXT_TOKENS = 512  # as the pipelines pad their prompts
-
-
-class Prompts:
-    """Rank 0 holds the text encoder, and all ranks get its embeddings."""
-
-    def __init__(self, model: Model, world: Comm, only: Sequence[str]) -> None:
-        """The texts in `only` are encoded at once, and the encoder is freed."""
-        self._model, self._world = model, world
-        self._known: dict[str, Tensor] = {}
-        if world.rank > 0:
-            return
-        encoder = components.load(model.checkpoint, "text_encoder", model.dtype)
-        if model.setup.text_encoder_cpu_offload and model.device == "cuda":
-            accelerate.cpu_offload(encoder, world.device)  # each layer visits the GPU while it runs
-        else:
-            encoder.to(world.device)
-        tokenizer = components.load(model.checkpoint, "tokenizer")
-        self._pipeline = diffusers.WanPipeline(tokenizer, encoder, vae=None, scheduler=None)
-        self._known = {text: self._encode(text) for text in dict.fromkeys(only)}
-        del self._pipeline, encoder
-        gc.collect()
-
-    def share(self, text: str) -> Tensor:
-        mine = torch.empty(1, TEXT_TOKENS, self._model.checkpoint.transformer.get("text_dim", 4096))
-        if self._world.rank == 0:
-            mine = self._known[text]
-        return self._world.broadcast(mine.to(self._world.device, self._model.dtype))
-
-    def _encode(self, text: str) -> Tensor:
-        options = {"do_classifier_free_guidance": False, "max_sequence_length": TEXT_TOKENS}
-        return self._pipeline.encode_prompt(text, device=self._world.device, **options)[0].cpu()
-
-
-def _texts(request: Request) -> dict[str, str]:
-    """By the pipeline's argument. There is no negative prompt without guidance."""
-    texts = {"prompt_embeds": request.prompt, "negative_prompt_embeds": request.negative_prompt}
-    return {name: text for name, text in texts.items() if text is not None}
 
 
 class WanRunner:
-    def __init__(self, model: Model, mesh: Mesh, world: Comm, log: Log, only: Sequence[Job]) -> None:
+    def __init__(self, model: Model, mesh: Mesh, world: Comm, log: Log, only: Sequence[Job] | None) -> None:
         self._model, self._mesh, self._world, self._log = model, mesh, world, log
         self._vae = loading.load_vae(model, world.device)
         self._wrapped_vae = WrappedVae(self._vae, mesh.groups.replica)
@@ -77,24 +38,39 @@ class WanRunner:
         self._pipeline: Any = None
         self._handle: Handle | None = None
         self._cache: StepCache | None = None
-        denoising = [job for job in only if not job.request.from_latents]
+        self._shows_bar = only is not None and world.rank == 0
+        denoising = None if only is None else [job for job in only if not job.request.from_latents]
         self._last = denoising[-1] if denoising else None
-        if not denoising:
+        if denoising == []:
             return
-        with log.stage("text encoding"):
-            self._prompts = Prompts(model, world, [text for job in denoising for text in _texts(job.request).values()])
+        with log.stage("loading the text encoder" if denoising is None else "text encoding"):
+            self._prompts = Prompts(model, world, None if denoising is None else [job.request for job in denoising])
         with log.stage("loading"):
             self._scheduler = components.load(model.checkpoint, "scheduler")
             self._experts, self._cache = loading.load_experts(model, world.device, log)
 
-    def denoise(self, job: Job) -> Tensor:
+    def make(self, job: Job, progress: Progress) -> tuple[np.ndarray | None, Tensor]:
+        """The frames on rank 0, and the latents."""
+        latents = self.denoise(job, progress).cpu()
+        keep = job.output.keep_latents if self._world.rank == 0 else lambda _: None
+        keep(latents)  # first, since a decode that runs out of memory may give no chance later
+        try:
+            with self._log.stage("decoding"):
+                return self.decode(latents), latents
+        except BaseException:
+            keep(latents)  # their folder may have gone meanwhile
+            raise
+
+    def denoise(self, job: Job, progress: Progress) -> Tensor:
         request = job.request
         if request.from_latents:
             return safetensors.torch.load_file(request.from_latents)["latents"]
         self._prepare_pipeline(request)
-        self._describe(job)
+        self._describe(request)
+        with self._log.stage("text encoding") if self._last is None else contextlib.nullcontext():
+            embeddings = self._prompts.share(request)
         with self._timed(request):
-            latents = self._call_pipeline(request)
+            latents = self._call_pipeline(request, embeddings, progress)
         if job is self._last:
             self._drop_pipeline()
             self._experts, self._cache = {}, None
@@ -106,19 +82,24 @@ class WanRunner:
         request = job.request.updated({"scheduler": "euler", "flow_shift": 1, "num_inference_steps": 2})
         request = request.updated({"boundary_ratio": 0.75} if len(self._experts) == 2 else {})
         self._prepare_pipeline(request)
-        self._call_pipeline(request)
+        self._call_pipeline(request, self._prompts.share(request), lambda *_: None)
 
-    def _call_pipeline(self, request: Request) -> Tensor:
-        embeddings = {name: self._prompts.share(text) for name, text in _texts(request).items()}
+    def _call_pipeline(self, request: Request, embeddings: dict[str, Tensor], progress: Progress) -> Tensor:
+        def after_step(pipeline: Any, index: int, timestep: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            if self._cache is not None:
+                self._cache.note(
+                    pipeline.transformer if self._is_noisy(timestep) else pipeline.transformer_2, index + 1
+                )
+            progress(index + 1, pipeline.num_timesteps)
+            return tensors
+
+        images = {"image": request.image_path, "last_image": request.last_image_path}
         if self._cache is not None:
             self._cache.reset()
+        self._vae.to(self._world.device)
         try:
             return self._pipeline(
-                **(
-                    {}
-                    if request.image_path is None
-                    else {"image": request.image_path, "last_image": request.last_image_path}
-                ),
+                **({} if request.image_path is None else images),
                 **embeddings,
                 height=request.height,
                 width=request.width,
@@ -128,15 +109,10 @@ class WanRunner:
                 guidance_scale_2=request.guidance_scale_2,
                 generator=noise.seed(self._pipeline.scheduler, request.seed or 0),
                 output_type="latent",
-                callback_on_step_end=self._after_step,
+                callback_on_step_end=after_step,
             ).frames
         finally:
             release(list(self._experts.values()))  # make room for the decoder
-
-    def _after_step(self, pipeline: Any, index: int, timestep: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self._cache is not None:
-            self._cache.note(pipeline.transformer if self._is_noisy(timestep) else pipeline.transformer_2, index + 1)
-        return tensors
 
     def _is_noisy(self, timestep: Tensor) -> bool:
         """Whether the first expert takes it."""
@@ -156,7 +132,7 @@ class WanRunner:
             self._drop_pipeline()
             parts = {"vae": self._vae, **self._experts}
             self._pipeline = loading.wan_pipeline(self._model.checkpoint, parts, with_image, self._world.device)
-            self._pipeline.set_progress_bar_config(disable=self._world.rank > 0, desc="denoising")
+            self._pipeline.set_progress_bar_config(disable=not self._shows_bar, desc="denoising")
             options: dict[str, Any] = {"wire": setup.wire, "fuse_norms": setup.fuse_norms}
             self._pipeline.vae = None  # it is wrapped already, and outlives the pipeline
             self._handle = parallelize(self._pipeline, self._mesh, backend=self._model.backend, **options)
@@ -170,10 +146,8 @@ class WanRunner:
             self._handle.remove()
         self._pipeline = self._handle = None
 
-    def _describe(self, job: Job) -> None:
-        request, log, config = job.request, self._log, self._pipeline.scheduler.config
-        if job.recipe is not None:
-            log(f"the defaults are Wan's own for {job.recipe}")
+    def _describe(self, request: Request) -> None:
+        log, config = self._log, self._pipeline.scheduler.config
         size = f"{request.width}x{request.height}, {request.num_frames} frames"
         log(f"video: {size}, {request.num_inference_steps} steps, {request.fps:g} fps")
         kind = type(self._pipeline.scheduler).__name__
@@ -183,7 +157,6 @@ class WanRunner:
         else:
             second = "" if request.guidance_scale_2 is None else f", then {request.guidance_scale_2:g} at low noise"
             log(f"guidance: {request.guidance_scale:g}{second}; negative prompt: {request.negative_prompt!r}")
-        log(f"seed: {request.seed}")
 
     @contextlib.contextmanager
     def _timed(self, request: Request) -> Iterator[None]:
@@ -196,7 +169,6 @@ class WanRunner:
                 if self._model.setup.vae_cpu_offload:
                     self._vae.to("cpu")
 
-        self._vae.to(self._world.device)
         with contextlib.ExitStack() as hooks:
             for expert in self._experts.values():
                 hooks.enter_context(expert.register_forward_pre_hook(first_pass))
