@@ -1,4 +1,4 @@
-"""Generate Wan2.2 video on one or more ranks."""
+"""Generate Wan2.2 video, or any diffusers pipeline's images or video, on one or more ranks."""
 
 import argparse
 

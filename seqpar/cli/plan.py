@@ -77,6 +77,8 @@ def _model(name: str) -> tuple[Model, Recipe]:
     if known and not Path(name).is_dir():
         return MODELS[known[0]], RECIPES[known[0]]
     checkpoint = Checkpoint.locate(name)
+    if not checkpoint.is_wan:
+        raise UsageError(f"--model-path holds a {checkpoint.index.get('_class_name')}; plan knows only Wan")
     model = Model.from_config(
         checkpoint.transformer,
         experts=len(checkpoint.experts),

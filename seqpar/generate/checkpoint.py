@@ -1,4 +1,4 @@
-"""A Wan model in diffusers' folder format: where it is, and what its configs say. Reads no weights."""
+"""A model in diffusers' folder format: where it is, and what its configs say. Reads no weights."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +10,9 @@ from .files import INDEX, Files, refuse_gguf
 from .sources import Source
 
 BUILT_IN = Path(__file__).with_name("tiny_wan")
-_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
+_WAN_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
 _CONFIGS = ["model_index.json", "config.json", "*/config.json", "*/scheduler_config.json", f"*/*{INDEX}"]
+_WEIGHTLESS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
 _MAKERS_FILES = ("high_noise_model", "low_noise_model", "models_t5_umt5-xxl-enc-bf16.pth", "Wan2.2_VAE.pth")
 
 
@@ -25,26 +26,27 @@ class Checkpoint:
     index: dict[str, Any]
     experts: tuple[str, ...]
     transformer: dict[str, Any]
-    vae: dict[str, Any]
+    vae: dict[str, Any]  # Wan's only, as is all that is worked out from it
 
     @staticmethod
     def locate(model_path: str | None, revision: str | None = None) -> "Checkpoint":
         source = _source(model_path, revision)
         folder = source.folder
         index = _index(source)
-        if index.get("_class_name") not in _PIPELINES:
-            raise UsageError(
-                f"--model-path holds a {index.get('_class_name')}; generate runs {' and '.join(_PIPELINES)}"
-            )
-        experts = tuple(name for name in ("transformer", "transformer_2") if (index.get(name) or [None])[0])
+        experts = tuple(name for name in ("transformer", "transformer_2", "unet") if name in _components(index))
         if not experts:
             raise UsageError(f"--model-path: {folder / 'model_index.json'} names no transformer")
-        configs = [source.read_json(f"{name}/config.json") for name in (*experts, "vae")]
-        if configs[0].get("quantization_config"):
+        configs = [source.read_json(f"{name}/config.json") for name in experts]
+        if any(config.get("quantization_config") for config in configs):
             raise UsageError(
                 "--model-path holds quantised weights; load them with diffusers and use seqpar.parallelize"
             )
-        return Checkpoint(source, index, experts, configs[0], configs[-1])
+        vae = source.read_json("vae/config.json") if index.get("_class_name") in _WAN_PIPELINES else {}
+        return Checkpoint(source, index, experts, configs[0], vae)
+
+    @property
+    def is_wan(self) -> bool:
+        return self.index.get("_class_name") in _WAN_PIPELINES
 
     @property
     def folder(self) -> Path:
@@ -52,10 +54,10 @@ class Checkpoint:
 
     @property
     def components(self) -> list[str]:
-        return [name for name, entry in self.index.items() if isinstance(entry, list) and entry and entry[0]]
+        return _components(self.index)
 
     def has_weights(self, component: str) -> bool:
-        return not any(word in component for word in ("tokenizer", "scheduler", "processor", "feature_extractor"))
+        return not any(word in component for word in _WEIGHTLESS)
 
     def config(self, component: str) -> dict[str, Any]:
         return self.source.read_json(f"{component}/{'scheduler_' * (component == 'scheduler')}config.json")
@@ -87,6 +89,12 @@ class Checkpoint:
     @property
     def frames_a_token(self) -> int:
         return int(self.vae.get("scale_factor_temporal") or 4)
+
+
+def _components(index: dict[str, Any]) -> list[str]:
+    """An index gives each as [library, class]."""
+    pairs = {name: entry for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
+    return [name for name, (library, _) in pairs.items() if isinstance(library, str) and not name.startswith("_")]
 
 
 def _source(model_path: str | None, revision: str | None) -> Source:

@@ -1,5 +1,6 @@
 """A checkpoint's components: checked against their headers, and loaded with no code or pickle from the folder."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,12 +16,16 @@ from . import libraries
 from .checkpoint import Checkpoint
 from .files import Files
 
+_WEIGHTLESS = re.compile("Tokenizer|Processor|FeatureExtractor|Scheduler|Guidance")
+
 
 def class_of(checkpoint: Checkpoint, name: str) -> Any:
     """The one that the index names, which must be diffusers' or transformers' own."""
     library, class_name = checkpoint.index[name]
     cls = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), str(class_name), None)
-    if not (isinstance(cls, type) and hasattr(cls, "from_pretrained")):
+    # Any other class, such as an AutoModel or a pipeline, might load from the folder what it pleases.
+    is_model = isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin | transformers.PreTrainedModel)
+    if not (is_model if checkpoint.has_weights(name) else cls and not is_model and _WEIGHTLESS.search(class_name)):
         raise UsageError(f"--model-path: its {name} is a {library}.{class_name}, which generate does not load")
     return cls
 

@@ -17,6 +17,7 @@ from . import libraries
 from .job import Job
 from .log import Log
 from .model import Model
+from .other.runner import PipelineRunner
 from .results import Cancelled, NotWritten, Result
 from .settings import flag
 from .wan.runner import WanRunner
@@ -44,7 +45,9 @@ class Engine:
         self.log = Log(self._world)
         libraries.hide_progress_bars()
         self._announce()
-        self._runner = WanRunner(model, mesh, self._world, self.log, only)
+        self._runner = (WanRunner if model.checkpoint.is_wan else PipelineRunner)(
+            model, mesh, self._world, self.log, only
+        )
 
     @torch.no_grad()
     def run(self, job: Job, watch: Callable[[int, int], bool] = lambda *_: False) -> Result:
@@ -93,9 +96,12 @@ class Engine:
         return {"path": str(path)}
 
     def _rescue(self, job: Job, frames: np.ndarray, latents: Tensor | None) -> str:
-        if latents is not None:
-            job.output.keep_latents(latents)  # their folder may have gone meanwhile
-        return ""
+        """Wan's latents are small, and can be decoded again. Of another model, only the result itself is of use."""
+        if self._model.checkpoint.is_wan and latents is not None:
+            job.output.keep_latents(latents)
+            return ""
+        path = job.output.write_elsewhere(frames, job.request.fps)
+        return "" if path is None else f"; the result is at {path}"
 
     def _announce(self) -> None:
         model, setup, log = self._model, self._model.setup, self.log

@@ -11,14 +11,14 @@ from seqpar_kernels.errors import UsageError
 from .placement import Placement
 
 
-def check(sizes: list[int], placement: Placement, ranks: int, ranks_here: int) -> None:
+def check(sizes: list[int], placement: Placement, ranks: int, ranks_here: int, is_wan: bool) -> None:
     """`sizes` are the experts' bytes."""
     on_device = {"resident": sum(sizes), "sharded": sum(sizes) / ranks, "parked": max(sizes), "streamed": 0}[placement]
     if on_device > (room := gpu_bytes()):
-        raise UsageError(
-            f"the weights need {on_device / 1e9:.0f} GB on each GPU, which has {room / 1e9:.0f}; "
-            "add --use-fsdp-inference, --dit-layerwise-offload or --quantization fp8 (`seqpar plan` says what fits)"
+        advice = (
+            "; add --use-fsdp-inference, --dit-layerwise-offload or --quantization fp8 (see `seqpar plan`)" * is_wan
         )
+        raise UsageError(f"the weights need {on_device / 1e9:.0f} GB on each GPU, which has {room / 1e9:.0f}{advice}")
     on_host = sum(sizes) * ranks_here / ranks if placement in ("parked", "streamed") else 0
     if on_host > (room := host_bytes()):
         raise UsageError(

@@ -16,9 +16,12 @@ def inspect(model: Model, names: list[str]) -> None:
             opened = weights.open_expert(checkpoint, name, model.experts[name], Files.outlines)
             sizes.append(_bytes(model, opened))
         elif checkpoint.has_weights(name):
-            components.check(checkpoint, name)
+            count = components.check(checkpoint, name)
+            sizes += [2 * count] * (name in checkpoint.experts)
+        else:
+            components.class_of(checkpoint, name)
     if model.device == "cuda" and sizes:
-        fit.check(sizes, model.placement, model.ranks, launch.ranks_here(model.ranks))
+        fit.check(sizes, model.placement, model.ranks, launch.ranks_here(model.ranks), checkpoint.is_wan)
 
 
 def _bytes(model: Model, opened: weights.Opened) -> int:

@@ -36,6 +36,14 @@ def running_on(pipeline_class: type, device: torch.device) -> type:
     return type(pipeline_class.__name__, (pipeline_class,), {"_execution_device": device})
 
 
+def compile_blocks(model: Any) -> None:
+    """Or the whole model, if its class does not say which blocks repeat."""
+    if model._repeated_blocks:
+        model.compile_repeated_blocks(dynamic=False)
+    else:
+        model.compile(dynamic=False)
+
+
 def hide_progress_bars() -> None:
     """What the libraries say about weights is still shown."""
     for library in (diffusers, transformers):

@@ -12,16 +12,19 @@ from . import backends, require_extra
 from .checkpoint import Checkpoint, is_built_in
 from .files import Files
 from .placement import Placement
-from .settings import Setup
+from .settings import Setup, flag
 from .wan import experts
 from .wan.experts import Expert
+
+# The starts of the settings that only Wan's loader honours.
+_WAN_ONLY = ("lora", "transformer_weights", "quantization", "step_cache", "use_fsdp", "dit_", "vae_", "pin_")
 
 
 @dataclass(frozen=True)
 class Model:
     setup: Setup
     checkpoint: Checkpoint
-    experts: dict[str, Expert]
+    experts: dict[str, Expert]  # Wan's
     device: str
     ranks: int
     degrees: tuple[int, int, int]  # ulysses, ring, cfg
@@ -50,7 +53,10 @@ class Model:
         from .inspection import inspect
 
         inspect(self, names)
-        checkpoint.source.fetch([], [f"{name}/*" for name in names if not checkpoint.has_weights(name)])
+        small = [name for name in names if not checkpoint.has_weights(name)]
+        checkpoint.source.fetch(
+            [], [f"{name}/*.{kind}" for name in small for kind in ("json", "txt", "model", "jinja")]
+        )
         for each in dict.fromkeys(files):
             each.fetch()
         return self
@@ -68,17 +74,25 @@ def locate(setup: Setup) -> Model:
     given = ranks, setup.ulysses_degree, setup.ring_degree, cfg
     _check_mesh(setup, *given)  # before the hub is asked
     checkpoint = Checkpoint.locate(setup.model_path, setup.revision)
+    if not checkpoint.is_wan and (wans := [name for name in setup.given() if name.startswith(_WAN_ONLY)]):
+        raise UsageError(f"{flag(wans[0])} is for Wan, and the model is a {checkpoint.index.get('_class_name')}")
     config = checkpoint.transformer
+    heads, head_dim = (
+        x if isinstance(x := config.get(name), int) else None for name in ("num_attention_heads", "attention_head_dim")
+    )
     per_node = topology.ranks_per_node() if launch.already_started() else ranks
-    ulysses, ring = topology.choose_degrees(*given, per_node=per_node, heads=config.get("num_attention_heads", 40))
-    backend = backends.resolve(setup.attention_backend, device, _dtype(device), config.get("attention_head_dim", 128))
+    ulysses, ring = topology.choose_degrees(*given, per_node=per_node, heads=heads)
+    backend = backends.resolve(setup.attention_backend, device, _dtype(device), head_dim or 128)
     if setup.fuse_norms:
+        if not checkpoint.is_wan:
+            raise UsageError("--fuse-norms is for Wan; --enable-torch-compile fuses any model's")
         check_triton("--fuse-norms")
     if setup.step_cache is not None and config.get("num_layers", 40) < 2:
         raise UsageError("--step-cache skips all blocks but the first, and this model has only one")
     if setup.quantization is not None:
         require_extra("fp8")
-    return Model(setup, checkpoint, experts.locate(setup, checkpoint), device, ranks, (ulysses, ring, cfg), backend)
+    files = experts.locate(setup, checkpoint) if checkpoint.is_wan else {}
+    return Model(setup, checkpoint, files, device, ranks, (ulysses, ring, cfg), backend)
 
 
 def _dtype(device: str) -> torch.dtype:

@@ -23,7 +23,13 @@ def new_seed() -> int:
 
 class Resolver:
     def __init__(self, model: Model) -> None:
-        self.rules: Rules = WanRules(model)
+        self.rules: Rules
+        if model.checkpoint.is_wan:
+            self.rules = WanRules(model)
+        else:
+            from .other.rules import PipelineRules  # which imports diffusers
+
+            self.rules = PipelineRules(model)
 
     def jobs(self, requests: Mapping[str, Request], seed: int, writes: bool = True) -> list[Job]:
         """`requests` are by where they come from, which starts a refusal. Several are numbered, unless named apart.

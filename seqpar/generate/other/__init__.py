@@ -1,0 +1,1 @@
+"""Generating with any other of diffusers' image and video pipelines, called as it is."""
