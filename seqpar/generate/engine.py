@@ -113,6 +113,8 @@ class Engine:
         log("mesh: ulysses {} x ring {} x cfg {}, on {}".format(*model.degrees, model.device))
         if setup.attention_backend == "fa":
             log(f"--attention-backend fa: {'no flash-attn serves, so ' * (model.backend == 'auto')}{model.backend}")
+        if model.note is not None:
+            log(model.note)
         if lossy := [f"{flag(name)} {x}" for name in _LOSSY if (x := getattr(setup, name)) not in _EXACT]:
             log(f"lossy: {', '.join(lossy)}")
         idle = [flag(name) for name in _GPU_ONLY if getattr(setup, name)]

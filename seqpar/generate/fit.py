@@ -10,11 +10,26 @@ from seqpar_kernels.errors import UsageError
 
 from .placement import Placement
 
+_FOR_WEIGHTS = 0.75  # of a GPU, where they stay loaded: the rest is for activations, and for the decoder beside them
+
+
+def _on_device(sizes: list[int], placement: Placement, ranks: int) -> float:
+    return {"resident": sum(sizes), "sharded": sum(sizes) / ranks, "parked": max(sizes), "streamed": 0}[placement]
+
+
+def offloads(sizes: list[int], encoders: int, placement: Placement, ranks: int, is_wan: bool) -> list[str]:
+    """The settings that a model which stays loaded needs besides: the text encoders move to the host first."""
+    room, needed = _FOR_WEIGHTS * gpu_bytes(), []
+    if is_wan and _on_device(sizes, placement, ranks) > room:
+        can_park = placement == "resident" and max(sizes) <= room
+        placement, needed = ("parked", ["dit_cpu_offload"]) if can_park else ("streamed", ["dit_layerwise_offload"])
+    is_tight = needed or _on_device(sizes, placement, ranks) + encoders > room
+    return ["text_encoder_cpu_offload", *needed] if is_tight else []
+
 
 def check(sizes: list[int], placement: Placement, ranks: int, ranks_here: int, is_wan: bool) -> None:
     """`sizes` are the experts' bytes."""
-    on_device = {"resident": sum(sizes), "sharded": sum(sizes) / ranks, "parked": max(sizes), "streamed": 0}[placement]
-    if on_device > (room := gpu_bytes()):
+    if (on_device := _on_device(sizes, placement, ranks)) > (room := gpu_bytes()):
         advice = (
             "; add --use-fsdp-inference, --dit-layerwise-offload or --quantization fp8 (see `seqpar plan`)" * is_wan
         )

@@ -29,6 +29,7 @@ class Model:
     ranks: int
     degrees: tuple[int, int, int]  # ulysses, ring, cfg
     backend: str
+    note: str | None = None  # for the log
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,7 +42,7 @@ class Model:
             return "streamed" if setup.dit_layerwise_offload or setup.use_fsdp_inference else "parked"
         return "sharded" if setup.use_fsdp_inference else "resident"
 
-    def fetch(self, decode_only: bool = False) -> "Model":
+    def fetch(self, decode_only: bool = False, stays: bool = False) -> "Model":
         """Download what is missing, once it is known to fit and to be whole."""
         checkpoint = self.checkpoint
         names = ["vae"] if decode_only else checkpoint.components
@@ -52,14 +53,14 @@ class Model:
             return self  # known to be whole, which spares the demo an import of diffusers
         from .inspection import inspect
 
-        inspect(self, names)
+        model = inspect(self, names, stays)
         small = [name for name in names if not checkpoint.has_weights(name)]
         checkpoint.source.fetch(
             [], [f"{name}/*.{kind}" for name in small for kind in ("json", "txt", "model", "jinja")]
         )
         for each in dict.fromkeys(files):
             each.fetch()
-        return self
+        return model
 
 
 def choose_ranks(setup: Setup) -> tuple[int, str]:

@@ -105,3 +105,25 @@ def _wait_for_a_silent_rank():
 
 def test_a_rank_that_has_died_is_not_waited_for(on_ranks):
     on_ranks(2, _wait_for_a_silent_rank)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "placement", "expected"),
+    [
+        (150, "resident", []),
+        (85, "resident", ["text_encoder_cpu_offload"]),
+        (48, "resident", ["text_encoder_cpu_offload", "dit_cpu_offload"]),
+        (24, "resident", ["text_encoder_cpu_offload", "dit_layerwise_offload"]),
+        (48, "sharded", []),
+    ],
+)
+def test_a14b_stays_loaded_on_the_host_where_memory_needs_it(gigabytes, placement, expected, monkeypatch):
+    monkeypatch.setattr(fit, "gpu_bytes", lambda: gigabytes * 1e9)
+    assert fit.offloads([28.6e9] * 2, 11.4e9, placement, 4, is_wan=True) == expected
+
+
+def test_only_a_model_that_stays_is_offloaded_unasked(saved, gpus, monkeypatch):
+    gpus(1)
+    monkeypatch.setattr(fit, "gpu_bytes", lambda: 1000)
+    loaded = model.locate(Setup(str(saved / "T2V"))).fetch(stays=True)
+    assert loaded.placement == "streamed" and "--dit-layerwise-offload" in loaded.note
