@@ -2,8 +2,22 @@
 
 from seqpar_kernels import patterns
 
+from .generate.generator import Generator
+from .generate.results import Cancelled
 from .mesh import Mesh, init
 from .models import Cut, Join, Keys, Plan, parallelize
 from .schedulers import attention
 
-__all__ = ["Cut", "Join", "Keys", "Mesh", "Plan", "attention", "init", "parallelize", "patterns"]
+__all__ = [
+    "Cancelled",
+    "Cut",
+    "Generator",
+    "Join",
+    "Keys",
+    "Mesh",
+    "Plan",
+    "attention",
+    "init",
+    "parallelize",
+    "patterns",
+]

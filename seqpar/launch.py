@@ -137,10 +137,15 @@ def _wait(processes: list[Any], folder: Path) -> str | None:
     for rank, process in enumerate(processes):
         # A rank that left no report died first: the reports are of lost connections.
         if (code := process.exitcode) and not any(path.stem.endswith(f"-{rank}") for path in reports):
-            if code > 0:
-                return f"rank {rank} exited with code {code}"
-            return f"rank {rank} was killed by {signal.Signals(-code).name}" + ", perhaps out of memory" * (code == -9)
+            return f"rank {rank} {ending(code)}"
     return reports[0].read_text()
+
+
+def ending(code: int) -> str:
+    """How a process ended, from its exit code."""
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by {signal.Signals(-code).name}" + ", perhaps out of memory" * (code == -signal.SIGKILL)
 
 
 def _stop(processes: list[Any]) -> None:

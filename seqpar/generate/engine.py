@@ -75,6 +75,9 @@ class Engine:
         with self.log.stage("warm-up"):
             self._runner.warm_up(job)
 
+    def meet(self) -> None:
+        share(self._world, None)
+
     def peak_memory(self) -> int:
         """Bytes on the fullest rank: of its GPU, or resident on the host."""
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

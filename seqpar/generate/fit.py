@@ -19,7 +19,8 @@ def _on_device(sizes: list[int], placement: Placement, ranks: int) -> float:
 
 def offloads(sizes: list[int], encoders: int, placement: Placement, ranks: int, is_wan: bool) -> list[str]:
     """The settings that a model which stays loaded needs besides: the text encoders move to the host first."""
-    room, needed = _FOR_WEIGHTS * gpu_bytes(), []
+    room = _FOR_WEIGHTS * gpu_bytes()
+    needed: list[str] = []
     if is_wan and _on_device(sizes, placement, ranks) > room:
         can_park = placement == "resident" and max(sizes) <= room
         placement, needed = ("parked", ["dit_cpu_offload"]) if can_park else ("streamed", ["dit_layerwise_offload"])

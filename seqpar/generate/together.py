@@ -45,10 +45,10 @@ class Together:
         def fields(model: Model) -> dict[str, object]:
             return _fields(setup) | {"mesh": model.degrees, "--revision": model.checkpoint.source.commit}
 
-        return self._each(lambda: locate(setup), fields)
+        return self.each(lambda: locate(setup), fields)
 
     def fetch(self, fetch: Callable[[], Model]) -> Model:
-        return self._each(fetch, lambda model: {"the weights' placement": model.placement})
+        return self.each(fetch, lambda model: {"the weights' placement": model.placement})
 
     def resolve(self, resolve: Callable[[int], list[Job]]) -> list[Job]:
         """`resolve` is given rank 0's seed, for requests that have none."""
@@ -59,9 +59,9 @@ class Together:
             every = repr([_fields(job.request) for job in jobs]).encode()
             return _fields(jobs[0].request) | {"the requests' digest": hashlib.sha256(every).hexdigest()[:16]}
 
-        return self._each(lambda: resolve(seed), fields)
+        return self.each(lambda: resolve(seed), fields)
 
-    def _each(self, work: Callable[[], T], fields: Callable[[T], Mapping[str, object]] = lambda _: {}) -> T:
+    def each(self, work: Callable[[], T], fields: Callable[[T], Mapping[str, object]] = lambda _: {}) -> T:
         """`work()` on each rank. If it is refused on any, or its `fields` differ, all raise the same error."""
         refusal = None
         try:

@@ -1,0 +1,127 @@
+"""The caller's end of the processes in `worker`."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from typing import Any
+
+from .. import launch
+from . import worker
+from .job import Job
+from .model import Model
+from .results import Progress, Result
+
+_POLL_SECONDS = 0.02
+
+
+class Ranks:
+    """One life of the ranks. `stop` may come from any thread; all else from one at a time."""
+
+    def __init__(self, model: Model, warm_up: Job | None) -> None:
+        (self._launcher, *self._ranks), theirs = zip(*(multiprocessing.Pipe() for _ in range(1 + model.ranks)))
+        descriptors = [end.fileno() for end in theirs]
+        self._process = subprocess.Popen(
+            [
+                sys.executable,
+                "-c",
+                f"from {worker.__name__} import main; main()",
+                str(os.getpid()),
+                *map(str, descriptors),
+            ],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            start_new_session=True,  # Ctrl-C is for the caller to answer
+        )
+        self._finalise, self._stopping = weakref.finalize(self, _end, self._process, os.getpid()), threading.Lock()
+        for end in theirs:
+            end.close()
+        self._send(self._launcher, (model, warm_up))
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None and not self._launcher.poll()
+
+    def stop(self) -> None:
+        with self._stopping:
+            self._finalise()
+
+    def wait_until_loaded(self) -> None:
+        try:
+            while self._receive() != worker.READY:
+                pass
+        except BaseException:
+            self.stop()
+            raise
+
+    def run(self, job: Job, progress: Progress, cancel: threading.Event) -> Result:
+        try:
+            for rank in self._ranks:
+                self._send(rank, job)
+            outcome, interruption = self._follow(progress, cancel)
+        except BaseException:  # the ranks have failed, or where they stand is not known
+            self.stop()
+            raise
+        if interruption is not None:
+            raise interruption
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _follow(self, progress: Progress, cancel: threading.Event) -> tuple[Result | Exception, BaseException | None]:
+        """Ctrl-C, or an error in `progress`, cancels the job and so keeps the model loaded. A second one does not."""
+        interruption: BaseException | None = None
+        told = False
+        while True:
+            try:
+                if not told and (told := cancel.is_set() or interruption is not None):
+                    self._send(self._ranks[0], worker.CANCEL)
+                message = self._receive()
+            except KeyboardInterrupt as error:
+                if interruption is not None:
+                    raise
+                interruption, message = error, None
+            if isinstance(message, Result | Exception):
+                return message, interruption
+            if message is not None and interruption is None:
+                try:
+                    progress(*message)
+                except BaseException as error:
+                    interruption = error
+
+    def _send(self, connection: Any, message: object) -> None:
+        with contextlib.suppress(OSError):  # it has gone, and the launcher will say why
+            connection.send(message)
+
+    def _receive(self) -> Any:
+        """Rank 0's next message, or None if there is none for now. Raises the cause if the ranks have ended."""
+        if not (ready := multiprocessing.connection.wait([self._ranks[0], self._launcher], _POLL_SECONDS)):
+            return None
+        if self._ranks[0] in ready:
+            with contextlib.suppress(EOFError, OSError):
+                return self._ranks[0].recv()
+        try:
+            cause = self._launcher.recv()
+        except (EOFError, OSError):
+            who = "rank 0" if len(self._ranks) == 1 else "the ranks' launcher"
+            cause = launch.JobFailed(f"{who} {launch.ending(self._process.wait())}")
+        raise cause
+
+
+def _end(launcher: "subprocess.Popen[bytes]", caller: int) -> None:
+    if os.getpid() != caller:  # a fork of the caller is ending
+        return
+    try:
+        launcher.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            launcher.wait(worker.GRACE_SECONDS)
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(launcher.pid, signal.SIGKILL)  # whatever it could not end itself
+        launcher.wait()
