@@ -20,6 +20,7 @@ LAYERS = [
     "seqpar.planning",
     "seqpar.bench",
     "seqpar.generate",
+    "seqpar.serve",
     "seqpar.cli",
 ]
 

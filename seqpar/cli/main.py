@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from . import bench, doctor, generate, plan, spellings
+from . import bench, doctor, generate, plan, serve, spellings
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="seqpar", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, command in {"generate": generate, "plan": plan, "bench": bench, "doctor": doctor}.items():
+    for name, command in {"generate": generate, "serve": serve, "plan": plan, "bench": bench, "doctor": doctor}.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(command=command.main)

@@ -7,10 +7,8 @@ import importlib.util
 
 from seqpar_kernels.errors import UsageError
 
-_EXTRAS = {
-    "video": ("diffusers", "transformers", "accelerate", "av", "PIL", "psutil", "safetensors"),
-    "fp8": ("torchao",),
-}
+_VIDEO = ("diffusers", "transformers", "accelerate", "av", "PIL", "psutil", "safetensors")
+_EXTRAS = {"video": _VIDEO, "fp8": ("torchao",), "serve": (*_VIDEO, "fastapi", "uvicorn", "python_multipart")}
 
 
 def require_extra(extra: str) -> None:

@@ -1,0 +1,86 @@
+"""The routes."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from starlette.concurrency import run_in_threadpool
+
+from . import bodies, errors, previews
+from .access import Access, Gate
+from .images import Images
+from .limits import Limits
+from .line import Line
+from .orders import IMAGE_FIELDS, VIDEO_FIELDS, Orders
+from .videos import Videos
+
+_POLL_AFTER = {"openai-poll-after-ms": "250"}
+
+
+def create(orders: Orders, line: Line, folder: Path, name: str, access: Access, limits: Limits) -> FastAPI:
+    """`name` is the served model's."""
+    videos, images = Videos(folder, orders, line, limits.max_kept), Images(folder, orders, line)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "seqpar"}
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(Gate, access=access)
+    errors.install(app)
+
+    def query(request: Request, **kinds: type) -> dict[str, Any]:
+        return bodies.checked(request.query_params.multi_items(), kinds, limits)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": line.state, "queued": len(line)}, 503 if line.state == "down" else 200)
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{id:path}")
+    async def retrieve_model(id: str) -> Response:
+        if id != name:
+            raise errors.ApiError(404, "model_not_found", f"the model here is {name}", "model")
+        return JSONResponse(card)
+
+    @app.post("/v1/videos")
+    async def create_video(request: Request) -> Response:
+        fields = await bodies.read(request, VIDEO_FIELDS, limits)
+        return JSONResponse(await run_in_threadpool(videos.create, fields, name))
+
+    @app.get("/v1/videos")
+    async def list_videos(request: Request) -> Response:
+        return JSONResponse(videos.page(**query(request, after=str, limit=int, order=str)))
+
+    @app.get("/v1/videos/{id}")
+    async def retrieve_video(id: str, request: Request) -> Response:
+        query(request)
+        return JSONResponse(videos.get(id), headers=_POLL_AFTER)
+
+    @app.delete("/v1/videos/{id}")
+    def delete_video(id: str, request: Request) -> Response:
+        query(request)
+        videos.delete(id)
+        return JSONResponse({"id": id, "object": "video.deleted", "deleted": True})
+
+    @app.get("/v1/videos/{id}/content")
+    def video_content(id: str, request: Request) -> Response:
+        variant, path = query(request, variant=str).get("variant", "video"), videos.content(id)
+        if variant == "video":
+            return FileResponse(path, media_type="video/mp4", filename=path.name)
+        if variant not in previews.FORMATS:
+            raise errors.invalid("variant", f"must be video, {' or '.join(previews.FORMATS)}")
+        return Response(previews.preview(path, variant), media_type=f"image/{previews.FORMATS[variant]}")
+
+    @app.post("/v1/images/generations")
+    async def generate_images(request: Request) -> Response:
+        fields = await bodies.read(request, IMAGE_FIELDS, limits)
+        return JSONResponse(await images.generate(fields, request.is_disconnected))
+
+    @app.get("/v1/images/{id}/content")
+    def image_content(id: str, request: Request) -> Response:
+        query(request)
+        return FileResponse(images.content(id), media_type="image/png")
+
+    return app

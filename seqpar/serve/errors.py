@@ -1,0 +1,59 @@
+"""Refusals, in the form that OpenAI's client reads."""
+
+import re
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from seqpar_kernels.errors import UsageError
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    def response(self) -> JSONResponse:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        # Unasked, the client would try twice more, which delays a refusal and could make a second job.
+        headers = {"x-should-retry": "false"} | ({"www-authenticate": "Bearer"} if self.status == 401 else {})
+        return JSONResponse({"error": error}, self.status, headers)
+
+
+def invalid(param: str, complaint: str) -> ApiError:
+    return ApiError(400, "invalid_value", f"{param} {complaint}", param)
+
+
+def from_usage(error: UsageError) -> ApiError:
+    """With the fields' names for the flags'."""
+    text = str(error).replace(" or --prompt-path", "").replace("--image-path", "--input-reference")
+    flags = re.compile(r"--([a-z][\w-]*)")
+    names = [name.replace("-", "_") for name in flags.findall(text)]
+    return ApiError(400, "invalid_value", flags.sub(lambda x: x[1].replace("-", "_"), text), next(iter(names), None))
+
+
+def first_line(error: BaseException) -> str:
+    """A failure's cause, without the traceback and the paths that follow it."""
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+def install(app: FastAPI) -> None:
+    def answer(_: Request, error: Any) -> JSONResponse:
+        if isinstance(error, UsageError):
+            error = from_usage(error)
+        elif isinstance(error, HTTPException):
+            error = ApiError(
+                error.status_code, "not_found" if error.status_code == 404 else "bad_request", error.detail
+            )
+        elif isinstance(error, ClientDisconnect):
+            error = ApiError(400, "bad_request", "the body was cut short")
+        elif not isinstance(error, ApiError):
+            error = ApiError(500, "server_error", f"the server failed with {type(error).__name__}; its log says more")
+        return error.response()
+
+    for kind in (ApiError, UsageError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, answer)

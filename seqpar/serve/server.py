@@ -1,0 +1,94 @@
+"""`seqpar serve`: take the port and the folder, load the model, and answer until a signal comes."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import uvicorn
+
+from seqpar_kernels.errors import UsageError
+
+from .. import launch
+from ..generate.loaded import OnOwnRanks
+from ..generate.settings import Request, Setup
+from . import app
+from .access import Access, is_loopback
+from .limits import Limits
+from .line import Line
+from .orders import Orders
+
+_LAST_REPLIES_SECONDS = 3
+
+
+def serve(
+    setup: Setup, defaults: Request, address: tuple[str, int], name: str | None, access: Access, limits: Limits
+) -> None:
+    """Jobs are kept in `defaults.output_path`."""
+    if launch.already_started():
+        raise UsageError("serve starts its own ranks, so that it can start them again; use --num-gpus, not torchrun")
+    folder, name = Path(defaults.output_path).expanduser().absolute(), name or setup.model_path or "built-in"
+    with (
+        _bound(*address, access) as listener,
+        _owning(folder),
+        contextlib.closing(OnOwnRanks(setup, defaults)) as model,
+        contextlib.closing(Line(model, limits.max_queued)) as line,
+    ):
+        routes = app.create(Orders(model, limits), line, folder, name, access, limits)
+        config = uvicorn.Config(routes, log_level="warning", timeout_graceful_shutdown=_LAST_REPLIES_SECONDS)
+        listener.listen()
+        host, port = listener.getsockname()[:2]
+        print(f"seqpar: serving {name} on http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
+        _Server(config, line.close).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, stop_jobs: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._stop_jobs = stop_jobs
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await asyncio.to_thread(self._stop_jobs)  # first, so that clients who wait for an image get an answer
+        await super().shutdown(sockets)
+
+
+@contextlib.contextmanager
+def _bound(host: str, port: int, access: Access) -> Iterator[socket.socket]:
+    """It does not listen yet: until the model has loaded, a client is refused rather than kept waiting."""
+    if not 0 <= port < 2**16:
+        raise UsageError(f"--port must be from 0 to 65535, got {port}")
+    if access.is_local and not is_loopback(host):
+        raise UsageError(f"--host {host} lets others in; add --api-key, or --allow-unauthenticated if that is meant")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:  # asyncio sets NODELAY by that
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((host, port))
+        except OSError as error:
+            raise UsageError(f"--host {host} and --port {port} cannot be listened on: {error.strerror}") from None
+        yield listener
+
+
+@contextlib.contextmanager
+def _owning(folder: Path) -> Iterator[None]:
+    """A second server would take this one's unfinished jobs for those of one that had died."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise UsageError(f"--output-path {str(folder)!r} is not a writable folder: {error.strerror}") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"--output-path {str(folder)!r} is in use by another seqpar serve") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        if not os.access(folder, os.W_OK):
+            raise UsageError(f"--output-path {str(folder)!r} is not a writable folder")
+        yield
+    finally:
+        os.close(descriptor)
