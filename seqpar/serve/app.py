@@ -14,9 +14,14 @@ from .images import Images
 from .limits import Limits
 from .line import Line
 from .orders import IMAGE_FIELDS, VIDEO_FIELDS, Orders
+from .records import Record
 from .videos import Videos
 
-_POLL_AFTER = {"openai-poll-after-ms": "250"}
+
+def _poll_after(record: Record) -> dict[str, str]:
+    """The client would wait a second, which is long beside a short job."""
+    age = time.time() - record["created_at"]
+    return {"openai-poll-after-ms": str(250 if record["status"] == "queued" else int(min(max(25, 20 * age), 1000)))}
 
 
 def create(orders: Orders, line: Line, folder: Path, name: str, access: Access, limits: Limits) -> FastAPI:
@@ -56,7 +61,7 @@ def create(orders: Orders, line: Line, folder: Path, name: str, access: Access, 
     @app.get("/v1/videos/{id}")
     async def retrieve_video(id: str, request: Request) -> Response:
         query(request)
-        return JSONResponse(videos.get(id), headers=_POLL_AFTER)
+        return JSONResponse(record := videos.get(id), headers=_poll_after(record))
 
     @app.delete("/v1/videos/{id}")
     def delete_video(id: str, request: Request) -> Response:
