@@ -50,5 +50,6 @@ def hide_progress_bars() -> None:
         library.utils.logging.disable_progress_bar()
 
 
-with muted():  # these import torchao wherever it is installed, and it reports each kernel library that it cannot load
-    _ = transformers.PreTrainedModel, diffusers.WanPipeline
+# On import they report each optional package that is missing, and torchao each kernel library that it cannot load.
+with muted():
+    _ = transformers.PreTrainedModel, diffusers.WanPipeline, diffusers.WanImageToVideoPipeline
