@@ -42,7 +42,6 @@ def load_experts(model: Model, device: torch.device, log: Log) -> tuple[dict[str
             log(note)
         expert.edit_outer_layers(merge)
     experts = {name: expert.model for name, expert in opened.items()}
-    # diffusers knows a block by its class, which sharding changes.
     cache = None if setup.step_cache is None else StepCache(experts.values(), setup.step_cache)
     place(list(experts.values()), model.placement, device, model.dtype, setup.pin_cpu_memory, convert)
     if setup.enable_torch_compile:
