@@ -2,20 +2,24 @@
 
 import functools
 import json
+import math
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 import seqpar_kernels
+from seqpar_kernels import patterns, regions
+from seqpar_kernels.contract import Pattern
 
 from . import schedulers
 from .comm import Comm, distributed
 from .mesh import init
 
 ALONE = "compute alone"
+PATTERNS = ("window", "packed", "block-causal", "tiles")
 
 
 class Timing(NamedTuple):
@@ -57,49 +61,109 @@ def pop_floor(seconds: dict[str, Timing]) -> Timing:
     return Timing(*map(min, zip(*(seconds.pop(name) for name in list(seconds) if name.startswith(ALONE)))))
 
 
-def bench_meshes(
-    shape: tuple[int, int, int, int], dtype: str, backend: str, runs: int, threads: int, device: str, as_json: bool
-) -> None:
-    """Attention of (batch, tokens, heads, head_dim) on every mesh of this job's ranks."""
-    world = distributed.world(device)
+class Workload(NamedTuple):
+    batch: int
+    tokens: int
+    heads: int
+    head_dim: int
+    dtype: str
+    backend: str
+    runs: int
+    threads: int
+    device: str
+    patterns: tuple[str, ...] = ()
+    keep: float = 0.25
+
+
+def sample_pattern(name: str, work: Workload, device: torch.device) -> tuple[Pattern, float]:
+    """One of `PATTERNS` that keeps about `work.keep` of the scores, and the share that it does keep."""
+    n, keep = work.tokens, work.keep
+
+    def with_share(pattern: Pattern) -> tuple[Pattern, float]:
+        bands = regions.bands(regions.Rule(False, pattern.kind, pattern.numbers), (n, n), range(n), range(n))
+        return pattern, regions.area(bands) / n**2
+
+    if name == "window":
+        reach = round(n * (1 - math.sqrt(1 - keep)))
+        return with_share(patterns.window(reach, reach))
+    if name == "packed":
+        return with_share(patterns.packed([*range(0, n, max(1, round(keep * n))), n]))
+    if name == "block-causal":
+        blocks = 16 if keep < 0.54 else round(1 / (2 * keep - 1))  # b blocks keep at most (b + 1) / 2b
+        windows = (patterns.block_causal(-(-n // blocks), window) for window in range(1, blocks + 1))
+        return min(map(with_share, windows), key=lambda found: abs(found[1] - keep))
+    sizes = torch.tensor([len(tile) for tile in torch.arange(n).split(128)], dtype=torch.float64)
+    order = torch.rand(1, work.heads, len(sizes), len(sizes), generator=torch.Generator().manual_seed(0)).argsort()
+    kept = order < max(1, round(keep * len(sizes)))  # at random, and as many in each row
+    return patterns.tiles(kept.to(device)), (kept * sizes.outer(sizes)).sum().item() / (work.heads * n**2)
+
+
+def bench_meshes(work: Workload, as_json: bool) -> None:
+    """Attention on every mesh of this job's ranks: dense, and under each pattern."""
+    world, backend = distributed.world(work.device), work.backend
     cuda = world.device.type == "cuda"
-    torch.set_num_threads(threads)
-    generator = torch.Generator(world.device).manual_seed(0)
-    q, k, v = (torch.randn(shape, generator=generator, device=world.device, dtype=getattr(torch, dtype)) for _ in "qkv")
+    torch.set_num_threads(work.threads)
+    generator, dtype = torch.Generator(world.device).manual_seed(0), getattr(torch, work.dtype)
+    q, k, v = (torch.randn(work[:4], generator=generator, device=world.device, dtype=dtype) for _ in "qkv")
     local = [x.tensor_split(world.size, 1)[world.rank].contiguous() for x in (q, k, v)]
     lengths = [x.shape[1] for x in q.tensor_split(world.size, 1)]
+    meshes = {
+        f"ulysses {n} x ring {world.size // n}" + ", overlap=False" * (not overlap): init(
+            n, world.size // n, overlap=overlap, device=work.device
+        )
+        for n in range(world.size, 0, -1)
+        if world.size % n == 0
+        for overlap in ((True, False) if cuda and n > 1 else (True,))
+    }
+    samples = {name: sample_pattern(name, work, world.device) for name in work.patterns}
 
-    contenders = without_communication(q, k, v, world, backend)
-    expected, _ = seqpar_kernels.attention(local[0], k, v, backend=backend)
-    errors = {}
-    for ulysses in (n for n in range(world.size, 0, -1) if world.size % n == 0):
-        for overlap in (True, False) if cuda and ulysses > 1 else (True,):
-            mesh = init(ulysses, world.size // ulysses, overlap=overlap, device=device)
-            name = f"ulysses {ulysses} x ring {mesh.ring}" + ", overlap=False" * (not overlap)
-            contenders[name] = functools.partial(
-                schedulers.attention, *local, mesh=mesh, backend=backend, lengths=lengths
-            )
-            error = (contenders[name]() - expected).abs().float().flatten()
-            errors[name] = world.gather(torch.cat([error, error.new_zeros(1)]).amax()[None], 0, [1] * world.size).max()
-    seconds = race(contenders, world, runs)
+    contenders, errors = without_communication(q, k, v, world, backend), {}
+    for kind, pattern in {"": None, **{name: pattern for name, (pattern, _) in samples.items()}}.items():
+        whole, _ = seqpar_kernels.attention(q, k, v, backend=backend, pattern=pattern)
+        for name, mesh in meshes.items():
+            options: dict[str, Any] = {"mesh": mesh, "backend": backend, "lengths": lengths, "pattern": pattern}
+            contenders[kind + name] = call = functools.partial(schedulers.attention, *local, **options)
+            error = (call() - whole.tensor_split(world.size, 1)[world.rank]).abs().float().flatten()
+            largest = torch.cat([error, error.new_zeros(1)]).amax()[None]
+            errors[kind + name] = world.gather(largest, 0, [1] * world.size).max().item()
+    seconds = race(contenders, world, work.runs)
     if world.rank:
         return
-    floor, kernel = pop_floor(seconds), seqpar_kernels.explain(q, k, v, backend=backend).backend
+
+    def row(kind: str, name: str) -> dict[str, Any]:
+        return {"name": name, "seconds": seconds[kind + name]._asdict(), "max_error": errors[kind + name]}
+
+    ranking, threads = sorted(meshes, key=lambda name: sum(seconds[name])), work.threads
     hardware = torch.cuda.get_device_name() if cuda else f"CPU, {threads} thread{'s' * (threads > 1)} each"
-    ranking = sorted(seconds, key=lambda name: sum(seconds[name]))
-    if as_json:
-        job = dict(zip(("batch", "tokens", "heads", "head_dim"), shape), dtype=dtype, backend=kernel, runs=runs)
-        meshes = [{"name": x, "seconds": seconds[x]._asdict(), "max_error": float(errors[x])} for x in ranking]
-        results = {"compute_alone_seconds": floor._asdict(), "meshes": meshes, "best": ranking[0]}
-        print(json.dumps({"ranks": world.size, "hardware": hardware} | job | results, indent=2))
-        return
-    print(
-        f"{world.size} ranks ({hardware}); batch {shape[0]}, {shape[1]} tokens, {shape[2]} heads of {shape[3]}, {dtype}"
+    report = {"ranks": world.size, "hardware": hardware, **work._asdict(), "best": ranking[0]}
+    report["backend"] = seqpar_kernels.explain(q, k, v, backend=backend).backend
+    report["compute_alone_seconds"] = pop_floor(seconds)._asdict()
+    report["meshes"] = [row("", name) for name in ranking]
+    report["patterns"] = [
+        row(kind, name)
+        | {"pattern": kind, "share": share, "over_dense": seconds[kind + name].minimum / seconds[name].minimum}
+        for kind, (_, share) in samples.items()
+        for name in ranking
+    ]
+    print(json.dumps(report, indent=2) if as_json else "\n".join(_table(report)))
+
+
+def _table(report: dict[str, Any]) -> Iterator[str]:
+    yield "{ranks} ranks ({hardware}); batch {batch}, {tokens} tokens, {heads} heads of {head_dim}, {dtype}".format(
+        **report
     )
-    print(f"backend {kernel}; the slowest rank, over {runs} interleaved runs\n")
-    print(f"{'mesh':<36}{'min ms':>9}{'over compute':>14}{'median ms':>11}{'over compute':>14}{'max error':>11}")
-    for name in (ALONE, *ranking):
-        low, middle = seconds.get(name, floor)
+    yield "backend {backend}; the slowest rank, over {runs} interleaved runs\n".format(**report)
+    yield f"{'mesh':<36}{'min ms':>9}{'over compute':>14}{'median ms':>11}{'over compute':>14}{'max error':>11}"
+    floor = Timing(**report["compute_alone_seconds"])
+    rows: list[dict[str, Any]] = [{"name": ALONE, "seconds": floor._asdict()}, *report["meshes"]]
+    for row in rows:
+        low, middle = Timing(**row["seconds"])
         times = f"{low * 1e3:>9.1f}{low / floor.minimum:>14.3f}{middle * 1e3:>11.1f}{middle / floor.median:>14.3f}"
-        print(f"{name:<36}{times}" + (f"{errors[name]:>11.1e}" if name in errors else ""))
-    print(f"\nbest: {ranking[0]} (differences under 4% are ties)")
+        yield f"{row['name']:<36}{times}" + (f"{row['max_error']:>11.1e}" if "max_error" in row else "")
+    if report["patterns"]:
+        columns = f"{'share':>7}{'min ms':>9}{'over dense':>12}{'1.4 x share + 0.1':>19}{'max error':>11}"
+        yield f"\n{'pattern':<14}{'mesh':<36}{columns}"
+    for row in report["patterns"]:
+        times = f"{row['seconds']['minimum'] * 1e3:>9.1f}{row['over_dense']:>12.3f}{1.4 * row['share'] + 0.1:>19.3f}"
+        yield f"{row['pattern']:<14}{row['name']:<36}{row['share']:>7.3f}{times}{row['max_error']:>11.1e}"
+    yield f"\nbest: {report['best']} (differences under 4% are ties)"

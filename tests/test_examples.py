@@ -77,6 +77,15 @@ def test_bench_names_the_best_mesh(on_ranks):
     assert [mesh["max_error"] < 1e-5 and mesh["seconds"]["median"] > 0 for mesh in report["meshes"]] == [True, True]
 
 
+@pytest.mark.parametrize("keep", [0.15, 0.6])
+def test_bench_sets_each_pattern_to_a_share_and_checks_it(on_ranks, keep):
+    flags = "--tokens=1700", "--pattern=all", f"--keep={keep}"
+    rows = json.loads(on_ranks(2, _bench, *flags, "--json")[0])["patterns"]
+    assert [row["pattern"] for row in rows[::2]] == ["window", "packed", "block-causal", "tiles"]
+    assert all(abs(row["share"] - keep) < 0.09 and row["max_error"] < 1e-5 for row in rows)
+    assert "1.4 x share + 0.1" in on_ranks(2, _bench, "--pattern=window")[0]
+
+
 def test_bench_peers(tmp_path):
     options = ["--tokens=256", "--wan-tokens", "--links=loopback", "--runs=1", "--json=out.json", "--plot=out.png"]
     wan.run(SCRIPTS / "bench_peers.py", *options, cwd=tmp_path, env=NO_GPU)

@@ -4,8 +4,10 @@ import argparse
 
 import torch
 
+from seqpar_kernels.errors import UsageError
+
 from .. import launch
-from ..bench import bench_meshes
+from ..bench import PATTERNS, Workload, bench_meshes
 from ..generate import backends
 from .options import add_backend, add_device, add_json, positive
 
@@ -19,12 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on GPUs")
     parser.add_argument("--runs", type=positive, default=15)
     parser.add_argument("--threads", type=positive, default=1, help="CPU threads a rank (default: 1)")
+    parser.add_argument("--pattern", choices=[*PATTERNS, "all"], help="time this too, against dense attention")
+    parser.add_argument("--keep", type=float, help="the share of the scores that a pattern keeps (default: 0.25)")
     add_device(parser)
     add_backend(parser)
     add_json(parser)
 
 
 def main(flags: argparse.Namespace) -> None:
+    if flags.keep is not None and not (flags.pattern and 0 < flags.keep <= 1):
+        raise UsageError(f"--keep needs --pattern, and must be over 0 and at most 1; got {flags.keep}")
     gpus = 0 if flags.device == "cpu" else torch.cuda.device_count()
     ranks = launch.world_size(flags.num_gpus, default=gpus or 2)
     device = launch.choose_device(flags.device, ranks)
@@ -32,5 +38,6 @@ def main(flags: argparse.Namespace) -> None:
     shape = flags.batch, flags.tokens or tokens, flags.heads or heads, flags.head_dim
     dtype = flags.dtype or ("bfloat16" if device == "cuda" else "float32")
     backend = backends.resolve(flags.attention_backend, device, getattr(torch, dtype), flags.head_dim)
-    arguments = shape, dtype, backend, flags.runs, flags.threads, device, flags.json
-    launch.run(bench_meshes, arguments, ranks, device=device)
+    patterns = {None: (), "all": PATTERNS}.get(flags.pattern, (flags.pattern,))
+    work = Workload(*shape, dtype, backend, flags.runs, flags.threads, device, patterns, flags.keep or 0.25)
+    launch.run(bench_meshes, (work, flags.json), ranks, device=device)
