@@ -28,6 +28,14 @@ def test_wan(kind, tmp_path):
         assert clip.size == (80, 80) and clip.n_frames > 8 and "ok=False" not in output
 
 
+def _rollout():
+    return runpy.run_path(str(EXAMPLES / "rollout.py"))["cached_keys"].shape[1]
+
+
+def test_rollout_equals_one_call_with_a_share_of_the_cache_on_each_rank(on_ranks):
+    assert on_ranks(4, _rollout) == [52, 52, 48, 48]
+
+
 def test_own_module():
     assert wan.torchrun(2, EXAMPLES / "own_module.py").count("ok=True") == 2
 
