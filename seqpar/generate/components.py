@@ -15,6 +15,7 @@ from seqpar_kernels.errors import UsageError
 from . import libraries
 from .checkpoint import Checkpoint
 from .files import Files
+from .log import muted
 
 _WEIGHTLESS = re.compile("Tokenizer|Processor|FeatureExtractor|Scheduler|Guidance")
 
@@ -52,6 +53,7 @@ def _refuse_keys(files: Files, name: str, missing: set[str], unexpected: set[str
             raise files.refusal(f"{min(keys)} {fault}" + f", like {len(keys) - 1} more" * (len(keys) > 1))
 
 
+@libraries.no_progress_bars()
 def check(checkpoint: Checkpoint, name: str) -> int:
     """That each tensor in its files has a place, and each place a tensor. Returns the count of parameters."""
     files = checkpoint.weights(name)
@@ -64,7 +66,7 @@ def check(checkpoint: Checkpoint, name: str) -> int:
         )
         return int(model.num_parameters())
     # Only transformers knows which keys it renames, ties or ignores, so it loads the outlines.
-    with libraries.muted():
+    with muted():
         options = {"device_map": "meta", "output_loading_info": True, "ignore_mismatched_sizes": True}
         model, report = _from_tensors(checkpoint, name, found, **options)
     expected = model.state_dict()
@@ -76,6 +78,7 @@ def check(checkpoint: Checkpoint, name: str) -> int:
     return int(model.num_parameters())
 
 
+@libraries.no_progress_bars()
 def load(checkpoint: Checkpoint, name: str, dtype: torch.dtype = torch.float32) -> Any:
     """None if the checkpoint has no such component."""
     if name not in checkpoint.components:

@@ -13,7 +13,6 @@ from torch import Tensor
 from ..comm import distributed
 from ..comm.agreement import agree, share
 from ..mesh import init
-from . import libraries
 from .job import Job
 from .log import Log
 from .model import Model
@@ -43,7 +42,6 @@ class Engine:
         mesh = init(*model.degrees, timeout=model.setup.dist_timeout, device=model.device)
         self._world = distributed.world(model.device)
         self.log = Log(self._world)
-        libraries.hide_progress_bars()
         self._announce()
         self._runner = (WanRunner if model.checkpoint.is_wan else PipelineRunner)(
             model, mesh, self._world, self.log, only

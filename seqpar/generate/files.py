@@ -32,10 +32,12 @@ class Files:
     @staticmethod
     def locate(flag: str, given: str, name: str | None = None) -> "Files":
         """`given` is a file, a folder or a hub id, which a path inside it may follow. `name` is such a path too."""
+        if not given:
+            raise UsageError(f"{flag} is empty")
         refuse_gguf(flag, name or given)
         path, (owner, _, rest) = Path(given).expanduser(), given.partition("/")
         repository, _, inside = rest.partition("/")
-        if path.is_dir() and given:
+        if path.is_dir():
             source, inside = Source(flag, path.absolute()), ""
         elif path.exists() or (given.endswith(".safetensors") and (not inside or Path(owner).expanduser().is_dir())):
             if name not in (None, path.name):

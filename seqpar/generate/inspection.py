@@ -3,7 +3,7 @@
 import dataclasses
 
 from .. import launch
-from . import components, fit, libraries
+from . import components, fit
 from .files import Files
 from .model import Model
 from .settings import flag
@@ -12,7 +12,6 @@ from .wan import fp8, weights
 
 def inspect(model: Model, names: list[str], stays: bool) -> Model:
     """`names` are the components that will be loaded. A model that `stays` comes back with the offloads it needs."""
-    libraries.hide_progress_bars()
     checkpoint, sizes = model.checkpoint, {}
     for name in names:
         if name in model.experts:

@@ -1,7 +1,6 @@
 """diffusers and transformers, imported without their chatter, and the private names that loading needs of them."""
 
 import contextlib
-import logging
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,15 +9,7 @@ import diffusers
 import torch
 import transformers
 
-
-@contextlib.contextmanager
-def muted() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
+from .log import muted
 
 
 def is_ignorable(model: Any, key: str) -> bool:
@@ -44,10 +35,17 @@ def compile_blocks(model: Any) -> None:
         model.compile(dynamic=False)
 
 
-def hide_progress_bars() -> None:
-    """What the libraries say about weights is still shown."""
-    for library in (diffusers, transformers):
-        library.utils.logging.disable_progress_bar()
+@contextlib.contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """Only for a while, as transformers' switch is also that of the hub's downloads. Warnings are still shown."""
+    switches = [x.utils.logging for x in (diffusers, transformers) if x.utils.logging.is_progress_bar_enabled()]
+    for switch in switches:
+        switch.disable_progress_bar()
+    try:
+        yield
+    finally:
+        for switch in switches:
+            switch.enable_progress_bar()
 
 
 # On import they report each optional package that is missing, and torchao each kernel library that it cannot load.

@@ -1,6 +1,7 @@
 """What a job says as it runs, and how long its stages take."""
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -8,6 +9,17 @@ from collections.abc import Iterator
 import torch
 
 from ..comm import Comm
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For a library's warnings about what is being done on purpose."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 class Log:

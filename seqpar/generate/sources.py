@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from seqpar_kernels.errors import UsageError
 
+from .log import muted
+
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -37,7 +39,7 @@ class Source:
             raise UsageError(f"{flag} {hub_id!r} is neither on this machine nor a hub id")
         import huggingface_hub
 
-        with _asking_the_hub(flag, hub_id):
+        with _asking_the_hub(flag, hub_id), muted():  # it warns if no file is asked for
             folder = huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=small_files)
         return Source(flag, Path(folder), hub_id)
 

@@ -47,6 +47,7 @@ REFUSALS = {
     "--perf-dump-path {tmp}": "--perf-dump-path",
     "--true-cfg-scale 4": "--true-cfg-scale",
     "--output-file-name still.png": ".mp4",
+    "--lora-path=": "--lora-path is empty",
     "--tp-size 2": "--use-fsdp-inference",
     "--num-gpus 4 --sp-degree 2": "--num-gpus 2",
     "--revision main": "hub id",

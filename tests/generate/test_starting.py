@@ -1,5 +1,6 @@
 """Which device the ranks take, and what happens before a download."""
 
+import logging
 import os
 import shlex
 import shutil
@@ -8,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 from seqpar import launch
 from seqpar.generate import fit, model, together
@@ -127,3 +129,9 @@ def test_only_a_model_that_stays_is_offloaded_unasked(saved, gpus, monkeypatch):
     monkeypatch.setattr(fit, "gpu_bytes", lambda: 1000)
     loaded = model.locate(Setup(str(saved / "T2V"))).fetch(stays=True)
     assert loaded.placement == "streamed" and "--dit-layerwise-offload" in loaded.note
+
+
+def test_checking_the_headers_leaves_the_download_its_progress_bars(saved):
+    transformers.utils.logging.enable_progress_bar()
+    model.locate(Setup(str(saved / "T2V"), device="cpu")).fetch()
+    assert transformers.utils.logging.is_progress_bar_enabled() and logging.root.manager.disable == logging.NOTSET

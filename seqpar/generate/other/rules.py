@@ -9,8 +9,9 @@ from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
-from .. import components, libraries, sizes
+from .. import components, sizes
 from ..job import Checked, Extent
+from ..log import muted
 from ..model import Model
 from ..settings import Request, flag
 from . import pipeline
@@ -120,7 +121,7 @@ class PipelineRules:
         outline.check_inputs = check_and_stop
         try:
             # An AttributeError means that it wanted a text encoder or a tokenizer first. The ranks have those.
-            with libraries.muted(), contextlib.suppress(_ChecksPassed, AttributeError):
+            with muted(), contextlib.suppress(_ChecksPassed, AttributeError):
                 outline(**pipeline.arguments(self._class, request))
         except ValueError as error:
             raise UsageError(f"{self._class.__name__} refuses this request: {error}") from None
