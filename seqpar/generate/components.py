@@ -86,9 +86,13 @@ def load(checkpoint: Checkpoint, name: str, dtype: torch.dtype = torch.float32) 
     cls, folder = class_of(checkpoint, name), checkpoint.folder / name
     of_transformers = checkpoint.index[name][0] == "transformers"
     if not checkpoint.has_weights(name):
+        vocabularies = sorted({*getattr(cls, "vocab_files_names", {}).values()})
+        if vocabularies and not any((folder / file).exists() for file in (*vocabularies, "tokenizer.json")):
+            # transformers would make up an empty one
+            raise UsageError(f"--model-path: {folder} has no {' or '.join(vocabularies)}")
         try:
             return cls.from_pretrained(folder, **({"trust_remote_code": False} if of_transformers else {}))
-        except (OSError, ValueError) as error:
+        except (ImportError, OSError, ValueError) as error:
             raise UsageError(f"--model-path: its {name} cannot be read: {error}") from None
     if of_transformers:
         return _from_tensors(checkpoint, name, checkpoint.weights(name).mapped(), dtype=dtype).requires_grad_(False)

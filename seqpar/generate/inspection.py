@@ -19,7 +19,7 @@ def inspect(model: Model, names: list[str], stays: bool) -> Model:
         elif checkpoint.has_weights(name):
             sizes[name] = 2 * components.check(checkpoint, name)
         else:
-            components.class_of(checkpoint, name)
+            components.load(checkpoint, name)  # a tokenizer or a scheduler, which is small
     experts = [sizes[name] for name in checkpoint.experts if name in sizes]
     if model.device != "cuda" or not experts:
         return model

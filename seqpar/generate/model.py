@@ -53,11 +53,11 @@ class Model:
             return self  # known to be whole, which spares the demo an import of diffusers
         from .inspection import inspect
 
-        model = inspect(self, names, stays)
         small = [name for name in names if not checkpoint.has_weights(name)]
         checkpoint.source.fetch(
             [], [f"{name}/*.{kind}" for name in small for kind in ("json", "txt", "model", "jinja")]
         )
+        model = inspect(self, names, stays)
         for each in dict.fromkeys(files):
             each.fetch()
         return model

@@ -127,6 +127,15 @@ def test_a_fault_in_any_component_is_named_before_the_download(component, fault,
     assert component in str(refusal.value) and not hub.weights
 
 
+@pytest.mark.parametrize("file", ["tokenizer/tokenizer.json", "scheduler/scheduler_config.json"])
+def test_a_small_file_that_is_missing_is_named_before_the_download(file, hub, tmp_path):
+    hub.repositories["some/model"] = shutil.copytree(BUILT_IN, tmp_path / "repository")
+    (tmp_path / "repository" / file).unlink()
+    with pytest.raises(ValueError, match=file.partition("/")[2]):
+        generate(words(tmp_path, "--model-path=some/model"))
+    assert not hub.weights
+
+
 def test_tied_copies_and_keys_that_the_class_ignores_are_allowed(tmp_path):
     folder = shutil.copytree(BUILT_IN, tmp_path / "model")
     for component, key, like in (
