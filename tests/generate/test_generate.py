@@ -137,7 +137,10 @@ def _count_loads(words):
 
 
 def test_enable_torch_compile(on_ranks, saved, tmp_path):
-    assert on_ranks(2, compiling, [*command(saved, "T2V", tmp_path), "--enable-torch-compile"]) == [4, 4]
+    assert on_ranks(2, compiling, [*command(saved, "T2V", tmp_path), "--enable-torch-compile", "--fuse-norms"]) == [
+        4,
+        4,
+    ]
     assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V")).frames) < 1e-4
 
 

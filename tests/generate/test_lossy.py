@@ -106,3 +106,11 @@ def test_the_step_cache_skips_the_same_steps_on_any_mesh_as_stock_diffusers(on_r
             (str(len(x)), str(x)) for x in skipped
         ]
         assert "lossy: --step-cache 0.2" in log and oracle.max_error(latents(tmp_path), expected) < 1e-4
+
+
+def test_fused_blocks_take_a_lora_fp8_and_the_step_cache(adapted, on_ranks, tmp_path):
+    pytest.importorskip("triton")
+    flags = *adapted[0], "--step-cache=0.2", "--use-fsdp-inference", "--height=32", "--width=32", "--num-frames=1"
+    for fuse in ("false", "true"):
+        on_ranks(2, generate, words(tmp_path / fuse, *flags, "--fuse-norms", fuse))
+    assert 0 < oracle.max_error(latents(tmp_path / "true"), latents(tmp_path / "false")) < 1e-4
