@@ -48,7 +48,7 @@ class _Settings:
         """With `values`, each checked for its name, type and range. None changes nothing."""
         annotations = _annotations(type(self))
         if unknown := [name for name in values if name not in annotations]:
-            raise UsageError(f"{unknown[0]!r} is not a setting of a {type(self).__name__.lower()}")
+            raise UsageError(f"{unknown[0]!r} is not a setting here; those are {', '.join(annotations)}")
         given = {name: _checked(name, x, annotations[name]) for name, x in values.items() if x is not None}
         return dataclasses.replace(self, **given)
 
@@ -145,6 +145,8 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         value = os.fspath(value)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's numbers too
         value = int(value) if isinstance(value, numbers.Integral) else float(value)
+    if int in kinds and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # as pandas writes them
+        value = int(value)
     accepted = (*kinds, int) if float in kinds else kinds
     if not isinstance(value, accepted) or (isinstance(value, bool) and bool not in kinds):
         raise UsageError(f"{flag(name)} must be {_KINDS[kinds[0]]}, got {value!r:.80}")

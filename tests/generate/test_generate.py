@@ -243,7 +243,7 @@ def test_denoising_outlives_its_folder(mishap, tmp_path, monkeypatch, capsys):
 
 
 def test_json_lines_hold_a_request_each_and_the_timings_are_dumped(on_ranks, saved, tmp_path):
-    first = {"prompt": "a red circle", "seed": 3, "num_frames": 5, "output_file_name": "mine"}
+    first = {"prompt": "a red circle", "seed": 3.0, "num_frames": 5, "output_file_name": "mine"}
     second = {"prompt": "a green square", "height": 64, "image_path": str(saved / "first frame.png")}
     (tmp_path / "requests.txt").write_text(f"\ufeff{json.dumps(first)}\r\n\r\n{json.dumps(second)}\r\n")
     words = [word for word in command(saved, "TI2V", tmp_path) if not word.startswith("--prompt")]
