@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 from pathlib import Path
@@ -22,6 +23,10 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption("--backend", help="run the contract suite on this backend alone")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a generate collects garbage twice, which would otherwise walk all that has been imported
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Pools of real CPU processes, joined by gloo."""
 
 import functools
+import gc
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
@@ -31,6 +32,7 @@ def _serve(rank, size, path, pipe):
     dist.init_process_group(
         "gloo", store=dist.FileStore(path, size), rank=rank, world_size=size, timeout=timedelta(seconds=SECONDS)
     )
+    gc.freeze()  # as in the tests' own process
     while True:
         function, args = pipe.recv()
         try:
