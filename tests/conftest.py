@@ -29,6 +29,10 @@ def pytest_collection_finish():
     gc.freeze()  # a generate collects garbage twice, which would otherwise walk all that has been imported
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaks
+
+
 @pytest.fixture(scope="session")
 def on_ranks():
     """`on_ranks(n, function, *args)`: the results from n real processes, which tests of one world size share."""
