@@ -65,7 +65,7 @@ def _serve(model: Model, warm_up: Job | None, connections: list[Connection]) -> 
     """Between jobs a rank sleeps on its socket, where nothing times out or spins. Rank 0 answers for all."""
     from .engine import Engine
 
-    caller, first = connections[int(os.environ.get("RANK", 0))], launch.is_first()
+    caller, first = connections[int(os.environ["RANK"]) if model.ranks > 1 else 0], launch.is_first()
 
     def tell(message: object) -> None:
         if first:
