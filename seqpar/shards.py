@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .comm import Comm
+from .torch_private import is_tracing
 
 
 def shard_lengths(total: int, ranks: int) -> list[int]:
@@ -54,8 +55,12 @@ _gather_op.register_fake(lambda x, dim, lengths, _: x.new_empty(*x.shape[:dim], 
 _sum_op.register_fake(lambda x, _: x.new_empty(x.shape))
 
 
+def _compiling() -> bool:
+    return torch.compiler.is_compiling() or is_tracing()
+
+
 def _run_gather(x: Tensor, dim: int, lengths: list[int], comm: int) -> Tensor:
-    return (_gather_op if torch.compiler.is_compiling() else _gather)(x, dim, lengths, comm)
+    return (_gather_op if _compiling() else _gather)(x, dim, lengths, comm)
 
 
 class _Shard(torch.autograd.Function):
@@ -88,4 +93,4 @@ class _Replicated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (_sum_op if torch.compiler.is_compiling() else _sum)(grad * ctx.scale, ctx.comm), None, None
+        return (_sum_op if _compiling() else _sum)(grad * ctx.scale, ctx.comm), None, None
