@@ -3,34 +3,94 @@
 Unlike a hook or a patched `forward`, this survives fullgraph compiles, checkpointing, deepcopy and offloading.
 """
 
+import copy
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
+
+from seqpar_kernels.errors import UsageError
 
 Behaviour = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Called with (the object, its original `__call__`, args, kwargs)."""
 
-_SLOT = "_seqpar_behaviour"
+_SLOT, _ORIGINAL = "_seqpar_behaviour", "_seqpar_original"
+
+
+def _behave(self: Any, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    behaviour = getattr(self, _SLOT, None)  # offloading may still hold this method after `detach`
+    if behaviour is None:
+        return method(self, *args, **kwargs)
+    return behaviour(self, functools.partial(method, self), args, kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+def _around(method: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(method)(lambda self, /, *args, **kwargs: _behave(self, method, args, kwargs))
+
+
+class _Forward:
+    """Whatever `forward` the original class has now: step caches assign theirs to it, and call the one they found."""
+
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        forward = self._cls.forward
+        return forward if instance is None else types.MethodType(_around(forward), instance)
+
+
+@functools.cache
+def _metaclass(base: Any) -> type:
+    def assign(cls: Any, name: str, value: Any) -> None:
+        """`type(model).name = value` means the class that the user knows."""
+        if _ORIGINAL in vars(cls) and not name.startswith(("__", "_abc")):
+            setattr(original(cls), name, value)
+        else:
+            base.__setattr__(cls, name, value)
+
+    return type(base.__name__, (base,), {"__setattr__": assign})
 
 
 @functools.cache  # one subclass a class, so that compiled code is shared between blocks
 def _subclass(cls: Any, forward_too: bool) -> type:
-    def wrapper(name: str) -> Callable[..., Any]:
-        original = getattr(cls, name)
+    method = cls.__call__
 
-        @functools.wraps(original)
-        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            behaviour = getattr(self, _SLOT, None)  # offloading may still hold this method after `detach`
-            if behaviour is None:
-                return original(self, *args, **kwargs)
-            return behaviour(self, functools.partial(original, self), args, kwargs)
-
-        return method
+    @functools.wraps(method)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _behave(self, method, args, kwargs)
 
     # The names stay: diffusers and transformers save them in configs and look things up by them.
     members = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__, _SLOT: None}
-    members |= {name: wrapper(name) for name in ("__call__", "forward")[: 1 + forward_too]}
-    return type(cls)(cls.__name__, (cls,), members | {"_seqpar_original": cls})
+    members |= {"__call__": call, "__reduce_ex__": _refuse_pickling, _ORIGINAL: cls}
+    members |= {} if hasattr(cls, "__deepcopy__") else {"__deepcopy__": _deep_copy}
+    members |= {} if hasattr(cls, "__copy__") else {"__copy__": _shallow_copy}
+    members |= {"forward": _Forward(cls)} if forward_too else {}
+    metaclass: Any = type(cls)
+    return _metaclass(metaclass)(cls.__name__, (cls,), members)
+
+
+def _refuse_pickling(self: Any, protocol: int) -> Any:
+    raise UsageError(
+        f"{type(self).__name__} is parallelized, so it cannot be pickled, as torch.save(model) does. "
+        "Save its state_dict(), or call remove() on its handle first"
+    )
+
+
+def _state(self: Any) -> dict[str, Any]:
+    return self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+
+
+def _shallow_copy(self: Any) -> Any:
+    twin = object.__new__(type(self))
+    vars(twin).update(_state(self))
+    return twin
+
+
+def _deep_copy(self: Any, memo: dict[int, Any]) -> Any:
+    twin = memo[id(self)] = object.__new__(type(self))
+    vars(twin).update(copy.deepcopy(_state(self), memo))
+    return twin
 
 
 def attach(target: Any, behaviour: Behaviour, forward_too: bool = False) -> None:
@@ -42,8 +102,11 @@ def attach(target: Any, behaviour: Behaviour, forward_too: bool = False) -> None
 def detach(target: Any) -> None:
     target.__dict__.pop(_SLOT, None)
     # If another subclass has come on top since (FSDP's), ours stays beneath it and does nothing.
-    if "_seqpar_original" in vars(type(target)):
-        target.__class__ = type(target)._seqpar_original
+    target.__class__ = original(type(target))
+
+
+def original(cls: type) -> type:
+    return vars(cls).get(_ORIGINAL, cls)
 
 
 def is_attached(target: Any) -> bool:
