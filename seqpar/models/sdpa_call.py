@@ -7,6 +7,11 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
+from .. import torch_private
+from .ledger import attention_work
+
+SDPA = torch_private.scaled_dot_product_attention
+
 
 class SdpaCall(NamedTuple):
     q: Tensor
@@ -39,6 +44,9 @@ class SdpaCall(NamedTuple):
         query, key, value = (_with_dims(x, ndim) for x in (query, key, value))
         mask = None if attn_mask is None else _with_dims(attn_mask, ndim)
         return SdpaCall(query, key, value, mask, bool(is_causal), None if scale is None else float(scale))
+
+    def work(self) -> int:
+        return attention_work(self.q.shape, self.k.shape[-2])
 
     def key_mask(self, from_pairs: bool = False) -> Tensor | None:
         """The mask as bool (batch, keys), if its shape shows that it says no more than that."""
