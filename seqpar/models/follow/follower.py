@@ -1,0 +1,256 @@
+"""The scope of a followed call: it starts the sharding, serves attention, and shields code that needs plain tensors."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from seqpar_kernels.contract import needs_grad
+
+from ... import torch_private
+from .. import ledger, running
+from ..ledger import ATTENTION, CONVOLUTIONS, PRODUCTS
+from ..running import Scope, is_notable
+from ..sdpa_call import SDPA, SdpaCall
+from ..streams import Call
+from . import attention, edges, layers
+from .containers import replace_sharded, tensors_in
+from .own_calls import StandIn
+from .streams import Streams
+from .tensor import Sharded, moved, split_of
+
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+class Follower(Scope):
+    follows = True
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        _declare_to_dynamo()
+        self.streams = Streams(call.mesh.groups.sequence)
+        self.paused = False  # in code that has been given whole tensors, and may run on some ranks only
+        # Passed to what Dynamo does not look into, so that it compiles again for other settings.
+        self._settings = f"{call.mesh.key} {call.backend} {call.wire}"
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        mesh = self.call.mesh
+        outer, mesh.stand_in = mesh.stand_in, StandIn(self)
+        try:
+            with super().entered():
+                yield
+        finally:
+            mesh.stand_in = outer
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For our own work on parts."""
+        mesh = self.call.mesh
+        before, self.paused, mesh.stand_in = (self.paused, mesh.stand_in), True, None
+        try:
+            yield
+        finally:
+            self.paused, mesh.stand_in = before
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not (is_dynamo_compiling() or is_notable(func) or torch.is_grad_enabled()):
+            return func(*args, **kwargs)
+        if self.paused:
+            return self.plainly(func, types, args, kwargs)
+        if func is SDPA:
+            return _attention(self._settings, *SdpaCall.of(*args, **kwargs))
+        if func is F.linear and args:
+            return _linear(self._settings, *args, **kwargs)
+        if func in CONVOLUTIONS and len(args) > 1:
+            return _convolution(self._settings, CONVOLUTIONS.index(func), *args, **kwargs)
+        if func in _MATMULS and len(args) == 2 and args[0].ndim > 2 and args[1].ndim == 2:
+            return _linear(self._settings, args[0], args[1].T)
+        if torch.is_grad_enabled() and func is not F.multi_head_attention_forward:
+            args, kwargs = _with_plain_gradients(args, kwargs)
+        result = self.plainly(func, types, args, kwargs)
+        if not torch.compiler.is_compiling():
+            if func in PRODUCTS and "out" not in kwargs:
+                _count(self, ledger.work_of(func, args, result), result)
+                layers.on_shards_in_backward(result)
+            elif torch_private.is_custom_op(func):
+                self._count_custom_op(func, args, result)
+        return result
+
+    def _count_custom_op(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
+        if "linear_gelu" in str(func):
+            _count(self, ledger.work_of(F.linear, args, result), result)
+        elif not str(func).startswith("seqpar."):
+            self._count_hidden(args)
+
+    def _count_hidden(self, inputs: Any) -> None:
+        self.call.ledger.count(ATTENTION, ledger.hidden_attention(list(tensors_in(inputs))), spread=False)
+
+    def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.paused or cls.__module__.startswith("seqpar"):
+            return apply(*args, **kwargs)
+        if not cls.__module__.startswith("torch."):  # its kernels may need memory
+            self._count_hidden(args)
+            return self.shielded(apply, args, kwargs, cls.__name__)
+        result = apply(*args, **kwargs)
+        if cls.__name__ == "CompiledFunction":  # whose backward pass was compiled for gradients split like its results
+            for x in tensors_in(result):
+                layers.on_shards_in_backward(x)
+        return result
+
+    def shielded(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], why: str) -> Any:
+        """Run `function` as one device would, on whole and plain tensors."""
+        (args, kwargs), lent = self.lend((args, kwargs), why)
+        result = self.while_paused(function, args, kwargs)
+        self.take_back(lent)
+        return result
+
+    def while_paused(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        before, self.paused = self.paused, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.paused = before
+
+    def whole(self, value: Any, why: str) -> Any:
+        return self.lend(value, why)[0]
+
+    def lend(self, value: Any, why: str) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+        """`value` with whole tensors, and each with the one that it stands for."""
+        lent: list[tuple[Tensor, Tensor]] = []
+
+        def gathered(x: Tensor) -> Tensor:
+            for original, whole in lent:
+                if original is x:
+                    return whole
+            lent.append((x, _whole(self._settings, x, why)))
+            return lent[-1][1]
+
+        return replace_sharded(value, gathered), lent
+
+    def take_back(self, lent: list[tuple[Tensor, Tensor]]) -> None:
+        for original, whole in lent:
+            _take_back(original, whole)
+
+
+def _with_plain_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A whole tensor that meets a sharded one may be cut to match, and must still get a whole gradient."""
+    if len(args) + len(kwargs) < 2 and not (args and isinstance(args[0], (list, tuple))):
+        return args, kwargs
+    tensors = list(tensors_in((args, kwargs)))
+    if not any([isinstance(x, Sharded) for x in tensors]) or not any([_is_plain_and_trained(x) for x in tensors]):  # noqa: C419
+        return args, kwargs
+
+    def guarded(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([guarded(x) for x in value])
+        return _with_plain_gradient(value) if _is_plain_and_trained(value) else value
+
+    return guarded(args), {name: guarded(x) for name, x in kwargs.items()}
+
+
+def _is_plain_and_trained(x: Any) -> bool:
+    plain = isinstance(x, Tensor) and (type(x) is Tensor or type(x) is nn.Parameter)
+    return plain and x.requires_grad and x.ndim > 0
+
+
+_OPAQUE: list[Callable[..., Any]] = []
+
+
+def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo puts a call of it in the graph unread, and the operations that it makes are traced later."""
+
+    @torch_private.eager
+    def body(*args: Any, **kwargs: Any) -> Any:
+        if not torch_private.is_tracing():
+            return function(*args, **kwargs)
+        with torch_private.flagged_as_compiling(), torch_private.outside_function_modes():
+            return function(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return body(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = function.__name__
+    _OPAQUE.append(call)
+    return call
+
+
+@functools.cache
+def _declare_to_dynamo() -> None:
+    """Not at import, since this imports Dynamo, and with it Triton."""
+    torch.compiler.allow_in_graph(_OPAQUE)
+
+
+def _follower() -> Follower:
+    scope = running.current()
+    assert isinstance(scope, Follower)
+    return scope
+
+
+def _count(follower: Follower, work: tuple[str, int] | None, result: Tensor, spread: bool = False) -> None:
+    if work is not None and not torch_private.is_tracing_again():
+        spread = spread or isinstance(result, Sharded) or follower.call.mesh.size == 1
+        follower.call.ledger.count(work[0], int(work[1]), spread, torch_private.is_tracing())
+
+
+@_opaque
+def _linear(settings: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    follower = _follower()
+    if isinstance(weight, Sharded) or isinstance(bias, Sharded):
+        x, weight, bias = _with_plain_gradients((x, weight, bias), {})[0]
+    else:
+        x = layers.rows_on_shards(x, follower.streams)
+        if bias is not None and bias.ndim > 1 and needs_grad(bias):
+            bias = _with_plain_gradient(bias)
+    result = layers.linear(x, weight, bias)
+    _count(follower, ledger.work_of(F.linear, (x, weight), result), result)
+    return layers.on_shards_in_backward(result)
+
+
+@_opaque
+def _convolution(settings: str, kind: int, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    follower = _follower()
+    result = layers.patch_embedding(follower.streams, x, edges.whole(weight, "convolution"), *args, **kwargs)
+    if result is None:
+        result = CONVOLUTIONS[kind](edges.whole(x, "convolution"), edges.whole(weight, "convolution"), *args, **kwargs)
+    _count(follower, ledger.work_of(CONVOLUTIONS[kind], (x, weight), result), result)
+    return result
+
+
+@_opaque
+def _attention(settings: str, *arguments: Any) -> Tensor:
+    follower, sdpa = _follower(), SdpaCall(*arguments)
+    with follower.aside():
+        result = attention.attend(sdpa, follower.call, follower.streams)
+    _count(follower, (ATTENTION, sdpa.work()), result, spread=True)
+    return result
+
+
+@_opaque
+def _whole(settings: str, x: Tensor, why: str) -> Tensor:
+    whole = edges.whole(x, why)
+    whole.seqpar_version = torch_private.version(whole)  # type: ignore[attr-defined]
+    return whole
+
+
+@_opaque
+def _take_back(original: Tensor, whole: Tensor) -> None:
+    """What was written into a whole copy reaches its original. Inference mode keeps no count of writes."""
+    version = torch_private.version(whole)
+    if version is None and (split := split_of(original)) is not None and 0 not in original.stride():
+        original.copy_(moved(whole, split, "write"))
+    elif version != getattr(whole, "seqpar_version", 0):
+        original.copy_(_with_plain_gradient(whole) if needs_grad(whole) else whole)
+
+
+@_opaque
+def _with_plain_gradient(x: Tensor) -> Tensor:
+    return edges.expect_gradient(x.view_as(x))

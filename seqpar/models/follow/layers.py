@@ -1,0 +1,77 @@
+"""Where sharding starts: at a linear layer over many rows, or at the convolution that makes patches."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqpar_kernels.contract import needs_grad
+
+from . import edges
+from .streams import Streams
+from .tensor import Sharded, from_part, split_of
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def rows_on_shards(x: Tensor, streams: Streams) -> Tensor:
+    """The input of a linear layer, sharded by rows if they are many."""
+    split = split_of(x)
+    if split is not None and split.stop < x.ndim:
+        streams.seen(split, int(math.prod(x.shape[split.start : split.stop])))
+        return x
+    return edges.move(x, streams.of_rows([int(n) for n in x.shape[:-1]]), "linear")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. In inference that is one operation on this rank's part, where torch would make it three."""
+    split, plain = split_of(x), type(weight) in _PLAIN and (bias is None or (type(bias) in _PLAIN and bias.ndim == 1))
+    if split is None or split.stop == x.ndim or not plain or weight.ndim != 2 or needs_grad(x, weight, bias):
+        return F.linear(x, weight, bias)
+    assert isinstance(x, Sharded)
+    return from_part(F.linear(x.local, weight, bias), (*x.form.geometry.shape[:-1], int(weight.shape[0])), split)
+
+
+def on_shards_in_backward(result: Tensor) -> Tensor:
+    """Else a whole gradient, from something that gathered, would have every rank do this layer's backward whole."""
+    return edges.expect_gradient(result) if isinstance(result, Sharded) and needs_grad(result) else result
+
+
+def patch_embedding(
+    streams: Streams,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    """A convolution whose windows tile its input, as a linear layer over the patches. None for any other."""
+    patch = tuple(map(int, weight.shape[2:]))
+
+    def is_(value: Any, expected: tuple[int, ...]) -> bool:
+        return (value,) * len(patch) == expected or (isinstance(value, list | tuple) and tuple(value) == expected)
+
+    tiles = is_(stride, patch) and is_(padding, (0,) * len(patch)) and is_(dilation, (1,) * len(patch))
+    if not tiles or groups != 1 or x.ndim != weight.ndim or x.shape[1] != weight.shape[1] or not x.numel():
+        return None
+    if type(weight) not in _PLAIN and hasattr(weight, "__tensor_flatten__"):
+        return None
+    if any(n % size for n, size in zip(x.shape[2:], patch)):
+        return None
+    batch, channels, grid = x.shape[0], x.shape[1], [int(n) // size for n, size in zip(x.shape[2:], patch)]
+    if math.prod(patch) == 1 and (held := split_of(x)) is not None and held.start > 1:
+        patches = x.flatten(2).transpose(1, 2)
+    else:
+        embeds = math.prod(patch) > 1 or weight.shape[0] > 2 * channels  # and is not a step between convolutions
+        split = streams.of_patches(math.prod(grid)) if embeds else None
+        if split is None:
+            return None
+        x = edges.whole(x, "convolution").reshape(batch, channels, *(n for pair in zip(grid, patch) for n in pair))
+        x = x.permute(0, *range(2, x.ndim, 2), 1, *range(3, x.ndim, 2))
+        patches = edges.move(x.reshape(batch, math.prod(grid), -1), split, "convolution")
+    result = on_shards_in_backward(F.linear(patches, weight.flatten(1), bias))
+    return result.transpose(1, 2).unflatten(2, grid).contiguous()
