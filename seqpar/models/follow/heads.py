@@ -1,0 +1,42 @@
+"""Run somebody else's attention kernel on this rank's heads, over all the tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ...comm import Comm
+from . import edges
+from .layout import Split, even
+from .tensor import split_of
+
+_WHY = "attention by heads"
+
+
+class Heads:
+    def __init__(self, comm: Comm, heads: int) -> None:
+        self._split, self._heads = Split(comm.key, 0, 1, even(heads, comm.size)), heads
+        lengths = self._split.lengths()
+        self.own = slice(sum(lengths[: comm.rank]), sum(lengths[: comm.rank + 1]))
+        self._ranks = comm.size
+
+    def part(self, x: Tensor, dim: int) -> Tensor:
+        """`dim` holds the queries' heads, or the fewer of the keys."""
+        dim, heads = dim % x.ndim, x.shape[dim]
+        if heads == self._heads:
+            return edges.part(x, self._split.at(dim), _WHY)
+        if heads % self._ranks == 0:
+            return edges.part(x, self._split._replace(runs=even(heads, self._ranks)).at(dim), _WHY)
+        return self.part(x.repeat_interleave(self._heads // heads, dim), dim)
+
+    def joined(self, local: Tensor, dim: int, tokens: Split | None = None) -> Tensor:
+        """From every rank's heads, to `tokens` or else whole."""
+        dim %= local.ndim
+        shape = (*local.shape[:dim], self._heads, *local.shape[dim + 1 :])
+        return edges.move(edges.of_parts(local, shape, self._split.at(dim)), tokens, _WHY)
+
+
+def rows_of(x: Tensor, dim: int, otherwise: Callable[[int, int, int], Split]) -> Split:
+    """The split of `x` if it is along `dim` alone, or else `otherwise(start, stop, tokens)`."""
+    split: Any = split_of(x)
+    return split if split and (split.start, split.stop) == (dim, dim + 1) else otherwise(dim, dim + 1, x.shape[dim])
