@@ -315,6 +315,10 @@ INPUTS: dict[str, Callable[[], dict[str, Any]]] = {
 }  # fmt: skip
 
 
+# In float32 it attends in bfloat16, whose rounding would hide a fault.
+_IN_FLOAT64 = {"SanaWMTransformer3DModel"}
+
+
 def classes() -> list[str]:
     found = {name: getattr(transformers, name) for name in dir(transformers)}
     return sorted(name for name, cls in found.items() if isinstance(cls, type) and issubclass(cls, nn.Module))
@@ -326,7 +330,8 @@ def build(name: str, **overrides: Any) -> nn.Module:
     for setting in inspect.signature(cls.__init__).parameters:
         config |= next(({setting: x} for pattern, x in _BY_NAME.items() if re.fullmatch(pattern, setting)), {})
     torch.manual_seed(0)
-    return randomise(cls(**config | CONFIGS.get(name, {}) | overrides)).eval()
+    model = randomise(cls(**config | CONFIGS.get(name, {}) | overrides)).eval()
+    return model.double() if name in _IN_FLOAT64 else model
 
 
 @torch.no_grad()
@@ -347,4 +352,5 @@ def inputs(name: str, **overrides: Any) -> dict[str, Any]:
     defaults = {key: make() for key, make in _DEFAULT_INPUTS.items()}
     defaults["hidden_states"] = video() if "3D" in name else image()
     accepted = inspect.signature(getattr(transformers, name).forward).parameters
-    return {key: x for key, x in defaults.items() if key in accepted} | INPUTS.get(name, dict)() | overrides
+    found = {key: x for key, x in defaults.items() if key in accepted} | INPUTS.get(name, dict)() | overrides
+    return {key: x.double() if name in _IN_FLOAT64 and x.is_floating_point() else x for key, x in found.items()}

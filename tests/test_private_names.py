@@ -1,5 +1,6 @@
 """The private names of torch that we rely on still do what we need."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -34,3 +35,92 @@ def test_dynamo_leaves_eager_functions_alone_and_allows_side_effects():
         return torch_private.allow_side_effects(torch.neg, x), tracing()
 
     assert run(torch.ones(())) == (-1, False)
+
+
+class Wrapper(torch.Tensor):
+    __torch_function__ = torch_private.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return NotImplemented
+
+
+def test_a_wrapper_shows_any_geometry_and_has_no_memory():
+    x = torch_private.wrapper(Wrapper, (2, 3), (3, 1), 0, torch.float32, torch.device("cpu"))
+    torch_private.set_geometry(x, (3, 1, 2), (1, 1, 3), 0)
+    assert (x.shape, x.stride()) == ((3, 1, 2), (1, 1, 3))
+    with pytest.raises(RuntimeError, match="data pointer"):
+        x.data_ptr()
+
+
+def test_what_we_ask_of_operators():
+    aten = torch.ops.aten
+    assert [x.name for x in torch_private.arguments_of(aten.add_.Tensor) if x.alias_info] == ["self"]
+    assert torch_private.is_composite(aten.linear.default) and not torch_private.is_composite(aten.mm.default)
+    operators = aten.mm, aten.mm.default, torch.ops.seqpar.gather, torch.ops.seqpar.gather.default
+    assert [torch_private.is_custom_op(x) for x in operators] == [False, False, True, True]
+    assert {type(x) for x in operators} == torch_private.OPERATOR_TYPES
+    assert torch_private.scaled_dot_product_attention is nn.functional.scaled_dot_product_attention
+
+
+def test_what_we_ask_of_tensors():
+    x, order = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y[0] = 0
+    assert torch_private.version(y) == 1 and torch_private.base_of(y[1]) is y
+    x.register_hook(lambda _: order.append("theirs"))
+    torch_private.hook_first(x, lambda _: order.append(torch_private.in_backward()))
+    y.sum().backward()
+    assert order == [True, "theirs"] and torch_private.count_gradient_hooks(x) == 2 and not torch_private.in_backward()
+
+
+def test_transforms_and_tracing_are_seen():
+    seen = []
+
+    @torch.compiler.allow_in_graph
+    def look(x):
+        seen.append((torch_private.is_tracing(), torch_private.is_tracing_again(), torch_private.is_transformed()))
+        return -x
+
+    x = look(torch.ones(2))
+    torch.vmap(look)(x)
+    compiled = torch.compile(function := lambda x: look(x), backend="aot_eager")
+    compiled(x)
+    assert seen[:4] == [(False, False, False), (False, False, True), (True, False, False), (True, True, False)]
+    assert torch_private.uncompiled(compiled) is function
+    with torch_private.flagged_as_compiling():
+        assert torch.compiler.is_compiling()
+
+
+def test_checkpoints_and_autograd_functions_can_be_watched(monkeypatch):
+    frame, base, seen = torch.utils.checkpoint._CheckpointFrame, torch.autograd.function._SingleLevelFunction, []
+    monkeypatch.setattr(frame, "__init__", frame.__init__)  # both are put back afterwards
+    monkeypatch.setattr(base, "apply", None, raising=False)
+
+    class Negate(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: -x)
+
+    bound_early = Negate.apply
+    torch_private.watch_checkpoints(lambda again: (lambda *args: seen.append("again") or again(*args), False))
+    torch_private.watch_autograd_functions(lambda cls, apply, args, kwargs: seen.append(cls) or apply(*args))
+    x = torch.ones((), requires_grad=True)
+    torch.utils.checkpoint.checkpoint(lambda x: bound_early(x.sin()), x, use_reentrant=False).backward()
+    assert seen == [Negate, "again", Negate]
+
+
+def test_diffusers_keeps_hooks_and_backends_where_we_look():
+    import diffusers
+
+    from scripts import model_zoo
+    from seqpar.models import diffusers_glue
+
+    class Mine(diffusers.hooks.ModelHook):
+        def post_forward(self, module, output):
+            return output
+
+    model = model_zoo.build("WanTransformer3DModel")
+    diffusers.hooks.HookRegistry.check_if_exists_or_initialize(model).register_hook(hook := Mine(), "mine")
+    ((holder, name),) = diffusers_glue.users_hook_slots([model])
+    assert holder[name] == hook.post_forward and diffusers_glue.hooks_of([model]) == [hook]
+    with diffusers.attention_backend("_native_math"):
+        assert diffusers_glue.chosen_backend(model.modules()) == "reference"

@@ -18,7 +18,7 @@ from .guidance import Guidance
 from .plan import Plan
 from .wan.fusion import FusedNorms, check_triton
 from .wan.vae import WrappedVae, is_wan_vae
-from .wrapped import WrappedModel
+from .wrapped import Settings, WrappedModel
 
 _Part = WrappedModel | WrappedVae | FusedNorms
 
@@ -40,6 +40,14 @@ class Handle:
         if self._guidance is not None:
             swap.detach(self._target)
         self._parts, self._guidance = [], None
+
+    def explain(self) -> str:
+        """Print how each model's last call ran: the share of its work on shards, and where it gathered."""
+        if not self._parts:
+            raise UsageError("explain: this handle has been removed")
+        text = "\n".join(part.explain() for part in self._parts if isinstance(part, WrappedModel))
+        print(text := text or "a VAE runs on bands of rows, and gathers its result")
+        return text
 
     def verify(self, *args: Any, **kwargs: Any) -> verify.Report:
         """Make this call over the mesh, then on each device alone, and compare. All ranks get the same report."""
@@ -73,11 +81,14 @@ def parallelize(
     *,
     wire: str | None = None,
     fuse_norms: bool | None = None,
+    follow: bool | None = None,
 ) -> Handle:
     """Spread a model over `mesh`, in place. It goes on taking and returning whole tensors, the same on every rank.
 
     Of a diffusers pipeline, this wraps every transformer (or the UNet), and Wan's VAE.
-    plan: by default the built-in one for the model's class; with none, attention alone is spread.
+    plan: a plan of your own, which is trusted. With none, the tokens are followed, which is exact for any model.
+    follow: by default a stock model with a built-in plan runs by that, for less host time. True always follows;
+        False spreads attention alone.
     wire: "fp8" halves attention's traffic. Lossy, and for inference only.
     fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels; by default, for stock Wan on a GPU.
     """
@@ -87,6 +98,12 @@ def parallelize(
     check_wire(wire)
     if not (plan is None or isinstance(plan, Plan)):
         raise UsageError(f"plan must be a seqpar.Plan or None, got {contract.show(plan)}")
+    if not (follow is None or isinstance(follow, bool)):
+        raise UsageError(f"follow must be True, False or None, got {contract.show(follow)}")
+    if follow and plan is not None:
+        raise UsageError("follow=True and a plan exclude each other")
+    if follow is False and plan is None and wire:
+        raise UsageError(f"wire={wire!r} does not apply to attention-only, which follow=False asks for")
     if isinstance(target, nn.Module):
         if mesh.cfg > 1:
             raise UsageError("cfg=2 needs a pipeline, which makes the two guidance passes; for a module use cfg=1")
@@ -101,7 +118,7 @@ def parallelize(
     parts: list[_Part] = []
     for module in modules:
         if not is_wan_vae(module):
-            parts.append(WrappedModel(module, mesh, plan, backend, wire, guidance))
+            parts.append(WrappedModel(module, mesh, Settings(plan, follow, backend, wire), guidance))
             if fuse_norms or (fuse_norms is None and _fuses_by_default(module, mesh.device)):
                 parts.append(FusedNorms(module))
         elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto"):

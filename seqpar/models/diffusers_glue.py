@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from seqpar_kernels.errors import UsageError
 
 from ..comm import Comm
+from . import origins
 
 # By the start of diffusers' name; the first match counts. The rest are exact kernels that `auto` stands in for.
 _BACKENDS = {
@@ -36,7 +37,6 @@ _TOKENWISE = {
     "layerwise_casting",
     "mag_cache",
     "pyramid_attention_broadcast",
-    "sea_cache",
     "taylorseer_cache",
 }
 
@@ -56,7 +56,7 @@ def is_stock_wan(model: Any) -> bool:
     )
 
 
-def hooks_of(modules: list[nn.Module]) -> list[Any]:
+def hooks_of(modules: Iterable[nn.Module]) -> list[Any]:
     registries = (vars(module).get("_diffusers_hook") for module in modules)
     return [hook for registry in registries if registry is not None for hook in registry.hooks.values()]
 
@@ -73,10 +73,21 @@ def family(hook: object) -> str:
     return type(hook).__module__.removeprefix("diffusers.hooks.")
 
 
+def refuse_context_parallel(hooks: list[Any]) -> None:
+    if any(family(hook) == "context_parallel" for hook in hooks):
+        raise UsageError("the model already has diffusers' context parallelism; use that or seqpar, not both")
+
+
+def users_hook_slots(modules: Iterable[nn.Module]) -> list[tuple[dict[Any, Any], Any]]:
+    """Where the `pre_forward` and `post_forward` of users' own `ModelHook`s are kept: a dict and a key for each."""
+    registries = filter(None, (vars(module).get("_diffusers_hook") for module in modules))
+    references = [vars(reference) for registry in registries for reference in registry._fn_refs]
+    slots = [(reference, name) for reference in references for name in ("pre_forward", "post_forward")]
+    return [(reference, name) for reference, name in slots if not origins.is_library(reference[name], ("diffusers",))]
+
+
 def needs_whole_tokens(hooks: list[Any]) -> str | None:
     for hook in hooks:
-        if family(hook) == "context_parallel":
-            raise UsageError("the model already has diffusers' context parallelism; use that or seqpar, not both")
         if family(hook) not in _TOKENWISE or getattr(getattr(hook, "config", None), "calibrate", False):
             return f"its {type(hook).__name__} may look across tokens"
     return None
@@ -92,23 +103,35 @@ def introduce(module: nn.Module) -> None:
             TransformerBlockRegistry.register(type(module), TransformerBlockRegistry.get(original))
 
 
-@contextlib.contextmanager
-def native_attention(modules: list[nn.Module]) -> Iterator[str]:
-    """Route diffusers' attention through SDPA, where we intercept it. Yields our name for the user's choice."""
+def _backends(modules: Iterable[nn.Module]) -> Iterator[tuple[Any, str]]:
+    """Each processor that is set to another backend than SDPA, with that backend's name."""
     dispatch = sys.modules.get("diffusers.models.attention_dispatch")
     if dispatch is None:
-        yield "auto"
         return
-    native = dispatch.AttentionBackendName.NATIVE
     active = dispatch._AttentionBackendRegistry._active_backend
-    # A backend that a processor's class sets is not the user's choice but a need, such as flex's block masks.
-    processors = (vars(module).get("processor") for module in modules)
-    free = dict.fromkeys(p for p in processors if getattr(type(p), "_attention_backend", "absent") is None)
-    chosen = [(p, p._attention_backend) for p in free if (p._attention_backend or active) != native]
+    for processor in dict.fromkeys(vars(module).get("processor") for module in modules):
+        # A backend that a processor's class sets is not the user's choice but a need, such as flex's block masks.
+        if getattr(type(processor), "_attention_backend", "absent") is None:
+            name = dispatch.AttentionBackendName(processor._attention_backend or active).value  # type: ignore[union-attr]
+            if name != "native":
+                yield processor, name
+
+
+def chosen_backend(modules: Iterable[nn.Module]) -> str:
+    """Our name for the backend that the user chose in diffusers."""
+    return next((_ours(name) for _, name in _backends(modules)), "auto")
+
+
+@contextlib.contextmanager
+def native_attention(modules: list[nn.Module]) -> Iterator[None]:
+    """Route diffusers' attention through SDPA, where we intercept it."""
+    chosen = [(processor, processor._attention_backend) for processor, _ in _backends(modules)]
     try:
         for processor, _ in chosen:
-            processor._attention_backend = native
-        yield _ours(dispatch.AttentionBackendName((chosen[0][1] if chosen else None) or active).value)
+            processor._attention_backend = sys.modules[
+                "diffusers.models.attention_dispatch"
+            ].AttentionBackendName.NATIVE
+        yield
     finally:
         for processor, own in chosen:
             processor._attention_backend = own

@@ -1,6 +1,6 @@
 """Short descriptions of a call's inputs and a model's weights, for the ranks to compare."""
 
-import itertools
+import collections
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from ..torch_private import pytree
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 2**22
+_SAMPLED = 2**18
 
 
 def of_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
@@ -30,9 +31,24 @@ def of_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
 
 
 def of_weights(model: nn.Module) -> str:
-    """From the first few values of each parameter, which is enough to notice an unseeded model."""
-    plain = (p.detach() for p in model.parameters() if _has_values(p) and p.is_contiguous())
-    return f"{hash(tuple(_checksums([p.view(-1)[:64] for p in itertools.islice(plain, 2000)]))) % 2**64:016x}"
+    return of_samples(list(model.parameters()))
+
+
+@torch.no_grad()
+def of_samples(tensors: list[Tensor]) -> str:
+    """From evenly spaced values of each tensor: all of a small model's, and a few hundred thousand of any."""
+    plain = [x for x in tensors if _has_values(x)]
+    most, groups = _SAMPLED // max(len(plain), 1), collections.defaultdict(list)
+    for x in plain:
+        count = x.numel()
+        step = (count // most) | 1  # odd, so as not to stay in one column
+        sample = x.as_strided((count // step,), (step,)) if x.is_contiguous() else x[(0,) * (x.ndim - 1)]
+        groups[x.device, x.dtype].append(sample)
+    return of_all([torch.cat(samples) for samples in groups.values()])
+
+
+def of_all(tensors: list[Tensor]) -> str:
+    return f"{hash(tuple(_checksums([x for x in tensors if _has_values(x)]))) % 2**64:016x}"
 
 
 def _has_values(x: Tensor) -> bool:

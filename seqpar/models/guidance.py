@@ -1,5 +1,6 @@
-"""CFG parallel under a stock pipeline: each half of the mesh computes one of the two guidance passes."""
+"""CFG parallel under a pipeline: each half of the mesh computes one of the two guidance passes, where that is right."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,10 +10,43 @@ from torch import Tensor, nn
 from seqpar_kernels.errors import UsageError
 
 from ..comm import Comm
-from ..comm.agreement import share
+from ..comm.agreement import Report, agree, share
 from ..mesh import Mesh
-from ..torch_private import pytree
-from . import diffusers_glue
+from ..torch_private import eager, pytree
+from . import diffusers_glue, fingerprint, plans
+from .consensus import SAME_INPUTS, Agreed
+from .stock import original_class
+
+log = logging.getLogger("seqpar")
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Run = Callable[[Agreed, Args, Kwargs], Any]
+
+# Models that treat the rows of a batch apart; their arguments with a row for each sample; and those without.
+_ROWS_APART = {
+    "AuraFlowTransformer2DModel",
+    "CogVideoXTransformer3DModel",
+    "CogView3PlusTransformer2DModel",
+    "DiTTransformer2DModel",
+    "LTXVideoTransformer3DModel",
+    "MochiTransformer3DModel",
+    "PixArtTransformer2DModel",
+    "SD3Transformer2DModel",
+    "SanaTransformer2DModel",
+    "UNet2DConditionModel",
+}
+_BY_SAMPLE = {
+    *("hidden_states", "sample", "timestep", "timestep_cond", "ofs", "guidance", "class_labels", "video_coords"),
+    *("encoder_hidden_states", "encoder_attention_mask", "pooled_projections", "added_cond_kwargs"),
+    *("original_size", "target_size", "crop_coords", "block_controlnet_hidden_states", "controlnet_block_samples"),
+    *("down_block_additional_residuals", "mid_block_additional_residual", "down_intrablock_additional_residuals"),
+}
+_SHARED = {"image_rotary_emb"}
+
+# diffusers' hooks that keep nothing from call to call, and those that keep it apart for each guidance pass.
+_STATELESS = {"group_offloading", "layerwise_casting"}
+_BY_PASS = {"first_block_cache", "mag_cache", "taylorseer_cache"}
 
 
 class Guidance:
@@ -26,76 +60,133 @@ class Guidance:
         self._mesh = mesh
         self._pipeline: Any = None
         self._pending: list[_Pass] = []
+        self._said: set[str] = set()
 
-    def __call__(self, pipeline: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, pipeline: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         self._pipeline = pipeline
         try:
             return run(*args, **kwargs)
         finally:
             self._pipeline, self._pending = None, []
 
-    def call(
-        self,
-        model: nn.Module,
-        check: Callable[[Comm], None],
-        run: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
+    @eager(recursive=False)
+    def call(self, model: nn.Module, check: Callable[[Comm], Agreed], run: Run, args: Args, kwargs: Kwargs) -> Any:
         groups = self._mesh.groups
         if self._pipeline is None or torch.is_grad_enabled():  # not the pipeline's call: both halves answer it
-            check(groups.sequence)
-            return run(*args, **kwargs)
-        mine = len(self._pending) % 2 == groups.cfg.rank
-        if not self._pending:
-            check(groups.replica)
-            latents = next(x for x in (kwargs.get("hidden_states"), *args, *kwargs.values()) if isinstance(x, Tensor))
-            if len(latents) % 2 == 0 and torch.equal(*latents.chunk(2)):
-                return self._split_batch(model, run, len(latents), args, kwargs)
-            if kwargs.get("return_dict") is not False or not getattr(
-                self._pipeline, "do_classifier_free_guidance", True
-            ):
-                return run(*args, **kwargs)
-        elif mine:
-            check(groups.sequence)  # the other half is busy
-        self._pending.append(_Pass(self._exchange, run(*args, **kwargs) if mine else None))
-        return self._pending[-1]
+            return run(check(groups.sequence), args, kwargs)
+        given = plans.by_name(model, args, kwargs)
+        if self._pending:
+            if len(self._pending) == 1 and self._pending[0].model is model and not self._unlike_a_pass(model, given):
+                return self._defer(model, lambda: run(check(groups.sequence), args, kwargs), (args, kwargs))
+            self._exchange()
+        agreed = check(groups.replica)
+        if not getattr(self._pipeline, "do_classifier_free_guidance", True) and not _is_even(given):
+            return run(agreed, args, kwargs)
+        reason = agreed.departure
+        if reason is None and original_class(model).__name__ in _ROWS_APART and _is_even(given):
+            if (reason := _unlike_a_batch(model, given)) is None:
+                return self._split_batch(model, run, agreed, args, kwargs)
+        elif reason is None and (reason := self._unlike_a_pass(model, given)) is None:
+            return self._defer(model, lambda: run(agreed, args, kwargs), None)
+        if reason not in self._said and groups.replica.rank == 0:
+            log.warning("seqpar: cfg=2 splits nothing, and both halves run all of %s: %s", type(model).__name__, reason)
+        self._said.add(reason)
+        return run(agreed, args, kwargs)
 
-    def _split_batch(
-        self, model: nn.Module, run: Callable[..., Any], batch: int, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if any(diffusers_glue.family(hook) == "faster_cache" for hook in diffusers_glue.hooks_of([model])):
-            raise UsageError("cfg=2 cannot be used with FasterCache, which needs both guidance passes in one batch")
-        comm = self._mesh.groups.cfg
+    def _unlike_a_pass(self, model: nn.Module, given: Kwargs) -> str | None:
+        """Each half sees only some of the calls, so no call may leave anything behind for another."""
+        pipeline = original_class(self._pipeline)
+        names_its_passes = pipeline.__module__.startswith("diffusers.pipelines.wan.")
+        if given.get("return_dict") is not False:
+            return "the pipeline does not call it with return_dict=False"
+        for name, value in given.items():
+            if not plans.is_plain_data(value) or ("cache" in name and value is not None):
+                return f"`{name}` may carry state from call to call"
+        return _stateful_hook(model, _STATELESS | (_BY_PASS if names_its_passes else set()))
+
+    @eager(recursive=False)
+    def _defer(self, model: nn.Module, compute: Callable[[], Any], unchecked: tuple[Args, Kwargs] | None) -> "_Pass":
+        item = _Pass(self._exchange, model)
+        if unchecked is not None:  # the other half is busy, so these are compared later
+            item.inputs = fingerprint.of_inputs(*unchecked)
+        if len(self._pending) == self._mesh.groups.cfg.rank:
+            try:
+                item.keep(compute())
+            except UsageError as error:  # all of this half has it, and the other half must hear of it
+                item.error = error
+        self._pending.append(item)
+        return item
+
+    def _split_batch(self, model: nn.Module, run: Run, agreed: Agreed, args: Args, kwargs: Kwargs) -> Any:
+        comm, given = self._mesh.groups.cfg, plans.by_name(model, args, kwargs)
+        batch = len(_latents(given))
 
         def half(x: Tensor) -> Tensor:
             return x.chunk(2)[comm.rank] if x.ndim and len(x) == batch else x
 
-        args, kwargs = pytree.tree_map_only(Tensor, half, (args, kwargs))
-        return pytree.tree_map_only(Tensor, lambda x: comm.gather(x, 0, [len(x)] * 2), run(*args, **kwargs))
+        values = [x if name in _SHARED else pytree.tree_map_only(Tensor, half, x) for name, x in given.items()]
+        result = run(agreed, tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :])))
+        return pytree.tree_map_only(Tensor, lambda x: comm.gather(x, 0, [len(x)] * 2), result)
 
+    @eager
     def _exchange(self) -> None:
-        comm, pending, self._pending = self._mesh.groups.cfg, self._pending, []
-        layouts = share(comm, [[(x.shape, str(x.dtype)) for x in item.outputs] for item in pending])
-        for index, item in enumerate(pending):
-            source = index % 2
+        groups, pending, self._pending = self._mesh.groups, self._pending, []
+
+        def report() -> Report:
+            for item in pending:
+                if item.error is not None:
+                    raise item.error
+            return pending[-1].inputs, ()
+
+        agree(groups.replica, "the second guidance pass", report, SAME_INPUTS)
+        layouts = share(groups.cfg, [[(x.shape, str(x.dtype)) for x in item.outputs] for item in pending])
+        for source, item in enumerate(pending):
             outputs = item.outputs or [
-                torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=comm.device)
-                for shape, dtype in layouts[source][index]
+                torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=groups.cfg.device)
+                for shape, dtype in layouts[source][source]
             ]
-            item.outputs, item.arrived = [comm.broadcast(x, source) for x in outputs], True
+            item.outputs, item.arrived = [groups.cfg.broadcast(x, source) for x in outputs], True
+
+
+def _latents(given: Kwargs) -> Any:
+    return given.get("hidden_states", given.get("sample"))
+
+
+def _is_even(given: Kwargs) -> bool:
+    return isinstance(latents := _latents(given), Tensor) and len(latents) % 2 == 0
+
+
+def _unlike_a_batch(model: nn.Module, given: Kwargs) -> str | None:
+    """Any even batch may be split, whatever its halves mean, if we know which tensors have a row for each sample."""
+    batch = len(_latents(given))
+    for name, value in given.items():
+        tensors = [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor) and x.ndim]
+        known = name in _SHARED or (name in _BY_SAMPLE and all(len(x) in (1, batch) for x in tensors))
+        if not plans.is_plain_data(value) or (tensors and not known):
+            return f"it is not known how to halve `{name}`"
+    return _stateful_hook(model, _STATELESS)
+
+
+def _stateful_hook(model: nn.Module, allowed: set[str]) -> str | None:
+    for hook in diffusers_glue.hooks_of(list(model.modules())):
+        if diffusers_glue.family(hook) not in allowed:
+            return f"its {type(hook).__name__} needs to see both guidance passes"
+    return None
 
 
 class _Pass:
     """Stands for the tuple of tensors that one guidance pass returns."""
 
-    def __init__(self, exchange: Callable[[], None], outputs: Any) -> None:
-        if outputs is not None and not (
-            isinstance(outputs, tuple | list) and all(isinstance(x, Tensor) for x in outputs)
-        ):
+    def __init__(self, exchange: Callable[[], None], model: nn.Module) -> None:
+        self._exchange, self.model, self.arrived = exchange, model, False
+        self.inputs: dict[str, str] = {}
+        self.outputs: list[Tensor] = []
+        self.error: UsageError | None = None
+
+    def keep(self, outputs: Any) -> None:
+        if not (isinstance(outputs, tuple | list) and all(isinstance(x, Tensor) for x in outputs)):
             raise UsageError("cfg=2 needs a model that returns a tuple of tensors with return_dict=False")
-        self._exchange, self.arrived = exchange, False
-        self.outputs = list(outputs or ())
+        self.outputs = list(outputs)
 
     def _tensors(self) -> list[Tensor]:
         if not self.arrived:

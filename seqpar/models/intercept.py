@@ -1,4 +1,4 @@
-"""Catch a module's `scaled_dot_product_attention`, whoever wrote the module, and run it over the mesh."""
+"""The scope of a call that runs by a plan, or attention-only: it runs `scaled_dot_product_attention` over the mesh."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,59 +6,68 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.compiler import is_dynamo_compiling
 
 from seqpar_kernels.errors import UsageError
 
-from .. import schedulers
-from ..torch_private import allow_side_effects
-from .plan import Keys, names
-from .sdpa_call import SdpaCall
-from .streams import Call, NeedsWholeTokens
+from .. import torch_private
+from . import ledger
+from .ledger import ATTENTION, CONVOLUTIONS, PRODUCTS
+from .plan import names
+from .running import Scope, is_notable
+from .sdpa_call import SDPA, SdpaCall
+from .streams import NeedsWholeTokens, Visit
 from .whole import attend_here, attend_whole
 
+_COUNTED = {F.linear, *CONVOLUTIONS, *PRODUCTS}
 
-class Intercept(TorchFunctionMode):
-    """With `keys`, q, k and v are shards of those streams; without, k and v are whole."""
 
-    def __init__(self, call: Call, keys: Keys | None) -> None:
-        super().__init__()
-        self.call, self.keys = call, keys
-        self.reached = self.projected = False
-
-    def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            # Inside a checkpoint Dynamo refuses any change to the stack of modes, even one that is undone at once.
-            return allow_side_effects(_run_under, self, forward, args, kwargs)
-        return _run_under(self, forward, args, kwargs)
+class Intercept(Scope):
+    reached = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention:
-            sdpa = SdpaCall.of(*args, **kwargs)
-            if self.keys is not None:
-                return self._attend_shards(sdpa, self.keys)
-            if self.call.sharded:
-                return attend_here(sdpa, self.call.backend)
-            if not torch.compiler.is_compiling():  # compiled code may not change a mode that was entered outside it
-                self.reached = True
-            return attend_whole(sdpa, self.call)
-        if func is Tensor.unflatten:  # Dynamo cannot trace the method under a mode
-            return torch.unflatten(*args, **kwargs)
-        if func is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
-            with self:  # it calls SDPA inside, where a mode is normally off
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
-        if func is F.linear and self.keys is not None:
-            self.projected = True
-        return func(*args, **kwargs)
+        if not (is_dynamo_compiling() or is_notable(func)):
+            return func(*args, **kwargs)
+        if func is SDPA:
+            return self._attend(args, kwargs)
+        if func is F.linear and self.call.visit is not None:
+            self.call.visit.projected = True
+        result = self.plainly(func, types, args, kwargs)
+        if not torch.compiler.is_compiling():
+            if func in _COUNTED and "out" not in kwargs:
+                self._count(ledger.work_of(func, args, result), args[0] if func is F.linear and args else result)
+            elif torch_private.is_custom_op(func) and "linear_gelu" in str(func):
+                self._count(ledger.work_of(F.linear, args, result), args[0])
+        return result
 
-    def _attend_shards(self, sdpa: SdpaCall, keys: Keys) -> Tensor:
-        call, streams = self.call, names(keys.stream)
-        if self.reached and streams:
+    def _count(self, work: tuple[str, int] | None, rows: Tensor) -> None:
+        if work is not None:
+            spread = self.call.is_shard(rows.shape[:-1])
+            self.call.ledger.count(work[0], work[1] * (self.call.mesh.size if spread else 1), spread)
+
+    def _attend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        call, eager = self.call, not torch.compiler.is_compiling()
+        if call.sharded and call.visit is None and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
+            return SDPA(*args, **kwargs)
+        sdpa = SdpaCall.of(*args, **kwargs)
+        if not call.sharded:
+            out = attend_whole(sdpa, call)
+            if eager:
+                self.reached = True
+                call.ledger.count(ATTENTION, sdpa.work(), spread=True)
+            return out
+        if eager:
+            self._count((ATTENTION, sdpa.work() * (call.mesh.size if call.visit else 1)), sdpa.q)
+        return attend_here(sdpa, call.backend) if call.visit is None else self._attend_shards(sdpa, call.visit)
+
+    def _attend_shards(self, sdpa: SdpaCall, visit: Visit) -> Tensor:
+        call, keys, streams = self.call, visit.keys, names(visit.keys.stream)
+        if visit.reached and streams:
             raise NeedsWholeTokens(f"{keys.module} attends more than once, and the plan does not say to what")
-        self.reached = True
+        visit.reached = True
         if sdpa.q.ndim != 4:
             raise NeedsWholeTokens(f"{keys.module} does not attend over (batch, heads, tokens, head_dim)")
         lengths = call.lengths_of(streams, keys.module) if streams else None
@@ -76,21 +85,5 @@ class Intercept(TorchFunctionMode):
             key_mask = sdpa.key_mask(keys.pair_mask) if certain else None
             if key_mask is None:
                 raise NeedsWholeTokens(f"{keys.module} has a mask that is more than a bool for each key")
-        out = schedulers.attention(
-            *(x.transpose(1, 2) for x in (sdpa.q, sdpa.k, sdpa.v)),
-            mesh=call.mesh,
-            scale=sdpa.scale,
-            causal=sdpa.causal,
-            key_mask=key_mask,
-            backend=call.backend,
-            lengths=lengths,
-            wire=call.wire,
-        )
-        if keys.pair_mask and key_mask is not None:
-            out = out * key_mask[:, :, None, None]
-        return out.transpose(1, 2)
-
-
-def _run_under(mode: Intercept, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with mode:
-        return forward(*args, **kwargs)
+        out = call.attend_shards(sdpa, key_mask, lengths)
+        return out * key_mask[:, None, :, None] if keys.pair_mask and key_mask is not None else out

@@ -1,5 +1,8 @@
-"""One model call's token streams: their lengths, and the cuts and joins on them."""
+"""One call of a model: its settings, and under a plan its token streams, with the cuts and joins on them."""
 
+import contextlib
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +11,25 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
-from .. import shards
+from .. import schedulers, shards
 from ..mesh import Mesh
-from .plan import Cut, Join, names
+from .ledger import Ledger
+from .plan import Cut, Join, Keys, names
+from .running import Scope
+from .sdpa_call import SdpaCall
 
 
 class NeedsWholeTokens(Exception):
-    """The plan does not hold for this call, which starts again attention-only. Every rank raises it at one point."""
+    """The plan does not hold for this call. Every rank raises it at one point."""
+
+
+@dataclass
+class Visit:
+    """One call of a module whose keys a plan shards."""
+
+    keys: Keys
+    reached: bool = False  # it has attended
+    projected: bool = False  # it has run a linear layer
 
 
 @dataclass
@@ -22,9 +37,39 @@ class Call:
     mesh: Mesh
     backend: str
     wire: str | None
-    sharded: bool  # False: attention-only
+    sharded: bool  # by a plan
+    ledger: Ledger
+    has_plan: bool = False  # its class has a built-in one, in use or not
+    hooks_differ: bool = False  # between the ranks
+    scope: Scope | None = None
+    surroundings: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    intercepting: bool = False  # the scope is on torch's stack of modes
     lengths: dict[str, list[int]] = field(default_factory=dict)  # by stream, each rank's tokens
-    intercepting: bool = False
+    visit: Visit | None = None
+
+    def attend_shards(self, sdpa: SdpaCall, key_mask: Tensor | None, lengths: list[int] | None) -> Tensor:
+        """Every attention whose keys are sharded reaches the schedulers here. `sdpa` holds this rank's parts."""
+        out = schedulers.attention(
+            *(x.transpose(1, 2) for x in (sdpa.q, sdpa.k, sdpa.v)),
+            mesh=self.mesh,
+            scale=sdpa.scale,
+            causal=sdpa.causal,
+            key_mask=key_mask,
+            backend=self.backend,
+            lengths=lengths,
+            wire=self.wire,
+        )
+        return out.transpose(1, 2)
+
+    def record_gather(self, operation: str, whole: Tensor) -> None:
+        if not torch.compiler.is_compiling() and self.mesh.size > 1:
+            self.ledger.gathered(operation, whole.nbytes)
+
+    def is_shard(self, rows: Sequence[int]) -> bool:
+        """Whether a tensor with these leading dimensions holds this rank's part of a stream, or of all together."""
+        own = [lengths[self.mesh.rank] for lengths in self.lengths.values()]
+        found = (*rows[1:], math.prod(rows[1:])) if len(rows) > 1 else rows
+        return self.mesh.size == 1 or self.visit is not None or any(n in found for n in (*own, sum(own)))
 
     def lengths_of(self, streams: tuple[str, ...], where: str) -> list[int]:
         for stream in streams:
@@ -87,7 +132,9 @@ class Call:
         if value.shape[dim] != lengths[self.mesh.rank]:
             raise UsageError(f"{rule} found {value.shape[dim]} tokens, where this rank's are {lengths[self.mesh.rank]}")
         # Each rank's gradients then hold `size` times its share, and their mean over the ranks is the whole.
-        return shards.gather(value, dim, lengths, self.mesh.groups.sequence, grad_scale=self.mesh.size)
+        whole = shards.gather(value, dim, lengths, self.mesh.groups.sequence, grad_scale=self.mesh.size)
+        self.record_gather(f"the join after {rule.module or 'it'}", whole)
+        return whole
 
 
 def _like(original: Any, items: list[Any]) -> Any:

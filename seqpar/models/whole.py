@@ -34,17 +34,19 @@ def attend_whole(sdpa: SdpaCall, call: Call) -> Tensor:
     local = SdpaCall(
         shards.shard(q, dim, lengths, comm), own(k, not by_rows), own(v, not by_rows), local_mask, causal, scale
     )
-    out = _attend(local, sum(lengths[: comm.rank]) if by_rows else 0, _kernels_serve(sdpa), call.backend)
-    return shards.gather(out, dim, lengths, comm)
+    out = _attend(local, sum(lengths[: comm.rank]) if by_rows else 0, kernels_serve(sdpa), call.backend)
+    out = shards.gather(out, dim, lengths, comm)
+    call.record_gather("attention", out)
+    return out
 
 
 def attend_here(sdpa: SdpaCall, backend: str) -> Tensor:
     """Attention that sends nothing, because this rank holds all of its keys."""
-    kernels = _kernels_serve(sdpa)
+    kernels = kernels_serve(sdpa)
     return _attend(sdpa, 0, kernels, backend if kernels else "sdpa")
 
 
-def _kernels_serve(sdpa: SdpaCall) -> bool:
+def kernels_serve(sdpa: SdpaCall) -> bool:
     q, k, v, mask, causal, _ = sdpa
     if q.ndim != 4 or k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[1] < k.shape[1]:
         return False  # it relies on broadcasting

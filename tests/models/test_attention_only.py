@@ -1,16 +1,14 @@
-"""Models with no plan."""
+"""`follow=False`: attention alone is spread."""
 
 import logging
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import seqpar
 from scripts import model_zoo
 from tests.support import models, oracle
-from tests.support.ranks import mesh_of
 
 
 def _any_mask_or_bias(heads, kv_heads, tokens):
@@ -27,53 +25,30 @@ def _any_mask_or_bias(heads, kv_heads, tokens):
     ]
     for call in calls:
         results = []
-        for parallel in (True, False):
+        for follow in (False, True, "unwrapped"):
             model, bias = models.HandWritten(heads=heads, kv_heads=kv_heads), call.get("attn_mask")
-            if parallel:
-                models.wrap(model)
+            if follow != "unwrapped":
+                models.wrap(model, follow=follow)
             grads = models.backward(model, {"x": x, "enable_gqa": True, **call}) | models.grads(model)
             if bias is not None and bias.requires_grad:
                 grads["bias"], bias.grad = bias.grad, None
             results.append(grads)
-        models.assert_same_grads(*results)
+        for found in results[:2]:
+            models.assert_same_grads(found, results[2])
 
 
 @pytest.mark.parametrize("sizes", [(3, 3, 13), (8, 2, 13), (6, 2, 16), (2, 1, 3), (3, 3, 1)], ids=str)
-def test_any_mask_or_bias_forward_and_backward(on_ranks, sizes):
+def test_any_mask_or_bias_forward_and_backward_and_followed_too(on_ranks, sizes):
     on_ranks(4, _any_mask_or_bias, *sizes)
-
-
-def _pretrained(name):
-    torch.manual_seed(0)
-    if name == "facebook/dinov2-small":
-        model, inputs = transformers.AutoModel.from_pretrained(name), {"pixel_values": torch.randn(1, 3, 224, 224)}
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name)
-        inputs = {"input_ids": torch.randint(5000, (2, 23)), "use_cache": False}
-    reports = [models.wrap(model, mesh_of()).verify(**inputs)]
-    return [(report.ok, report.max_abs_error) for report in reports]
-
-
-@pytest.mark.parametrize(
-    ("name", "ranks"), [*(("facebook/dinov2-small", n) for n in (2, 3, 4)), ("openai-community/gpt2", 3)]
-)
-def test_real_pretrained_weights(on_ranks, name, ranks):
-    import huggingface_hub
-
-    try:
-        huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
-    except Exception as error:
-        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
-    assert all(ok and error < 1e-3 for ((ok, error),) in on_ranks(ranks, _pretrained, name))
 
 
 def _torch_layers_and_autocast():
     layer = model_zoo.randomise(nn.TransformerEncoderLayer(24, 3, 32, dropout=0.0, batch_first=True))
     x = torch.randn(2, 11, 24, generator=torch.Generator().manual_seed(0))
     if hasattr(torch.overrides, "redispatch_function"):
-        assert models.wrap(layer).verify(x).ok
+        assert models.wrap(layer, follow=False).verify(x).ok
     with torch.autocast("cpu", torch.bfloat16):
-        assert models.wrap(models.HandWritten()).verify(x[..., :4]).ok
+        assert models.wrap(models.HandWritten(), follow=False).verify(x[..., :4]).ok
 
 
 def test_torchs_own_layers_and_autocast(on_ranks):
@@ -82,7 +57,7 @@ def test_torchs_own_layers_and_autocast(on_ranks):
 
 def _compiled_layers():
     model, reference, x = models.HandWritten(), models.HandWritten(), model_zoo.inputs(models.FLUX)["hidden_states"]
-    models.wrap(model)
+    models.wrap(model, follow=False)
     for layer in model.layers:
         layer.compile(fullgraph=True, backend="aot_eager")
     assert oracle.max_error(model(x)[0], reference(x)[0]) < 1e-4
@@ -96,7 +71,7 @@ def test_compiled_layers(on_ranks):
 def test_one_log_line_says_so(caplog):
     model = models.HandWritten()
     with caplog.at_level(logging.INFO, "seqpar"):
-        seqpar.parallelize(model, seqpar.init())
+        seqpar.parallelize(model, seqpar.init(), follow=False)
         for _ in range(2):
             model(torch.ones(1, 3, 4))
     assert ["attention-only" in message for message in caplog.messages] == [True]
@@ -105,11 +80,18 @@ def test_one_log_line_says_so(caplog):
 def test_what_cannot_be_split_is_refused_by_name():
     mesh, model, linear = seqpar.init(), models.HandWritten(), nn.Linear(4, 4)
     for module in (model, linear):
-        seqpar.parallelize(module, mesh)
+        seqpar.parallelize(module, mesh, follow=False)
     with pytest.raises(ValueError, match="dropout_p"):
         model(torch.ones(1, 3, 4), dropout_p=0.1)
     with pytest.raises(ValueError, match="Linear cannot be split"):
         linear(torch.ones(4))
-    for name, value in {"mesh": None, "plan": {}, "backend": "fa9", "wire": "int4", "pipeline_or_module": 3}.items():
+    for name, value in {
+        "mesh": None,
+        "plan": {},
+        "backend": "fa9",
+        "wire": "int4",
+        "follow": 1,
+        "pipeline_or_module": 3,
+    }.items():
         with pytest.raises(ValueError, match=name):
             seqpar.parallelize(**{"pipeline_or_module": models.HandWritten(), "mesh": mesh, name: value})

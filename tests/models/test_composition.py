@@ -18,6 +18,7 @@ import seqpar
 import seqpar_kernels
 from scripts import model_zoo
 from seqpar.comm import agreement
+from seqpar.models.plans import PLANS
 from tests.support import models, oracle
 from tests.support.models import FLUX, WAN
 from tests.support.ranks import mesh_of
@@ -65,18 +66,19 @@ CHANGES = {
 
 def _before_or_after(name, change):
     inputs = model_zoo.inputs(name)
-    for before in (True, False):
+    for before, follow in ((True, None), (False, None), (name == WAN, True)):
         model, reference = models.twins(name)
         CHANGES[change](reference)
         if before:
             CHANGES[change](model)
-        handle = models.wrap(model)
+        handle = models.wrap(model, follow=follow)
         if not before:
             model(**inputs)
             CHANGES[change](model)
         for _ in range(2):
             models.assert_same(model, reference, inputs)
-        assert models.mode(handle) == "whole-stack"
+        assert models.mode(handle) == ("followed" if follow or change == "int8 layers" else "whole-stack")
+        assert len(models.gathers(handle)) == 1
         handle.remove()
         models.assert_same(model, reference, inputs)
 
@@ -92,7 +94,11 @@ def _compiled(name, backend, before):
     model, reference = models.twins(name)
     steps = [
         lambda: models.wrap(model, mesh_of(2, 1)),
-        lambda: model.compile_repeated_blocks(fullgraph=True, backend=backend),
+        lambda: [
+            x.compile(fullgraph=True, backend=backend)
+            for x in model.modules()
+            if "TransformerBlock" in type(x).__name__
+        ],
     ]
     for step in steps[::-1] if before else steps:
         step()
@@ -105,7 +111,8 @@ def _compiled(name, backend, before):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend", "before"), [(WAN, "inductor", False), (FLUX, "aot_eager", True), (HUNYUAN, "aot_eager", False)]
+    ("name", "backend", "before"),
+    [(WAN, "inductor", False), (FLUX, "aot_eager", True), ("SD3Transformer2DModel", "aot_eager", False)],
 )
 def test_compiled_blocks_do_not_recompile(on_ranks, name, backend, before):
     on_ranks(2, _compiled, name, backend, before)
@@ -122,7 +129,7 @@ def test_compiling_the_whole_model(on_ranks):
     on_ranks(4, _whole_model_compiled)
 
 
-def _cache(name, kind, before):
+def _cache(name, kind, before, follow):
     state = {"timestep": 0}
     config = {
         "first block": lambda: diffusers.FirstBlockCacheConfig(threshold=0.1),
@@ -138,7 +145,7 @@ def _cache(name, kind, before):
     reference.enable_cache(config())
     if before:
         model.enable_cache(config())
-    handle = models.wrap(model)
+    handle = models.wrap(model, follow=follow)
     if not before:
         model.enable_cache(config())
     skipped = []
@@ -151,21 +158,30 @@ def _cache(name, kind, before):
             found, expected = model(**inputs)[0], reference(**inputs)[0]
             skipped.append(oracle.max_error(expected, plain(**inputs)[0]) > 1e-4)
         assert oracle.max_error(found, expected) < 1e-4
-    assert any(skipped) and not all(skipped[1:]) and models.mode(handle) == "whole-stack", skipped
+    assert any(skipped) and not all(skipped[1:]), skipped
+    assert models.mode(handle) == ("followed" if follow else "whole-stack")
+    assert all("only sums" in place for place in models.gathers(handle)[:-1])
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "before"),
-    [(WAN, "first block", True), (HUNYUAN, "first block", False), (FLUX, "broadcast", False), (FLUX, "Taylor", True)],
+    ("name", "kind", "before", "follow"),
+    [
+        (WAN, "first block", True, None),
+        (WAN, "first block", False, True),
+        (HUNYUAN, "first block", False, True),
+        (FLUX, "broadcast", False, None),
+        (FLUX, "Taylor", True, None),
+        (FLUX, "Taylor", False, True),
+    ],
 )
-def test_step_caches_skip_as_on_one_device(on_ranks, name, kind, before):
-    on_ranks(4, _cache, name, kind, before)
+def test_step_caches_skip_as_on_one_device(on_ranks, name, kind, before, follow):
+    on_ranks(4, _cache, name, kind, before, follow)
 
 
 def _attention_backends():
     model, reference = models.twins()
     inputs = model_zoo.inputs(WAN)
-    models.wrap(model)
+    handle = models.wrap(model)
     for choice in ("flex", "_native_math", "native"):
         model.set_attention_backend(choice)
         with mock.patch("seqpar.schedulers.attention", wraps=seqpar.attention) as spy:
@@ -184,6 +200,8 @@ def _attention_backends():
     model.blocks[0].attn1.processor._attention_backend = "_flash_3"
     with pytest.raises(ValueError, match="'fa3' cannot serve"):
         model(**inputs)
+    handle.remove()
+    models.wrap(model, plan=PLANS[WAN])
     model.blocks[0].attn1.set_processor(lambda attn, x, *_: attn.to_v(x))
     with pytest.raises(ValueError, match=r"attn1.*without calling scaled_dot_product_attention"):
         model(**inputs)
@@ -229,7 +247,7 @@ def _rearranged():
     assert models.mode(handle) == "whole-stack"
     model.blocks[1] = Around(model.blocks[1])
     models.assert_same(model, reference, inputs)
-    assert models.mode(handle) == "attention-only"
+    assert models.mode(handle) == "followed"
 
 
 def test_blocks_added_or_wrapped_later_never_attend_locally(on_ranks):
@@ -272,9 +290,20 @@ def _different_inputs():
     x, bias = inputs["hidden_states"], model.proj_out.bias.data
     with (
         mock.patch.object(model.proj_out, "bias", nn.Parameter(bias + odd)),
-        pytest.raises(ValueError, match="weights"),
+        pytest.raises(ValueError, match="weights' checksum"),
     ):
         model(**inputs)
+    model(**inputs)
+    weight = model.blocks[1].ffn.net[2].weight
+    with mock.patch("seqpar.models.fingerprint._SAMPLED", 1000):
+        for edited, where in ((weight.data, ...), (weight.detach(), (3, 5))):  # torch counts only the second
+            kept = edited.clone()
+            if odd:
+                edited[where] += 1
+            with pytest.raises(ValueError, match="weights' checksum"):
+                model(**inputs)
+            edited.copy_(kept)
+            model(**inputs)
     swapped = x.clone()
     swapped[0, 0, 0, 0, :2] = x[0, 0, 0, 0, :2].flip(0)
     for different in (x + 1e-6, swapped, x.flip(0), x[..., :6], x.double(), None):
@@ -316,15 +345,16 @@ def test_nothing_leaks_over_1000_steps_or_100_wraps(on_ranks):
     on_ranks(2, _leaks)
 
 
-def _fused_norms(per_token):
+def _fused_norms(per_token, follow):
     model, reference = models.twins(num_layers=1)
     inputs = model_zoo.inputs(WAN, **{"timestep": torch.rand(2, 105)} if per_token else {})
-    handle = models.wrap(model, mesh_of(2, 1), fuse_norms=True)
+    handle = models.wrap(model, mesh_of(2, 1), fuse_norms=True, follow=follow)
     with torch.no_grad():
         model(**inputs)  # the kernels prove themselves against the plain operations
-    with mock.patch("torch.nn.functional.layer_norm", wraps=torch.nn.functional.layer_norm) as spy, torch.no_grad():
+    with mock.patch("torch.layer_norm", wraps=torch.layer_norm) as spy, torch.no_grad():
         model(**inputs)
     assert spy.call_count == 1  # norm_out remains
+    assert models.mode(handle) == ("followed" if follow else "whole-stack") and len(models.gathers(handle)) == 1
     models.assert_same(model, reference, inputs)
     models.assert_same_grads(models.backward(model, inputs), models.backward(reference, inputs))
     handle.remove()
@@ -332,10 +362,10 @@ def _fused_norms(per_token):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="these ranks are on CPU, which needs Triton's interpreter")
-@pytest.mark.parametrize("per_token", [False, True])
-def test_fused_norms(on_ranks, per_token):
+@pytest.mark.parametrize(("per_token", "follow"), [(False, None), (True, None), (True, True)])
+def test_fused_norms(on_ranks, per_token, follow):
     pytest.importorskip("triton")
-    on_ranks(2, _fused_norms, per_token)
+    on_ranks(2, _fused_norms, per_token, follow)
 
 
 @pytest.mark.parametrize(

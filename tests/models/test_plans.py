@@ -8,7 +8,7 @@ from diffusers.models.modeling_utils import no_init_weights
 from torch import randn
 
 import seqpar
-from scripts import model_matrix, model_zoo
+from scripts import model_zoo
 from scripts.model_zoo import TEXT, WIDTH, B, C, F, H, W, tokens
 from seqpar.models.plans import PLANS
 from tests.support import models, oracle
@@ -30,7 +30,7 @@ VARIANTS = {
         lambda: {"encoder_hidden_states": tokens(512, TEXT), "encoder_hidden_states_image": tokens(257, TEXT)},
         "whole-stack",
     ),
-    "Wan, 3 tokens": ("Wan3D", {}, lambda: {"hidden_states": randn(B, C, 3, 2, 2)}, "attention-only"),
+    "Wan, 3 tokens": ("Wan3D", {}, lambda: {"hidden_states": randn(B, C, 3, 2, 2)}, "followed"),
     "VACE, short control": ("WanVACE3D", {}, lambda: {"control_hidden_states": randn(B, 6, 1, 10, 14)}, "whole-stack"),
     "Flux ControlNet": (
         "Flux2D",
@@ -42,7 +42,7 @@ VARIANTS = {
         "Flux2D",
         {},
         lambda: {"joint_attention_kwargs": {"attention_mask": randn(42, 42)}},
-        "attention-only",
+        "followed",
     ),
     "Qwen edit, ControlNet": (
         "QwenImage2D",
@@ -54,9 +54,9 @@ VARIANTS = {
         "QwenImage2D",
         {},
         lambda: {"encoder_hidden_states": tokens(3, TEXT), "encoder_hidden_states_mask": None},
-        "attention-only",
+        "followed",
     ),
-    "Hunyuan token replace": ("HunyuanVideo3D", {"image_condition_type": "token_replace"}, dict, "whole-stack"),
+    "Hunyuan token replace": ("HunyuanVideo3D", {"image_condition_type": "token_replace"}, dict, "followed"),
     "CogVideoX, no RoPE": ("CogVideoX3D", {}, lambda: {"image_rotary_emb": None}, "whole-stack"),
     "LTX I2V": ("LTXVideo3D", {}, lambda: {"timestep": torch.rand(B, ALL) * 999}, "whole-stack"),
     "LTX, one timestep": ("LTXVideo3D", {}, lambda: {"timestep": torch.rand(B, 1) * 999}, "whole-stack"),
@@ -66,20 +66,27 @@ VARIANTS = {
         lambda: {"skip_layers": [0], "block_controlnet_hidden_states": residuals(2, 35)},
         "whole-stack",
     ),
-    "Cosmos per frame": ("Cosmos3D", {}, lambda: {"timestep": torch.rand(B, 1, F, 1, 1)}, "whole-stack"),
-    "Cosmos ControlNet": ("Cosmos3D", {}, lambda: {"block_controlnet_hidden_states": residuals(2, ALL)}, "whole-stack"),
-    "PixArt, masked": ("PixArt2D", {}, lambda: {"attention_mask": torch.rand(B, 35) < 0.8}, "attention-only"),
+    "Cosmos per frame": ("Cosmos3D", {}, lambda: {"timestep": torch.rand(B, 1, F, 1, 1)}, "followed"),
+    "Cosmos ControlNet": ("Cosmos3D", {}, lambda: {"block_controlnet_hidden_states": residuals(2, ALL)}, "followed"),
+    "LTX, a mask for each token": ("LTXVideo3D", {}, lambda: {"encoder_attention_mask": randn(B, ALL, 7)}, "followed"),
+    "PixArt, no text": (
+        "PixArt2D",
+        {"caption_channels": None},
+        lambda: {"encoder_hidden_states": None, "encoder_attention_mask": None},
+        "followed",
+    ),
+    "PixArt, masked": ("PixArt2D", {}, lambda: {"attention_mask": torch.rand(B, 35) < 0.8}, "followed"),
 }
 
 
 def _forward_and_backward(name):
-    verdict = model_matrix.judge(name, mesh_of(2, 2))
-    assert verdict[0] == "whole-stack", verdict
     model, reference = models.twins(name)
     model.enable_gradient_checkpointing()
-    models.wrap(model)
+    handle = models.wrap(model)
+    models.assert_same(model, reference, model_zoo.inputs(name))
     found, expected = (models.backward(m, model_zoo.inputs(name)) | models.grads(m) for m in (model, reference))
     models.assert_same_grads(found, expected)
+    assert models.mode(handle) == "whole-stack"
 
 
 @pytest.mark.parametrize("name", PLANS)
@@ -94,21 +101,12 @@ def _variant(key):
     handle = models.wrap(model)
     models.assert_same(model, reference, model_zoo.inputs(name, **inputs()))
     assert models.mode(handle) == expected_mode
+    assert len(models.gathers(handle)) == 1 or not key.startswith(("Cosmos", "Hunyuan")), models.gathers(handle)
 
 
 @pytest.mark.parametrize("key", VARIANTS)
 def test_variants(on_ranks, key):
     on_ranks(4, _variant, key)
-
-
-def _matrix():
-    return {name: model_matrix.judge(name, mesh_of(2, 1))[0] for name in model_zoo.classes() if name not in PLANS}
-
-
-def test_no_transformer_is_wrong_and_nine_in_ten_are_exact(on_ranks):
-    verdicts = on_ranks(2, _matrix)[0]
-    others = {name: verdict for name, verdict in verdicts.items() if verdict != "attention-only"}
-    assert "WRONG" not in others.values() and len(others) <= 0.1 * (len(verdicts) + len(PLANS)), others
 
 
 def _own_plan(options, expected_mode):

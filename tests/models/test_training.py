@@ -1,14 +1,24 @@
 """Gradients of a wrapped model equal one device's, however it is trained."""
 
+import functools
+import math
+import os
+import re
+from unittest import mock
+
+import accelerate
+import peft
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from scripts import model_zoo
-from tests.support import models
+from seqpar.models.plans import PLANS
+from tests.support import models, wan
 from tests.support.models import WAN
 from tests.support.ranks import mesh_of
 
@@ -23,10 +33,12 @@ def _train(degrees, steps):
     mesh, (model, reference) = mesh_of(*degrees), models.twins()
     runner, groups = model, init_device_mesh("cpu", (mesh.dp, mesh.size), mesh_dim_names=("dp", "sequence"))
     for step in steps.split():
-        if step == "wrap":
-            models.wrap(runner, mesh)
+        if step in ("wrap", "follow"):
+            models.wrap(runner, mesh, follow=step == "follow" or None)
         elif step == "checkpoint":
             model.enable_gradient_checkpointing()
+        elif step == "reentrant":
+            model.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=True))
         elif step == "wrappers":
             for index, block in enumerate(model.blocks):
                 model.blocks[index] = checkpoint_wrapper(block)
@@ -36,7 +48,11 @@ def _train(degrees, steps):
         elif step.startswith("ddp"):
             runner = DistributedDataParallel(model, process_group=groups.get_group("dp") if step == "ddp-dp" else None)
         else:
-            over = {"fsdp": init_device_mesh("cpu", (4,)), "fsdp-hybrid": groups, "fsdp-dp": groups["dp"]}[step]
+            over = {
+                "fsdp": init_device_mesh("cpu", (mesh.dp * mesh.size,)),
+                "fsdp-hybrid": groups,
+                "fsdp-dp": groups["dp"],
+            }[step]
             for module in (*model.blocks, model):
                 fully_shard(module, mesh=over)
     for width in (14, 14 if "compile" in steps else 6):  # accumulated
@@ -46,6 +62,7 @@ def _train(degrees, steps):
     models.assert_same_grads(models.grads(model), models.grads(reference))
 
 
+EITHER_WAY = pytest.mark.parametrize("follow", [None, True], ids=["planned", "followed"])
 SEQUENCE, REPLICAS = (2, 2, 1, 1), (1, 2, 1, 2)
 
 
@@ -58,57 +75,68 @@ SEQUENCE, REPLICAS = (2, 2, 1, 1), (1, 2, 1, 2)
         (SEQUENCE, "ddp wrap"),
         (SEQUENCE, "wrap fsdp"),
         (SEQUENCE, "fsdp checkpoint wrap"),
-        (SEQUENCE, "wrap checkpoint fsdp compile"),
-        (SEQUENCE, "wrap wrappers compile"),
+        ((2, 1, 1, 1), "wrap checkpoint fsdp compile"),
+        ((1, 2, 1, 1), "wrap wrappers compile"),
         (SEQUENCE, "wrappers wrap fsdp"),
         (REPLICAS, "wrap ddp"),
         (REPLICAS, "wrap ddp-dp"),
         (REPLICAS, "wrap checkpoint fsdp"),
         (REPLICAS, "wrap fsdp-hybrid"),
         (REPLICAS, "wrap fsdp-dp"),
+        ((4, 1, 1, 1), "wrap reentrant"),
+        ((1, 4, 1, 1), "follow reentrant"),
+        (SEQUENCE, "ddp follow"),
+        ((2, 1, 1, 1), "follow checkpoint fsdp compile"),
+        ((2, 1, 1, 1), "follow wrappers compile"),
+        (REPLICAS, "follow ddp-dp"),
+        (REPLICAS, "fsdp checkpoint follow"),
+        (REPLICAS, "follow fsdp-dp"),
     ],
     ids=str,
 )
 def test_gradients(on_ranks, degrees, steps):
-    on_ranks(4, _train, degrees, steps)
+    on_ranks(math.prod(degrees), _train, degrees, steps)
 
 
-def _two_sizes_in_one_backward():
+def _two_sizes_in_one_backward(follow):
     model, reference = models.twins()
     model.enable_gradient_checkpointing()
-    models.wrap(model)
+    models.wrap(model, follow=follow)
     for m in (model, reference):
         sum(m(**batch(0, width))[0].square().mean() for width in (14, 6)).backward()
     models.assert_same_grads(models.grads(model), models.grads(reference))
     models.assert_same(model, reference, batch(0, 10))
 
 
-def test_checkpointed_calls_of_two_sizes_share_one_backward(on_ranks):
-    on_ranks(4, _two_sizes_in_one_backward)
+@EITHER_WAY
+def test_checkpointed_calls_of_two_sizes_share_one_backward(on_ranks, follow):
+    on_ranks(4, _two_sizes_in_one_backward, follow)
 
 
-def _whole_model_checkpointed():
+def _whole_model_checkpointed(follow):
     (model, reference), inputs = models.twins(models.FLUX), model_zoo.inputs(models.FLUX)
     model.enable_gradient_checkpointing()
-    models.wrap(model)
+    models.wrap(model, follow=follow)
     found = models.backward(checkpoint_wrapper(model), inputs) | models.grads(model)
     models.assert_same_grads(found, models.backward(reference, inputs) | models.grads(reference))
 
 
-def test_checkpointing_the_whole_model(on_ranks):
-    on_ranks(4, _whole_model_checkpointed)
+@EITHER_WAY
+def test_checkpointing_the_whole_model(on_ranks, follow):
+    on_ranks(4, _whole_model_checkpointed, follow)
 
 
-def _saved_share(degrees):
+def _saved_share(degrees, follow):
     def saved_by_blocks(model):
         storages, inside = {}, []
         weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-        model.blocks[0].register_forward_pre_hook(lambda *_: inside.append(True))
-        model.blocks[-1].register_forward_hook(lambda *_: inside.clear())
+        model.blocks[0].register_forward_pre_hook(models.tokenwise(lambda *_: inside.append(True)))
+        model.blocks[-1].register_forward_hook(models.tokenwise(lambda *_: inside.clear()))
 
         def pack(x):
-            if inside and x.untyped_storage().data_ptr() not in weights:
-                storages[x.untyped_storage().data_ptr()] = x.untyped_storage()
+            storage = getattr(x, "local", x).untyped_storage()
+            if inside and storage.data_ptr() not in weights:
+                storages[storage.data_ptr()] = storage
             return x
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
@@ -116,10 +144,144 @@ def _saved_share(degrees):
         return sum(storage.nbytes() for storage in storages.values())
 
     model, reference = models.twins()
-    models.wrap(model, mesh_of(*degrees))
+    models.wrap(model, mesh_of(*degrees), follow=follow)
     return saved_by_blocks(model) / saved_by_blocks(reference)
 
 
+@EITHER_WAY
 @pytest.mark.parametrize("degrees", [(4, 1), (2, 2), (1, 4)], ids=str)
-def test_a_rank_saves_only_its_share_for_backward(on_ranks, degrees):
-    assert max(on_ranks(4, _saved_share, degrees)) <= 1.2 / 4
+def test_a_rank_saves_only_its_share_for_backward(on_ranks, degrees, follow):
+    assert max(on_ranks(4, _saved_share, degrees, follow)) <= 1.2 / 4
+
+
+WAYS = {
+    "built-in plan": {},
+    "own plan": {"plan": PLANS[WAN]},
+    "followed": {"follow": True},
+    "attention": {"follow": False},
+}
+
+
+class Recompute(torch.autograd.Function):
+    """A checkpoint of somebody's own."""
+
+    @staticmethod
+    def forward(ctx, block, *args):
+        ctx.block, ctx.args = block, args
+        return block(*args)
+
+    @staticmethod
+    def backward(ctx, grad):
+        *tensors, rope = ctx.args
+        leaves = [x.detach().requires_grad_() for x in tensors]
+        with torch.enable_grad():
+            ctx.block(*leaves, rope).backward(grad)
+        return None, *(x.grad for x in leaves), None
+
+
+def _output_edited_in_place(way):
+    for function in (None, Recompute.apply):
+        model, reference = models.twins()
+        models.wrap(model, mesh_of(2, 1), **WAYS[way])
+        for m in (model, reference):
+            m.enable_gradient_checkpointing(function)
+            y = m(**batch(0, 14))[0]
+            y[:, :, 0] = 0
+            y.mul_(2).square().mean().backward()
+        models.assert_same_grads(models.grads(model), models.grads(reference))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_output_may_be_edited_in_place_under_any_checkpoint(on_ranks, way):
+    on_ranks(2, _output_edited_in_place, way)
+
+
+def _clamping_hooks(way):
+    for ddp in (False, True):
+        model, reference = models.twins()
+        for p in (*model.parameters(), *reference.parameters()):
+            p.register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
+        models.wrap(model, mesh_of(2, 1), **WAYS[way])
+        for m in (DistributedDataParallel(model) if ddp else model, reference):
+            models.backward(m, batch(0, 14))
+        models.assert_same_grads(models.grads(model), models.grads(reference))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_gradient_hooks_see_the_whole_gradient(on_ranks, way):
+    on_ranks(2, _clamping_hooks, way)
+
+
+def _dropout(way):
+    (model, reference), results = models.twins(), []
+    for m in (model, reference):
+        torch.manual_seed(0)
+        m.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"], lora_dropout=0.2, init_lora_weights=False))
+        m.train().enable_gradient_checkpointing()
+    models.wrap(model, mesh_of(2, 1), **WAYS[way])
+    for m in (model, reference):
+        inputs, draws = batch(0, 14), []
+        for _ in range(2):
+            models.backward(m, inputs)
+            draws.append(torch.rand(()).item())
+        results.append(draws)
+    if way != "own plan":  # which draws for shards
+        models.assert_same_grads(models.grads(model), models.grads(reference))
+        assert results[0] == results[1]
+    return results[0]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_dropout_leaves_the_generators_in_step(on_ranks, way):
+    first, second = on_ranks(2, _dropout, way)
+    assert first == second and first[0] != first[1]
+
+
+def _higher_derivatives(way):
+    model, inputs = model_zoo.build(WAN), batch(0, 6)
+    models.wrap(model, mesh_of(2, 1), **WAYS[way])
+    x = inputs.pop("hidden_states")
+    for jvp in (torch.func.jvp, torch.autograd.functional.jvp):
+        with pytest.raises(ValueError, match="jvp"):
+            jvp(lambda x: model(x, **inputs)[0], (x,), (x,))
+    with pytest.raises(ValueError, match="jvp"), torch.autograd.forward_ad.dual_level():
+        model(torch.autograd.forward_ad.make_dual(x, x), **inputs)
+    with pytest.raises(ValueError, match="create_graph"):
+        torch.autograd.grad(model(x.requires_grad_(), **inputs)[0].sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_jvp_and_second_derivatives_are_refused_by_name(on_ranks, way):
+    on_ranks(2, _higher_derivatives, way)
+
+
+def _accelerate_recipe():
+    (code,) = re.findall(r"## With accelerate.*?```python\n(.*?)```", (wan.ROOT / "docs/training.md").read_text(), re.S)
+    rank, scope = torch.distributed.get_rank(), {}
+    launched = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4, "ACCELERATE_USE_CPU": "true"}
+    os.chdir(wan.ROOT)
+    accelerate.state.AcceleratorState._reset_state(True)
+    with mock.patch.dict(os.environ, {name: str(x) for name, x in launched.items()}):
+        exec(code, scope)
+        accelerator, model, data = scope["accelerator"], scope["model"], scope["data"]
+        assert isinstance(model, DistributedDataParallel) and scope["mesh"].dp == 2
+        latents, _, text = next(iter(accelerator.prepare(torch.utils.data.DataLoader(data))))
+        with pytest.raises(ValueError, match=r"shard a dataloader by mesh\.dp_rank"), torch.no_grad():
+            model.module(latents, torch.ones(1), text)
+    accelerate.state.AcceleratorState._reset_state(True)
+
+    reference = type(model.module).from_pretrained(wan.BUILT_IN / "transformer")
+    optimiser = torch.optim.SGD(reference.parameters(), lr=0.1)
+    for latents, target, text in torch.utils.data.DataLoader(data, batch_size=2):  # a sample for each replica
+        (reference(latents, torch.full((2,), 500.0), text).sample - target).square().mean().backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    start = type(reference).from_pretrained(wan.BUILT_IN / "transformer")
+    found, expected = (
+        torch.cat([(p - q).flatten() for p, q in zip(m.parameters(), start.parameters())]) for m in (model, reference)
+    )
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_the_manuals_accelerate_recipe_trains_as_one_device_would(on_ranks):
+    on_ranks(4, _accelerate_recipe)

@@ -24,9 +24,20 @@ def mode(handle):
     return handle._parts[0].last_mode
 
 
+def tokenwise(hook):
+    """A hook that sees what the module sees, and leaves a stock model stock."""
+    hook.tokenwise = True
+    return hook
+
+
+def gathers(handle):
+    return handle._parts[0]._ledger.places()
+
+
 @torch.no_grad()
 def assert_same(model, reference, inputs):
-    assert oracle.max_error(model(**inputs)[0], reference(**inputs)[0]) < 1e-4
+    error = oracle.max_error(model(**inputs)[0], reference(**inputs)[0])
+    assert error < 1e-4, error
 
 
 def backward(model, inputs, weight=1.0):
