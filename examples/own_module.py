@@ -1,4 +1,4 @@
-"""Wrap a hand-written model: first attention alone, with no plan; then its whole stack, with one.
+"""Wrap a hand-written model: first with no plan, which follows its tokens; then with one, for less host time.
 
 torchrun --nproc-per-node 4 examples/own_module.py
 """
@@ -33,6 +33,7 @@ plan = seqpar.Plan(
 for choice in (None, plan):
     handle = seqpar.parallelize(model, mesh, choice)
     report = handle.verify(x)
-    handle.remove()
     if mesh.rank == 0:
         print(report)
+        handle.explain()
+    handle.remove()
