@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqpar_kernels.contract import Pattern
 from seqpar_kernels.errors import UsageError
 
 from .. import schedulers, shards
@@ -47,7 +48,14 @@ class Call:
     lengths: dict[str, list[int]] = field(default_factory=dict)  # by stream, each rank's tokens
     visit: Visit | None = None
 
-    def attend_shards(self, sdpa: SdpaCall, key_mask: Tensor | None, lengths: list[int] | None) -> Tensor:
+    def attend_shards(
+        self,
+        sdpa: SdpaCall,
+        key_mask: Tensor | None,
+        lengths: list[int] | None,
+        key_lengths: list[int] | None = None,
+        pattern: Pattern | None = None,
+    ) -> Tensor:
         """Every attention whose keys are sharded reaches the schedulers here. `sdpa` holds this rank's parts."""
         out = schedulers.attention(
             *(x.transpose(1, 2) for x in (sdpa.q, sdpa.k, sdpa.v)),
@@ -58,6 +66,8 @@ class Call:
             backend=self.backend,
             lengths=lengths,
             wire=self.wire,
+            key_lengths=key_lengths,
+            pattern=pattern,
         )
         return out.transpose(1, 2)
 
