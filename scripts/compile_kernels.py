@@ -1,7 +1,7 @@
 """Compile the Triton kernels for sm80, sm90 and sm100, with no GPU, and check what comes out.
 
-Every forward tile must use tensor cores, spill no registers and fit in shared memory; every other kernel must
-compile and fit. Exits non-zero otherwise. With a Triton older than the tiles were fitted for, spills are only shown.
+Every kernel must compile, fit in shared memory and spill no registers, and attention must use tensor cores. Exits
+non-zero otherwise. With a Triton older than the tiles were fitted for, spills are only shown.
 """
 
 import argparse
@@ -18,19 +18,22 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from seqpar_kernels.triton_ops import backward, forward, merge, norms, pack, tiles
+from seqpar_kernels.triton_ops import backward, forward, merge, norms, tiles, walk, wire
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 SMALL_SHARED_BYTES = 99 * 1024  # sm86, sm89 and sm120 use the sm80 tiles
-KERNELS = {
-    "forward": forward.forward_kernel,
-    "dq": backward.dq_kernel,
-    "dkv": backward.dkv_kernel,
+ATTENTION = {"forward": forward.forward_kernel, "dq": backward.dq_kernel, "dkv": backward.dkv_kernel}
+KERNELS = ATTENTION | {
+    "lists": walk.list_kernel,
     "merge": merge.merge_kernel,
-    "pack": pack.pack_kernel,
+    "pack": wire.pack_kernel,
+    "to_fp8": wire.to_fp8_kernel,
+    "from_fp8": wire.from_fp8_kernel,
     "rms_norm_rope": norms.rms_norm_rope_kernel,
-    "layer_norm_modulate": norms.layer_norm_modulate_kernel,
+    "residual_norm": norms.residual_norm_kernel,
 }
+# What each kind of walk is given. A key mask is a band, except beside tiles.
+WALKS = {"dense": (), "band": ("bounds",), "tiles": ("lists",), "tiles, band, mask": ("lists", "bounds", "key_mask")}
 
 
 class Job(NamedTuple):
@@ -43,38 +46,46 @@ class Job(NamedTuple):
     stages: int = 3
     shared_limit: int = SMALL_SHARED_BYTES
 
+    @property
+    def title(self) -> str:
+        return f"sm{self.arch} {self.kernel} {self.label}"
 
-def attention_job(
-    kernel: str, key: tuple[int, int, int], tile: tiles.Tile, last: bool, masked: bool, resume: bool
-) -> Job:
+
+def attention_job(kernel: str, key: tuple[int, int, int], tile: tiles.Tile, last: bool, kind: str, resume: bool) -> Job:
     arch, itemsize, dim = key
     dtype = "bf16" if itemsize == 2 else "fp32"
     rows, keys = (f"tensordesc<{dtype}[1, {tokens}, 1, {dim}]>" for tokens in (tile.rows, tile.keys))
     types = {"q": rows, "dout": rows, "k": keys, "v": keys, "key_mask": "*u8", "scale": "fp32"}
     types |= {"lse": "*fp32", "delta": "*fp32", "out": "*fp32" if resume else f"*{dtype}"}
-    types |= dict.fromkeys(("dq", "dk", "dv"), f"*{dtype}")
-    constants = {"DIM": dim, "VALUE_DIM": dim, "MASKED": masked, "RESUME": resume, "lse_token": 1}
-    constants |= tiles.config(tile).kwargs | ({} if masked else {"key_mask": None})
-    label = f"{dtype} dim {dim} {tuple(tile)}{' masked' * masked}{' resumed' * resume}"
+    types |= dict.fromkeys(("dq", "dk", "dv"), f"*{dtype}") | dict.fromkeys(("bounds", "lists"), "*i32")
+    constants = {"DIM": dim, "VALUE_DIM": dim, "SIZE": 128 * ("tiles" in kind), "RESUME": resume, "lse_token": 1}
+    constants |= tiles.config(tile).kwargs | dict.fromkeys({"lists", "bounds", "key_mask"} - set(WALKS[kind]))
+    label = f"{dtype} dim {dim} {tuple(tile)} {kind}{', resumed' * resume}"
     limit = SMALL_SHARED_BYTES if arch == 80 and last else SHARED_BYTES[arch]
     return Job(kernel, arch, label, types, constants, tile.warps, tile.stages, limit)
 
 
 def jobs(everything: bool) -> Iterator[Job]:
-    flags = list(itertools.product((False, True), repeat=2)) if everything else [(False, False), (True, True)]
-    for key, candidates in tiles.FORWARD.items():
-        for tile, (masked, resume) in itertools.product(candidates, flags):
-            yield attention_job("forward", key, tile, tile == candidates[-1], masked, resume)
-    for key, candidates in tiles.BACKWARD.items():
-        for kernel, tile in itertools.product(("dq", "dkv"), candidates):
-            if everything or (key[1:] == (2, 128) and tile == candidates[0]):
-                yield attention_job(kernel, key, tile, tile == candidates[-1], True, False)
-    for arch in SHARED_BYTES:
-        types: dict[str, Any] = dict.fromkeys(("new_out", "q", "k", "v", "send", "own", "x", "weight"), "*bf16")
-        types |= dict.fromkeys(("out", "lse", "new_lse", "cos", "sin", "gain", "shift"), "*fp32") | {"eps": "fp32"}
-        types |= dict.fromkeys(("q_strides", "k_strides", "v_strides"), ("i32",) * 4)
-        for kernel in ("merge", "pack", "rms_norm_rope", "layer_norm_modulate"):
-            yield Job(kernel, arch, "Wan's width", types, {"ROWS": 16, "DIM": 128, "WIDTH": 8192}, warps=8)
+    for kernel, kind in itertools.product(ATTENTION, WALKS):
+        table = tiles.BACKWARD if kernel != "forward" else tiles.LISTED if "tiles" in kind else tiles.FORWARD
+        for key, candidates in table.items():
+            for tile, resume in itertools.product(candidates, (False, True) if kernel == "forward" else (False,)):
+                if everything or (key[1:] == (2, 128) and not resume):
+                    yield attention_job(kernel, key, tile, tile == candidates[-1], kind, resume)
+    for arch, kernel in itertools.product(SHARED_BYTES, KERNELS.keys() - ATTENTION.keys()):
+        yield Job(kernel, arch, "at Wan's sizes", *_at_wans_sizes(kernel), warps=8 if "norm" in kernel else 4)
+
+
+def _at_wans_sizes(kernel: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    types: dict[str, Any] = dict.fromkeys(("x", "update", "weight", "out", "total", "normed", "own"), "*bf16")
+    types |= dict.fromkeys(("cos", "sin", "gate", "gain", "shift"), "*fp32") | {"eps": "fp32", "lists": "*i32"}
+    types |= dict.fromkeys(("send", "codes", "exponents", "keep"), "*u8")
+    types |= {f"{name}_strides": ("i32",) * 2 for name in ("x", "update", "gate", "gain", "shift")}
+    types |= {"tensors": ("*bf16",) * 3, "strides": (("i32",) * 4,) * 3}
+    types |= {"outs": ("*bf16",) * 9, "lses": ("*fp32",) * 9}
+    types |= {"out_strides": (("i32",) * 4,) * 9, "lse_strides": (("i32",) * 3,) * 9}
+    constants = {"PARTS": 8, "TENSORS": 3, "ROWS": 16, "DIM": 128, "COLUMNS": 64, "FP8": True, "GROUPS": 64}
+    return types, constants | {"width": 5120, "HEAD_DIM": 128, "BLOCK": 1024 if kernel == "lists" else 8192}
 
 
 def check(job: Job) -> tuple[str, list[str]]:
@@ -87,7 +98,6 @@ def check(job: Job) -> tuple[str, list[str]]:
         for index, (name, kind) in enumerate(signature.items())
         if str(kind).startswith("*") or (kind == "i32" and name.startswith(("out_", "value_dim", "dim", "width")))
     }
-    title = f"sm{job.arch} {job.kernel} {job.label}"
     try:
         compiled = triton.compile(
             ASTSource(kernel, signature, constants, aligned),
@@ -95,7 +105,7 @@ def check(job: Job) -> tuple[str, list[str]]:
             options={"num_warps": job.warps, "num_stages": job.stages},
         )
     except Exception as error:
-        return title, [f"does not compile: {str(error)[-300:]}"]
+        return job.title, [f"does not compile: {str(error)[-300:]}"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -105,16 +115,19 @@ def check(job: Job) -> tuple[str, list[str]]:
     faults = []
     if compiled.metadata.shared > job.shared_limit:
         faults.append("needs too much shared memory")
-    if job.kernel == "forward":
-        faults += ["uses no tensor cores"] * (not cores) + ["spills"] * (stack > 0 and tiles.TUNED_COMPILER)
+    faults += ["spills"] * (stack > 0 and tiles.TUNED_COMPILER)
+    if job.kernel in ATTENTION:
+        faults += ["uses no tensor cores"] * (not cores)
         faults += ["does not load by TMA"] * (job.arch >= 90 and "cp.async.bulk.tensor" not in compiled.asm["ptx"])
-    return f"{title}: {registers} registers, {stack} B stack, {compiled.metadata.shared} B shared, {cores}", faults
+    return f"{job.title}: {registers} registers, {stack} B stack, {compiled.metadata.shared} B shared, {cores}", faults
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="every mix of mask and resume, and every backward tile")
-    failed, work = 0, list(jobs(parser.parse_args().all))
+    parser.add_argument("--all", action="store_true", help="every head size and dtype, not only bfloat16 at 128")
+    parser.add_argument("--only", default="", help="a regular expression for the lines to make, as 'sm90 forward'")
+    flags = parser.parse_args()
+    failed, work = 0, [job for job in jobs(flags.all) if re.search(flags.only, job.title)]
     with ProcessPoolExecutor() as pool:
         for line, faults in pool.map(check, work):
             print(f"FAIL {line}: {'; '.join(faults)}" if faults else f"ok   {line}", flush=True)
