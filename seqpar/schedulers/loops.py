@@ -94,7 +94,11 @@ class Forward(Pass):
             del self.arrived[step.round]
         sinks = None if self.inputs.sinks is None else self.inputs.sinks[own.start : own.stop]
         part = finish(self.mergers.pop((step.round, step.queries)), self.out.dtype, sinks)
-        transfers = [seat.ulysses.restore(part[0], seat.ulysses.queries(self.out, heads), step.queries)]
+        transfers = []
+        if len(heads) == len(seat.rounds) == 1:  # a ring alone has made the whole result
+            self.out = part[0].contiguous()
+        else:
+            transfers.append(seat.ulysses.restore(part[0], seat.ulysses.queries(self.out, heads), step.queries))
         if self.lse is not None:
             transfers.append(seat.exact.restore(per_row(part[1]), seat.exact.queries(self.lse, heads), step.queries))
         return together(transfers)
