@@ -49,3 +49,24 @@ def test_a_release_that_we_do_not_know_is_refused(hopper):
     hopper(standins.fa2("2.5.9"))
     with pytest.raises(ValueError, match=r"older than 2\.6"):
         seqpar_kernels.attention(x, x, x, backend="fa2")
+
+
+@pytest.mark.parametrize(("ulysses", "ring", "margin"), [(1, 2, 8), (2, 1, None)])
+def test_fa3_leaves_sms_free_while_a_transfer_is_in_flight(ulysses, ring, margin, hopper, monkeypatch):
+    margins, check = set(), standins._check
+    monkeypatch.setattr(standins, "_check", lambda a: (margins.add(a["sm_margin"]), check(a))[1])
+    hopper({"flash_attn_interface": standins.fa3("2.8.3")})
+    qkv, options = oracle.inputs(dtype=torch.float16)
+    run_in_threads(lambda mesh: oracle.with_grads(oracle.over_mesh(mesh), qkv, options), ulysses, ring)
+    assert margins == {margin}
+
+
+@pytest.mark.parametrize("case", ["window", "packed", "packed and causal", "tiles"])
+def test_a_pattern_that_the_release_has_is_one_call(backend, case, monkeypatch):
+    calls, check = [], standins._check
+    monkeypatch.setattr(standins, "_check", lambda a: (calls.append(a), check(a))[1])
+    qkv, options = oracle.inputs(**contract.CASES[case], dtype=torch.float16)
+    if case == "packed and causal":  # a sequence of one token is not cut by a diagonal, and would start a new call
+        options["pattern"] = seqpar_kernels.patterns.packed([0, 5, 11, 37])
+    seqpar_kernels.attention(*qkv, **options, backend=backend)
+    assert len(calls) == (3 if case == "tiles" and backend != "fa4" else 1)
