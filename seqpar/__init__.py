@@ -5,7 +5,7 @@ from seqpar_kernels import patterns
 from .generate.generator import Generator
 from .generate.results import Cancelled
 from .mesh import Mesh, init
-from .models import Cut, Join, Keys, Plan, parallelize
+from .models import Cut, Join, Keys, Plan, Sparse, parallelize
 from .schedulers import attention
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Keys",
     "Mesh",
     "Plan",
+    "Sparse",
     "attention",
     "init",
     "parallelize",

@@ -2,5 +2,6 @@
 
 from .api import parallelize
 from .plan import Cut, Join, Keys, Plan
+from .wan.sparse import Sparse
 
-__all__ = ["Cut", "Join", "Keys", "Plan", "parallelize"]
+__all__ = ["Cut", "Join", "Keys", "Plan", "Sparse", "parallelize"]

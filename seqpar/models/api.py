@@ -17,6 +17,7 @@ from . import diffusers_glue, swap, verify
 from .guidance import Guidance
 from .plan import Plan
 from .wan.fusion import FusedNorms, check_triton
+from .wan.sparse import Loss, Sparse, Sparsifier
 from .wan.vae import WrappedVae, is_wan_vae
 from .wrapped import Settings, WrappedModel
 
@@ -26,7 +27,10 @@ _Part = WrappedModel | WrappedVae | FusedNorms
 class Handle:
     """What `parallelize` did to a model or a pipeline."""
 
-    def __init__(self, target: Any, mesh: Mesh, parts: list[_Part], guidance: Guidance | None) -> None:
+    def __init__(
+        self, target: Any, mesh: Mesh, parts: list[_Part], guidance: Guidance | None, sparse: Sparsifier | None = None
+    ) -> None:
+        self._sparse = sparse
         self._target, self._mesh, self._parts, self._guidance = target, mesh, parts, guidance
         for part in parts:
             part.attach()
@@ -46,8 +50,14 @@ class Handle:
         if not self._parts:
             raise UsageError("explain: this handle has been removed")
         text = "\n".join(part.explain() for part in self._parts if isinstance(part, WrappedModel))
+        if self._sparse is not None:
+            text += f"\n{self.sparse_loss() or 'sparse attention has not yet applied'}"
         print(text := text or "a VAE runs on bands of rows, and gathers its result")
         return text
+
+    def sparse_loss(self, reset: bool = False) -> Loss | None:
+        """What `sparse` has been measured to lose on this rank's calls; None before the first that it applied to."""
+        return self._sparse.loss(reset) if self._sparse else None
 
     def verify(self, *args: Any, **kwargs: Any) -> verify.Report:
         """Make this call over the mesh, then on each device alone, and compare. All ranks get the same report."""
@@ -82,6 +92,7 @@ def parallelize(
     wire: str | None = None,
     fuse_norms: bool | None = None,
     follow: bool | None = None,
+    sparse: Sparse | None = None,
 ) -> Handle:
     """Spread a model over `mesh`, in place. It goes on taking and returning whole tensors, the same on every rank.
 
@@ -91,6 +102,7 @@ def parallelize(
         False spreads attention alone.
     wire: "fp8" halves attention's traffic. Lossy, and for inference only.
     fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels; by default, for stock Wan on a GPU.
+    sparse: a `seqpar.Sparse`, for Wan's self-attention. Lossy, and for inference only.
     """
     target = pipeline_or_module
     check_mesh(mesh)
@@ -115,17 +127,27 @@ def parallelize(
             raise UsageError(f"{type(module).__name__} is already parallelized; call remove() on its handle first")
 
     guidance = Guidance(mesh) if mesh.cfg > 1 else None
+    sparsifier = None if sparse is None else _sparsifier(sparse, target, modules, mesh)
     parts: list[_Part] = []
     for module in modules:
         if not is_wan_vae(module):
-            parts.append(WrappedModel(module, mesh, Settings(plan, follow, backend, wire), guidance))
+            parts.append(WrappedModel(module, mesh, Settings(plan, follow, backend, wire, sparsifier), guidance))
             if fuse_norms or (fuse_norms is None and _fuses_by_default(module, mesh.device)):
                 parts.append(FusedNorms(module))
         elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto"):
             raise UsageError("plan, backend, wire and fuse_norms do not apply to a VAE")
         else:
             parts.append(WrappedVae(module, mesh.groups.replica))
-    return Handle(target, mesh, parts, guidance)
+    return Handle(target, mesh, parts, guidance, sparsifier)
+
+
+def _sparsifier(sparse: Sparse, target: Any, modules: list[nn.Module], mesh: Mesh) -> Sparsifier:
+    if not isinstance(sparse, Sparse):
+        raise UsageError(f"sparse must be a seqpar.Sparse or None, got {contract.show(sparse)}")
+    for module in [module for module in modules if not is_wan_vae(module)] or modules:
+        if not any(cls.__name__ == "WanTransformer3DModel" for cls in type(module).__mro__):
+            raise UsageError(f"sparse is for Wan's transformer, not {type(module).__name__}")
+    return Sparsifier(sparse, mesh, None if isinstance(target, nn.Module) else target)
 
 
 def _fuses_by_default(model: nn.Module, device: torch.device) -> bool:

@@ -18,6 +18,7 @@ from .ledger import Ledger
 from .plan import Cut, Join, Keys, names
 from .running import Scope
 from .sdpa_call import SdpaCall
+from .wan.sparse import Sparsifier
 
 
 class NeedsWholeTokens(Exception):
@@ -47,6 +48,12 @@ class Call:
     intercepting: bool = False  # the scope is on torch's stack of modes
     lengths: dict[str, list[int]] = field(default_factory=dict)  # by stream, each rank's tokens
     visit: Visit | None = None
+    sparse: Sparsifier | None = None
+
+    def is_sparse(self, sdpa: SdpaCall, queries: int, keys: int) -> bool:
+        """Whether this is a self-attention that `sparse` is for. Its shards must then be in the sequence's order."""
+        plain = sdpa.mask is None and not sdpa.causal and sdpa.q.ndim == 4 and sdpa.q.shape[:2] == sdpa.k.shape[:2]
+        return self.sparse is not None and plain and queries == keys == self.sparse.tokens
 
     def attend_shards(
         self,
@@ -57,8 +64,11 @@ class Call:
         pattern: Pattern | None = None,
     ) -> Tensor:
         """Every attention whose keys are sharded reaches the schedulers here. `sdpa` holds this rank's parts."""
+        qkv = [x.transpose(1, 2) for x in (sdpa.q, sdpa.k, sdpa.v)]
+        if self.sparse and lengths and not pattern and self.is_sparse(sdpa, sum(lengths), sum(key_lengths or lengths)):
+            return self.sparse.attend(qkv, sdpa.scale, self.backend, self.wire, lengths).transpose(1, 2)
         out = schedulers.attention(
-            *(x.transpose(1, 2) for x in (sdpa.q, sdpa.k, sdpa.v)),
+            *qkv,
             mesh=self.mesh,
             scale=sdpa.scale,
             causal=sdpa.causal,

@@ -16,6 +16,10 @@ from .streams import Call
 def attend_whole(sdpa: SdpaCall, call: Call) -> Tensor:
     """Exact for any mask or bias, since no row of the softmax is ever split."""
     comm, (q, k, v, mask, causal, scale) = call.mesh.groups.sequence, sdpa
+    if call.is_sparse(sdpa, q.shape[-2], k.shape[-2]):
+        lengths = shards.shard_lengths(q.shape[2], comm.size)
+        q, k, v = (shards.shard(x, 2, lengths, comm) for x in (q, k, v))
+        return shards.gather(call.attend_shards(sdpa._replace(q=q, k=k, v=v), None, lengths), 2, lengths, comm)
     heads = q.shape[-3] if q.ndim > 2 else 1
     # Queries balance at any head count. Heads suit causal attention, whose rows differ in cost, and few queries.
     by_heads = heads >= comm.size and (causal or (q.shape[-2] % comm.size > 0 and heads % comm.size == 0))

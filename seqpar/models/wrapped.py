@@ -31,6 +31,7 @@ from .plan import Plan
 from .sites import Current, Site, bind
 from .stock import Inspector
 from .streams import Call, NeedsWholeTokens
+from .wan.sparse import Sparsifier
 
 log = logging.getLogger("seqpar")
 
@@ -49,6 +50,7 @@ class Settings:
     follow: bool | None
     backend: str
     wire: str | None
+    sparse: Sparsifier | None = None
 
 
 class WrappedModel:
@@ -139,6 +141,7 @@ class WrappedModel:
                 "follow": settings.follow,
                 "backend": requested(settings.backend),
                 "wire": settings.wire,
+                "sparse": settings.sparse and settings.sparse.settings,
                 "grad mode": torch.is_grad_enabled(),
                 "training": self.model.training,
                 "diffusers' hooks": sorted({diffusers_glue.family(hook) for hook in theirs}),
@@ -218,6 +221,9 @@ class WrappedModel:
         )
         wire = None if mode == ATTENTION_ONLY else settings.wire
         call = Call(self.mesh, backend, wire, mode == PLANNED, ledger, self._has_plan, agreed.hooks_differ)
+        if settings.sparse is not None:
+            call.sparse = settings.sparse
+            call.sparse.begin(self.model, plans.by_name(self.model, args, kwargs), by_plan=mode == PLANNED)
         call.scope = scope = Follower(call) if mode == FOLLOWED else Intercept(call)
         call.surroundings = functools.partial(self._during, call, list(modules.special.values()))
 
@@ -289,6 +295,8 @@ class WrappedModel:
             self._say(
                 mode, f"spread under 80% of its work ({ledger.shares()}); handle.explain() says where it gathered"
             )
+        if self.settings.sparse is not None:
+            self.settings.sparse.end()
         if torch.is_grad_enabled():
             self._watch_backward(result, scope.call, mode)
         return result

@@ -34,9 +34,10 @@ def attend(sdpa: SdpaCall, call: Call, streams: Streams) -> Tensor:
         split = streams.split(rows, rows + 1, queries) if queries >= comm.size > 1 else None
     if split is None or not same_batch or (causal and not exchanges) or not q.numel():
         return _whole(sdpa, call)
-    if causal and not split.in_rank_order():
+    ordered = causal or call.is_sparse(sdpa, queries, keys)
+    if ordered and not split.in_rank_order():
         split = split._replace(runs=even(queries, comm.size))
-    if exchanges and (causal or isinstance(k, Sharded) or isinstance(v, Sharded)):
+    if exchanges and (ordered or isinstance(k, Sharded) or isinstance(v, Sharded)):
         return _by_exchange(sdpa, call, split)
     return _by_rows(sdpa, call, split)
 
@@ -44,7 +45,7 @@ def attend(sdpa: SdpaCall, call: Call, streams: Streams) -> Tensor:
 def _heads_divide_badly(heads: int, call: Call) -> bool:
     """Queries balance at any head count, for more traffic. A model with a built-in plan sends what that would."""
     ranks = call.mesh.ulysses
-    return not (call.has_plan or call.wire) and math.ceil(heads / ranks) > 1.25 * heads / ranks
+    return not (call.has_plan or call.wire or call.sparse) and math.ceil(heads / ranks) > 1.25 * heads / ranks
 
 
 def _by_exchange(sdpa: SdpaCall, call: Call, split: Split) -> Tensor:

@@ -1,0 +1,148 @@
+"""Sparse self-attention for Wan: when it applies, and what it has been measured to lose."""
+
+import logging
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqpar_kernels.contract import needs_grad
+from seqpar_kernels.errors import UsageError
+from seqpar_kernels.operators import define
+
+from ... import schedulers
+from ...comm.base import Named
+from ...mesh import Mesh
+from ...schedulers import sparse as tiles
+
+log = logging.getLogger("seqpar")
+
+_LAST_TIMESTEP = 1000
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Lossy: each tile of 128 queries attends only to the tiles of keys that matter most to it.
+
+    keep: their share. Its neighbours and the first frame count towards it, and stay even if they exceed it.
+    dense_steps: the share of a pipeline's steps, from the first, that stay exact. A model wrapped alone has no steps,
+        and stays exact over that share of the timesteps from 1000 down.
+    dense_layers: how many blocks, from the first, stay exact.
+    """
+
+    keep: float = 0.25
+    dense_steps: float = 0.2
+    dense_layers: int = 1
+
+    def __post_init__(self) -> None:
+        if not (_is_share(self.keep) and self.keep > 0):
+            raise UsageError(f"keep must be a share above 0 and up to 1, got {self.keep!r}")
+        if not _is_share(self.dense_steps):
+            raise UsageError(f"dense_steps must be a share of the steps, from 0 to 1, got {self.dense_steps!r}")
+        if type(self.dense_layers) is not int or self.dense_layers < 0:
+            raise UsageError(f"dense_layers must be a count of blocks, got {self.dense_layers!r}")
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= 1
+
+
+class Loss(NamedTuple):
+    """Means over the sampled rows of one block in each sparse call."""
+
+    mass_kept: float  # of the softmax
+    relative_error: float  # L2, of attention's output
+    samples: int
+
+    def __str__(self) -> str:
+        return (
+            f"sparse attention kept {self.mass_kept:.1%} of the softmax mass, with a relative error of "
+            f"{self.relative_error:.3f} (sampled rows of {self.samples} attention{'s' * (self.samples > 1)})"
+        )
+
+
+class Sparsifier(Named):
+    """Shared by a pipeline's experts. What changes from block to block is hidden from torch.compile, in an operator."""
+
+    def __init__(self, settings: Sparse, mesh: Mesh, pipeline: Any = None) -> None:
+        super().__init__()
+        self.settings, self.mesh, self._pipeline = settings, mesh, pipeline
+        self.tokens = 0  # of the call's video, which tells self-attention from the rest
+        self._frame = self._layer = self._first_sparse = self._measured_layer = self._calls = 0
+        self._samples: list[Tensor] = []
+        self._said = False
+
+    def begin(self, model: Any, given: Mapping[str, Any], by_plan: bool) -> None:
+        """Before each call of a model, with its arguments by name."""
+        latents, text, layers = given["hidden_states"], given["encoder_hidden_states"], len(model.blocks)
+        frames, rows, columns = (n // patch for n, patch in zip(latents.shape[2:], model.config.patch_size))
+        self._frame, self._layer = rows * columns, 0
+        # Without a plan, text as long as the video could pass for it. Such a video is a few tiles, and runs dense.
+        self.tokens = frames * self._frame if by_plan or text.shape[1] != frames * self._frame else 0
+        early = self._progress(given["timestep"]) < self.settings.dense_steps
+        self._first_sparse = layers if early else self.settings.dense_layers
+        if self._first_sparse < layers:
+            self._measured_layer = self._first_sparse + self._calls * 7 % (layers - self._first_sparse)
+            self._calls += 1
+
+    def end(self) -> None:
+        if self._samples and not self._said and self.mesh.groups.replica.rank == 0:
+            log.warning("seqpar: in its first call, %s", self.loss())
+        self._said = self._said or bool(self._samples)
+
+    def _progress(self, timestep: Tensor) -> float:
+        now, steps = timestep.max().item(), getattr(getattr(self._pipeline, "scheduler", None), "timesteps", None)
+        return 1 - now / _LAST_TIMESTEP if steps is None else sum(t > now for t in steps.tolist()) / len(steps)
+
+    def loss(self, reset: bool = False) -> Loss | None:
+        samples = self._samples
+        if reset:
+            self._samples, self._calls = [], 0
+        if not samples:
+            return None
+        mass, error = torch.stack(samples).mean(0).tolist()
+        return Loss(mass, error, len(samples))
+
+    def attend(
+        self, qkv: list[Tensor], scale: float | None, backend: str, wire: str | None, lengths: list[int]
+    ) -> Tensor:
+        """Shards of (batch, tokens, heads, head_dim), in the sequence's order."""
+        if needs_grad(*qkv):
+            raise UsageError("sparse is for inference only, and this call needs gradients; use torch.no_grad()")
+        return _attention(*qkv, self.key, scale, backend, wire, lengths)
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], **options: Any) -> Tensor:
+        layer, mesh = self._layer, self.mesh
+        self._layer += 1
+        options |= {"mesh": mesh, "lengths": lengths}
+        if layer < self._first_sparse:
+            return schedulers.attention(q, k, v, **options)
+        pattern = tiles.choose(q, k, mesh, lengths, self.settings.keep, always=self._frame)
+        if layer != self._measured_layer:
+            return schedulers.attention(q, k, v, pattern=pattern, **options)
+        part = schedulers.attention(q, k, v, pattern=pattern, return_lse=True, **options)
+        self._samples.append(tiles.measure((q, k, v), part, mesh, lengths, options["scale"]))
+        return part[0]
+
+
+def _run(
+    q: Tensor, k: Tensor, v: Tensor, key: int, scale: float | None, backend: str, wire: str | None, lengths: list[int]
+) -> Tensor:
+    sparsifier = Sparsifier.find(key)
+    mesh = sparsifier.mesh
+    stand_in, mesh.stand_in = mesh.stand_in, None  # these are shards, even where a followed model's compiled code runs
+    try:
+        return sparsifier.run(q, k, v, lengths, scale=scale, backend=backend, wire=wire)
+    finally:
+        mesh.stand_in = stand_in
+
+
+_attention = define(
+    "sparse_attention(Tensor q, Tensor k, Tensor v, int key, float? scale, str backend, str? wire, SymInt[] lengths)"
+    " -> Tensor",
+    _run,
+    lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]),
+)

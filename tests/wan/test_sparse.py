@@ -1,0 +1,106 @@
+"""`seqpar.Sparse`: what it keeps, that the mesh makes no difference, and that it reports its loss truly."""
+
+from unittest import mock
+
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+
+import seqpar
+from scripts.model_zoo import randomise
+from seqpar.mesh import run_in_threads
+from seqpar.schedulers import sparse
+from tests.support import oracle, wan
+from tests.support.ranks import mesh_of
+
+TOKENS = 1200  # ten tiles, the last of 48
+
+
+def clustered():
+    """Each tile of queries looks for the keys five tiles on."""
+    (q, k, v), _ = oracle.inputs(TOKENS, batch=1, heads=3, dim=16)
+    tile = torch.arange(TOKENS) // 128
+    return q + 4 * torch.eye(16)[(tile + 5) % 10, None], k + 4 * torch.eye(16)[tile, None], v
+
+
+def chosen_and_measured(mesh, keep):
+    lengths, qkv = seqpar.shards.shard_lengths(TOKENS, mesh.size), [mesh.shard(x) for x in clustered()]
+    pattern = sparse.choose(*qkv[:2], mesh, lengths, keep, always=130)
+    part = seqpar.attention(*qkv, mesh=mesh, pattern=pattern, lengths=lengths, return_lse=True)
+    return pattern.keep, mesh.gather(part[0]), sparse.measure(qkv, part, mesh, lengths, None)
+
+
+def test_the_best_tiles_the_neighbours_and_the_first_frame_stay():
+    kept, _, _ = run_in_threads(lambda mesh: chosen_and_measured(mesh, 0.6))[0]
+    assert (kept.sum(3) == 6).all()
+    for row in range(10):
+        assert kept[0, :, row, [0, 1, max(row - 1, 0), row, min(row + 1, 9), (row + 5) % 10]].all()
+    fewest, _, _ = run_in_threads(lambda mesh: chosen_and_measured(mesh, 0.01))[0]
+    assert fewest[0, 0, 5].nonzero().flatten().tolist() == [0, 1, 4, 5, 6]
+
+
+@pytest.mark.parametrize("degrees", [(1, 1), (2, 1), (1, 3), (2, 6)], ids=str)
+def test_any_mesh_gives_one_result_and_measures_it_truly(degrees):
+    alone, _, _ = run_in_threads(lambda mesh: chosen_and_measured(mesh, 0.6))[0]
+    (out, lse), (dense, dense_lse) = (
+        oracle.exact(*clustered(), pattern=p) for p in (seqpar.patterns.tiles(alone), None)
+    )
+    rows = slice(18, None, 37)
+    mass, error = (lse - dense_lse)[..., rows].exp().mean(), oracle.relative_l2(out[:, rows], dense[:, rows])
+    for _, found, measured in run_in_threads(lambda mesh: chosen_and_measured(mesh, 0.6), *degrees):
+        assert oracle.max_error(found, out) < 1e-5
+        assert measured.tolist() == pytest.approx([mass.item(), error], rel=1e-4) and 0.5 < mass < 0.99
+
+
+@torch.no_grad()
+def _wrapped():
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "ffn_dim": 16, "num_layers": 2}
+    model = randomise(WanTransformer3DModel(in_channels=2, out_channels=2, **sizes)).eval()
+    x, text = torch.randn(1, 2, 10, 20, 24), torch.randn(1, 5, 8)
+
+    def run(mesh, timestep=500.0, compiled=False, **options):
+        handle = seqpar.parallelize(model, mesh, **{"sparse": seqpar.Sparse(0.5)} | options)
+        try:
+            with mock.patch.object(sparse, "choose", wraps=sparse.choose) as choices:
+                call = torch.compile(model, backend="aot_eager") if compiled else model
+                return call(x, torch.tensor([timestep]), text).sample, choices.call_count, handle.sparse_loss()
+        finally:
+            handle.remove()
+
+    dense, (expected, choices, loss) = model(x, torch.tensor([500.0]), text).sample, run(mesh_of(2, 1))
+    assert choices == 1 and 0.3 < loss.mass_kept < 0.9 and oracle.max_error(expected, dense) > 1e-4
+    alone, ring = mesh_of(1, 1, dp=2), mesh_of(1, 2)
+    ways = [(ring, {}), (ring, {"follow": True}), (ring, {"follow": False}), (alone, {}), (alone, {"follow": True})]
+    for mesh, options in [*ways, (ring, {"compiled": True}), (ring, {"compiled": True, "follow": True})]:
+        found, choices, same = run(mesh, **options)
+        assert oracle.max_error(found, expected) < 1e-5 and choices == 1 and same == pytest.approx(loss, rel=1e-3)
+    assert oracle.max_error(run(ring, sparse=seqpar.Sparse(1.0))[0], dense) < 1e-5
+    assert run(ring, timestep=900.0)[1:] == (0, None)
+    with torch.enable_grad(), pytest.raises(ValueError, match="inference only"):
+        run(ring)
+
+
+def test_a_wrapped_model_gives_one_result_however_it_runs(on_ranks):
+    on_ranks(2, _wrapped)
+
+
+def test_a_pipelines_early_steps_and_first_layer_are_dense(caplog):
+    pipe = wan.pipeline("T2V")
+    handle = seqpar.parallelize(pipe, seqpar.init(device="cpu"), sparse=seqpar.Sparse(dense_steps=0.4))
+    with mock.patch.object(sparse, "choose", wraps=sparse.choose) as choices:
+        pipe(**wan.arguments("T2V", num_inference_steps=5, guidance_scale=1.0, output_type="latent"))
+    assert choices.call_count == 3 * (len(pipe.transformer.blocks) - 1) > 0 and handle.sparse_loss().samples == 3
+    assert "of the softmax mass" in handle.explain() and caplog.text.count("of the softmax mass") == 1
+
+
+@pytest.mark.parametrize("bad", [{"keep": 0}, {"keep": 25}, {"keep": "1"}, {"dense_steps": 8}, {"dense_layers": -1}])
+def test_bad_settings_are_named(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        seqpar.Sparse(**bad)
+
+
+def test_it_is_for_wan_alone():
+    for value, message in ((0.25, "must be a seqpar.Sparse"), (seqpar.Sparse(), "for Wan's transformer, not Linear")):
+        with pytest.raises(ValueError, match=message):
+            seqpar.parallelize(torch.nn.Linear(1, 1), seqpar.init(), sparse=value)
