@@ -73,6 +73,9 @@ def add_setup(parser: argparse.ArgumentParser) -> None:
         metavar="THRESHOLD",
         help="skip a step if its first block changes less, such as 0.05",
     )
+    group.add_argument(
+        "--sparse-attention", type=float, metavar="SHARE", help="attend to this share of the keys' tiles, such as 0.25"
+    )
     group.add_argument("--wire", choices=["fp8"], help="halve attention's traffic")
     group.add_argument("--vae-precision", choices=["fp32", "bf16"], help="the decoder's (default: fp32)")
 

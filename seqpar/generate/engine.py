@@ -21,7 +21,7 @@ from .results import Cancelled, NotWritten, Result
 from .settings import flag
 from .wan.runner import WanRunner
 
-_LOSSY = ("quantization", "step_cache", "wire", "vae_precision", "lora_merge_mode")
+_LOSSY = ("quantization", "step_cache", "sparse_attention", "wire", "vae_precision", "lora_merge_mode")
 _EXACT = (None, "fp32", "auto", "dynamic")
 _GPU_ONLY = (
     "text_encoder_cpu_offload",

@@ -17,7 +17,7 @@ from .wan import experts
 from .wan.experts import Expert
 
 # The starts of the settings that only Wan's loader honours.
-_WAN_ONLY = ("lora", "transformer_weights", "quantization", "step_cache", "use_fsdp", "dit_", "vae_", "pin_")
+_WAN_ONLY = ("lora", "transformer_weights", "quantization", "step_cache", "sparse", "use_fsdp", "dit_", "vae_", "pin_")
 
 
 @dataclass(frozen=True)

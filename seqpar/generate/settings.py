@@ -29,6 +29,7 @@ _RANGES = {
     "lora_scale": (-100, 100),
     "lora_scale_2": (-100, 100),
     "step_cache": (0, 1000),
+    "sparse_attention": (0.001, 1),
     "dist_timeout": (1, 10**7),
 }
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Image: "an image"}
@@ -87,6 +88,7 @@ class Setup(_Settings):
     fuse_norms: bool | None = None
     quantization: Literal["fp8"] | None = None
     step_cache: float | None = None
+    sparse_attention: float | None = None
     wire: Literal["fp8"] | None = None
     vae_precision: Literal["fp32", "bf16"] | None = None
 

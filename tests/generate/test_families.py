@@ -90,6 +90,7 @@ def test_the_defaults_are_the_pipelines_own(family, extent, folder_of):
         ("flux", "--output-file-name=x.mp4", ".png"),
         ("flux", "--lora-path=x.safetensors", "--lora-path is for Wan"),
         ("flux", "--use-fsdp-inference", "--use-fsdp-inference is for Wan"),
+        ("flux", "--sparse-attention=0.25", "--sparse-attention is for Wan"),
         ("qwen_image", "--true-cfg-scale=3", "needs a --negative-prompt"),
         ("ltx_video", "--guidance-scale-2=2", "--guidance-scale-2 is not"),
         ("ltx_video", "--true-cfg-scale=2", "--true-cfg-scale is not"),

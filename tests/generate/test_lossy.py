@@ -6,11 +6,14 @@ import re
 from unittest import mock
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 
+import seqpar
 from seqpar.generate import model
 from seqpar.generate.wan import fp8
+from seqpar.generate.wan.runner import WanRunner
 from tests.generate.support import compiling, generate, latents, output
 from tests.generate.weight_files import comfy, lora, save, stock, words
 from tests.support import oracle, wan
@@ -114,3 +117,22 @@ def test_fused_blocks_take_a_lora_fp8_and_the_step_cache(adapted, on_ranks, tmp_
     for fuse in ("false", "true"):
         on_ranks(2, generate, words(tmp_path / fuse, *flags, "--fuse-norms", fuse))
     assert 0 < oracle.max_error(latents(tmp_path / "true"), latents(tmp_path / "false")) < 1e-4
+
+
+def test_sparse_attention_gives_one_result_on_any_mesh_and_logs_each_videos_loss(on_ranks, tmp_path):
+    call = {"prompt": wan.PROMPT, "height": 160, "width": 160, "num_frames": 25, "num_inference_steps": 2}
+    words = ["generate", *wan.flags(call | {"guidance_scale": 1}), *output(tmp_path), "--sparse-attention=0.25"]
+    call |= {"guidance_scale": 1, "output_type": "latent"}
+    dense = (pipe := wan.built_in())(**call, generator=torch.manual_seed(7)).frames
+    seqpar.parallelize(pipe, seqpar.init(device="cpu"), sparse=seqpar.Sparse(0.25))
+    expected = pipe(**call, generator=torch.manual_seed(7)).frames
+    assert oracle.max_error(expected, dense) > 1e-2
+
+    with mock.patch.object(WanRunner, "decode", lambda *_: np.zeros((1, 16, 16, 3), np.uint8)):  # slow at this size
+        logs = [_logged([*words, "--warmup"])]
+        assert oracle.max_error(latents(tmp_path), expected) < 1e-4
+    logs.append(on_ranks(2, _logged, [*words, "--ring-degree=2"])[0])
+    assert oracle.max_error(latents(tmp_path), expected) < 1e-4
+    losses = {re.search(r"sparse attention kept .* of 1 attention\)", log)[0] for log in logs}
+    assert len(losses) == 1 and "lossy: --sparse-attention 0.25" in logs[0]
+    assert "never applied" in _logged([*words, "--num-inference-steps=1", "--num-frames=1"])

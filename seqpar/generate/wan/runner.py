@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...comm import Comm
 from ...mesh import Mesh
-from ...models import parallelize
+from ...models import Sparse, parallelize
 from ...models.api import Handle
 from ...models.wan.solvers import make_solver
 from ...models.wan.vae import WrappedVae
@@ -96,6 +96,8 @@ class WanRunner:
         images = {"image": request.image_path, "last_image": request.last_image_path}
         if self._cache is not None:
             self._cache.reset()
+        if self._handle is not None:
+            self._handle.sparse_loss(reset=True)
         self._vae.to(self._world.device)
         try:
             return self._pipeline(
@@ -134,6 +136,7 @@ class WanRunner:
             self._pipeline = loading.wan_pipeline(self._model.checkpoint, parts, with_image, self._world.device)
             self._pipeline.set_progress_bar_config(disable=not self._shows_bar, desc="denoising")
             options: dict[str, Any] = {"wire": setup.wire, "fuse_norms": setup.fuse_norms}
+            options["sparse"] = None if setup.sparse_attention is None else Sparse(setup.sparse_attention)
             self._pipeline.vae = None  # it is wrapped already, and outlives the pipeline
             self._handle = parallelize(self._pipeline, self._mesh, backend=self._model.backend, **options)
             self._pipeline.vae = self._vae
@@ -183,3 +186,9 @@ class WanRunner:
         if self._cache is not None:
             for line in self._cache.report(self._world, len(timesteps), guided=request.negative_prompt is not None):
                 log(line)
+        if self._handle is not None and self._model.setup.sparse_attention is not None:
+            log(
+                str(
+                    self._handle.sparse_loss() or "sparse attention never applied: the early steps and blocks are dense"
+                )
+            )
