@@ -15,7 +15,7 @@ from . import parts, rewrites, views
 from .layout import Geometry
 from .recipes import OWN, WHOLE, Cutting, OnParts, Operand, on_parts
 from .rules import rule_for
-from .tensor import Sharded, replayed, whole, whole_base
+from .tensor import Sharded, replayed, split_of, whole, whole_base
 
 aten = torch.ops.aten
 
@@ -147,10 +147,13 @@ def _on_parts(func: Any, recipe: OnParts, name: str, args: Args, kwargs: Kwargs,
 
 
 def _prepared(x: Tensor, how: Cutting | str, why: str) -> Tensor:
-    x = whole(x, why)
     if how is WHOLE:
-        return x
+        return whole(x, why)
     assert isinstance(how, Cutting)
+    split = split_of(x)
+    if split and split[:3] == how.split[:3] and (x.ndim, x.shape[split.start : split.stop]) == (how.ndim, how.tokens):
+        return parts.resplit(x.local, x.form.geometry, split, how.split)  # type: ignore[attr-defined]
+    x = whole(x, why)
     return parts.cut(x if x.ndim == how.ndim else x[(None,) * (how.ndim - x.ndim)], how.split, how.tokens)
 
 

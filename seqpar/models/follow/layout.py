@@ -1,5 +1,6 @@
 """Which rank holds each token of a tensor, and the arithmetic on that. Nothing here touches a tensor's data."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -55,6 +56,13 @@ def even(total: int, ranks: int) -> Runs:
 def between(runs: Runs, first: int, end: int) -> Runs:
     starts = itertools.accumulate((count for _, count in runs), initial=0)
     return joined((rank, max(0, min(at + count, end) - max(at, first))) for (rank, count), at in zip(runs, starts))
+
+
+def overlaid(old: Runs, new: Runs) -> list[tuple[int, int, int]]:
+    """The same tokens as (rank in `old`, rank in `new`, count)."""
+    ends = [list(itertools.accumulate(count for _, count in runs)) for runs in (old, new)]
+    cuts = itertools.pairwise(sorted({0, *ends[0], *ends[1]}))
+    return [(old[bisect.bisect(ends[0], a)][0], new[bisect.bisect(ends[1], a)][0], b - a) for a, b in cuts]
 
 
 def held(runs: Runs, rank: int) -> int:

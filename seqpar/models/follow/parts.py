@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...comm import Comm
 from . import transfers
-from .layout import Geometry, Split, dense_strides
+from .layout import Geometry, Split, dense_strides, overlaid
 
 
 def cut(x: Tensor, split: Split, tokens: Sequence[int] | None = None) -> Tensor:
@@ -52,6 +52,17 @@ def regroup(local: Tensor, geometry: Geometry, old: Split, new: Split) -> Tensor
     by_rank = _reordered(local, new, to_ranks=True)
     arrived = transfers.regroup(by_rank, old.start, old.lengths(), new.start, new.lengths(), comm.key, note)
     return _reordered(arrived, old, to_ranks=False)
+
+
+def resplit(local: Tensor, geometry: Geometry, old: Split, new: Split) -> Tensor:
+    """From one part to another of the same dimensions, in one all-to-all."""
+    comm, moves = Comm.find(old.comm), overlaid(old.runs, new.runs)
+    leaving = old._replace(runs=tuple((to, count) for source, to, count in moves if source == comm.rank))
+    arriving = old._replace(runs=tuple((source, count) for source, to, count in moves if to == comm.rank))
+    note = transfers.note("dealing anew", geometry.shape, geometry.dtype, old[1:], new[1:])
+    by_rank = _reordered(_sendable(local, comm), leaving, to_ranks=True)
+    arrived = transfers.deal(by_rank, old.start, leaving.lengths(), arriving.lengths(), comm.key, note)
+    return _reordered(arrived.to(local.device), arriving, to_ranks=False)
 
 
 def _reordered(x: Tensor, split: Split, to_ranks: bool) -> Tensor:

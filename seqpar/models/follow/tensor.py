@@ -164,13 +164,11 @@ def moved(x: Tensor, split: Split | None, why: str) -> Tensor:
     if split == old:
         return x
     shape = tuple(map(int, x.shape))
-    if (
-        old
-        and isinstance(x, Sharded)
-        and old.start != split.start
-        and old.stop - old.start == split.stop - split.start == 1
-    ):
-        return from_part(parts.regroup(x.local, x.form.geometry, old, split), shape, split)
+    if old is not None and isinstance(x, Sharded):
+        if old[:3] == split[:3]:
+            return from_part(parts.resplit(x.local, x.form.geometry, old, split), shape, split)
+        if old.stop - old.start == split.stop - split.start == 1:
+            return from_part(parts.regroup(x.local, x.form.geometry, old, split), shape, split)
     # A copy: a view would keep the whole tensor alive.
     return from_part(parts.cut(whole(x, why), split).clone(memory_format=torch.contiguous_format), shape, split)
 

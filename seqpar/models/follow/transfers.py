@@ -60,6 +60,15 @@ def _regroup(x: Tensor, old: int, held: list[int], new: int, wanted: list[int], 
     return torch.cat([piece.view(shape) for piece, shape in zip(arrived.split(sizes), shapes)], old).contiguous()
 
 
+def _deal(x: Tensor, dim: int, sent: list[int], received: list[int], key: int, what: str) -> Tensor:
+    """Consecutive runs of dimension `dim` go to each rank in turn, and arrive likewise."""
+    in_step(comm := Comm.find(key), what)
+    rows = x.movedim(dim, 0).contiguous()
+    arrived, width = rows.new_empty(sum(received), *rows.shape[1:]), math.prod(rows.shape[1:])
+    comm.all_to_all(rows.view(-1), [n * width for n in sent], arrived.view(-1), [n * width for n in received]).wait()
+    return arrived.movedim(0, dim).contiguous()
+
+
 def _resized(x: Tensor, sizes: dict[int, int]) -> Tensor:
     return x.new_empty([sizes.get(dim, n) for dim, n in enumerate(x.shape)])
 
@@ -76,6 +85,7 @@ def _opaque(name: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) 
 
 
 gather = _opaque("gather_followed", _gather, lambda x, dim, lengths, *_: _resized(x, {dim: sum(lengths)}))
+deal = _opaque("deal", _deal, lambda x, dim, _, received, *rest: _resized(x, {dim: sum(received)}))
 total = _opaque("sum_followed", _total, lambda x, *_: _resized(x, {}))
 regroup = _opaque(
     "regroup",
