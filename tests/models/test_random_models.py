@@ -139,6 +139,8 @@ MIXING = {
     "pooling": lambda x, m: F.interpolate(F.avg_pool1d(x.mT, 3), scale_factor=3).mT,
     "group norm": lambda x, m: F.group_norm(x.mT, 2).mT,
     "norm over tokens": lambda x, m: F.layer_norm(x, x.shape[1:]),
+    "shifted": lambda x, m: x * torch.cat([m.text, x], 1)[:, :-3] + torch.cat([x[:, 4:], x[:, :4]], 1),
+    "causal after text": lambda x, m: attend(*[torch.cat([m.text, x], 1)] * 3, is_causal=True)[:, 3:],
     "roll": lambda x, m: x.roll(2, 1) + x.flip(1),
     "sort": lambda x, m: x.gather(1, (x + m.table).argsort(1)),
     "index": lambda x, m: x[:, m.table[:, 0].argsort()],

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from seqpar_kernels.contract import Pattern
+
 from ... import shards, torch_private
 from ..sdpa_call import SdpaCall
 from ..streams import Call
@@ -29,16 +31,15 @@ def attend(sdpa: SdpaCall, call: Call, streams: Streams) -> Tensor:
         return _by_batch(sdpa, call, split)
 
     same_batch = all(n >= max(m, o) for n, m, o in zip(q.shape[:rows], k.shape, v.shape))
-    exchanges = kernels_serve(sdpa) and queries == keys
+    # Gathering short keys costs less than an exchange of the queries.
+    exchanges = kernels_serve(sdpa) and (queries == keys or (not causal and keys * comm.size >= queries))
     if split is None or (split.start, split.stop) != (rows, rows + 1):
         split = streams.split(rows, rows + 1, queries) if queries >= comm.size > 1 else None
-    if split is None or not same_batch or (causal and not exchanges) or not q.numel():
+    if split is None or not same_batch or (causal and not exchanges) or not q.numel() or not k.numel():
         return _whole(sdpa, call)
     ordered = causal or call.is_sparse(sdpa, queries, keys)
-    if ordered and not split.in_rank_order():
-        split = split._replace(runs=even(queries, comm.size))
     if exchanges and (ordered or isinstance(k, Sharded) or isinstance(v, Sharded)):
-        return _by_exchange(sdpa, call, split)
+        return by_exchange(sdpa, call, split)
     return _by_rows(sdpa, call, split)
 
 
@@ -48,22 +49,32 @@ def _heads_divide_badly(heads: int, call: Call) -> bool:
     return not (call.has_plan or call.wire or call.sparse) and math.ceil(heads / ranks) > 1.25 * heads / ranks
 
 
-def _by_exchange(sdpa: SdpaCall, call: Call, split: Split) -> Tensor:
-    """Self-attention."""
-    key_mask = sdpa.key_mask()
-    q, k, v = (edges.part(x, split, _WHY) for x in sdpa[:3])
+def by_exchange(sdpa: SdpaCall, call: Call, split: Split, pattern: Pattern | None = None) -> Tensor:
+    """Queries and keys both stay sharded, and meet on the schedulers. Here `causal` aligns bottom-right."""
+    comm = call.mesh.groups.sequence
+    by_position = sdpa.causal or pattern is not None or call.is_sparse(sdpa, sdpa.q.shape[2], sdpa.k.shape[2])
+
+    def usable(found: Split | None, tokens: int) -> Split:
+        if found is not None and found[:3] == split[:3] and (found.in_rank_order() or not by_position):
+            return found
+        return split._replace(runs=even(int(tokens), comm.size))
+
+    rows = usable(split, sdpa.q.shape[2])
+    keys = rows if sdpa.k.shape[2] == sdpa.q.shape[2] else usable(split_of(sdpa.k), sdpa.k.shape[2])
+    q, k, v = (edges.part(x, where, _WHY) for x, where in zip(sdpa[:3], (rows, keys, keys)))
+    key_mask, lengths = sdpa.key_mask(), keys.lengths()
     if key_mask is not None:
-        key_mask = edges.part(key_mask, split.at(1), _WHY)
-    _in_step(sdpa, call, split)
-    comm, lengths = call.mesh.groups.sequence, split.lengths()
-    if sdpa.causal or not _heads_divide_badly(q.shape[1], call):
-        return _result(call.attend_shards(sdpa._replace(q=q, k=k, v=v), key_mask, lengths), sdpa, split)
-    # The keys go to every rank, as they would round a ring. Their order does not matter.
-    k, v = shards.replicated(shards.gather(torch.cat([k, v], 3), 2, lengths, comm), comm).split(
-        [k.shape[3], v.shape[3]], 3
-    )
-    mask = None if key_mask is None else shards.gather(key_mask, 1, lengths, comm)[:, None, None]
-    return _result(attend_here(sdpa._replace(q=q, k=k, v=v, mask=mask), call.backend), sdpa, split)
+        key_mask = edges.part(key_mask, keys.at(1), _WHY)
+    _in_step(sdpa, call, (rows.runs, keys.runs, pattern and pattern.numbers))
+    if by_position or not _heads_divide_badly(q.shape[1], call):
+        out = call.attend_shards(sdpa._replace(q=q, k=k, v=v), key_mask, rows.lengths(), lengths, pattern)
+    else:  # the keys go to every rank, as they would round a ring; their order does not matter
+        both = shards.replicated(shards.gather(torch.cat([k, v], 3), 2, lengths, comm), comm)
+        k, v = both.split([k.shape[3], v.shape[3]], 3)
+        mask = None if key_mask is None else shards.gather(key_mask, 1, lengths, comm)[:, None, None]
+        out = attend_here(sdpa._replace(q=q, k=k, v=v, mask=mask), call.backend)
+    result = _result(out, sdpa, rows)
+    return result if rows == split else edges.move(result.transpose(1, 2), split.at(1), _WHY).transpose(1, 2)
 
 
 def _by_rows(sdpa: SdpaCall, call: Call, split: Split) -> Tensor:
@@ -94,9 +105,9 @@ def _whole(sdpa: SdpaCall, call: Call) -> Tensor:
     return attend_whole(sdpa._replace(q=q, k=k, v=v, mask=mask), call)  # type: ignore[arg-type]
 
 
-def _in_step(sdpa: SdpaCall, call: Call, split: Split | None) -> None:
+def _in_step(sdpa: SdpaCall, call: Call, layout: object) -> None:
     if not torch_private.is_tracing():
-        details = sdpa.q.shape, sdpa.v.shape, sdpa.q.dtype, sdpa.mask is None, sdpa.causal, split and split.runs
+        details = sdpa.q.shape, sdpa.v.shape, sdpa.q.dtype, sdpa.mask is None, sdpa.causal, layout
         transfers.in_step(call.mesh.groups.sequence, transfers.note(_WHY, details))
 
 

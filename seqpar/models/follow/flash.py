@@ -1,61 +1,54 @@
 """One call of flash-attn's dense or varlen entry, of any release. Tokens lead, and heads are the last but one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from seqpar_kernels import patterns
+from seqpar_kernels.contract import Pattern
 from seqpar_kernels.errors import UsageError
 
-from ... import shards
+from ... import shards, torch_private
 from ...comm import Comm
 from ..ledger import ATTENTION, attention_work
-from . import edges, parts
+from ..sdpa_call import SdpaCall
+from . import attention, edges, heads, parts
 from .follower import Follower
-from .heads import Heads, rows_of
 from .layout import Split
 from .tensor import Sharded
 
-_TOKENS = ("q", "k", "v", "kv", "qkv")
-_BY_HEAD = ("alibi_slopes", "learnable_sink")
-_LENGTHS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "max_seqlen", "max_seqlen_q", "max_seqlen_k")
-# Options that mean the same for any subset of the queries.
-_FOR_ANY_QUERIES = (*_TOKENS, *_LENGTHS, "softmax_scale", "softcap", "deterministic", "num_splits", "sm_margin")
+Given = dict[str, Any]
+"""A call's arguments, by name."""
+
+_TOKENS = {"q", "k", "v", "kv", "qkv"}
+_BY_HEAD = {"alibi_slopes", "learnable_sink"}
+_LENGTHS = {"cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen", "max_seqlen_q", "max_seqlen_k"}
+_USED = {"seqused_q", "seqused_k"}
+_HARMLESS = {"softmax_scale", "deterministic", "num_splits", "sm_margin"}
+_FOR_ANY_QUERIES = _TOKENS | _LENGTHS | _HARMLESS | {"softcap", "seqused_k"}
+_FOR_SCHEDULERS = {"q", "k", "v", "causal", "window_size"} | _LENGTHS | _HARMLESS
 _WHY = "flash-attn"
 
+_read: WeakIdKeyDictionary = WeakIdKeyDictionary()  # for each cu_seqlens on a device, its version and its values
 
-def serve(follower: Follower, function: Callable[..., Any], given: dict[str, Any]) -> Any:
-    if given.get("dropout_p"):
-        raise UsageError(
-            f"dropout_p={given['dropout_p']}: attention dropout is not offered; set it to 0 or call eval()"
-        )
+
+def serve(follower: Follower, function: Callable[..., Any], given: Given) -> Any:
+    if dropout := given.get("dropout_p"):
+        raise UsageError(f"dropout_p={dropout}: attention dropout is not offered; set it to 0 or call eval()")
+    call, ranks = follower.call, follower.call.mesh.size
     q, k = given.get("q", given.get("qkv")), given.get("k", given.get("kv", given.get("qkv")))
     if not (isinstance(q, Tensor) and isinstance(k, Tensor)):
         return follower.shielded(function, (), given, _WHY)
-    packed = any(name.startswith("cu_seqlens") and x is not None for name, x in given.items())
-    comm, dim = follower.call.mesh.groups.sequence, 0 if packed else 1
-    set_ = {name for name, x in given.items() if not _is_off(name, x)}
-    opaque = {name for name in set_ if not isinstance(given[name], int | float | tuple | list)}
-    short_keys = k.shape[dim] * comm.size < q.shape[dim]  # gathering them costs less than moving the queries
-    by_rows = "q" in given and set_ <= set(_FOR_ANY_QUERIES) and q.shape[dim] >= comm.size > 1
-    by_heads = opaque <= {*_TOKENS, *_BY_HEAD, *_LENGTHS, "seqused_q"} and q.shape[-2] >= comm.size > 1
+    on = {name for name, x in given.items() if not _is_off(name, x)}
+    dim = 0 if on & {"cu_seqlens", "cu_seqlens_q"} else 1
+    run = _choose(follower, function, given, on, q, k, dim) if ranks > 1 and q.numel() and k.numel() else None
     work = attention_work((*q.shape[: dim + 1], *q.shape[-2:]), k.shape[dim])
-
-    rows = rows_of(q, dim, follower.streams.split)
-    if (
-        by_rows
-        and min(rows.lengths())
-        and (short_keys or not by_heads or q.shape[-2] % comm.size or not isinstance(k, Sharded))
-    ):
-        result = _by_rows(function, given, rows)
-    elif by_heads:
-        result = _by_heads(function, given, Heads(comm, q.shape[-2]), rows)
-    else:
-        follower.call.ledger.count(ATTENTION, work, spread=comm.size == 1)
-        return follower.shielded(function, (), given, _WHY)
-    follower.call.ledger.count(ATTENTION, work, spread=True)
-    return result
+    call.ledger.count(ATTENTION, work, spread=run is not None or ranks == 1)
+    return run() if run else follower.shielded(function, (), given, _WHY)
 
 
 def _is_off(name: str, value: Any) -> bool:
@@ -64,23 +57,100 @@ def _is_off(name: str, value: Any) -> bool:
     return value is None or (isinstance(value, int | float) and not value and name != "softmax_scale")
 
 
-def _by_heads(function: Callable[..., Any], given: dict[str, Any], heads: Heads, rows: Split) -> Any:
+def _choose(
+    follower: Follower, function: Callable[..., Any], given: Given, on: set[str], q: Tensor, k: Tensor, dim: int
+) -> Callable[[], Any] | None:
+    """None: only the whole call is sure to mean the same."""
+    call, comm = follower.call, follower.call.mesh.groups.sequence
+    rows, count = heads.rows_of(q, dim, follower.streams.split), q.shape[-2]
+    opaque = {name for name in on if not isinstance(given[name], int | float | tuple | list)}
+    fits_rows = "q" in given and on <= _FOR_ANY_QUERIES and min(rows.lengths()) > 0
+    fits_heads = opaque <= _TOKENS | _BY_HEAD | _LENGTHS | _USED and count >= comm.size
+    if fits_rows and (not isinstance(k, Sharded) or k.shape[dim] * comm.size < q.shape[dim]):
+        return functools.partial(_by_rows, function, given, rows)
+    if on <= _FOR_SCHEDULERS and not (fits_heads and heads.suffice(q, count, call)):
+        fits, pattern = _pattern(given, on)
+        if fits and (extras := _extras(function, given)) is not None:
+            return functools.partial(_on_schedulers, follower, given, rows, pattern, extras)
+    if fits_heads and not (fits_rows and count % comm.size):
+        return functools.partial(_by_heads, function, given, heads.Heads(comm, count), rows)
+    return functools.partial(_by_rows, function, given, rows) if fits_rows else None
+
+
+def _pattern(given: Given, on: set[str]) -> tuple[bool, Pattern | None]:
+    """Whether our patterns can say what the call says, and which does."""
+    q, k = given["q"], given["k"]
+    if "cu_seqlens_q" not in on:
+        sides = [None if side is None or side < 0 else side for side in given.get("window_size") or ()]
+        return q.shape[1] <= k.shape[1], patterns.window(*sides) if "window_size" in on else None
+    of_queries, of_keys = given["cu_seqlens_q"], given["cu_seqlens_k"]
+    # Lengths that are made anew for each call would cost a host sync in every block.
+    if "window_size" in on or not (of_queries is of_keys or of_queries.is_cpu):
+        return False, None
+    ends = _values(of_queries)
+    fits = ends == _values(of_keys) and ends[0] == 0 and ends[-1] == len(q) == len(k)
+    return fits, patterns.packed(ends) if fits and len(ends) > 2 else None
+
+
+def _values(ends: Tensor) -> list[int]:
+    version = torch_private.version(ends)
+    if ends.is_cpu or ends not in _read or _read[ends][0] != version:
+        _read[ends] = version, ends.tolist()
+    return _read[ends][1]
+
+
+_returns: dict[tuple[Any, ...], tuple[None, ...] | None] = {}
+
+
+def _extras(function: Callable[..., Any], given: Given) -> tuple[None, ...] | None:
+    """What it returns after `out`, or None if that holds tensors. Releases differ, so it is asked, with one token."""
+    q = given["q"]
+    key = function, q.dtype, q.device
+    if key not in _returns:
+        one: Given = {
+            name: torch.zeros(1, *x.shape[-2:], dtype=x.dtype, device=q.device) for name in "qkv" for x in [given[name]]
+        }
+        if q.ndim == 4:
+            one = {name: x[None] for name, x in one.items()}
+        else:
+            ends = torch.arange(2, dtype=torch.int32, device=q.device)
+            one |= {name: ends if name.startswith("cu") else 1 for name in _LENGTHS & given.keys()}
+        with torch.no_grad():
+            found = function(**given | one)
+        extras = () if isinstance(found, Tensor) else tuple(found[1:])
+        _returns[key] = extras if all(x is None for x in extras) else None
+    return _returns[key]
+
+
+def _on_schedulers(
+    follower: Follower, given: Given, rows: Split, pattern: Pattern | None, extras: tuple[None, ...]
+) -> Any:
+    packed = rows.start == 0
+    q, k, v = ((given[name][None] if packed else given[name]).transpose(1, 2) for name in "qkv")
+    scale = given.get("softmax_scale")
+    sdpa = SdpaCall(q, k, v, None, bool(given.get("causal")), None if scale is None else float(scale))
+    out = attention.by_exchange(sdpa, follower.call, rows.at(2), pattern).transpose(1, 2)
+    out = out.squeeze(0) if packed else out
+    return (out, *extras) if extras else out
+
+
+def _by_heads(function: Callable[..., Any], given: Given, share: heads.Heads, rows: Split) -> Any:
     def own(name: str, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        if name in _LENGTHS or name == "seqused_q":
+        if name in _LENGTHS | _USED:
             return edges.whole(x, _WHY)
-        return heads.part(x, -2 if name in _TOKENS else -1).contiguous()
+        return share.part(x, -2 if name in _TOKENS else -1).contiguous()
 
     result = function(**{name: own(name, x) for name, x in given.items()})
     if isinstance(result, Tensor):
-        return heads.joined(result, -2, rows)
+        return share.joined(result, -2, rows)
     out, *rest = result  # lse is (batch, heads, tokens), or (heads, tokens)
-    others = [x if x is None or not x.numel() else heads.joined(x, rows.start, rows.at(x.ndim - 1)) for x in rest]
-    return heads.joined(out, -2, rows), *others
+    others = [x if x is None or not x.numel() else share.joined(x, rows.start, rows.at(x.ndim - 1)) for x in rest]
+    return share.joined(out, -2, rows), *others
 
 
-def _by_rows(function: Callable[..., Any], given: dict[str, Any], rows: Split) -> Any:
+def _by_rows(function: Callable[..., Any], given: Given, rows: Split) -> Any:
     """This rank's queries against all the keys."""
     q, comm = given["q"], Comm.find(rows.comm)
     own = {

@@ -1,5 +1,6 @@
 """One call of FlexAttention: (batch, heads, tokens, head_dim)."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -7,84 +8,149 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqpar_kernels.contract import needs_grad
+from seqpar_kernels import patterns
+from seqpar_kernels.contract import Pattern
 
+from ... import torch_private
 from ..ledger import ATTENTION, attention_work
 from ..sdpa_call import SdpaCall
-from . import attention, edges
+from ..whole import attend_here, kernels_serve
+from . import attention, edges, heads
 from .follower import Follower
-from .heads import Heads, rows_of
 
 _WHY = "FlexAttention"
 
-_masks: weakref.WeakKeyDictionary[Any, dict[tuple[int, int], Any]] = weakref.WeakKeyDictionary()
+_derived: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()  # from each block mask
 
 
 def serve(follower: Follower, function: Callable[..., Any], given: dict[str, Any]) -> Any:
-    q, k, v = given["query"], given["key"], given["value"]
-    comm, mask, score_mod = follower.call.mesh.groups.sequence, given.get("block_mask"), given.get("score_mod")
-    only_out = not given.get("return_lse") and given.get("return_aux") is None
-    plain = only_out and score_mod is None and q.ndim == 4
-    as_sdpa = plain and (mask is None or (needs_grad(q, k, v) and not _has_backward(q)))
-    # Each rank would find only its own heads' part of the gradient of a tensor that `score_mod` captures.
-    may_train = score_mod is not None and torch.is_grad_enabled()
-    spread = as_sdpa or (q.ndim == 4 and q.shape[1] >= comm.size > 1 and not may_train)
-    follower.call.ledger.count(ATTENTION, attention_work(q.shape, k.shape[-2]), spread or comm.size == 1)
-    if as_sdpa:
-        dense = None if mask is None else _dense(mask, q, k)
-        sdpa = SdpaCall.of(q, k, v, dense, scale=given.get("scale"), enable_gqa=given.get("enable_gqa", False))
-        return attention.attend(sdpa, follower.call, follower.streams)
-    if not spread:
-        return follower.shielded(function, (), given, _WHY)
+    q, call = given["query"], follower.call
+    run = _choose(follower, function, given) if q.ndim == 4 and call.mesh.size > 1 else None
+    work = attention_work(q.shape, given["key"].shape[-2])
+    call.ledger.count(ATTENTION, work, spread=run is not None or call.mesh.size == 1)
+    return run() if run else follower.shielded(function, (), given, _WHY)
 
-    heads, rows = Heads(comm, q.shape[1]), rows_of(q, 2, follower.streams.split)
-    own = given | {name: heads.part(given[name], 1).contiguous() for name in ("query", "key", "value")}
+
+def _choose(follower: Follower, function: Callable[..., Any], given: dict[str, Any]) -> Callable[[], Any] | None:
+    """None: only the whole call is sure to mean the same."""
+    q, k, v, mask, score_mod = (given.get(name) for name in ("query", "key", "value", "block_mask", "score_mod"))
+    assert q is not None and k is not None and v is not None
+    call, comm = follower.call, follower.call.mesh.groups.sequence
+    rows, share = heads.rows_of(q, 2, follower.streams.split), heads.Heads(comm, q.shape[1])
+    plain = score_mod is None and not given.get("return_lse") and given.get("return_aux") is None
+    if mask is not None and torch_private.uncompiled(function) is function and _has_no_rule(mask):
+        mask = None  # unless it is compiled, FlexAttention goes by `mask_mod` alone
+    if plain:
+        sdpa = SdpaCall.of(q, k, v, scale=given.get("scale"), enable_gqa=given.get("enable_gqa", False))
+        if mask is None:
+            return functools.partial(attention.attend, sdpa, call, follower.streams)
+        fits = tuple(mask.seq_lengths) == (q.shape[2], k.shape[2]) and kernels_serve(sdpa)
+        if fits and not heads.suffice(q, q.shape[1], call) and (pattern := _once(_tiles, mask)) is not None:
+            return functools.partial(attention.by_exchange, sdpa, call, rows, pattern)
+        if fits and not (_has_kernels(q) and q.shape[1] >= comm.size):
+            function = functools.partial(_row_by_row, call.backend)
+            return functools.partial(_by_heads, function, given, share, rows)
+    # Each rank would find only its own heads' part of the gradient of a tensor that `score_mod` captures.
+    if q.shape[1] < comm.size or (score_mod is not None and torch.is_grad_enabled()):
+        return None
+    return functools.partial(_by_heads, function, given, share, rows)
+
+
+def _has_kernels(q: Tensor) -> bool:
+    """On a CPU it has no backward pass, and unless compiled it computes every score."""
+    return not q.is_cpu
+
+
+def _has_no_rule(mask: Any) -> bool:
+    from torch.nn.attention.flex_attention import noop_mask
+
+    return mask.mask_mod is noop_mask
+
+
+def _once(derive: Callable[..., Any], mask: Any, *args: Any) -> Any:
+    known, key = _derived.setdefault(mask, {}), (derive, *args)
+    if key not in known:
+        known[key] = derive(mask, *args)
+    return known[key]
+
+
+def _listed(counts: Tensor, indices: Tensor, tiles: int) -> Tensor:
+    """bool (batch or 1, heads or 1, q tiles, k tiles)."""
+    counts, indices = edges.whole(counts, _WHY), edges.whole(indices, _WHY).long()
+    used = torch.arange(indices.shape[3], device=indices.device) < counts[..., None]
+    return used.new_zeros(*indices.shape[:3], tiles + 1).scatter_(3, indices.where(used, tiles), True)[..., :tiles]
+
+
+def _maps(mask: Any) -> tuple[Tensor, Tensor]:
+    """The tiles in which `mask_mod` decides, and those that count in full."""
+    tiles = -(-mask.seq_lengths[1] // mask.BLOCK_SIZE[1])
+    partial = _listed(mask.kv_num_blocks, mask.kv_indices, tiles)
+    if mask.full_kv_num_blocks is None:
+        return partial, torch.zeros_like(partial)
+    return partial, _listed(mask.full_kv_num_blocks, mask.full_kv_indices, tiles)
+
+
+def _tiles(mask: Any) -> Pattern | None:
+    """If it is all whole tiles."""
+    (partial, full), (rows, columns) = _maps(mask), mask.BLOCK_SIZE
+    if rows != columns or (not _has_no_rule(mask) and partial.any()):
+        return None
+    return patterns.tiles((partial | full).contiguous(), rows)
+
+
+def _by_heads(function: Callable[..., Any], given: dict[str, Any], share: heads.Heads, rows: Any) -> Any:
+    own = given | {name: share.part(given[name], 1).contiguous() for name in ("query", "key", "value")}
+    first, score_mod = share.own.start, given.get("score_mod")
     if score_mod is not None:
-        own["score_mod"] = _from_head(score_mod, heads.own.start)
-    if mask is not None:
-        key = heads.own.start, heads.own.stop
-        if key not in _masks.setdefault(mask, {}):
-            _masks[mask][key] = _mask_of_heads(mask, heads.own)
-        own["block_mask"] = _masks[mask][key]
+        own["score_mod"] = lambda score, batch, head, query, key: score_mod(score, batch, head + first, query, key)
+    if given.get("block_mask") is not None:
+        own["block_mask"] = _once(_of_heads, given["block_mask"], first, share.own.stop)
 
     def joined(x: Any) -> Any:
         if isinstance(x, tuple):
             return type(x)(*map(joined, x)) if hasattr(x, "_fields") else tuple(map(joined, x))
-        return None if x is None else heads.joined(x, 1, rows)
+        return None if x is None else share.joined(x, 1, rows)
 
     return joined(function(**own))
 
 
-def _has_backward(q: Tensor) -> bool:
-    return not q.is_cpu
+def _of_heads(mask: Any, first: int, end: int) -> Any:
+    def own(x: Tensor | None) -> Tensor | None:
+        x = None if x is None else edges.whole(x, _WHY)
+        return x if x is None or x.shape[1] == 1 else x[:, first:end].contiguous()
 
-
-def _from_head(score_mod: Callable[..., Tensor], first: int) -> Callable[..., Tensor]:
-    return lambda score, batch, head, query, key: score_mod(score, batch, head + first, query, key)
-
-
-def _mask_of_heads(mask: Any, own: slice) -> Any:
-    mask_mod, first = mask.mask_mod, own.start
-    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    mask_mod = mask.mask_mod
     return type(mask).from_kv_blocks(
-        *(x if x is None or x.shape[1] == 1 else edges.whole(x, _WHY)[:, own].contiguous() for x in lists),
+        *map(own, (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)),
         BLOCK_SIZE=mask.BLOCK_SIZE,
         mask_mod=lambda batch, head, query, key: mask_mod(batch, head + first, query, key),
         seq_lengths=mask.seq_lengths,
     )
 
 
-def _dense(mask: Any, q: Tensor, k: Tensor) -> Tensor:
-    """Listed blocks count: full ones wholly, and partial ones where `mask_mod` says."""
+def _row_by_row(backend: str, query: Tensor, key: Tensor, value: Tensor, block_mask: Any, **options: Any) -> Tensor:
+    """FlexAttention from SDPA: each row of tiles attends to the keys of the tiles that it lists."""
     from torch.nn.attention.flex_attention import create_mask
 
-    def tokens(counts: Tensor, indices: Tensor) -> Tensor:
-        blocks = type(mask).from_kv_blocks(counts, indices, BLOCK_SIZE=mask.BLOCK_SIZE).to_dense().bool()
-        rows, columns = mask.BLOCK_SIZE
-        return blocks.repeat_interleave(rows, 2).repeat_interleave(columns, 3)[..., : q.shape[2], : k.shape[2]]
+    (partial, full), (height, width), outs = _once(_maps, block_mask), block_mask.BLOCK_SIZE, []
+    if not query.shape[1]:  # a rank with no head still takes part in the backward pass
+        return query[..., :1].expand(-1, -1, -1, value.shape[3]) + key.sum() + value.sum()
+    for row, (q, keys) in enumerate(zip(query.split(height, 2), _once(_keys_by_row, block_mask))):
+        rule, tiles = _within(block_mask.mask_mod, row * height, keys), keys // width
+        seen = create_mask(rule, len(q), q.shape[1], q.shape[2], len(keys), q.device)
+        seen = seen & partial[:, :, row : row + 1, tiles] | full[:, :, row : row + 1, tiles]
+        sdpa = SdpaCall.of(q, key[:, :, keys], value[:, :, keys], seen, scale=options.get("scale"), enable_gqa=True)
+        outs.append(attend_here(sdpa, backend))
+    return torch.cat(outs, 2)
 
-    seen = create_mask(mask.mask_mod, len(q), q.shape[1], q.shape[2], k.shape[2], q.device)
-    seen = seen & tokens(mask.kv_num_blocks, mask.kv_indices)
-    if mask.full_kv_num_blocks is not None:
-        seen = seen | tokens(mask.full_kv_num_blocks, mask.full_kv_indices)
-    return seen
+
+def _keys_by_row(mask: Any) -> list[Tensor]:
+    """For each row of tiles, the keys that any sample or head lists; one at least."""
+    partial, full = _once(_maps, mask)
+    tile_of = torch.arange(mask.seq_lengths[1], device=full.device) // mask.BLOCK_SIZE[1]
+    found = [row[tile_of].nonzero()[:, 0] for row in (partial | full).flatten(0, 1).any(0)]
+    return [keys if len(keys) else tile_of[:1] for keys in found]
+
+
+def _within(mask_mod: Callable[..., Tensor], first: int, keys: Tensor) -> Callable[..., Tensor]:
+    return lambda batch, head, query, key: mask_mod(batch, head, query + first, keys[key])

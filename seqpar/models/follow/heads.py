@@ -5,7 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from seqpar_kernels import contract
+
 from ...comm import Comm
+from ..streams import Call
 from . import edges
 from .layout import Split, even
 from .tensor import split_of
@@ -34,6 +37,12 @@ class Heads:
         dim %= local.ndim
         shape = (*local.shape[:dim], self._heads, *local.shape[dim + 1 :])
         return edges.move(edges.of_parts(local, shape, self._split.at(dim)), tokens, _WHY)
+
+
+def suffice(q: Tensor, heads: int, call: Call) -> bool:
+    """Whether the user's own kernel on a share of the heads is what our schedulers would do, and needs no host sync."""
+    as_asked = call.mesh.ring == 1 and call.backend == "auto" and not call.wire
+    return as_asked and heads % call.mesh.size == 0 and contract.placement(q.device)[0] == "cuda"
 
 
 def rows_of(x: Tensor, dim: int, otherwise: Callable[[int, int, int], Split]) -> Split:
