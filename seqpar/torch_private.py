@@ -24,7 +24,6 @@ scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
 OPERATOR_TYPES = frozenset((torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
 no_torch_function = torch._C._disabled_torch_function_impl
-outside_function_modes = torch._C.DisableTorchFunction
 
 
 def active_ddp() -> DistributedDataParallel | None:
@@ -49,6 +48,12 @@ def is_compiled(module: nn.Module) -> bool:
 def is_traced_checkpoint(function: Any) -> bool:
     """Whether this is what Dynamo shows a mode in place of `torch.utils.checkpoint.checkpoint`."""
     return function is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def takes_functions(function: Any) -> bool:
+    """Whether this is one of the operators behind `torch.cond`, `while_loop` and FlexAttention."""
+    known = torch.ops.higher_order
+    return function is known.cond or function is known.while_loop or function is known.flex_attention
 
 
 def uncompiled(function: Any) -> Any:
@@ -93,7 +98,13 @@ def arguments_of(operator: Any) -> list[Any]:
 
 
 def is_composite(operator: Any) -> bool:
-    return operator._can_decompose()
+    """Whether it is only other operators, with no kernel of its own for a GPU."""
+    return operator._can_decompose() and not operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA)
+
+
+def keep_in_order(operator: Any) -> None:
+    """The compiler may neither reorder, repeat nor drop the calls of this custom operator."""
+    operator.register_effect(torch._library.effects.EffectType.ORDERED)
 
 
 def is_custom_op(function: Any) -> bool:

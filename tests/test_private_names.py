@@ -74,6 +74,14 @@ def test_what_we_ask_of_tensors():
     assert order == [True, "theirs"] and torch_private.count_gradient_hooks(x) == 2 and not torch_private.in_backward()
 
 
+def test_dynamos_operators_that_take_functions_are_known():
+    import torch._dynamo  # which defines them
+
+    known = torch.ops.higher_order
+    assert torch_private.takes_functions(known.cond) and not torch_private.takes_functions(torch.add)
+    assert torch_private.is_traced_checkpoint(known.tag_activation_checkpoint)
+
+
 def test_transforms_and_tracing_are_seen():
     seen = []
 

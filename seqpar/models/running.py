@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from .streams import Call
 
 _thread = threading.local()
-_NOTABLE = {SDPA, F.linear, F.multi_head_attention_forward, *CONVOLUTIONS, *PRODUCTS}
+SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_NOTABLE = {SET_DATA, SDPA, F.linear, F.multi_head_attention_forward, *CONVOLUTIONS, *PRODUCTS}
 
 
 def is_notable(func: Any) -> bool:

@@ -134,10 +134,32 @@ def _custom_op(model, x):
     return x
 
 
+def _assigned_data(model, x):
+    buffer, y = torch.zeros(x.shape), x * 1
+    buffer.data, y.data = x.data, y.data * 2
+    return y + buffer + float(f"{x[0, 0, 0]:.0f}")
+
+
+def _gradients_inside(model, x):
+    with torch.enable_grad():
+        weights = torch.ones(35, 24, requires_grad=True)
+        (slope,) = torch.autograd.grad((x.detach() * weights).sin(), weights, torch.ones_like(x))
+    if x.requires_grad:
+        x.register_hook(lambda grad: torch.from_numpy(grad.numpy().cumsum(1)))
+        x.retain_grad()
+        model.kept = x
+    return x + slope
+
+
+def _branch(model, x):
+    return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cumsum(1) / 9, (x,))
+
+
 def _code_of_any_kind():
-    for step in (_step_cache, _kv_cache):
+    for step in (_step_cache, _kv_cache, _assigned_data):
         same_with(step)
-    for step in (_raw_kernel, _copies, _custom_op):
+    assert type(same_with(_gradients_inside)._target.kept.grad) is torch.Tensor
+    for step in (_raw_kernel, _copies, _custom_op, _branch):
         same_with(step, train=False)
 
 
@@ -375,6 +397,22 @@ def _fp8_wire():
 
 def test_the_fp8_wire(on_ranks):
     on_ranks(2, _fp8_wire)
+
+
+def _quantised(kind):
+    from torchao import quantization
+
+    model, x = models.HandWritten(), tokens()
+    granularity = {"granularity": getattr(quantization, kind)()}
+    quantization.quantize_(model.layers[0].qkv, quantization.Int8DynamicActivationInt8WeightConfig(**granularity))
+    handle = models.wrap(model, mesh_of(2, 1))
+    assert handle.verify(x).ok
+    return len(models.gathers(handle))
+
+
+@pytest.mark.parametrize(("kind", "gathers"), [("PerRow", 1), ("PerTensor", 3)])
+def test_activations_quantised_by_row_stay_spread_and_by_tensor_share_their_scale(on_ranks, kind, gathers):
+    assert on_ranks(2, _quantised, kind) == [gathers] * 2
 
 
 def _few_tokens_and_autocast():

@@ -42,8 +42,8 @@ def _training(how):
     torch._dynamo.reset()
     model, reference, inputs = Middle(mixing), Middle(mixing), {"x": tokens()}
     handle, runner = models.wrap(model, mesh_of(2, 1)), model
-    if how == "whole":
-        runner = torch.compile(model, backend="aot_eager")
+    if how.startswith("whole"):
+        runner = torch.compile(model, backend=how.split()[1])
     else:
         for m in (model, reference):
             m.layers[0].out.register_forward_hook(lambda _, args, out: out - out.mean(1, keepdim=True))
@@ -57,6 +57,6 @@ def _training(how):
     assert any("roll" in place for place in models.gathers(handle))
 
 
-@pytest.mark.parametrize("how", ["whole", "layers with a hook"])
+@pytest.mark.parametrize("how", ["whole aot_eager", "whole eager", "layers with a hook"])
 def test_code_that_mixes_tokens_forward_and_backward(on_ranks, how):
     on_ranks(2, _training, how)

@@ -12,7 +12,7 @@ from seqpar_kernels.errors import UsageError
 from ... import torch_private
 from .. import running
 from . import parts, rewrites, views
-from .layout import Geometry
+from .layout import Geometry, form_of
 from .recipes import OWN, WHOLE, Cutting, OnParts, Operand, on_parts
 from .rules import rule_for
 from .tensor import Sharded, replayed, split_of, whole, whole_base
@@ -140,6 +140,8 @@ def _on_parts(func: Any, recipe: OnParts, name: str, args: Args, kwargs: Kwargs,
     results: list[Any] = []
     for x, form in zip((result,) if isinstance(result, Tensor) else result, recipe.outputs):
         if form is not None and x is not None:
+            if x.dtype is not form.geometry.dtype:  # a norm's statistics, whose dtype depends on the device
+                form = form_of(form.geometry._replace(dtype=x.dtype), form.split)
             results.append(Sharded(parts.strided(x, form.local_stride), form))
         else:
             results.append(None if x is None else parts.total(x, recipe.split, name))

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from seqpar_kernels.contract import needs_grad
+from seqpar_kernels.errors import UsageError
 
 from ... import torch_private
 from .. import ledger, running
 from ..ledger import ATTENTION, CONVOLUTIONS, PRODUCTS
-from ..running import Scope, is_notable
+from ..running import SET_DATA, Scope, is_notable
 from ..sdpa_call import SDPA, SdpaCall
 from ..streams import Call
 from . import attention, edges, layers
@@ -25,6 +26,7 @@ from .streams import Streams
 from .tensor import Sharded, moved, split_of
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_TAKE_TENSORS_AS_THEY_ARE = (F.multi_head_attention_forward, torch.autograd.grad, torch.autograd.backward)
 
 
 class Follower(Scope):
@@ -35,6 +37,7 @@ class Follower(Scope):
         _declare_to_dynamo()
         self.streams = Streams(call.mesh.groups.sequence)
         self.paused = False  # in code that has been given whole tensors, and may run on some ranks only
+        self.busy = False  # in our own handling of a function
         # Passed to what Dynamo does not look into, so that it compiles again for other settings.
         self._settings = f"{call.mesh.key} {call.backend} {call.wire}"
 
@@ -64,7 +67,9 @@ class Follower(Scope):
         kwargs = kwargs or {}
         if not (is_dynamo_compiling() or is_notable(func) or torch.is_grad_enabled()):
             return func(*args, **kwargs)
-        if self.paused:
+        if not is_dynamo_compiling() and func == SET_DATA:
+            return _assign_data(*args)
+        if self.paused or self.busy:
             return self.plainly(func, types, args, kwargs)
         if func is SDPA:
             return _attention(self._settings, *SdpaCall.of(*args, **kwargs))
@@ -74,7 +79,9 @@ class Follower(Scope):
             return _convolution(self._settings, CONVOLUTIONS.index(func), *args, **kwargs)
         if func in _MATMULS and len(args) == 2 and args[0].ndim > 2 and args[1].ndim == 2:
             return _linear(self._settings, args[0], args[1].T)
-        if torch.is_grad_enabled() and func is not F.multi_head_attention_forward:
+        if is_dynamo_compiling() and torch_private.takes_functions(func):
+            return func(*self.whole(args, "a higher-order operator"), **kwargs)
+        if torch.is_grad_enabled() and func not in _TAKE_TENSORS_AS_THEY_ARE:
             args, kwargs = _with_plain_gradients(args, kwargs)
         result = self.plainly(func, types, args, kwargs)
         if not torch.compiler.is_compiling():
@@ -95,9 +102,9 @@ class Follower(Scope):
         self.call.ledger.count(ATTENTION, ledger.hidden_attention(list(tensors_in(inputs))), spread=False)
 
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.paused or cls.__module__.startswith("seqpar"):
+        if self.paused or cls.__module__.startswith("seqpar."):
             return apply(*args, **kwargs)
-        if not cls.__module__.startswith("torch."):  # its kernels may need memory
+        if not cls.__module__.startswith(("torch.", "torchao.")):  # its kernels may need memory
             self._count_hidden(args)
             return self.shielded(apply, args, kwargs, cls.__name__)
         result = apply(*args, **kwargs)
@@ -121,9 +128,9 @@ class Follower(Scope):
             self.paused = before
 
     def whole(self, value: Any, why: str) -> Any:
-        return self.lend(value, why)[0]
+        return self.lend(value, why, watched=False)[0]
 
-    def lend(self, value: Any, why: str) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+    def lend(self, value: Any, why: str, watched: bool = True) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
         """`value` with whole tensors, and each with the one that it stands for."""
         lent: list[tuple[Tensor, Tensor]] = []
 
@@ -131,7 +138,7 @@ class Follower(Scope):
             for original, whole in lent:
                 if original is x:
                     return whole
-            lent.append((x, _whole(self._settings, x, why)))
+            lent.append((x, _whole(self._settings, x, why, watched)))
             return lent[-1][1]
 
         return replace_sharded(value, gathered), lent
@@ -139,6 +146,20 @@ class Follower(Scope):
     def take_back(self, lent: list[tuple[Tensor, Tensor]]) -> None:
         for original, whole in lent:
             _take_back(original, whole)
+
+
+def _assign_data(target: Tensor, value: Tensor) -> None:
+    """`target.data = value`, which torch does by copying a pointer that a sharded tensor does not have."""
+    if not isinstance(target, Sharded):
+        target.data = moved(value, None, "assigning .data")
+        return
+    if not isinstance(value, Sharded):
+        split = split_of(target)
+        if split is None or value.shape != target.shape:
+            raise UsageError("assigning .data changes the shape of a tensor that is spread over the ranks")
+        value = moved(value, split, "assigning .data")
+    target.data = value
+    vars(target).update(vars(value))
 
 
 def _with_plain_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -170,10 +191,14 @@ def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @torch_private.eager
     def body(*args: Any, **kwargs: Any) -> Any:
-        if not torch_private.is_tracing():
-            return function(*args, **kwargs)
-        with torch_private.flagged_as_compiling(), torch_private.outside_function_modes():
-            return function(*args, **kwargs)
+        # A graph that runs uncompiled calls this with the mode still on, which must not see the work on parts.
+        follower = _follower()
+        before, follower.busy = follower.busy, True
+        try:
+            with torch_private.flagged_as_compiling() if torch_private.is_tracing() else contextlib.nullcontext():
+                return function(*args, **kwargs)
+        finally:
+            follower.busy = before
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return body(*args, **kwargs)
@@ -235,9 +260,10 @@ def _attention(settings: str, *arguments: Any) -> Tensor:
 
 
 @_opaque
-def _whole(settings: str, x: Tensor, why: str) -> Tensor:
+def _whole(settings: str, x: Tensor, why: str, watched: bool) -> Tensor:
     whole = edges.whole(x, why)
-    whole.seqpar_version = torch_private.version(whole)  # type: ignore[attr-defined]
+    if watched:
+        whole.seqpar_version = torch_private.version(whole)  # type: ignore[attr-defined]
     return whole
 
 

@@ -3,6 +3,8 @@
 Autograd runs above it, so the graph is the one-device graph, and the backward pass is followed like the forward one.
 """
 
+import itertools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,6 +15,7 @@ from torch import Tensor
 from ... import torch_private
 from ...comm import Comm
 from ...torch_private import eager
+from .. import origins
 from . import parts
 from .layout import Deferred, Form, Geometry, Split, dense_form, form_of
 
@@ -90,6 +93,24 @@ class Sharded(Tensor):
     def __coerce_same_metadata_as_tangent__(self, context: Any, kind: type | None = None) -> Tensor:
         return moved(self, None if kind is Tensor else context[0], "backward")
 
+    # Users see whole gradients.
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        if origins.is_library(hook):
+            return super().register_hook(hook)
+        return super().register_hook(lambda grad: hook(whole(grad, "a hook")))
+
+    def retain_grad(self) -> None:
+        alive, passes = weakref.ref(self), itertools.count()
+
+        def keep(grad: Tensor) -> None:
+            grad, x = whole(grad, "retain_grad"), alive()
+            if x is not None:
+                x.grad = x.grad + grad if next(passes) and x.grad is not None else grad.clone()
+
+        if not self.is_leaf and "retained" not in vars(self):
+            vars(self)["retained"] = super().register_hook(keep)
+
     # Code that wants memory gets that of the whole tensor, and what it writes there counts.
 
     def data_ptr(self) -> int:
@@ -122,6 +143,9 @@ class Sharded(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return moved(self, None, "pickle").requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         """It sends nothing: a debugger or a log line may ask on one rank."""

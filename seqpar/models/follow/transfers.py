@@ -77,6 +77,7 @@ def _opaque(name: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) 
     """torch.compile sees an operator; eager calls skip the operator's overhead."""
     operator = torch.library.custom_op(f"seqpar::{name}", run, mutates_args=())
     operator.register_fake(fake)
+    torch_private.keep_in_order(operator)  # each rank compiles alone, for its own sizes
 
     def call(*args: Any) -> Tensor:
         return operator(*args) if torch_private.is_tracing() else run(*args)
