@@ -158,7 +158,8 @@ def _patched(model: nn.Module) -> str | None:
     if not all(_is_tokenwise(hook) for hooks in torch_private.global_hooks() for hook in hooks.values()):
         return "every module has a hook"
     for name, value in vars(sys.modules[original_class(model).__module__]).items():
-        if isinstance(value, types.FunctionType | functools.partial) and not _is_known(value):
+        function = isinstance(value, types.FunctionType | functools.partial)
+        if function and not name.startswith("__") and not _is_known(value):  # Dynamo keeps its own there
             return f"diffusers' {name} has been replaced"
     return None
 

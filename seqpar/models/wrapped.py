@@ -25,7 +25,7 @@ from .follow.follower import Follower
 from .gradients import GradientAverager
 from .guidance import Guidance
 from .intercept import Intercept
-from .ledger import Ledger
+from .ledger import ATTENTION, Ledger
 from .modules import Modules
 from .plan import Plan
 from .sites import Current, Site, bind
@@ -88,12 +88,16 @@ class WrappedModel:
             return f"{self._name} has not been called"
         way = "whole-stack, by its plan" if self.last_mode == PLANNED else self.last_mode
         lines = [f"{self._name} ran {way} on {self.mesh.size} ranks" + (f": {r}" if (r := self._last_reason) else "")]
-        lines.append(f"  {self._ledger.shares()}")
+        if self._is_uncounted(self._ledger):
+            lines.append("  its attention was compiled or cached, and such work is counted only when following")
+        else:
+            lines.append(f"  {self._ledger.shares()}")
         if self._ledger.traced:
             lines.append("  compiled code counts once for each graph, as it was when compiled")
-        elif any(map(is_compiled, self.model.modules())):
-            lines.append("  work in compiled code is not counted")
         return "\n".join(lines + [f"  gathered at {place}" for place in self._ledger.places()])
+
+    def _is_uncounted(self, ledger: Ledger) -> bool:
+        return self.last_mode != FOLLOWED and ledger.share(ATTENTION) is None
 
     def __call__(self, model: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if self._running or not self.enabled:  # `__call__` has come through here, and now `forward` does
@@ -291,7 +295,7 @@ class WrappedModel:
         if mode == ATTENTION_ONLY:
             unused = f" and wire={self.settings.wire!r} not applied" if self.settings.wire else ""
             self._say(f"{reason}", f"runs attention-only, with all else repeated on each rank{unused}: {reason}")
-        elif ledger.falls_short() and (mode == FOLLOWED or not compiled()):
+        elif ledger.falls_short() and not self._is_uncounted(ledger):
             self._say(
                 mode, f"spread under 80% of its work ({ledger.shares()}); handle.explain() says where it gathered"
             )

@@ -92,8 +92,9 @@ def test_before_or_after_wrapping(on_ranks, name, change):
 def _compiled(name, backend, before):
     torch._dynamo.reset()
     model, reference = models.twins(name)
+    handles = []
     steps = [
-        lambda: models.wrap(model, mesh_of(2, 1)),
+        lambda: handles.append(models.wrap(model, mesh_of(2, 1))),
         lambda: [
             x.compile(fullgraph=True, backend=backend)
             for x in model.modules()
@@ -106,6 +107,7 @@ def _compiled(name, backend, before):
     models.assert_same(model, reference, inputs)
     with torch.compiler.set_stance("fail_on_recompile"):
         models.assert_same(model, reference, inputs | {"timestep": inputs["timestep"] / 2})
+    assert models.mode(handles[0]) == "whole-stack"
     if name == WAN:  # another resolution
         models.assert_same(model, reference, inputs | {"hidden_states": inputs["hidden_states"][..., :6]})
 
@@ -120,13 +122,15 @@ def test_compiled_blocks_do_not_recompile(on_ranks, name, backend, before):
 
 def _whole_model_compiled():
     model, reference = models.twins()
-    handle = models.wrap(model)
-    models.assert_same(torch.compile(model, backend="eager"), reference, model_zoo.inputs(WAN))
+    handle = models.wrap(model, mesh_of(2, 1))
+    compiled = torch.compile(model, backend="eager")
+    for _ in range(2):
+        models.assert_same(compiled, reference, model_zoo.inputs(WAN))
     assert models.mode(handle) == "whole-stack"
 
 
 def test_compiling_the_whole_model(on_ranks):
-    on_ranks(4, _whole_model_compiled)
+    on_ranks(2, _whole_model_compiled)
 
 
 def _cache(name, kind, before, follow):

@@ -82,7 +82,7 @@ def _changed(words):
     (model, reference), inputs = models.twins(), model_zoo.inputs(WAN)
     handle = models.wrap(model, mesh_of(2, 1))
     models.assert_same(model, reference, inputs)
-    assert models.mode(handle) == "whole-stack"
+    assert models.mode(handle) == "whole-stack", handle.explain()
     for m in (model, reference) if words in CHANGES else ():
         CHANGES[words](m)
     with PATCHES.get(words, contextlib.nullcontext)():
