@@ -6,13 +6,12 @@ wrapped figures include the schedulers and their transfers.
 """
 
 import argparse
+import functools
 import logging
-import math
 import time
 import timeit
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 from unittest import mock
 
 import torch
@@ -67,7 +66,7 @@ def one_rank() -> seqpar.Mesh:
     return seqpar.Mesh(torch.arange(RANKS).view(1, 1, 1, RANKS), 0, connect)
 
 
-def runner(name: str, layers: int, way: str, compiled: bool) -> Callable[[], Any]:
+def runner(name: str, layers: int, way: str, compiled: bool) -> Callable[[], tuple[float, float]]:
     narrow = {"num_attention_heads": 8, "attention_head_dim": 6, "ffn_dim": 8} if name == WAN else {}
     narrow |= {"max_text_seq_length": 2 * model_zoo.WORDS} if name.startswith("CogVideoX") else {}
     model, inputs = model_zoo.build(name, num_layers=layers, **narrow), model_zoo.inputs(name)
@@ -86,19 +85,37 @@ def runner(name: str, layers: int, way: str, compiled: bool) -> Callable[[], Any
         assert (handle._parts[0].last_mode == "followed") == (way == "followed")
     if compiled:
         model.compile_repeated_blocks(fullgraph=True)
-    return lambda: model(**inputs)
+    marks = [0.0, 0.0]
+    if name == WAN:  # the modules just before and just after the blocks
+        for index, register in enumerate(
+            (model.condition_embedder.register_forward_hook, model.norm_out.register_forward_pre_hook)
+        ):
+            mark = functools.partial(lambda index, *_: marks.__setitem__(index, time.perf_counter()), index)
+            mark.tokenwise = True
+            register(mark)
+
+    def run() -> tuple[float, float]:
+        start = time.perf_counter()
+        model(**inputs)
+        total, blocks = time.perf_counter() - start, marks[1] - marks[0]
+        return blocks, total - blocks
+
+    return run
 
 
 @torch.no_grad()
-def block_milliseconds(name: str, ways: list[str], compiled: bool, rounds: int) -> dict[str, float]:
+def block_milliseconds(name: str, ways: list[str], compiled: bool, rounds: int) -> dict[str, list[float]]:
+    """For each way to run, a block's time inside the blocks and outside them. Only Wan's is told apart."""
     runs = {(way, layers): runner(name, layers, way, compiled) for way in ways for layers in (SHALLOW, DEEP)}
-    best = dict.fromkeys(runs, math.inf)
-    for _ in range(rounds):
-        for key, run in runs.items():
-            start = time.perf_counter()
-            run()
-            best[key] = min(best[key], time.perf_counter() - start)
-    return {way: 1e3 * (best[way, DEEP] - best[way, SHALLOW]) / (DEEP - SHALLOW) for way in ways}
+    times = [{key: run() for key, run in runs.items()} for _ in range(rounds)]
+
+    def best(way: str, layers: int, part: int) -> float:
+        return min(found[way, layers][part] for found in times)
+
+    return {
+        way: [1e3 * (best(way, DEEP, part) - best(way, SHALLOW, part)) / (DEEP - SHALLOW) for part in (0, 1)]
+        for way in ways
+    }
 
 
 @torch.no_grad()
@@ -126,32 +143,35 @@ def device_milliseconds(tokens: int, width: int) -> float:
     return 1e3 * ((4 * tokens**2 * width + 24 * tokens * width**2) / H100 + 8 * tokens * width / NVLINK) / RANKS
 
 
-def main(flags: argparse.Namespace) -> None:
-    ways = ["unwrapped", "plan", "followed"]
-    if not flags.plans:
-        print("| a Wan block, host ms | unwrapped | by its plan | followed | of that, our attention | following |")
-        print("|---|---|---|---|---|---|")
-        for label in ("eager", "compiled"):
-            t = block_milliseconds(WAN, ways, label == "compiled", flags.rounds)
-            attention = attention_milliseconds(label == "compiled", flags.rounds)
-            row = *t.values(), attention, t["followed"] - t["unwrapped"] - attention
-            print(f"| {label} | " + " | ".join(f"{x:.2f}" for x in row) + " |", flush=True)
-        return
+def wan_table(rounds: int) -> None:
+    print("| a Wan block, host ms | unwrapped | by its plan | followed | our attention | following | checks |")
+    print("|---|---|---|---|---|---|---|")
+    for label in ("eager", "compiled"):
+        t = block_milliseconds(WAN, ["unwrapped", "plan", "followed"], label == "compiled", rounds)
+        (unwrapped, _), (planned, _), (followed, checks) = t.values()
+        attention = attention_milliseconds(label == "compiled", rounds)
+        row = unwrapped, planned, followed, attention, followed - unwrapped - attention, checks
+        print(f"| {label} | " + " | ".join(f"{x:.2f}" for x in row) + " |", flush=True)
+
+
+def plans_table(rounds: int) -> None:
     print("| a block, eager, ms | host, by its plan | host, followed | device (modelled) | plan is faster by |")
     print("|---|---|---|---|---|")
     for name in PLANS:
-        t, device = block_milliseconds(name, ways[1:], False, flags.rounds), device_milliseconds(*SIZES[name])
-        gain = max(t["followed"], device) / max(t["plan"], device)
-        print(f"| {name} | {t['plan']:.1f} | {t['followed']:.1f} | {device:.1f} | {gain:.1f}x |", flush=True)
+        planned, followed = map(sum, block_milliseconds(name, ["plan", "followed"], False, rounds).values())
+        device = device_milliseconds(*SIZES[name])
+        gain = max(followed, device) / max(planned, device)
+        print(f"| {name} | {planned:.1f} | {followed:.1f} | {device:.1f} | {gain:.1f}x |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plans", action="store_true", help="compare every built-in plan with following")
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=60)
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     torch._dynamo.config.recompile_limit = 32
     # GPU ranks compare no notes inside a block.
     with mock.patch("seqpar.models.follow.transfers.contract", types.SimpleNamespace(placement=lambda _: ("cuda", 90))):
-        main(parser.parse_args())
+        flags = parser.parse_args()
+        (plans_table if flags.plans else wan_table)(flags.rounds)
