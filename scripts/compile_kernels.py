@@ -22,7 +22,12 @@ from seqpar_kernels.triton_ops import backward, forward, merge, norms, tiles, wa
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 SMALL_SHARED_BYTES = 99 * 1024  # sm86, sm89 and sm120 use the sm80 tiles
-ATTENTION = {"forward": forward.forward_kernel, "dq": backward.dq_kernel, "dkv": backward.dkv_kernel}
+ATTENTION = {
+    "forward": forward.forward_kernel,
+    "dq": backward.dq_kernel,
+    "dk": backward.dkv_kernel,
+    "dv": backward.dkv_kernel,
+}
 KERNELS = ATTENTION | {
     "lists": walk.list_kernel,
     "merge": merge.merge_kernel,
@@ -57,9 +62,10 @@ def attention_job(kernel: str, key: tuple[int, int, int], tile: tiles.Tile, last
     rows, keys = (f"tensordesc<{dtype}[1, {tokens}, 1, {dim}]>" for tokens in (tile.rows, tile.keys))
     types = {"q": rows, "dout": rows, "k": keys, "v": keys, "key_mask": "*u8", "scale": "fp32"}
     types |= {"lse": "*fp32", "delta": "*fp32", "out": "*fp32" if resume else f"*{dtype}"}
-    types |= dict.fromkeys(("dq", "dk", "dv"), f"*{dtype}") | dict.fromkeys(("bounds", "lists"), "*i32")
+    types |= dict.fromkeys(("dq", "grad"), f"*{dtype}") | dict.fromkeys(("bounds", "lists"), "*i32")
     constants = {"DIM": dim, "VALUE_DIM": dim, "SIZE": 128 * ("tiles" in kind), "RESUME": resume, "lse_token": 1}
     constants |= tiles.config(tile).kwargs | dict.fromkeys({"lists", "bounds", "key_mask"} - set(WALKS[kind]))
+    constants["OF_KEYS"] = kernel == "dk"
     label = f"{dtype} dim {dim} {tuple(tile)} {kind}{', resumed' * resume}"
     limit = SMALL_SHARED_BYTES if arch == 80 and last else SHARED_BYTES[arch]
     return Job(kernel, arch, label, types, constants, tile.warps, tile.stages, limit)
@@ -83,9 +89,17 @@ def _at_wans_sizes(kernel: str) -> tuple[dict[str, Any], dict[str, Any]]:
     types |= {f"{name}_strides": ("i32",) * 2 for name in ("x", "update", "gate", "gain", "shift")}
     types |= {"tensors": ("*bf16",) * 3, "strides": (("i32",) * 4,) * 3}
     types |= {"outs": ("*bf16",) * 9, "lses": ("*fp32",) * 9}
-    types |= {"out_strides": (("i32",) * 4,) * 9, "lse_strides": (("i32",) * 3,) * 9}
+    types |= {"out_strides": (("i32",) * 3,) * 9, "lse_strides": (("i32",) * 3,) * 9}
     constants = {"PARTS": 8, "TENSORS": 3, "ROWS": 16, "DIM": 128, "COLUMNS": 64, "FP8": True, "GROUPS": 64}
     return types, constants | {"width": 5120, "HEAD_DIM": 128, "BLOCK": 1024 if kernel == "lists" else 8192}
+
+
+def _leaves(kinds: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], str]]:
+    if isinstance(kinds, str):
+        yield path, kinds
+    else:
+        for index, kind in enumerate(kinds):
+            yield from _leaves(kind, (*path, index))
 
 
 def check(job: Job) -> tuple[str, list[str]]:
@@ -94,9 +108,10 @@ def check(job: Job) -> tuple[str, list[str]]:
     signature = {name: "constexpr" if name in constants else job.types.get(name, "i32") for name in kernel.arg_names}
     # As at a real launch: pointers, strides and head sizes are multiples of 16.
     aligned = {
-        (index,): [["tt.divisibility", 16]]
-        for index, (name, kind) in enumerate(signature.items())
-        if str(kind).startswith("*") or (kind == "i32" and name.startswith(("out_", "value_dim", "dim", "width")))
+        (index, *path): [["tt.divisibility", 16]]
+        for index, (name, kinds) in enumerate(signature.items())
+        for path, kind in _leaves(kinds)
+        if kind.startswith("*") or (kind == "i32" and re.search(r"^out_|dim$|^(?!lse).*strides", name))
     }
     try:
         compiled = triton.compile(

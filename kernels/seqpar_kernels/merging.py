@@ -91,9 +91,10 @@ class Merger:
         q, parts = self._q, self._parts
         if len(parts) < 2:
             out, lse = parts[0] if parts else nothing(q, self._dim)
-            return out.to(dtype), lse
+            out = out.to(dtype)
+            return out if out.stride(3) == 1 else out.contiguous(), lse
         out, lse = parts[0]
-        if not out.dtype == lse.dtype == dtype:
+        if not (out.dtype == lse.dtype == dtype and out.stride(3) == 1):
             out, lse = q.new_empty(out.shape, dtype=dtype), lse.new_empty(lse.shape)
         (_merge_into if on_gpu(q) else merge_into)([x for x, _ in parts], [x for _, x in parts], out, lse)
         return out, lse

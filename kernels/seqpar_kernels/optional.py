@@ -9,9 +9,7 @@ _failures: dict[str, str] = {}  # a failed import can take seconds, and `auto` a
 
 def require(name: str) -> ModuleType:
     """The module, or an ImportError that tells a missing library from one that is installed but broken."""
-    if (module := sys.modules.get(name)) is not None:
-        return module
-    if name not in _failures:
+    if name in sys.modules or name not in _failures:
         try:
             return importlib.import_module(name)
         except Exception as error:  # a wrong ABI surfaces as ImportError, OSError or RuntimeError

@@ -1,5 +1,8 @@
 # mypy: allow-untyped-defs
-"""Flash attention, backward. dq and (dk, dv) have a kernel each, so there are no atomics and the bits repeat."""
+"""Flash attention, backward. dq, dk and dv have a launch each, so there are no atomics and the bits repeat.
+
+dk and dv together would save one product in eight, but their two sums do not fit in the registers.
+"""
 
 import torch
 import triton
@@ -23,11 +26,11 @@ def _store_tile(target, tile, batch, positions, stop, head, tokens, heads, dim, 
 
 
 @triton.jit
-def _row_terms(lse, delta, batch, head, rows, heads, q_tokens):
+def _row_terms(lse, delta, batch, head, first, heads, q_tokens, ROWS: tl.constexpr):
     """From contiguous (batch, heads, q_tokens). Rows past the end get an lse that zeroes their weights."""
-    offsets = (batch.to(tl.int64) * heads + head) * q_tokens + rows
-    row_lse = tl.load(lse + offsets, mask=rows < q_tokens, other=float("inf"))
-    return row_lse, tl.load(delta + offsets, mask=rows < q_tokens, other=0.0)
+    start, rows = (batch.to(tl.int64) * heads + head) * q_tokens + first, tl.arange(0, ROWS)
+    row_lse = tl.load(lse + start + rows, mask=rows < q_tokens - first, other=float("inf"))
+    return row_lse, tl.load(delta + start + rows, mask=rows < q_tokens - first, other=0.0)
 
 
 @triton.jit
@@ -55,7 +58,7 @@ def dq_kernel(
     rows = first + tl.arange(0, ROWS)
     queries = load_tile(q, batch, first, head, ROWS, DIM)
     upstream = load_tile(dout, batch, first, head, ROWS, VALUE_DIM)
-    row_lse, row_delta = _row_terms(lse, delta, batch, head, rows, heads, q_tokens)
+    row_lse, row_delta = _row_terms(lse, delta, batch, head, first, heads, q_tokens, ROWS)
     starts, stops = reach(rows, bounds, q_tokens, k_tokens, low, high)
     begin, end = _steps(first, stop, bounds, listed, q_tokens, k_tokens, low, high, other_offset, KEYS, SIZE)
     acc = tl.zeros([ROWS, DIM], tl.float32)
@@ -74,12 +77,14 @@ def dq_kernel(
 
 @triton.jit(do_not_specialize=tiles.UNSPECIALIZED)
 def dkv_kernel(
-    q, k, v, key_mask, dout, lse, delta, dk, dv, dim, value_dim,
+    q, k, v, key_mask, dout, lse, delta, grad, dim,
     bounds, bounds_batch, lists, list_batch, list_head, list_row, own_offset, other_offset, low, high,
     q_tokens, k_tokens, heads, group, scale, size_class,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, SIZE: tl.constexpr,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, SIZE: tl.constexpr, OF_KEYS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPECIALIZE: tl.constexpr,
 ):
+    """`grad` is dk with OF_KEYS, and dv without."""
+    WIDTH: tl.constexpr = DIM if OF_KEYS else VALUE_DIM
     first, stop, map_row, rest = own_tile(k_tokens, own_offset, KEYS, SIZE)
     kv_heads = heads // group
     kv_head, batch = rest % kv_heads, rest // kv_heads
@@ -87,12 +92,12 @@ def dkv_kernel(
         bounds += batch * bounds_batch
     positions = first + tl.arange(0, KEYS)
     keys = load_tile(k, batch, first, kv_head, KEYS, DIM)
-    values = load_tile(v, batch, first, kv_head, KEYS, VALUE_DIM)
+    if OF_KEYS:
+        values = load_tile(v, batch, first, kv_head, KEYS, VALUE_DIM)
     starts, stops = reach(positions, bounds, k_tokens, q_tokens, low, high)
     if key_mask is not None:
         stops = tl.where(kept(key_mask, batch, positions, k_tokens), stops, 0)
-    key_acc = tl.zeros([KEYS, DIM], tl.float32)
-    value_acc = tl.zeros([KEYS, VALUE_DIM], tl.float32)
+    acc = tl.zeros([KEYS, WIDTH], tl.float32)
     for head in range(kv_head * group, (kv_head + 1) * group):
         listed, order = list_of(lists, batch, head, map_row, list_batch, list_head, list_row)
         begin, end = _steps(first, stop, bounds, listed, k_tokens, q_tokens, low, high, other_offset, ROWS, SIZE)
@@ -100,16 +105,17 @@ def dkv_kernel(
             start, limit = locate(step, order, other_offset, q_tokens, ROWS, SIZE)
             queries = load_tile(q, batch, start, head, ROWS, DIM)
             upstream = load_tile(dout, batch, start, head, ROWS, VALUE_DIM)
-            row_lse, row_delta = _row_terms(lse, delta, batch, head, start + tl.arange(0, ROWS), heads, q_tokens)
+            row_lse, row_delta = _row_terms(lse, delta, batch, head, start, heads, q_tokens, ROWS)
             # These tiles are (keys, rows), so that both sums below need no transpose.
             seen = visible(starts, stops, start, limit, ROWS)
             logits = tl.where(seen, dot(keys, queries.T, None) * scale - row_lse[None, :], -float("inf"))
             weights = tl.exp2(logits * LOG2_E)
-            value_acc = dot(weights.to(upstream.dtype), upstream, value_acc)
-            dscores = weights * (dot(values, upstream.T, None) - row_delta[None, :])
-            key_acc = dot(dscores.to(queries.dtype), queries, key_acc)
-    _store_tile(dk, key_acc * scale, batch, positions, stop, kv_head, k_tokens, kv_heads, dim, DIM)
-    _store_tile(dv, value_acc, batch, positions, stop, kv_head, k_tokens, kv_heads, value_dim, VALUE_DIM)
+            if OF_KEYS:
+                dscores = weights * (dot(values, upstream.T, None) - row_delta[None, :])
+                acc = dot(dscores.to(queries.dtype), queries, acc)
+            else:
+                acc = dot(weights.to(upstream.dtype), upstream, acc)
+    _store_tile(grad, acc * scale if OF_KEYS else acc, batch, positions, stop, kv_head, k_tokens, kv_heads, dim, WIDTH)
 # fmt: on
 
 
@@ -120,13 +126,17 @@ _tuned_dkv = tiles.autotune(tiles.BACKWARD, tiles.BACKWARD)(dkv_kernel)
 def differentiate(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, walk: Walk, scale: float, upstream: Upstream
 ) -> Grads:
-    (batch, _, heads, dim), (_, _, kv_heads, value_dim), (dout, dlse, out, lse) = q.shape, v.shape, upstream
+    (batch, _, heads, dim), kv_heads, (dout, dlse, out, lse) = q.shape, k.shape[2], upstream
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     arguments = tiles.shared_arguments(q, k, v, key_mask, walk, scale)
-    arguments.update(dout=tiles.descriptor(dout), lse=lse, delta=row_delta(dout, dlse, out).contiguous(), dim=dim)
+    arguments.update(dout=tiles.descriptor(dout), lse=lse, delta=row_delta(dout, dlse, out).contiguous())
     with torch.cuda.device_of(q):
-        _tuned_dq[lambda meta: (walk.programs(meta["ROWS"]) * heads * batch,)](**arguments, **walk.arguments(), dq=dq)
-        _tuned_dkv[lambda meta: (walk.programs(meta["KEYS"], transposed=True) * kv_heads * batch,)](
-            **arguments, **walk.arguments(transposed=True), dk=dk, dv=dv, value_dim=value_dim
+        _tuned_dq[lambda meta: (walk.programs(meta["ROWS"]) * heads * batch,)](
+            **arguments, **walk.arguments(), dq=dq, dim=dim
         )
+        arguments |= walk.arguments(transposed=True)
+        for grad in (dk, dv):
+            _tuned_dkv[lambda meta: (walk.programs(meta["KEYS"], transposed=True) * kv_heads * batch,)](
+                **arguments, grad=grad, dim=grad.shape[3], OF_KEYS=grad is dk
+            )
     return dq, dk, dv

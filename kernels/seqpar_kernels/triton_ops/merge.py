@@ -16,7 +16,7 @@ def _row_terms(lse, strides, batch, head, rows):
 
 @triton.jit
 def _row_values(out, strides, batch, head, rows, columns):
-    return out + batch * strides[0] + rows[:, None] * strides[1] + head * strides[2] + columns * strides[3]
+    return out + batch * strides[0] + rows[:, None] * strides[1] + head * strides[2] + columns
 
 
 # fmt: off
@@ -53,8 +53,9 @@ def merge_kernel(
 
 
 def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> None:
+    outs = [x if x.stride(3) == 1 else x.contiguous() for x in outs]
     (batch, tokens, heads, dim), tensors = out.shape, ((*outs, out), (*lses, lse))
-    strides = (tuple(x.stride() for x in side) for side in tensors)
+    strides = (tuple(x.stride()[:3] for x in side) for side in tensors)
     with torch.cuda.device_of(out):
         merge_kernel[(triton.cdiv(tokens, _ROWS) * heads * batch,)](
             *tensors, *strides, tokens, heads, dim, len(outs), _ROWS, triton.next_power_of_2(dim)
