@@ -1,7 +1,8 @@
 """Compile the Triton kernels for sm80, sm90 and sm100, with no GPU, and check what comes out.
 
-Every kernel must compile, fit in shared memory and spill no registers, and attention must use tensor cores. Exits
-non-zero otherwise. With a Triton older than the tiles were fitted for, spills are only shown.
+Every kernel must compile, fit in shared memory and spill no registers. Attention must use tensor cores, but for its
+backward pass in float32. Exits non-zero otherwise. With a Triton older than the tiles were fitted for, spills are only
+shown.
 """
 
 import argparse
@@ -73,10 +74,10 @@ def attention_job(kernel: str, key: tuple[int, int, int], tile: tiles.Tile, last
 
 def jobs(everything: bool) -> Iterator[Job]:
     for kernel, kind in itertools.product(ATTENTION, WALKS):
-        table = tiles.BACKWARD if kernel != "forward" else tiles.LISTED if "tiles" in kind else tiles.FORWARD
+        table = {"forward": tiles.LISTED if "tiles" in kind else tiles.FORWARD, "dq": tiles.DQ}.get(kernel, tiles.DKV)
         for key, candidates in table.items():
             for tile, resume in itertools.product(candidates, (False, True) if kernel == "forward" else (False,)):
-                if everything or (key[1:] == (2, 128) and not resume):
+                if everything or (key[1:] == (2, 128) and not resume and kind in ("dense", "tiles, band, mask")):
                     yield attention_job(kernel, key, tile, tile == candidates[-1], kind, resume)
     for arch, kernel in itertools.product(SHARED_BYTES, KERNELS.keys() - ATTENTION.keys()):
         yield Job(kernel, arch, "at Wan's sizes", *_at_wans_sizes(kernel), warps=8 if "norm" in kernel else 4)
@@ -132,14 +133,14 @@ def check(job: Job) -> tuple[str, list[str]]:
         faults.append("needs too much shared memory")
     faults += ["spills"] * (stack > 0 and tiles.TUNED_COMPILER)
     if job.kernel in ATTENTION:
-        faults += ["uses no tensor cores"] * (not cores)
+        faults += ["uses no tensor cores"] * (not cores and (job.kernel == "forward" or "bf16" in job.label))
         faults += ["does not load by TMA"] * (job.arch >= 90 and "cp.async.bulk.tensor" not in compiled.asm["ptx"])
     return f"{job.title}: {registers} registers, {stack} B stack, {compiled.metadata.shared} B shared, {cores}", faults
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="every head size and dtype, not only bfloat16 at 128")
+    parser.add_argument("--all", action="store_true", help="every head size, dtype and kind of walk")
     parser.add_argument("--only", default="", help="a regular expression for the lines to make, as 'sm90 forward'")
     flags = parser.parse_args()
     failed, work = 0, [job for job in jobs(flags.all) if re.search(flags.only, job.title)]

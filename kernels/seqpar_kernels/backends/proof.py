@@ -6,6 +6,7 @@ from torch import Tensor
 from .. import operators
 from ..backend import Kernels
 from ..contract import Case
+from ..merging import nothing
 from ..pieces import edge_mask
 from ..regions import Patch, Tiles
 from . import reference
@@ -37,6 +38,9 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     found = out, lse = kernels.forward(q, k, v, **keywords, **pattern)
     expected = reference.forward(q, k, v, **plain)  # type: ignore[arg-type]
     operators.assert_close(found, expected, case.dtype)
+    if kernels.fused:  # as in a ring
+        resumed = kernels.forward(q, k, v, **keywords, **pattern, running=nothing(q, dims[1]))
+        operators.assert_close(resumed, expected, case.dtype)
     if case.backward and kernels.backward is not None:
         saved = operators.noise(out, seed=1), q, k, v, out, lse.contiguous()
         grads = kernels.backward(*saved, **keywords, **pattern, **({"dlse": None} if kernels.fused else {}))

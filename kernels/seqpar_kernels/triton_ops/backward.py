@@ -12,8 +12,14 @@ from torch import Tensor
 from ..contract import Grads, Upstream
 from ..merging import row_delta
 from . import tiles
-from .forward import LOG2_E, dot, kept, load_tile, visible
+from .forward import LOG2_E, kept, load_tile, visible
 from .walk import Walk, list_of, locate, own_tile, reach, steps_before
+
+
+@triton.jit
+def dot(a, b, acc):
+    # In float32, three TF32 products on tensor cores would not fit in the registers. Half precision ignores this.
+    return tl.dot(a, b, acc, input_precision="ieee")
 
 
 @triton.jit
@@ -119,8 +125,8 @@ def dkv_kernel(
 # fmt: on
 
 
-_tuned_dq = tiles.autotune(tiles.BACKWARD, tiles.BACKWARD)(dq_kernel)
-_tuned_dkv = tiles.autotune(tiles.BACKWARD, tiles.BACKWARD)(dkv_kernel)
+_tuned_dq = tiles.autotune(tiles.DQ, tiles.DQ)(dq_kernel)
+_tuned_dkv = tiles.autotune(tiles.DKV, tiles.DKV)(dkv_kernel)
 
 
 def differentiate(

@@ -47,20 +47,28 @@ FORWARD: Table = {
     (100, 4, 128): [Tile(16, 16, 8, 2)],
 }
 
-LISTED: Table = {
-    key: [tile for tile in found if not tile.specialize] + [Tile(64, 64, 4, 2)] * (key[1:] in ((2, 64), (2, 128)))
-    for key, found in FORWARD.items()
+# For a walk over listed tiles, which takes more registers. The last of each is for a map of small tiles.
+LISTED: Table = {key: found[-1:] for key, found in FORWARD.items()} | {
+    (80, 2, 128): [Tile(128, 32, 8, 2), Tile(64, 32, 8, 2)],
+    (90, 2, 64): FORWARD[90, 2, 64],
+    (90, 2, 128): FORWARD[90, 2, 128],
+    (100, 2, 128): [Tile(128, 64, 8, 2), Tile(64, 64, 4, 2)],
 }
-"""For a walk over listed tiles."""
 
-_BACKWARD = {
-    (2, 64): [Tile(64, 64, 4, 2), Tile(32, 32, 4, 2)],
-    (2, 128): [Tile(64, 64, 8, 2), Tile(32, 32, 4, 2)],
-    (2, 256): [Tile(32, 32, 8, 1)],
-    (4, 64): [Tile(32, 32, 8, 1)],
-    (4, 128): [Tile(16, 16, 8, 1)],
+DQ: Table = {
+    **{(family, 2, 64): [Tile(64, 64, 4, 2)] for family in (80, 90, 100)},
+    **{(family, 2, 128): [Tile(128 if family == 90 else 64, 64, 8, 2)] for family in (80, 90, 100)},
+    **{(family, 2, 256): [Tile(16, 32, 8, 1)] for family in (80, 90, 100)},
+    **{(family, 4, dim): [Tile(16, 16, 8, 1)] for family in (80, 90, 100) for dim in (64, 128)},
 }
-BACKWARD: Table = {(family, *key): tiles for family in (80, 90, 100) for key, tiles in _BACKWARD.items()}
+
+DKV: Table = DQ | {
+    (80, 2, 64): [Tile(32, 64, 8, 2)],
+    (80, 2, 128): [Tile(32, 64, 8, 2)],
+    (90, 2, 128): [Tile(32, 128, 8, 2)],
+    (90, 2, 256): [Tile(16, 16, 8, 1)],
+    (100, 2, 256): [Tile(16, 16, 8, 1)],
+}
 
 
 def config(tile: Tile, pre_hook: Callable[[dict[str, Any]], None] | None = None) -> triton.Config:
