@@ -21,7 +21,6 @@ from seqpar.generate.wan import fp8
 from seqpar.metering import Meter
 from seqpar.planning.catalogue import GPUS, MODELS, Model
 from seqpar.planning.estimate import Cluster, Estimate, Run, estimate
-from seqpar.schedulers import rounds
 
 LATENTS = {"I2V-A14B": (21, 90, 160), "TI2V-5B": (31, 44, 80)}  # 720p: 81 frames, and 121
 
@@ -63,6 +62,18 @@ def fake_group(ranks: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+@contextlib.contextmanager
+def as_on_an_h100() -> Iterator[None]:
+    """For fake CPU tensors: the GPU's schedules, backend and fused operators."""
+    with (
+        mock.patch("seqpar_kernels.contract.placement", lambda _: ("cuda", 90)),
+        mock.patch("torch.backends.cudnn.version", lambda: 91900),
+        mock.patch("seqpar_kernels.backends.proof._proves", lambda *_: True),
+        mock.patch("seqpar_kernels.operators.interpreted", lambda: True),
+    ):
+        yield
+
+
 def build(model: Model) -> Any:
     sizes = {"in_channels": model.in_channels, "out_channels": model.out_channels, "ffn_dim": model.ffn_dim}
     return WanTransformer3DModel(num_attention_heads=model.heads, num_layers=model.layers, **sizes).eval()
@@ -72,9 +83,8 @@ def build(model: Model) -> Any:
 def trace(job: Job) -> Trace:
     """One pass of one expert, with the other loaded; a guided step's bytes are twice that."""
     model, latent, cpu = MODELS[job.model], LATENTS[job.model], torch.device("cpu")
-    as_on_gpu = mock.patch("seqpar.schedulers.schedule.chunk_count", lambda _, *x: rounds.chunk_count("cuda", *x))
-    with fake_group(job.ulysses * job.ring), as_on_gpu:
-        mesh = seqpar.init(job.ulysses, job.ring, overlap=not GPUS[job.gpu].nvlink)
+    with fake_group(job.ulysses * job.ring), as_on_an_h100():
+        mesh = seqpar.init(job.ulysses, job.ring, overlap=not GPUS[job.gpu].nvlink, device="cpu")
         with FakeTensorMode(allow_non_fake_inputs=True):
             experts = [build(model) for _ in range(model.experts)]
             placement.place(experts, job.weights, cpu, torch.bfloat16, convert=fp8.quantise if job.fp8 else None)

@@ -62,9 +62,9 @@ def test_train_tiny_wan(tmp_path):
 
 def test_gpu_check(tmp_path):
     pytest.importorskip("triton")
-    wan.run(SCRIPTS / "gpu_check.py", cwd=tmp_path)
+    wan.run(SCRIPTS / "gpu_check.py", "ring", cwd=tmp_path)
     results = json.loads((tmp_path / "gpu_check.json").read_text())
-    assert results["attention_times"]["Ulysses of 8"]["triton"]["TFLOP/s"] > 0
+    assert results["ring"]["ok"] and results["ring"]["ms"]["1 x 8"] > 0
 
 
 def test_every_triton_tile_compiles_for_sm80_sm90_and_sm100():

@@ -52,7 +52,7 @@ def test_imports_point_downward():
 def test_importing_is_light_and_leaves_the_name_kernels_to_hugging_face():
     check = """
 import sys
-sys.modules["numpy"] = None  # scripts/gpu_check.py has to run on a machine with little but torch
+sys.modules["numpy"] = None  # the kernels need torch alone
 import torch, seqpar, seqpar_kernels
 assert not {"diffusers", "triton", "transformers"} & set(sys.modules) and not torch.cuda.is_initialized()
 import importlib.util

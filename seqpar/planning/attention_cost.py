@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+from seqpar_kernels.merging import Merger
+
 from ..schedulers.schedule import Problem, Schedule, make_schedule
 from ..schedulers.steps import Attend, Post, Queries, Return, Wait
 from ..shards import shard_lengths
@@ -49,17 +51,17 @@ class AttentionCost:
         return sum(map(self._bytes, posts)) - ring, ring
 
     def copied_bytes(self) -> int:
-        """Read and written by the passes that no transfer hides: packing, unpacking, and a merge each ring step."""
-        values = self.lengths[0] * self.heads * self.head_dim
-        ring = (self.ring > 1) * 4 * self.itemsize + (self.ring - 1) * (self.itemsize + 8)
-        return values * ((self.ulysses > 1) * 8 * self.itemsize + ring)
+        """Read and written by the passes that no transfer hides: packing, unpacking, and the ring's merge."""
+        packing, merging = 8 if self.ulysses > 1 else 4 * (self.ring > 1), (self.ring + 1) * (self.ring > 1)
+        return self.lengths[0] * self.heads * self.head_dim * self.itemsize * (packing + merging)
 
     def buffer_bytes(self) -> int:
         """The most that the scheduler holds beside its inputs and output."""
         rounds, ulysses = self.schedule.rounds, self.ulysses
         chunk = sum(self.lengths[:ulysses]) * len(rounds[0][0].q) * self.head_dim * self.itemsize
-        gathered = 0 if ulysses == 1 else 3 if len(rounds) == 1 else 9 + 2
-        return chunk * (gathered + 1 + (5 + 8 // self.itemsize) * (self.ring > 1))  # two buffers, and a float32 merge
+        gathered = 2 * (self.ring > 1) if ulysses == 1 else 3 if len(rounds) == 1 else 9
+        sending = 3 * (ulysses - 1) / ulysses
+        return int(chunk * (gathered + max(sending, min(self.ring, Merger.HELD) + 2 * (self.ring > 1))))
 
     def seconds(self, flops: float, ulysses_link: float, ring_link: float, one_link: bool) -> float:
         """At `flops` a second and these bytes a second. With `one_link`, both kinds of transfer share it."""

@@ -111,8 +111,8 @@ def _peak(model: Model, attention: AttentionCost, ranks: int, weights: str, bloc
     )
     inputs = 8 * tokens * (model.in_channels + model.out_channels) + 2 * TEXT_TOKENS * (model.text_dim + model.dim)
     embedding = 2 * tokens * model.dim + shard + 8 * tokens * model.head_dim
-    wide = 7.5 if fp8 else 2  # uncompiled, torchao rounds a layer's input through three float32 copies
-    feed_forward = max(11 * shard, 4 * shard + int(wide * shard) * model.ffn_dim // model.dim)
+    wide = 7.5 if fp8 else 1  # uncompiled, torchao rounds a layer's input through three float32 copies
+    feed_forward = 4 * shard + int(wide * shard) * model.ffn_dim // model.dim
     modulation = model.per_token_timesteps * 19 * shard  # six vectors a token, in bf16 and in float32, and temb
     in_block = max(feed_forward, 6 * shard + attention.buffer_bytes()) + modulation
     return stored + inputs + max(embedding, in_block)

@@ -12,10 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 import seqpar
 import seqpar_kernels
-from scripts.trace_real_size import fake_group
+from scripts.trace_real_size import as_on_an_h100, fake_group
 from seqpar.generate.placement import place
-from seqpar_kernels import contract
-from seqpar_kernels.backends import cudnn, proof
+from seqpar_kernels.backends import cudnn
 
 pytest.importorskip("triton")
 
@@ -40,10 +39,9 @@ class Launches(TorchDispatchMode):
 
 
 @pytest.fixture(autouse=True)
-def _an_h100(monkeypatch):
-    monkeypatch.setattr(contract, "placement", lambda device: ("cuda", 90))
-    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
-    monkeypatch.setattr(proof, "_proves", lambda *_: True)
+def _an_h100():
+    with as_on_an_h100():
+        yield
 
 
 @contextlib.contextmanager
