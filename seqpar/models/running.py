@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
-from .ledger import CONVOLUTIONS, PRODUCTS
+from .ledger import ATTENTION, CONVOLUTIONS, PRODUCTS, hidden_attention
 from .sdpa_call import SDPA
 
 if TYPE_CHECKING:
@@ -66,7 +66,14 @@ class Scope(TorchFunctionMode):
 
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Stands in for an `autograd.Function`'s `apply`."""
+        if not self.call.sharded and not cls.__module__.startswith(("torch.", "seqpar")):
+            self.count_hidden(args)
         return apply(*args, **kwargs)
+
+    def count_hidden(self, inputs: Sequence[Any]) -> None:
+        """Code that we cannot see into runs whole, and may be attention."""
+        work = hidden_attention([x for x in inputs if isinstance(x, Tensor)])
+        self.call.ledger.count(ATTENTION, work, spread=self.call.mesh.size == 1)
 
     def plainly(self, func: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a function that is none of our business."""

@@ -5,6 +5,8 @@ import ctypes
 import dataclasses
 import io
 import logging
+import sys
+import types
 from unittest import mock
 
 import diffusers
@@ -165,6 +167,30 @@ def _code_of_any_kind():
 
 def test_caches_raw_kernels_and_unknown_operators(on_ranks):
     on_ranks(2, _code_of_any_kind)
+
+
+def _cpp_kernels():
+    def in_cpp(x):
+        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(x))
+
+    def sageattn(q, k, v):
+        return F.scaled_dot_product_attention(*map(in_cpp, (q, k, v)))
+
+    model = Middle(lambda _, x: torch._C.TensorBase.data_ptr(x))
+    models.wrap(model, mesh_of(2, 1))
+    with pytest.raises(ValueError, match="custom operator"):
+        model(tokens())
+    sys.modules["sageattention"] = package = types.ModuleType("sageattention")
+    package.sageattn = sageattn
+    try:
+        handle = same_with(lambda _, x: package.sageattn(x, x, x), train=False)
+    finally:
+        del sys.modules["sageattention"]
+    assert "attention work: 67% on shards" in handle.explain()
+
+
+def test_cpp_kernels_get_whole_tensors_if_known_and_are_refused_otherwise(on_ranks):
+    on_ranks(2, _cpp_kernels)
 
 
 def _kept_after_remove():

@@ -48,6 +48,13 @@ class Follower(Scope):
         try:
             with super().entered():
                 yield
+        except RuntimeError as error:
+            if "Cannot access data pointer" not in str(error):
+                raise
+            raise UsageError(
+                "C++ code asked for the memory of a tensor that is spread over the ranks. Call it from a custom "
+                "operator or an autograd.Function, which get whole tensors, or pass follow=False"
+            ) from error
         finally:
             mesh.stand_in = outer
 
@@ -96,16 +103,13 @@ class Follower(Scope):
         if "linear_gelu" in str(func):
             _count(self, ledger.work_of(F.linear, args, result), result)
         elif not str(func).startswith("seqpar."):
-            self._count_hidden(args)
-
-    def _count_hidden(self, inputs: Any) -> None:
-        self.call.ledger.count(ATTENTION, ledger.hidden_attention(list(tensors_in(inputs))), spread=False)
+            self.count_hidden(args)
 
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.paused or cls.__module__.startswith("seqpar."):
             return apply(*args, **kwargs)
         if not cls.__module__.startswith(("torch.", "torchao.")):  # its kernels may need memory
-            self._count_hidden(args)
+            self.count_hidden(args)
             return self.shielded(apply, args, kwargs, cls.__name__)
         result = apply(*args, **kwargs)
         if cls.__name__ == "CompiledFunction":  # whose backward pass was compiled for gradients split like its results

@@ -31,6 +31,10 @@ _FLASH_MODULES = (
 _FLASH_NAMES = [
     f"flash_attn{kind}{packed}_func" for kind in ("", "_varlen") for packed in ("", "_kvpacked", "_qkvpacked")
 ]
+_SAGE_NAMES = [
+    f"sageattn{kind}"
+    for kind in ("", "_varlen", "_qk_int8_pv_fp16_triton", "_qk_int8_pv_fp16_cuda", "_qk_int8_pv_fp8_cuda")
+]
 _FLEX_MODULE = "torch.nn.attention.flex_attention"
 
 Serve = Callable[[Follower, Callable[..., Any], dict[str, Any]], Any]
@@ -67,12 +71,21 @@ def _may_call(module: str) -> bool:
 
 def _served() -> dict[Any, Serve]:
     found: dict[Any, Serve] = {}
-    places = [(module, name, flash.serve) for module in _FLASH_MODULES for name in _FLASH_NAMES]
+    places: list[tuple[str, str, Serve]] = [
+        (module, name, flash.serve) for module in _FLASH_MODULES for name in _FLASH_NAMES
+    ]
+    places += [("sageattention", name, _whole) for name in _SAGE_NAMES]
     for module, name, serve in [*places, (_FLEX_MODULE, "flex_attention", flex.serve)]:
         function = getattr(sys.modules.get(module), "__dict__", {}).get(name)
         if function is not None:
             found[getattr(function, "stands_for", function)] = serve
     return found
+
+
+def _whole(follower: Follower, function: Callable[..., Any], given: dict[str, Any]) -> Any:
+    """For kernels in C++ that no operator or autograd function stands around."""
+    follower.count_hidden(list(given.values()))
+    return follower.shielded(function, (), given, function.__name__)
 
 
 @functools.cache
