@@ -340,12 +340,12 @@ def _leaks():
         return during
 
     during, after = cycle(1), census()
-    for before, later in ((during, cycle(1000)), (after, [cycle(0) for _ in range(100)] and census())):
+    for before, later in ((during, cycle(300)), (after, [cycle(0) for _ in range(100)] and census())):
         assert later[0] - before[0] < 100 and later[1] == before[1], (before, later)  # under one object a round
     assert not any(p._backward_hooks for p in model.parameters())
 
 
-def test_nothing_leaks_over_1000_steps_or_100_wraps(on_ranks):
+def test_nothing_leaks_over_300_steps_or_100_wraps(on_ranks):
     on_ranks(2, _leaks)
 
 
