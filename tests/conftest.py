@@ -1,13 +1,10 @@
 import gc
 import os
-import threading
 from pathlib import Path
 
 import pytest
 import torch
 
-from seqpar_kernels.local import LocalKernel
-from seqpar_kernels.operators import Fused
 from tests.support.ranks import Pools
 from tests.support.startup import sitecustomize
 
@@ -44,19 +41,3 @@ def on_ranks():
 @pytest.fixture(autouse=True)
 def _no_backend_from_the_shell(monkeypatch):
     monkeypatch.delenv("SEQPAR_BACKEND", raising=False)
-
-
-@pytest.fixture
-def one_kernel_at_a_time(monkeypatch):
-    """For ranks that are threads: Triton's interpreter and autotuner keep global state."""
-    lock = threading.RLock()
-
-    def locked(method):
-        def run(*args, **kwargs):
-            with lock:
-                return method(*args, **kwargs)
-
-        return run
-
-    for owner, name in ((LocalKernel, "forward"), (LocalKernel, "backward"), (Fused, "__call__")):
-        monkeypatch.setattr(owner, name, locked(getattr(owner, name)))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from .optional import require
 log = logging.getLogger("seqpar")
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # relative L2, against plain operations
+
+launching = threading.RLock()  # for ranks that are threads: Triton's interpreter and autotuner keep global state
 
 _library = torch.library.Library("seqpar", "FRAGMENT")
 _proved: set[tuple[str, Hashable]] = set()
@@ -89,11 +92,12 @@ class Fused:
         first = tensors[0]
         if first.numel() and (first.is_cuda or interpreted()):
             variant = first.device, first.shape[-1], *(x.dtype for x in tensors)
-            if proves(name, variant, lambda: self._check(args)):
-                try:
-                    return self._kernel(*args)
-                except Exception as error:  # these sizes can need a compilation that the sample did not
-                    _rule_out(name, error)
+            with launching:
+                if proves(name, variant, lambda: self._check(args)):
+                    try:
+                        return self._kernel(*args)
+                    except Exception as error:  # these sizes can need a compilation that the sample did not
+                        _rule_out(name, error)
         return self.plain(*args)
 
     def _kernel(self, *args: Any) -> Any:

@@ -72,7 +72,7 @@ def test_strided_inputs(backend, dtype):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_under_ulysses_and_a_ring(backend, dtype, causal, one_kernel_at_a_time):
+def test_under_ulysses_and_a_ring(backend, dtype, causal):
     qkv, options = oracle.inputs(23, batch=1, heads=2, sinks=True, causal=causal, dtype=dtype, device=DEVICE)
 
     def job(mesh):

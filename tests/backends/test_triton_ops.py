@@ -59,7 +59,7 @@ def test_every_forward_tile(tile, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_any_pattern_round_a_ring(seed, one_kernel_at_a_time):
+def test_any_pattern_round_a_ring(seed):
     """A ring cuts tiles anywhere, or deals the tokens in stripes."""
     rng = random.Random(seed)
     tokens, call = rng.randint(60, 150), {"mask": rng.choice([None, "random"]), "causal": rng.random() < 0.3}
@@ -133,7 +133,7 @@ def test_float8_has_torchs_bits_at_every_size_of_value():
 
 @pytest.mark.parametrize(("degrees", "causal"), [((2, 1), False), ((2, 2), False), ((2, 1), True), ((1, 2), False)])
 @pytest.mark.parametrize("lossy", [None, "fp8"])
-def test_the_gpus_passes_give_the_cpus_result(degrees, causal, lossy, request, one_kernel_at_a_time):
+def test_the_gpus_passes_give_the_cpus_result(degrees, causal, lossy, request):
     qkv, _ = oracle.inputs(21, batch=1, heads=2, dim=64, dtype=torch.float16)
 
     def run(device):

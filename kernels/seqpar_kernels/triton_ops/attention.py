@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..contract import Grads, Part, Upstream, wide
-from ..operators import define
+from ..operators import define, launching
 from ..regions import Band, Patch, Tiles
 from .backward import differentiate
 from .forward import attend
@@ -55,12 +55,14 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[tuple[Any, ..
 
 
 def _run_forward(out: Tensor, lse: Tensor, resume: bool, *block: Any) -> None:
-    attend(*_prepare(*block)[0], (out, lse), resume)  # type: ignore[call-arg]
+    with launching:
+        attend(*_prepare(*block)[0], (out, lse), resume)  # type: ignore[call-arg]
 
 
 def _run_backward(*values: Any) -> Grads:
-    arguments, index = _prepare(*values[4:])
-    dq, dk, dv = differentiate(*arguments, Upstream(*values[:4]))  # type: ignore[call-arg]
+    with launching:
+        arguments, index = _prepare(*values[4:])
+        dq, dk, dv = differentiate(*arguments, Upstream(*values[:4]))  # type: ignore[call-arg]
     if index is None:
         return dq, dk, dv
     return dq, dk.new_empty(dk.shape).index_put_(index, dk), dv.new_empty(dv.shape).index_put_(index, dv)
