@@ -1,6 +1,7 @@
 """Run one backend on one block of queries and keys, bridging the gap between its kernels and the contract."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,15 +43,18 @@ class LocalKernel:
     def forward(self, block: Block, merger: Merger, more: bool = False) -> None:
         """Add the block's part to `merger`. `more` says that further keys will follow."""
         pieces = self._pieces(block)
-        for piece in pieces:
-            kernel, cut = self._cut(block, piece)
-            if self.kernels.fused and (more or len(pieces) > 1 or not merger.empty):
-                kernel._attend(cut, piece, merger.running())
-            elif piece.rows is piece.batch is piece.heads is ALL:
-                merger.add(kernel._attend(cut, piece))
+        resume = self.kernels.fused and (more or len(pieces) > 1 or not merger.empty)
+        for (batch, rows, heads), group in itertools.groupby(pieces, lambda x: (x.batch, x.rows, x.heads)):
+            where = Piece(rows, batch=batch, heads=heads)
+            own = _rows_of(block, where)
+            parts = (self._attend(own, piece, merger.running() if resume else None) for piece in group)
+            if rows is batch is heads is ALL:
+                for part in parts:
+                    if not resume:
+                        merger.add(part)
             else:
                 out, lse = merger.running()
-                accumulate((_by_query(out, piece), _by_row(lse, piece)), kernel._attend(cut, piece))
+                accumulate((_by_query(out, where), _by_row(lse, where)), parts)
 
     def backward(self, block: Block, upstream: Upstream) -> Grads:
         """The block's share of the gradients."""
@@ -58,7 +62,7 @@ class LocalKernel:
         lse = lse.masked_fill(lse == -math.inf, 0)  # kernels give NaN for -inf; those rows have no weight anyway
 
         def differentiate(piece: Piece) -> Grads:
-            kernel, cut = self._cut(block, piece)
+            kernel, cut = self._keys_of(_rows_of(block, piece), piece)
             rows = None if dlse is None else _by_row(dlse, piece)
             start = Upstream(_by_query(dout, piece), rows, _by_query(out, piece), _by_row(lse, piece))
             return kernel._differentiate(cut, piece, start)
@@ -85,15 +89,15 @@ class LocalKernel:
             Cutter(self.capabilities, self.kernels.fused, key_mask is not None, q.shape[1], k.shape[1]).pieces(region)
         )
 
-    def _cut(self, block: Block, piece: Piece) -> tuple["LocalKernel", Block]:
+    def _keys_of(self, block: Block, piece: Piece) -> tuple["LocalKernel", Block]:
+        """The block cut to the piece's keys, and the kernel that takes it."""
         q, k, v, mask, _ = block
-        if piece.batch is not ALL or piece.heads is not ALL:
-            k, v = (x[piece.batch, :, _kv_heads(block, piece)] for x in (k, v))
-            mask = None if mask is None else mask[piece.batch]
         if piece.keys is not ALL:
-            k, v = _take_keys(k, piece.keys), _take_keys(v, piece.keys)
-            mask = None if mask is None else _take_keys(mask, piece.keys)
-        q = _by_query(q, piece)
+            k, v, mask = (
+                _take_keys(k, piece.keys),
+                _take_keys(v, piece.keys),
+                None if mask is None else mask[:, piece.keys],
+            )
         if piece.edge is None:
             return self, Block(q, k, v, mask)
         pairs = edge_mask(piece.edge, q.device)
@@ -102,7 +106,11 @@ class LocalKernel:
     def _keywords(self, block: Block, piece: Piece) -> dict[str, Any]:
         return {"scale": self.scale, "causal": piece.causal, "key_mask": block.key_mask, **piece.keywords}
 
-    def _attend(self, block: Block, piece: Piece, running: Part | None = None) -> Part:
+    def _attend(self, block: Block, piece: Piece, running: Part | None) -> Part:
+        kernel, cut = self._keys_of(block, piece)
+        return kernel._call(cut, piece, running)
+
+    def _call(self, block: Block, piece: Piece, running: Part | None) -> Part:
         (q, k, v), keywords, value_dim = self._fit(block), self._keywords(block, piece), block.v.shape[3]
         if running is not None:
             return self.kernels.forward(q, k, v, running=running, **keywords)
@@ -110,7 +118,7 @@ class LocalKernel:
         if out.shape[3] != value_dim:
             out = out[..., :value_dim]
         # Kernels mark a row with no key by 0, +inf or NaN, and 0 is also a legal lse: ask the mask instead.
-        if not self.kernels.fused and (seen := _rows_with_keys(block, piece)) is not None:
+        if not self.kernels.fused and (seen := _rows_with_keys(block, piece, self.case.masked)) is not None:
             out, lse = out.masked_fill_(per_row(~seen), 0), lse.masked_fill(~seen, -math.inf)
         return out, lse
 
@@ -168,12 +176,12 @@ def _pad(x: Tensor, dim: int) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if misaligned or last != 1 else x
 
 
-def _rows_with_keys(block: Block, piece: Piece) -> Tensor | None:
+def _rows_with_keys(block: Block, piece: Piece, masked: bool) -> Tensor | None:
     """bool, broadcasting to (batch, heads, queries); None if every row has one."""
     mask, queries = block.key_mask, block.q.shape[1]
     if (keep := piece.keywords.get("keep")) is not None:
         return keep.any(3).repeat_interleave(NATIVE_TILE, 2)[:, :, :queries]
-    if mask is None:
+    if mask is None or not masked:  # an edge by itself leaves every row a key
         return None
     if mask.ndim == 3:
         return mask.any(2)[:, None]
@@ -188,8 +196,19 @@ def _by_row(x: Tensor, piece: Piece) -> Tensor:
     return x[piece.batch, piece.heads, piece.rows]
 
 
+def _rows_of(block: Block, piece: Piece) -> Block:
+    """The block cut to the piece's batch, queries and heads."""
+    q, k, v, mask, _ = block
+    if piece.batch is not ALL or piece.heads is not ALL:
+        k, v = (x[piece.batch, :, _kv_heads(block, piece)] for x in (k, v))
+        mask = None if mask is None else mask[piece.batch]
+    return Block(_by_query(q, piece), k, v, mask)
+
+
 def _take_keys(x: Tensor, keys: slice | Tensor) -> Tensor:
-    return x[:, keys] if isinstance(keys, slice) else x.index_select(1, keys)
+    if isinstance(keys, slice):
+        return x[:, keys]
+    return x.transpose(0, 1).index_select(0, keys).transpose(0, 1)  # whole rows copy fastest
 
 
 def _kv_heads(block: Block, piece: Piece) -> slice:

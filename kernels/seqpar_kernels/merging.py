@@ -1,7 +1,9 @@
 """The algebra of parts: online-softmax merges, and sinks as one more part."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -100,17 +102,21 @@ class Merger:
         return out, lse
 
 
-def accumulate(running: Part, part: Part) -> None:
-    """Merge `part` into a wide part, in place."""
-    (_merge_into if on_gpu(part[0]) else merge_into)([running[0], part[0]], [running[1], part[1]], *running)
+def accumulate(running: Part, parts: Iterator[Part]) -> None:
+    """Merge `parts` into a wide part, in place."""
+    while some := list(itertools.islice(parts, Merger.HELD)):
+        outs, lses = zip(running, *some)
+        (_merge_into if on_gpu(outs[1]) else merge_into)(list(outs), list(lses), *running)
 
 
 def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> None:
     """The result goes to `out` and `lse`, which may be the first part."""
-    total, logs = outs[0].to(lse.dtype, copy=outs[0] is not out), lses[0]
-    for more, theirs in zip(outs[1:], lses[1:]):
-        total.lerp_(more.to(lse.dtype), _share(theirs, logs))
-        logs = torch.logaddexp(logs, theirs)
+    logs = functools.reduce(torch.logaddexp, lses)
+    # NaN only where no part saw a key, and every out is 0.
+    first, *weights = torch.stack(lses).softmax(0).nan_to_num_(0.0).transpose(2, 3).unsqueeze(4)
+    total = outs[0].to(lse.dtype, copy=outs[0] is not out).mul_(first)
+    for more, weight in zip(outs[1:], weights):
+        total.addcmul_(more, weight)
     out.copy_(total)
     lse.copy_(logs)
 

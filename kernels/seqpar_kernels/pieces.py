@@ -13,7 +13,8 @@ from .regions import Band, Patch, Region, Tiles
 
 ALL = slice(None)
 NATIVE_TILE = 128  # the one size of tile that other people's kernels are given
-_EDGE_ROWS = (64, 512)  # the fewest and the most in a strip of a window
+_COPIED_KEYS = 1024  # the most scattered keys that are copied together for one call
+_STRIP, _TALL_STRIP = 64, 768  # rows of a window for one call; torch's CPU kernel reaches full speed at the latter
 
 
 class Piece(NamedTuple):
@@ -48,6 +49,10 @@ class Cutter(NamedTuple):
             else:
                 yield from self._tiles(band[0], region.tiles)
 
+    @property
+    def _has_causal(self) -> bool:
+        return self.can.causal is not None and (not self.masked or self.can.causal_with_mask)
+
     def _serves(self, kind: str) -> bool:
         return kind in self.can.patterns and not self.masked
 
@@ -66,13 +71,12 @@ class Cutter(NamedTuple):
         if patch is None:
             return
         rows, keys = patch.rows, patch.keys
-        has_causal = self.can.causal is not None and (not self.masked or self.can.causal_with_mask)
         last_diagonal_row = keys.stop - patch.high
         if patch.full:
             yield self._piece(patch)
-        elif patch.causal and has_causal and (self.can.causal == "bottom-right" or len(rows) == len(keys)):
+        elif patch.causal and self._has_causal and (self.can.causal == "bottom-right" or len(rows) == len(keys)):
             yield self._piece(patch, causal=True)
-        elif patch.causal and has_causal:  # a top-left kernel is given squares
+        elif patch.causal and self._has_causal:  # a top-left kernel is given squares
             yield from self._patch(patch.cut(keys=keys[: -len(rows)]))
             yield from self._patch(patch.cut(keys=keys[-len(rows) :]))
         elif patch.corners[1] and patch.window[1] and (not patch.corners[0] or patch.window[1] >= len(keys)):
@@ -86,18 +90,20 @@ class Cutter(NamedTuple):
 
     def _strips(self, patch: Patch) -> Iterator[Piece]:
         """A strip of rows is a rectangle between two edges, whose waste grows with its height."""
-        height = min(max(2 ** (patch.area // len(patch.rows) // 8).bit_length(), _EDGE_ROWS[0]), _EDGE_ROWS[1])
+        width = patch.area // len(patch.rows)
+        height = _TALL_STRIP if width > 2.5 * _TALL_STRIP else max(width // 4 // _STRIP, 1) * _STRIP
         for start in patch.rows[::height]:
             strip = patch.cut(range(start, start + height))
             assert strip is not None
             below, above = strip.corners
-            first, stop = strip.keys.start + below, strip.keys.stop - above
-            cuts = [strip.keys.start, *([first, stop] if stop - first >= height else []), strip.keys.stop]
-            for keys in itertools.starmap(range, itertools.pairwise(cuts)):
-                if keys:
-                    part = Patch(strip.rows, keys, strip.low, strip.high)
-                    clear = first <= keys.start and keys.stop <= stop
-                    yield self._piece(part) if clear else self._piece(part, edge=part)
+            first, stop = strip.keys.start + below + (below > 0), strip.keys.stop - above - (above > 0)
+            if stop - first < height:
+                yield self._piece(strip) if strip.full else self._piece(strip, edge=strip)
+                continue
+            for keys in itertools.starmap(range, itertools.pairwise([strip.keys.start, first, stop, strip.keys.stop])):
+                if (part := strip.cut(keys=keys)) is not None:
+                    plain = part.full or (part.causal and self._has_causal)
+                    yield from self._patch(part) if plain else [self._piece(part, edge=part)]
 
     def _tiles(self, patch: Patch, tiles: Tiles) -> Iterator[Piece]:
         """A call for each head and run of alike rows of the map, on its kept keys. The map is read on the host."""
@@ -118,8 +124,10 @@ class Cutter(NamedTuple):
                 if len(before) == 1:
                     yield Piece(rows, slice(before[0].start, before[0].stop), batch=batch, heads=head)
                 elif before:
-                    yield Piece(rows, keep[b, h, start][tile_of_key[:clear]].nonzero()[:, 0], batch=batch, heads=head)
-                for span in spans:
+                    places = keep[b, h, start].index_select(0, tile_of_key[:clear]).nonzero()[:, 0]
+                    parts = places.chunk(-(-len(places) // _COPIED_KEYS))
+                    yield from (Piece(rows, part, batch=batch, heads=head) for part in parts)
+                for span in () if strip.full else spans:
                     diagonal = self._patch(strip.cut(keys=range(max(span.start, clear), span.stop)))
                     yield from (piece._replace(batch=batch, heads=head) for piece in diagonal)
 

@@ -14,7 +14,7 @@ from seqpar_kernels.regions import Rule, area, bands
 
 from .positions import Grid, Positions
 
-BALANCE = 1.1  # the most scores at one position, over the mean
+BALANCE = 1.15  # the most scores at one position, over the mean
 
 Needs = tuple[tuple[range, ...], ...]
 """[position][source]: the run of the source's keys, by index, that holds all that the position's queries see."""

@@ -55,6 +55,8 @@ def make_schedule(p: Problem, keep: Tensor | None = None) -> Schedule:
     ring, ulysses = len(p.grid), len(p.grid[0])
     tokens = sum(p.q_lengths) // ring, sum(p.k_lengths) // ring
     chunks = chunk_count(p.device, ulysses, p.batch, -(-p.heads // ulysses), *tokens, p.dims) if p.overlap else 0
+    if p.rule.kind is not None:  # a pattern leaves less work to cut up, and each round repeats its many calls
+        chunks = min(chunks, 2 if ulysses > 1 else 1)
     layout = lay_out(p.grid, p.q_lengths, p.k_lengths, p.rule)
     return _listed(p, chunks, layout if keep is None else within_tiles(layout, keep, p.rule.numbers[0]))
 

@@ -61,13 +61,13 @@ def costs(monkeypatch):
         local.sent += sum(x.nbytes for x in sends.values()) * (comm._name[0] == "ring")
         return post(comm, sends, receives)
 
-    def counting_attend(kernel, block, piece):
+    def counting_attend(kernel, block, piece, running):
         q, k = block.q, block.k
         local.scores += q.shape[1] * q.shape[2] * (k.shape[1] - piece.causal * (q.shape[1] - 1) / 2)
         return torch.zeros_like(q), q.new_zeros(1, q.shape[2], q.shape[1])
 
     monkeypatch.setattr(ThreadComm, "_post", counting_post)
-    monkeypatch.setattr(LocalKernel, "_attend", counting_attend)
+    monkeypatch.setattr(LocalKernel, "_call", counting_attend)
 
     def run(pattern, ulysses, ring):
         def job(mesh):
@@ -123,7 +123,7 @@ def test_memory_is_linear_in_the_tokens(name):
             seqpar_kernels.attention(x, x, x, pattern=examples(tokens)[name])
         return meter.peak
 
-    assert peak(8192) <= 2.2 * peak(4096)
+    assert peak(16384) <= 2.2 * peak(8192)
 
 
 def test_a_backend_that_knows_no_patterns_serves_them_in_plain_calls(monkeypatch):

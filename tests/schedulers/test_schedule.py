@@ -21,7 +21,7 @@ Event = collections.namedtuple("Event", "kind name size")
 def record(monkeypatch):
     """Returns each rank's events for one call: "post" and "wait" with the bytes sent, "compute" with its scores."""
     monkeypatch.setattr(rounds, "CPU_FLOPS", 1)
-    local, post, attend = threading.local(), ThreadComm._post, LocalKernel._attend
+    local, post, attend = threading.local(), ThreadComm._post, LocalKernel._call
 
     def recording_post(comm, sends, receives):
         event = Event("post", comm._name[0], sum(x.nbytes for x in sends.values()))
@@ -36,7 +36,7 @@ def record(monkeypatch):
         return attend(kernel, block, piece, *rest)
 
     monkeypatch.setattr(ThreadComm, "_post", recording_post)
-    monkeypatch.setattr(LocalKernel, "_attend", recording_attend)
+    monkeypatch.setattr(LocalKernel, "_call", recording_attend)
 
     def run(ulysses, ring, overlap=True, wire=None, **call):
         qkv, options = oracle.inputs(**{"tokens": 64 * ulysses * ring, "batch": 1, "heads": 8} | call)
