@@ -36,7 +36,8 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     plain = keywords | {"key_mask": pairs if key_mask is None else pairs & key_mask[:, None]}
 
     found = out, lse = kernels.forward(q, k, v, **keywords, **pattern)
-    expected = reference.forward(q, k, v, **plain)  # type: ignore[arg-type]
+    # In float64, which no TF32 setting of the user's can blur.
+    expected = reference.forward(q.double(), k.double(), v.double(), **plain)  # type: ignore[arg-type]
     operators.assert_close(found, expected, case.dtype)
     if kernels.fused:  # as in a ring
         resumed = kernels.forward(q, k, v, **keywords, **pattern, running=nothing(q, dims[1]))
@@ -44,7 +45,7 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     if case.backward and kernels.backward is not None:
         saved = operators.noise(out, seed=1), q, k, v, out, lse.contiguous()
         grads = kernels.backward(*saved, **keywords, **pattern, **({"dlse": None} if kernels.fused else {}))
-        operators.assert_close(grads, reference.backward(*saved, **plain), case.dtype)  # type: ignore[arg-type]
+        operators.assert_close(grads, reference.backward(*(x.double() for x in saved), **plain), case.dtype)  # type: ignore[arg-type]
 
 
 def _pattern(case: Case, device: torch.device) -> tuple[dict[str, object], Tensor]:
