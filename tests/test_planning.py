@@ -46,7 +46,8 @@ def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
     assert fast[1] == pytest.approx(guided[1] / 2)
     assert 0 < fast[2] - 4 * fast[1] == pytest.approx(guided[2] - 40 * guided[1])
     halved = best("--quantization=fp8")
-    assert halved[0] < guided[0] - 15 and 0.85 < halved[1] / guided[1] < 1
+    assert (guided[0], halved[0]) == pytest.approx((62.6, 47.4), rel=0.02)  # GB, as traced
+    assert 0.85 < halved[1] / guided[1] < 1
     plain, weights_only = best("--gpu=h200"), best("--gpu=a100", "--quantization=fp8")
     assert plain[0] - weights_only[0] == pytest.approx(28.1, abs=0.2)
 
