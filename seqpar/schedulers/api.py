@@ -78,8 +78,12 @@ def attention(
             raise UsageError(f"wire={wire!r} has no backward pass, and an input requires grad")
         return inputs, options
 
+    call: tuple[Inputs, Options] | None = None
+
     def report() -> Report:
-        fields, counts = _report(mesh, *check(), wire)
+        nonlocal call
+        call = check()
+        fields, counts = _report(mesh, *call, wire)
         given = {"scale": float(q.shape[3] ** -0.5 if scale is None else scale)}  # with its sign
         return {**fields, **given, "requires_grad": [contract.needs_grad(x) for x in (q, k, v, sinks)]}, counts
 
@@ -87,7 +91,7 @@ def attention(
     k_lengths: list[int] = []
     if lengths is None and not torch.compiler.is_compiling():  # compiled code leaves this to the operator
         q_lengths, k_lengths = _agreed_lengths(mesh, report)
-    inputs, options = check()
+    inputs, options = call or check()
     if lengths is not None:
         q_lengths = mesh.check_lengths(lengths, q.shape[1])
         k_lengths = mesh.check_lengths(lengths if key_lengths is None else key_lengths, k.shape[1])
