@@ -12,7 +12,7 @@ from .contract import Inputs, Options, Part, Upstream, wide
 from .regions import Rule
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? sinks, Tensor? keep"
-_UPSTREAM = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
+UPSTREAM = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
 _OPTIONS = "float scale, bool causal, str? kind, SymInt[] numbers, str backend, bool return_lse, bool training"
 
 
@@ -48,7 +48,7 @@ def attention_op(
     schema = ", ".join(filter(None, (_INPUTS, _OPTIONS, more)))
     forward_op = torch.library.custom_op(name, flat_forward, mutates_args=(), schema=f"({schema}) -> (Tensor, Tensor)")
     backward_op = torch.library.custom_op(
-        f"{name}_backward", flat_backward, mutates_args=(), schema=f"({_UPSTREAM}, {schema}) -> Tensor[]"
+        f"{name}_backward", flat_backward, mutates_args=(), schema=f"({UPSTREAM}, {schema}) -> Tensor[]"
     )
     forward_op.register_fake(_fake_forward)
     backward_op.register_fake(_fake_backward)

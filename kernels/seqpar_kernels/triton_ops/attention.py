@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..autograd import UPSTREAM
 from ..contract import Grads, Part, Upstream, wide
 from ..operators import define, launching
 from ..regions import Band, Patch, Tiles
@@ -11,7 +12,6 @@ from .backward import differentiate
 from .forward import attend
 from .walk import Walk, bounds_of, kept_first
 
-_UPSTREAM = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
 _BLOCK = (
     "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? keep, int[] tiling, int[] band, bool causal, float scale"
 )
@@ -72,7 +72,7 @@ _forward = define(
     f"triton_attention(Tensor(a!) out, Tensor(b!) lse, bool resume, {_BLOCK}) -> ()", _run_forward, lambda *_: None
 )
 _backward = define(
-    f"triton_attention_backward({_UPSTREAM}, {_BLOCK}) -> (Tensor, Tensor, Tensor)",
+    f"triton_attention_backward({UPSTREAM}, {_BLOCK}) -> (Tensor, Tensor, Tensor)",
     _run_backward,
     lambda *values: tuple(x.new_empty(x.shape) for x in values[4:7]),
 )
