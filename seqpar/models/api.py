@@ -145,7 +145,7 @@ def _sparsifier(sparse: Sparse, target: Any, modules: list[nn.Module], mesh: Mes
     if not isinstance(sparse, Sparse):
         raise UsageError(f"sparse must be a seqpar.Sparse or None, got {contract.show(sparse)}")
     for module in [module for module in modules if not is_wan_vae(module)] or modules:
-        if not any(cls.__name__ == "WanTransformer3DModel" for cls in type(module).__mro__):
+        if not diffusers_glue.is_wan(module):
             raise UsageError(f"sparse is for Wan's transformer, not {type(module).__name__}")
     return Sparsifier(sparse, mesh, None if isinstance(target, nn.Module) else target)
 

@@ -48,6 +48,11 @@ def stock_name(module: object, method: str = "forward") -> str | None:
     return owner.__name__ if owner.__module__.startswith("diffusers.") else None
 
 
+def is_wan(model: object) -> bool:
+    """Wan's transformer, or any subclass of it."""
+    return any(cls.__name__ == "WanTransformer3DModel" for cls in type(model).__mro__)
+
+
 def is_stock_wan(model: Any) -> bool:
     return stock_name(model) == "WanTransformer3DModel" and all(
         stock_name(block) == "WanTransformerBlock"

@@ -29,7 +29,7 @@ def check_triton(option: str) -> None:
 
 class FusedNorms:
     def __init__(self, model: Any) -> None:
-        if not any(cls.__name__ == "WanTransformer3DModel" for cls in type(model).__mro__):
+        if not diffusers_glue.is_wan(model):
             raise UsageError(f"fuse_norms is for Wan's transformer, not {type(model).__name__}")
         check_triton("fuse_norms")
         self.model, self.enabled = model, True
