@@ -15,8 +15,8 @@ from .backend import Capabilities, Kernels
 from .contract import Case, Grads, Part, Upstream, wide
 from .errors import UsageError
 from .merging import Merger, accumulate, per_row
-from .pieces import ALL, NATIVE_TILE, Cutter, Piece, edge_mask
-from .regions import Region
+from .pieces import NATIVE_TILE, Cutter, Piece, edge_mask
+from .regions import ALL, Region
 
 
 class Block(NamedTuple):

@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from .backend import Capabilities
-from .regions import Band, Patch, Region, Tiles
+from .regions import ALL, Band, Patch, Region, Tiles, clipped
 
-ALL = slice(None)
 NATIVE_TILE = 128  # the one size of tile that other people's kernels are given
-_COPIED_KEYS = 1024  # the most scattered keys that are copied together for one call
 _STRIP, _TALL_STRIP = 64, 768  # rows of a window for one call; torch's CPU kernel reaches full speed at the latter
 
 
@@ -106,30 +104,16 @@ class Cutter(NamedTuple):
                     yield from self._patch(part) if plain else [self._piece(part, edge=part)]
 
     def _tiles(self, patch: Patch, tiles: Tiles) -> Iterator[Piece]:
-        """A call for each head and run of alike rows of the map, on its kept keys. The map is read on the host."""
-        keep, size, row_offset, key_offset = tiles
-        tile_of_key = (torch.arange(self.keys, device=keep.device) + key_offset) // size
-        batches, heads = ([ALL] if n == 1 else [slice(i, i + 1) for i in range(n)] for n in keep.shape[:2])
-        for (b, batch), (h, head) in itertools.product(enumerate(batches), enumerate(heads)):
-            stop = 0
-            for kept, run in itertools.groupby(keep[b, h].tolist()):
-                start, stop = stop, stop + len(list(run))
-                strip = patch.cut(range(start * size - row_offset, stop * size - row_offset))
-                if strip is None or not any(kept):
-                    continue
-                rows, clear = slice(strip.rows.start, strip.rows.stop), strip.keys.stop - strip.corners[1]
-                clear = strip.keys.stop if strip.full else clear - 1  # the diagonal's keys make a square
-                spans = _spans(kept, size, key_offset, self.keys)
-                before = [span for span in (range(x.start, min(x.stop, clear)) for x in spans) if span]
-                if len(before) == 1:
-                    yield Piece(rows, slice(before[0].start, before[0].stop), batch=batch, heads=head)
-                elif before:
-                    places = keep[b, h, start].index_select(0, tile_of_key[:clear]).nonzero()[:, 0]
-                    parts = places.chunk(-(-len(places) // _COPIED_KEYS))
-                    yield from (Piece(rows, part, batch=batch, heads=head) for part in parts)
-                for span in () if strip.full else spans:
-                    diagonal = self._patch(strip.cut(keys=range(max(span.start, clear), span.stop)))
-                    yield from (piece._replace(batch=batch, heads=head) for piece in diagonal)
+        """A call for each map and run of alike rows, on its kept keys, which are copied together if scattered."""
+        places = torch.arange(self.keys, device=tiles.keep.device)
+        for batch, heads, one in tiles.maps():
+            for strip, spans in tiles.strips(one, patch):
+                clear = strip.keys.stop if strip.full else strip.keys.stop - strip.corners[1] - 1
+                if before := [slice(span.start, span.stop) for span in clipped(spans, range(clear))]:
+                    keys = before[0] if len(before) == 1 else torch.cat([places[span] for span in before])
+                    yield Piece(slice(strip.rows.start, strip.rows.stop), keys, batch=batch, heads=heads)
+                for span in clipped(spans, range(clear, self.keys)):  # the diagonal's keys make a square
+                    yield from (piece._replace(batch=batch, heads=heads) for piece in self._patch(strip.cut(keys=span)))
 
     def _piece(self, patch: Patch, **fields: Any) -> Piece:
         sides = ((patch.rows, self.rows), (patch.keys, self.keys))
@@ -148,12 +132,6 @@ def _sequences(band: Band) -> list[list[Patch]]:
         else:
             runs.append([patch])
     return runs
-
-
-def _spans(kept: list[bool], size: int, offset: int, keys: int) -> list[range]:
-    """The runs of keys in kept tiles."""
-    edges = [index for index, (a, b) in enumerate(itertools.pairwise([False, *kept, False])) if a != b]
-    return [range(max(a * size - offset, 0), min(b * size - offset, keys)) for a, b in zip(edges[::2], edges[1::2])]
 
 
 def edge_mask(patch: Patch, device: torch.device) -> Tensor:

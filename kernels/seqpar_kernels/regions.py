@@ -7,11 +7,13 @@ and key, so it describes a ring's blocks as well as the whole sequence.
 import bisect
 import functools
 import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
 NO_LIMIT = 2**40
+ALL = slice(None)
 
 
 class Patch(NamedTuple):
@@ -74,6 +76,24 @@ class Tiles(NamedTuple):
         keep = self.keep if self.keep.shape[1] == 1 else self.keep[:, heads.start : heads.stop]
         down, across = (slice(x.start // self.size, -(-x.stop // self.size)) for x in (rows, keys))
         return Tiles(keep[:, :, down, across], self.size, rows.start % self.size, keys.start % self.size)
+
+    def maps(self) -> Iterator[tuple[slice, slice, list[list[bool]]]]:
+        """Each map, read on the host, after the part of the batch and the heads that it is for."""
+        batches, heads = ([ALL] if n == 1 else [slice(i, i + 1) for i in range(n)] for n in self.keep.shape[:2])
+        for batch, maps in zip(batches, self.keep.cpu()):
+            for head, one in zip(heads, maps):
+                yield batch, head, one.tolist()
+
+    def strips(self, one: list[list[bool]], patch: Patch) -> Iterator[tuple[Patch, list[range]]]:
+        """The patch in runs of rows that one map treats alike, each with its runs of kept keys, if it has any."""
+        stop = -self.row_offset
+        for kept, alike in itertools.groupby(one):
+            start, stop = stop, stop + self.size * len(list(alike))
+            if (strip := patch.cut(range(start, stop))) is not None:
+                changes = enumerate(itertools.pairwise([False, *kept, False]))
+                edges = [tile * self.size - self.key_offset for tile, (a, b) in changes if a != b]
+                if spans := clipped(map(range, edges[::2], edges[1::2]), strip.keys):
+                    yield strip, spans
 
 
 class Region(NamedTuple):
@@ -155,6 +175,11 @@ def _append(patches: list[Patch], patch: Patch) -> None:
         patches[-1] = Patch(rows, patch.keys, patch.low, above.high)
     else:
         patches.append(patch)
+
+
+def clipped(spans: Iterable[range], within: range) -> list[range]:
+    """The parts of the spans that lie `within`. None is empty."""
+    return [part for span in spans if (part := _overlap(span, within))]
 
 
 def _among(positions: range, span: range) -> range:

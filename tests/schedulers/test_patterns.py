@@ -80,6 +80,10 @@ def costs(monkeypatch):
     return run
 
 
+def scattered(tokens, heads=1, size=128):
+    return torch.rand(1, heads, tokens // size, tokens // size, generator=torch.Generator().manual_seed(0)) < 0.5
+
+
 def examples(tokens):
     return {
         "a narrow window": patterns.window(300, 300),
@@ -124,6 +128,15 @@ def test_memory_is_linear_in_the_tokens(name):
         return meter.peak
 
     assert peak(16384) <= 2.2 * peak(8192)
+
+
+def test_a_strip_of_scattered_tiles_is_one_call_whose_keys_are_found_on_the_host():
+    x, keep = torch.ones(1, 4096, 2, 8), scattered(4096, heads=2)
+    with torch.profiler.profile() as profile:
+        seqpar_kernels.attention(x, x, x, pattern=patterns.tiles(keep), backend="sdpa")
+    calls = {event.key: event.count for event in profile.key_averages()}
+    assert calls["aten::_scaled_dot_product_flash_attention_for_cpu"] == 2 * 32
+    assert "aten::nonzero" not in calls  # it would wait for a GPU
 
 
 def test_a_backend_that_knows_no_patterns_serves_them_in_plain_calls(monkeypatch):
