@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,8 +42,8 @@ class LocalKernel:
 
     def forward(self, block: Block, merger: Merger, more: bool = False) -> None:
         """Add the block's part to `merger`. `more` says that further keys will follow."""
-        pieces = self._pieces(block)
-        resume = self.kernels.fused and (more or len(pieces) > 1 or not merger.empty)
+        first, pieces = _first_two(self._pieces(block))
+        resume = self.kernels.fused and (more or len(first) > 1 or not merger.empty)
         for (batch, rows, heads), group in itertools.groupby(pieces, lambda x: (x.batch, x.rows, x.heads)):
             where = Piece(rows, batch=batch, heads=heads)
             own = _rows_of(block, where)
@@ -67,9 +67,9 @@ class LocalKernel:
             start = Upstream(_by_query(dout, piece), rows, _by_query(out, piece), _by_row(lse, piece))
             return kernel._differentiate(cut, piece, start)
 
-        pieces = self._pieces(block)
-        if len(pieces) == 1 and pieces[0].rows is pieces[0].keys is pieces[0].batch is pieces[0].heads is ALL:
-            return differentiate(pieces[0])
+        first, pieces = _first_two(self._pieces(block))
+        if len(first) == 1 and first[0].rows is first[0].keys is first[0].batch is first[0].heads is ALL:
+            return differentiate(first[0])
         dq, dk, dv = (torch.zeros_like(x, dtype=wide(x.dtype)) for x in block[:3])
         for piece in pieces:
             grads, kv_heads = differentiate(piece), _kv_heads(block, piece)
@@ -78,16 +78,13 @@ class LocalKernel:
                 total[piece.batch, :, kv_heads][:, piece.keys] += grad
         return dq, dk, dv
 
-    def _pieces(self, block: Block) -> list[Piece]:
+    def _pieces(self, block: Block) -> Iterator[Piece]:
         """None is empty: that kills some kernels, process and all."""
         q, k, _, key_mask, region = block
         if q.numel() == 0 or k.numel() == 0:
-            return []
-        if region is None:
-            return [Piece()]
-        return list(
-            Cutter(self.capabilities, self.kernels.fused, key_mask is not None, q.shape[1], k.shape[1]).pieces(region)
-        )
+            return
+        cutter = Cutter(self.capabilities, self.kernels.fused, key_mask is not None, q.shape[1], k.shape[1])
+        yield from [Piece()] if region is None else cutter.pieces(region)
 
     def _keys_of(self, block: Block, piece: Piece) -> tuple["LocalKernel", Block]:
         """The block cut to the piece's keys, and the kernel that takes it."""
@@ -164,6 +161,12 @@ class LocalKernel:
         if not can.any_value_dim and (case.arch, head_dim, value_dim) not in can.native_dims:
             head_dim = value_dim = max(head_dim, value_dim)
         return head_dim, value_dim
+
+
+def _first_two(pieces: Iterator[Piece]) -> tuple[list[Piece], Iterator[Piece]]:
+    """The first two, and all. All are never held at once: their lists of keys grow with the square of the tokens."""
+    first = list(itertools.islice(pieces, 2))
+    return first, itertools.chain(first, pieces)
 
 
 def _pad(x: Tensor, dim: int) -> Tensor:

@@ -119,12 +119,13 @@ def test_keys_travel_only_to_those_who_need_them(costs):
     assert list(costs(patterns.tiles(keep), 1, 4)) == [(15 * 128**2, *[16 * 128**2] * 3), (3 * 128 * key, 0, 0, 0)]
 
 
-@pytest.mark.parametrize("name", ["a wide window", "one long clip", "block-causal"])
+@pytest.mark.parametrize("name", ["a wide window", "one long clip", "block-causal", "tiles"])
 def test_memory_is_linear_in_the_tokens(name):
     def peak(tokens):
         x = torch.ones(1, tokens, 1, 8)
+        pattern = (examples(tokens) | {"tiles": patterns.tiles(scattered(tokens))})[name]
         with Meter() as meter:
-            seqpar_kernels.attention(x, x, x, pattern=examples(tokens)[name])
+            seqpar_kernels.attention(x, x, x, pattern=pattern)
         return meter.peak
 
     assert peak(16384) <= 2.2 * peak(8192)
