@@ -83,8 +83,11 @@ class LocalKernel:
         q, k, _, key_mask, region = block
         if q.numel() == 0 or k.numel() == 0:
             return
-        cutter = Cutter(self.capabilities, self.kernels.fused, key_mask is not None, q.shape[1], k.shape[1])
-        yield from [Piece()] if region is None else cutter.pieces(region)
+        if region is None:
+            yield Piece()
+        else:
+            masked, tokens = key_mask is not None, (q.shape[1], k.shape[1])
+            yield from Cutter(self.capabilities, self.kernels.fused, masked, self.case.device, *tokens).pieces(region)
 
     def _keys_of(self, block: Block, piece: Piece) -> tuple["LocalKernel", Block]:
         """The block cut to the piece's keys, and the kernel that takes it."""

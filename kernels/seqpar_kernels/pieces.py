@@ -1,7 +1,7 @@
 """Cut a region into calls that a backend's kernel can make. What is empty gets none."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from .backend import Capabilities
 from .regions import ALL, Band, Patch, Region, Tiles, clipped
 
 NATIVE_TILE = 128  # the one size of tile that other people's kernels are given
+_CPU_COPIED_KEYS = 1024  # the most scattered keys that a CPU copies together: more would leave its cache
 _STRIP, _TALL_STRIP = 64, 768  # rows of a window for one call; torch's CPU kernel reaches full speed at the latter
 
 
@@ -29,6 +30,7 @@ class Cutter(NamedTuple):
     can: Capabilities
     walks: bool  # the kernel takes any band, and any tiles
     masked: bool
+    device: str
     rows: int
     keys: int
 
@@ -104,16 +106,23 @@ class Cutter(NamedTuple):
                     yield from self._patch(part) if plain else [self._piece(part, edge=part)]
 
     def _tiles(self, patch: Patch, tiles: Tiles) -> Iterator[Piece]:
-        """A call for each map and run of alike rows, on its kept keys, which are copied together if scattered."""
+        """A call for each map and run of alike rows, on its kept keys."""
         places = torch.arange(self.keys, device=tiles.keep.device)
         for batch, heads, one in tiles.maps():
             for strip, spans in tiles.strips(one, patch):
                 clear = strip.keys.stop if strip.full else strip.keys.stop - strip.corners[1] - 1
-                if before := [slice(span.start, span.stop) for span in clipped(spans, range(clear))]:
-                    keys = before[0] if len(before) == 1 else torch.cat([places[span] for span in before])
+                for keys in self._together(clipped(spans, range(clear)), places):
                     yield Piece(slice(strip.rows.start, strip.rows.stop), keys, batch=batch, heads=heads)
                 for span in clipped(spans, range(clear, self.keys)):  # the diagonal's keys make a square
                     yield from (piece._replace(batch=batch, heads=heads) for piece in self._patch(strip.cut(keys=span)))
+
+    def _together(self, spans: list[range], places: Tensor) -> Sequence[slice | Tensor]:
+        """The keys of each call: one run as it lies, or the places from which several are copied."""
+        runs = [slice(span.start, span.stop) for span in spans]
+        if len(runs) < 2:
+            return runs
+        scattered = torch.cat([places[run] for run in runs])
+        return scattered.chunk(-(-len(scattered) // _CPU_COPIED_KEYS) if self.device == "cpu" else 1)
 
     def _piece(self, patch: Patch, **fields: Any) -> Piece:
         sides = ((patch.rows, self.rows), (patch.keys, self.keys))

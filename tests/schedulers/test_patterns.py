@@ -13,7 +13,7 @@ from seqpar import patterns
 from seqpar.comm.threads import ThreadComm
 from seqpar.mesh import run_in_threads
 from seqpar.metering import Meter
-from seqpar_kernels import regions, selection
+from seqpar_kernels import contract, regions, selection
 from seqpar_kernels.local import LocalKernel
 from tests.support import oracle
 from tests.support.ranks import mesh_of
@@ -80,8 +80,8 @@ def costs(monkeypatch):
     return run
 
 
-def scattered(tokens, heads=1, size=128):
-    return torch.rand(1, heads, tokens // size, tokens // size, generator=torch.Generator().manual_seed(0)) < 0.5
+def scattered(tokens, heads=1):
+    return torch.rand(1, heads, tokens // 128, tokens // 128, generator=torch.Generator().manual_seed(0)) < 0.5
 
 
 def examples(tokens):
@@ -119,19 +119,32 @@ def test_keys_travel_only_to_those_who_need_them(costs):
     assert list(costs(patterns.tiles(keep), 1, 4)) == [(15 * 128**2, *[16 * 128**2] * 3), (3 * 128 * key, 0, 0, 0)]
 
 
+@pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", ["a wide window", "one long clip", "block-causal", "tiles"])
-def test_memory_is_linear_in_the_tokens(name):
+def test_memory_is_linear_in_the_tokens(name, training):
     def peak(tokens):
-        x = torch.ones(1, tokens, 1, 8)
+        x = torch.ones(1, tokens, 1, 8, requires_grad=training)
         pattern = (examples(tokens) | {"tiles": patterns.tiles(scattered(tokens))})[name]
         with Meter() as meter:
-            seqpar_kernels.attention(x, x, x, pattern=pattern)
+            out, _ = seqpar_kernels.attention(x, x, x, pattern=pattern)
+            if training:
+                out.sum().backward()
         return meter.peak
 
     assert peak(16384) <= 2.2 * peak(8192)
 
 
-def test_a_strip_of_scattered_tiles_is_one_call_whose_keys_are_found_on_the_host():
+@pytest.mark.parametrize("causal", [False, True])
+def test_scattered_keys_that_take_several_calls_equal_float64(causal):
+    keep = torch.stack([torch.arange(26) % step != 1 for step in (3, 4)])[None, None]
+    qkv, options = oracle.inputs(200, 2550, batch=1, heads=1, dim=8, causal=causal, pattern=patterns.tiles(keep, 100))
+    oracle.assert_matches(
+        oracle.with_grads(seqpar_kernels.attention, qkv, options), oracle.exact_with_grads(qkv, options)
+    )
+
+
+def test_on_a_gpu_a_strip_of_scattered_tiles_is_one_call_whose_keys_are_found_on_the_host(monkeypatch):
+    monkeypatch.setattr(contract, "placement", lambda device: ("cuda", None))
     x, keep = torch.ones(1, 4096, 2, 8), scattered(4096, heads=2)
     with torch.profiler.profile() as profile:
         seqpar_kernels.attention(x, x, x, pattern=patterns.tiles(keep), backend="sdpa")
