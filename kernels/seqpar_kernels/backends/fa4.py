@@ -18,33 +18,26 @@ from .flash import BACKWARD, FAMILY, FORWARD, VARLEN, Entries, bind
 
 @functools.cache
 def _kernels(interface: ModuleType) -> Kernels:
-    def forward(given: tuple[str, ...]) -> Callable[..., Any]:
-        # The copy inside flash-attn 2.8.3 has no return_lse, so binding refuses it.
-        return functools.partial(bind(interface, "_flash_attn_fwd", (*given, "return_lse"), {}), return_lse=True)
+    def entry(name: str, given: tuple[str, ...], **fixed: Any) -> Callable[..., Any]:
+        plain = bind(interface, name, (*given, *fixed), {})
+        # Bound late, since a release without block sparsity serves all else.
+        sparse = functools.cache(lambda: bind(interface, name, (*given, *fixed, "block_sparse_tensors"), {}))
 
-    def sparse(entry: Callable[..., Any], transposed: bool) -> Callable[..., Any]:
         def call(keep: Tensor | None = None, **values: Any) -> Any:
             if keep is None:
-                return entry(**values)
-            # Bound late, since a release without block sparsity serves all else.
-            name, given = ("_flash_attn_bwd", BACKWARD) if transposed else ("_flash_attn_fwd", (*FORWARD, "return_lse"))
-            lists = _lists(keep.mT if transposed else keep)
-            more = {} if transposed else {"return_lse": True}
-            return _bind_sparse(interface, name, given)(block_sparse_tensors=lists, **more, **values)
+                return plain(**fixed, **values)
+            lists = _lists(keep.mT if name == "_flash_attn_bwd" else keep)  # the backward pass walks by keys
+            return sparse()(block_sparse_tensors=lists, **fixed, **values)
 
         return call
 
+    # The copy inside flash-attn 2.8.3 has no return_lse, so binding refuses it.
     return Entries(
-        sparse(forward(FORWARD), transposed=False),
-        forward(FORWARD + VARLEN),
-        sparse(bind(interface, "_flash_attn_bwd", BACKWARD, {}), transposed=True),
-        bind(interface, "_flash_attn_bwd", BACKWARD + VARLEN, {}),
+        entry("_flash_attn_fwd", FORWARD, return_lse=True),
+        entry("_flash_attn_fwd", FORWARD + VARLEN, return_lse=True),
+        entry("_flash_attn_bwd", BACKWARD),
+        entry("_flash_attn_bwd", BACKWARD + VARLEN),
     ).kernels()
-
-
-@functools.cache
-def _bind_sparse(interface: ModuleType, name: str, given: tuple[str, ...]) -> Callable[..., Any]:
-    return bind(interface, name, (*given, "block_sparse_tensors"), {})
 
 
 def _lists(keep: Tensor) -> Any:
