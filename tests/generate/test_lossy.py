@@ -18,6 +18,8 @@ from tests.generate.support import compiling, generate, latents, output
 from tests.generate.weight_files import comfy, lora, save, stock, words
 from tests.support import oracle, wan
 
+with_row_scales = pytest.mark.skipif(torch.__version__ < "2.13", reason="2.11's fp8 product has no row scales on CPU")
+
 
 def _placed(placement, words):
     """CPU ranks ignore the offload flags."""
@@ -52,6 +54,7 @@ def test_fp8_weights_give_one_result_on_one_rank_and_on_two_sharded_or_streamed(
         assert oracle.max_error(latents(tmp_path / placement), latents(tmp_path)) < 1e-4
 
 
+@with_row_scales
 def test_fp8_products_with_sharded_and_compiled_blocks(adapted, on_ranks, tmp_path):
     """A last bit can tip a rounding, so two meshes agree only within fp8's own error."""
     flags, exact, loras_effect = adapted
@@ -63,6 +66,7 @@ def test_fp8_products_with_sharded_and_compiled_blocks(adapted, on_ranks, tmp_pa
     )
 
 
+@with_row_scales
 def test_an_fp8_product_treats_tokens_apart_and_takes_rows_of_zeros():
     torch.manual_seed(0)
     block, x = (
@@ -77,7 +81,7 @@ def test_an_fp8_product_treats_tokens_apart_and_takes_rows_of_zeros():
     assert errors[0] == 0 and 0.005 < errors[3] < 0.06
 
 
-@pytest.mark.parametrize("inputs_too", [True, False])
+@pytest.mark.parametrize("inputs_too", [pytest.param(True, marks=with_row_scales), False])
 @torch.no_grad()
 def test_an_fp8_layer_compiles_into_one_graph(inputs_too):
     block, x = torch.nn.Sequential(torch.nn.Linear(16, 32)), torch.randn(1, 5, 16)
