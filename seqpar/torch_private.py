@@ -154,6 +154,13 @@ def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
+def settle_hook_order(module: nn.Module) -> None:
+    """Call after `prepend=True`. Torch 2.11's compiler finds hooks by the order of adding, not of running."""
+    for hooks in hooks_of(module):
+        for key in list(hooks):
+            hooks[key] = hooks.pop(key)
+
+
 def global_hooks() -> tuple[dict[int, Any], ...]:
     m = nn.modules.module
     return m._global_forward_pre_hooks, m._global_forward_hooks, m._global_backward_pre_hooks, m._global_backward_hooks

@@ -100,6 +100,15 @@ def test_transforms_and_tracing_are_seen():
         assert torch.compiler.is_compiling()
 
 
+def test_a_prepended_hook_stays_first_and_is_first_for_the_compiler_too():
+    module = torch.nn.Identity()
+    last = module.register_forward_hook(lambda _, args, out: out + 1)
+    first = module.register_forward_hook(lambda _, args, out: out * 2, prepend=True)
+    torch_private.settle_hook_order(module)
+    assert list(dict.keys(torch_private.hooks_of(module)[1])) == [first.id, last.id]
+    assert module(torch.ones(())) == 3
+
+
 def test_checkpoints_and_autograd_functions_can_be_watched(monkeypatch):
     frame, base, seen = torch.utils.checkpoint._CheckpointFrame, torch.autograd.function._SingleLevelFunction, []
     monkeypatch.setattr(frame, "__init__", frame.__init__)  # both are put back afterwards
@@ -113,7 +122,8 @@ def test_checkpoints_and_autograd_functions_can_be_watched(monkeypatch):
     torch_private.watch_autograd_functions(lambda cls, apply, args, kwargs: seen.append(cls) or apply(*args))
     x = torch.ones((), requires_grad=True)
     torch.utils.checkpoint.checkpoint(lambda x: bound_early(x.sin()), x, use_reentrant=False).backward()
-    assert seen == [Negate, "again", Negate]
+    own = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # torch 2.11's checkpoint has a function too
+    assert [x for x in seen if x is not own] == [Negate, "again", Negate]
 
 
 def test_diffusers_keeps_hooks_and_backends_where_we_look():

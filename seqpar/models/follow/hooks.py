@@ -119,6 +119,7 @@ class Hooks:
             ]
             if seen[path] == OUTPUT_TOO:
                 self._handles.append(module.register_forward_hook(bracket.gather_output, prepend=True))
+            torch_private.settle_hook_order(module)
         for hooks, key in slots:
             hooks[key] = _Paused(hooks[key], self._current)
         self._paused = slots
