@@ -18,6 +18,8 @@ from .merging import Merger, accumulate, per_row
 from .pieces import NATIVE_TILE, Cutter, Piece, edge_mask
 from .regions import ALL, Region
 
+_LOT = 64  # pieces that are made together
+
 
 class Block(NamedTuple):
     """Some queries, some keys, and which of their scores count. With no region, all that the mask leaves."""
@@ -42,7 +44,7 @@ class LocalKernel:
 
     def forward(self, block: Block, merger: Merger, more: bool = False) -> None:
         """Add the block's part to `merger`. `more` says that further keys will follow."""
-        first, pieces = _first_two(self._pieces(block))
+        first, pieces = _in_lots(self._pieces(block))
         resume = self.kernels.fused and (more or len(first) > 1 or not merger.empty)
         for (batch, rows, heads), group in itertools.groupby(pieces, lambda x: (x.batch, x.rows, x.heads)):
             where = Piece(rows, batch=batch, heads=heads)
@@ -67,7 +69,7 @@ class LocalKernel:
             start = Upstream(_by_query(dout, piece), rows, _by_query(out, piece), _by_row(lse, piece))
             return kernel._differentiate(cut, piece, start)
 
-        first, pieces = _first_two(self._pieces(block))
+        first, pieces = _in_lots(self._pieces(block))
         if len(first) == 1 and first[0].rows is first[0].keys is first[0].batch is first[0].heads is ALL:
             return differentiate(first[0])
         dq, dk, dv = (torch.zeros_like(x, dtype=wide(x.dtype)) for x in block[:3])
@@ -166,10 +168,11 @@ class LocalKernel:
         return head_dim, value_dim
 
 
-def _first_two(pieces: Iterator[Piece]) -> tuple[list[Piece], Iterator[Piece]]:
-    """The first two, and all. All are never held at once: their lists of keys grow with the square of the tokens."""
-    first = list(itertools.islice(pieces, 2))
-    return first, itertools.chain(first, pieces)
+def _in_lots(pieces: Iterator[Piece]) -> tuple[list[Piece], Iterator[Piece]]:
+    """The first lot, and all. Made all at once, their lists of keys would grow with the square of the tokens."""
+    lots = iter(lambda: list(itertools.islice(pieces, _LOT)), [])
+    first = next(lots, [])
+    return first, itertools.chain(first, itertools.chain.from_iterable(lots))
 
 
 def _pad(x: Tensor, dim: int) -> Tensor:
