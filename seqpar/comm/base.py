@@ -85,6 +85,13 @@ class Comm(Named, ABC):
             return padded.flatten(0, 1).movedim(0, dim).contiguous()
         return torch.cat([part[:length].movedim(0, dim) for part, length in zip(padded, lengths)], dim).contiguous()
 
+    def deal(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Consecutive runs of `rows` go to each rank in turn, and arrive likewise. Lengths are in rows."""
+        arrived, width = rows.new_empty(sum(received), *rows.shape[1:]), rows.shape[1:].numel()
+        send_sizes, receive_sizes = [n * width for n in sent], [n * width for n in received]
+        self.all_to_all(rows.contiguous().view(-1), send_sizes, arrived.view(-1), receive_sizes).wait()
+        return arrived
+
     def sum(self, x: Tensor) -> Tensor:
         return self.gather(x.unsqueeze(0), 0, [1] * self.size).sum(0, dtype=x.dtype)
 

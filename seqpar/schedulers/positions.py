@@ -78,14 +78,14 @@ class Positions:
             return x
         sends, receives = self._routes(comm.rank)
         rows = torch.cat([x.transpose(0, 1)[_slice(tokens)] for tokens in sends])
-        return _swap(comm, rows, [len(tokens) for tokens in sends], receives).transpose(0, 1)
+        return comm.deal(rows, [len(tokens) for tokens in sends], receives).transpose(0, 1)
 
     def undeal(self, x: Tensor, comm: Comm) -> Tensor:
         if self.hands == self.shards:
             return x
         sends, receives = self._routes(comm.rank)
         counts = [len(tokens) for tokens in sends]
-        rows = _swap(comm, x.transpose(0, 1), receives, counts)
+        rows = comm.deal(x.transpose(0, 1), receives, counts)
         result = x.new_empty(x.shape[0], sum(counts), *x.shape[2:])
         for tokens, block in zip(sends, rows.split(counts)):
             result[:, _slice(tokens)] = block.transpose(0, 1)
@@ -105,13 +105,6 @@ class Positions:
 
 def _cut(tokens: range, lengths: Sequence[int]) -> tuple[range, ...]:
     return tuple(tokens[a:b] for a, b in itertools.pairwise(itertools.accumulate(lengths, initial=0)))
-
-
-def _swap(comm: Comm, rows: Tensor, sends: list[int], receives: list[int]) -> Tensor:
-    arrived, width = rows.new_empty(sum(receives), *rows.shape[1:]), rows.shape[1:].numel()
-    sizes = [n * width for n in sends], [n * width for n in receives]
-    comm.all_to_all(rows.contiguous().view(-1), sizes[0], arrived.view(-1), sizes[1]).wait()
-    return arrived
 
 
 def _slice(tokens: range) -> slice:

@@ -63,10 +63,7 @@ def _regroup(x: Tensor, old: int, held: list[int], new: int, wanted: list[int], 
 def _deal(x: Tensor, dim: int, sent: list[int], received: list[int], key: int, what: str) -> Tensor:
     """Consecutive runs of dimension `dim` go to each rank in turn, and arrive likewise."""
     in_step(comm := Comm.find(key), what)
-    rows = x.movedim(dim, 0).contiguous()
-    arrived, width = rows.new_empty(sum(received), *rows.shape[1:]), math.prod(rows.shape[1:])
-    comm.all_to_all(rows.view(-1), [n * width for n in sent], arrived.view(-1), [n * width for n in received]).wait()
-    return arrived.movedim(0, dim).contiguous()
+    return comm.deal(x.movedim(dim, 0), sent, received).movedim(0, dim).contiguous()
 
 
 def _resized(x: Tensor, sizes: dict[int, int]) -> Tensor:
