@@ -45,15 +45,17 @@ class LocalKernel:
     def forward(self, block: Block, merger: Merger, more: bool = False) -> None:
         """Add the block's part to `merger`. `more` says that further keys will follow."""
         first, pieces = _in_lots(self._pieces(block))
-        resume = self.kernels.fused and (more or len(first) > 1 or not merger.empty)
+        if self.kernels.fused and (more or len(first) > 1 or not merger.empty):
+            for piece in pieces:  # each is of the whole block, and merges itself
+                self._call(block, piece, merger.running())
+            return
         for (batch, rows, heads), group in itertools.groupby(pieces, lambda x: (x.batch, x.rows, x.heads)):
             where = Piece(rows, batch=batch, heads=heads)
             own = _rows_of(block, where)
-            parts = (self._attend(own, piece, merger.running() if resume else None) for piece in group)
+            parts = (self._attend(own, piece) for piece in group)
             if rows is batch is heads is ALL:
                 for part in parts:
-                    if not resume:
-                        merger.add(part)
+                    merger.add(part)
             else:
                 out, lse = merger.running()
                 accumulate((_by_query(out, where), _by_row(lse, where)), parts)
@@ -108,9 +110,9 @@ class LocalKernel:
     def _keywords(self, block: Block, piece: Piece) -> dict[str, Any]:
         return {"scale": self.scale, "causal": piece.causal, "key_mask": block.key_mask, **piece.keywords}
 
-    def _attend(self, block: Block, piece: Piece, running: Part | None) -> Part:
+    def _attend(self, block: Block, piece: Piece) -> Part:
         kernel, cut = self._keys_of(block, piece)
-        return kernel._call(cut, piece, running)
+        return kernel._call(cut, piece, None)
 
     def _call(self, block: Block, piece: Piece, running: Part | None) -> Part:
         (q, k, v), keywords, value_dim = self._fit(block), self._keywords(block, piece), block.v.shape[3]
