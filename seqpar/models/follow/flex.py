@@ -92,7 +92,7 @@ def _maps(mask: Any) -> tuple[Tensor, Tensor]:
 
 def _tiles(mask: Any) -> Pattern | None:
     """If it is all whole tiles."""
-    (partial, full), (rows, columns) = _maps(mask), mask.BLOCK_SIZE
+    (partial, full), (rows, columns) = _once(_maps, mask), mask.BLOCK_SIZE
     if rows != columns or (not _has_no_rule(mask) and partial.any()):
         return None
     return patterns.tiles((partial | full).contiguous(), rows)
