@@ -36,6 +36,9 @@ class WrappedVae:
         self._coders = [getattr(coder, "_orig_mod", coder) for coder in (vae.encoder, vae.decoder)]
         self._said = False
         self.enabled = True
+        # How many bands of its rows each rank runs one after another, in `vae.encode` and in `decode_frames`.
+        self.encode_bands: int = 1
+        self.decode_bands: int = 1
 
     def attach(self) -> None:
         for coder in self._coders:
