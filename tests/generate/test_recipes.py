@@ -67,10 +67,17 @@ def test_a_given_guidance_scale_is_for_both_experts_and_1_drops_the_negative_pro
     assert (request().height, request().width, request().num_frames) == (480, 832, 81)
 
 
+@pytest.mark.parametrize(("variant", "frames"), [("T2V", 81), ("I2V", 81), ("TI2V", 121)])
+def test_a_video_is_as_long_as_its_models_makers_set(official, variant, frames):
+    image = {"image_path": wan.picture()} if variant == "I2V" else {}
+    assert resolved(official / variant, **image).num_frames == frames
+    assert resolved(official / variant, **image, num_frames=9).num_frames == 9
+
+
 def test_other_checkpoints_keep_diffusers_defaults(saved):
     found = resolved(saved / "T2V")
     assert (found.num_inference_steps, found.guidance_scale, found.negative_prompt, found.fps) == (50, 5, "", 16)
-    assert found.flow_shift is None
+    assert found.flow_shift is None and found.num_frames == 81
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from ..settings import Request
 from ..sources import Source
 
 DEMO_PROMPT = "a red circle moving right"
-_DEMO_RECIPE = Recipe(steps=12, guidance=3.0)
+_DEMO_RECIPE = Recipe(steps=12, guidance=3.0, frames=17)
 
 
 class WanRules:
@@ -41,7 +41,7 @@ class WanRules:
         if request.last_image_path is not None:
             _check_last_image(checkpoint, request)
 
-        frames = (17 if checkpoint.built_in else 81) if request.num_frames is None else request.num_frames
+        frames = recipe.frames if request.num_frames is None else request.num_frames
         steps = request.num_inference_steps or recipe.steps
         prompt = "" if request.from_latents else DEMO_PROMPT
         request = Request(prompt, num_frames=frames, fps=self.fps, num_inference_steps=steps).updated(request.given())

@@ -27,6 +27,7 @@ class Recipe:
     guidance_2: float | None = None  # the low-noise expert's
     negative_prompt: str = ""
     fps: int = 16
+    frames: int = 81
 
     def shift_for(self, scheduler: Mapping[str, Any]) -> float | None:
         """The shift to set in this scheduler's config. None if it is not the published one, and so is the user's."""
@@ -38,7 +39,7 @@ class Recipe:
 _OFFICIAL = {
     (2, 0.875, False, 16): Recipe("T2V-A14B", 40, 12.0, 4.0, 3.0, NEGATIVE_PROMPT),
     (2, 0.9, False, 36): Recipe("I2V-A14B", 40, 5.0, 3.5, 3.5, NEGATIVE_PROMPT),
-    (1, None, True, 48): Recipe("TI2V-5B", 50, 5.0, 5.0, None, NEGATIVE_PROMPT, fps=24),
+    (1, None, True, 48): Recipe("TI2V-5B", 50, 5.0, 5.0, None, NEGATIVE_PROMPT, fps=24, frames=121),
 }
 RECIPES = {recipe.name: recipe for recipe in _OFFICIAL.values()}
 
