@@ -1,5 +1,9 @@
-"""Wan's VAE over all the ranks of a replica, exactly: each takes a band of rows, and borrows its neighbours' edges."""
+"""Wan's VAE over all the ranks of a replica, exactly: each takes some of the rows, and borrows its neighbours' edges.
 
+To use less memory, a rank can also run its rows in several bands, one after another (see `vae_bands`).
+"""
+
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -7,14 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqpar_kernels.errors import UsageError
+
 from ... import shards
 from ...comm import Comm
 from ...comm.agreement import Report, agree, share
 from ...torch_private import eager
 from .. import diffusers_glue, fingerprint, swap
-from . import vae_layers
+from . import vae_bands, vae_layers, vae_layout
 
 log = logging.getLogger("seqpar")
+
+_FRAMES_PER_MESSAGE = 4  # finished pixels pass through the GPUs on their way to rank 0, so few travel at a time
 
 
 def is_wan_vae(module: object) -> bool:
@@ -31,7 +39,7 @@ class WrappedVae:
     """Around the encoder and the decoder, which the VAE calls once for each chunk of frames."""
 
     def __init__(self, vae: Any, comm: Comm) -> None:
-        self.model, self._comm, self._bands = vae, comm, vae_layers.Bands(comm)
+        self.model, self._comm, self._ranks = vae, comm, vae_layers.RankRows(comm)
         # Inside a torch.compile wrapper, which the user may yet take off.
         self._coders = [getattr(coder, "_orig_mod", coder) for coder in (vae.encoder, vae.decoder)]
         self._said = False
@@ -43,41 +51,45 @@ class WrappedVae:
     def attach(self) -> None:
         for coder in self._coders:
             swap.attach(coder, self)
-            vae_layers.attach(coder, self._bands)
+            vae_layers.attach(coder, self._ranks)
+        vars(self.model)["_encode"] = self._encode  # beneath `encode`, which offloading hooks into
 
     def detach(self) -> None:
         for coder in self._coders:
             swap.detach(coder)
             vae_layers.detach(coder)
+        vars(self.model).pop("_encode", None)
 
     def __call__(
         self, coder: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self._bands.lengths is not None:  # `decode_frames` has cut the band already
+        if self._ranks.lengths is not None:  # `decode_frames` has cut this rank's rows already
             return forward(*args, **kwargs)
         x, *rest = args
-        if (band := self._cut(coder, x)) is None:
+        if (own := self._cut(coder, x)) is None:
             return forward(*args, **kwargs)
         try:
-            return self._bands.gather(forward(band, *rest, **kwargs), 3)
+            return self._ranks.gather(forward(own, *rest, **kwargs), 3)
         finally:
-            self._bands.lengths = None
+            self._ranks.lengths = None
 
     @eager
-    def _cut(self, coder: nn.Module, x: Tensor) -> Tensor | None:
-        """This rank's band of (batch, channels, frames, height, width), or None if every rank must take all of it."""
+    def _cut(self, coder: nn.Module, x: Tensor, patch: int = 1) -> Tensor | None:
+        """This rank's rows of (batch, channels, frames, height, width), or None if every rank must take all of it."""
         comm = self._comm
-        # Bands are whole latent rows, so that every stride-2 layer meets an even height.
-        unit = 2 ** (len(self.model.config.dim_mult) - 1) if coder is self._coders[0] else 1
+        # Ranks take whole latent rows, so that every stride-2 layer meets an even height.
+        unit = patch * 2 ** (len(self.model.config.dim_mult) - 1) if coder is self._coders[0] else 1
         rows, odd = divmod(x.shape[3], unit)
         if not self.enabled or comm.size == 1:
             return None
         foreign = vae_layers.foreign_layer(coder)
+        bands = self.encode_bands if coder is self._coders[0] else self.decode_bands
         # The halo exchange has no backward pass.
         training = torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in coder.parameters()))
 
         def report() -> Report:
-            fields = {"a layer of your own": foreign, "grad mode": training} | fingerprint.of_inputs((x,), {})
+            fields = {"a layer of your own": foreign, "grad mode": training, "running in bands": bands > 1}
+            fields |= fingerprint.of_inputs((x,), {})
             if not diffusers_glue.hooks_of(list(coder.modules())):  # offloading to disk leaves weights uninitialised
                 fields["the weights' checksum"] = fingerprint.of_weights(coder)
             return fields, ()
@@ -88,32 +100,97 @@ class WrappedVae:
             self._said = True
         if foreign is not None or training or odd or rows < comm.size:
             return None
-        self._bands.lengths = shards.shard_lengths(rows, comm.size)
-        return shards.own_slice(x, 3, [n * unit for n in self._bands.lengths], comm.rank)
+        self._ranks.lengths = shards.shard_lengths(rows, comm.size)
+        return shards.own_slice(x, 3, [n * unit for n in self._ranks.lengths], comm.rank)
+
+    def _own_bands(self, stage: vae_layout.Stage, latent_rows: int, bands: int) -> list[range]:
+        """This rank's bands of latent rows, after `_cut`."""
+        if foreign := vae_layers.foreign_layer(self._coders[stage == "decode"]):
+            raise UsageError(f"the VAE cannot {stage} in {bands} bands, as its layer {foreign} may mix rows")
+        if self.model.use_tiling:
+            raise UsageError(f"the VAE cannot {stage} in {bands} bands with tiling on. Call vae.disable_tiling()")
+        if self._ranks.lengths is None:
+            return vae_layout.split_rows(latent_rows, 1, bands)[0]
+        return vae_layout.split_rows(latent_rows, self._comm.size, bands)[self._comm.rank]
+
+    def _encode(self, video: Tensor) -> Tensor:
+        """Takes the place of the VAE's `_encode`: the mean and log-variance of the latents, whole on every rank."""
+        vae, encoder = self.model, self._coders[0]
+        if self.encode_bands == 1:
+            try:
+                return type(vae)._encode(vae, video)
+            finally:
+                vae.clear_cache()  # diffusers leaves it full after an error, such as running out of memory
+        *_, patch, unit = vae_layout.layout(vae.config, "encode")
+        try:
+            self._cut(encoder, video, patch)
+            rows, odd = divmod(video.shape[3], unit)
+            if odd:
+                raise UsageError(f"to encode in bands, the height must be a multiple of {unit}, not {video.shape[3]}")
+            bands = self._own_bands("encode", rows, self.encode_bands)
+            return vae.quant_conv(self._ranks.gather(vae_bands.encode(vae, encoder, video, bands, self._ranks), 3))
+        finally:
+            self._ranks.lengths = None
 
     @torch.no_grad()
     def decode_frames(self, latents: Tensor) -> Tensor | None:
         """A pipeline's latents as uint8 (frames, height, width, 3) on rank 0's host; None on the other ranks.
 
-        Each GPU holds only its band of the video. Needs `attach`, and a VAE whose tiling is off.
+        Each GPU holds only its rows of the video, or with `decode_bands` over 1, only the piece that it has just made.
+        Needs `attach`, and a VAE whose tiling is off.
         """
         vae, comm = self.model, self._comm
         mean, std = (torch.tensor(x).view(1, -1, 1, 1, 1) for x in (vae.config.latents_mean, vae.config.latents_std))
         z = (latents.cpu().float() * std + mean).to(comm.device, vae.post_quant_conv.weight.dtype)
-        band = self._cut(self._coders[1], z)
+        own = self._cut(self._coders[1], z)
+        own, lengths = z if own is None else own, self._ranks.lengths
         try:
-            video, lengths = vae.decode(z if band is None else band).sample[0], self._bands.lengths or []
+            if self.decode_bands == 1:
+                pixels, finite = _to_pixels(vae.decode(own).sample)
+            else:
+                pixels, finite = self._decode_in_bands(own, self._own_bands("decode", z.shape[3], self.decode_bands))
         finally:
-            self._bands.lengths = None
-        if not all(share(comm, bool(video.isfinite().all()))):
+            self._ranks.lengths = None
+            vae.clear_cache()  # diffusers leaves it full after an error, such as running out of memory
+        if not all(share(comm, bool(finite))):
             raise RuntimeError("the decoded video holds NaN or infinity")
-        pixels = video.float().div_(2).add_(0.5).mul_(255).round_().byte().permute(1, 2, 3, 0).contiguous()
+        if lengths is None:
+            return pixels if comm.rank == 0 else None
+        return self._join_on_rank_0(pixels, lengths)
+
+    def _decode_in_bands(self, latents: Tensor, bands: list[range]) -> tuple[Tensor, Tensor]:
+        """What `_to_pixels` gives for this rank's rows of the video."""
+        vae, (*_, chunks, rows, columns) = self.model, latents.shape
+        _, banded, _, unit = vae_layout.layout(vae.config, "decode")
+        frames = 1 + (chunks - 1) * 2 ** sum(layer.temporal for block in banded for layer in block.layers)
+        pixels = torch.empty(frames, rows * unit, columns * unit, 3, dtype=torch.uint8, device="cpu")
+        all_finite = latents.new_ones((), dtype=torch.bool)
+        with contextlib.closing(vae_bands.decode(vae, self._coders[1], latents, bands, self._ranks)) as pieces:
+            for which_frames, which_rows, piece in pieces:
+                pixels[which_frames, which_rows], finite = _to_pixels(piece)
+                all_finite &= finite
+        return pixels, all_finite
+
+    def _join_on_rank_0(self, pixels: Tensor, lengths: list[int]) -> Tensor | None:
+        """All ranks' rows of `pixels`, from host to host. `lengths` are their latent rows."""
+        comm, (frames, height, width, _) = self._comm, pixels.shape
         if comm.rank > 0:
-            comm.exchange({0: pixels} if lengths else {}, {}).wait()
+            for piece in pixels.split(_FRAMES_PER_MESSAGE):
+                comm.exchange({0: piece.to(comm.device)}, {}).wait()
             return None
-        parts, (frames, height, width, _) = [pixels.cpu()], pixels.shape
-        for peer, rows in enumerate(lengths[1:], 1):
-            theirs = pixels.new_empty(frames, height // lengths[0] * rows, width, 3)
-            comm.exchange({}, {peer: theirs}).wait()
-            parts.append(theirs.cpu())
-        return torch.cat(parts, 1)
+        heights = [height // lengths[0] * rows for rows in lengths]
+        video = pixels.new_empty(frames, sum(heights), width, 3)
+        video[:, :height] = pixels
+        for peer, part in enumerate(video.split(heights, 1)[1:], 1):
+            for piece in part.split(_FRAMES_PER_MESSAGE):
+                received = torch.empty(piece.shape, dtype=piece.dtype, device=comm.device)
+                comm.exchange({}, {peer: received}).wait()
+                piece.copy_(received)
+        return video
+
+
+def _to_pixels(video: Tensor) -> tuple[Tensor, Tensor]:
+    """A batch of one, from -1 to 1, as uint8 (frames, height, width, 3) on the host, and whether it was all finite."""
+    finite = video.isfinite().all()
+    pixels = video[0].float().div_(2).add_(0.5).mul_(255).round_().byte()
+    return pixels.permute(1, 2, 3, 0).contiguous().cpu(), finite

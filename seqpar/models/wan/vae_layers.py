@@ -1,7 +1,8 @@
-"""The layers of Wan's VAE that mix rows, made to work on a band of them: convolutions, and attention in a frame."""
+"""The layers of Wan's VAE that mix rows, made to work on one rank's share: convolutions, and attention in a frame."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,14 +26,26 @@ _STOCK = (
 
 
 @dataclass
-class Bands:
+class RankRows:
+    """How the rows are split over the ranks at this moment, which the layers consult."""
+
     comm: Comm
     lengths: list[int] | None = None  # each rank's latent rows; None while the VAE runs whole
 
     def gather(self, x: Tensor, dim: int) -> Tensor:
-        assert self.lengths is not None
+        if self.lengths is None:
+            return x
         per_row = x.shape[dim] // self.lengths[self.comm.rank]
         return shards.gather(x, dim, [n * per_row for n in self.lengths], self.comm)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Inside this, the layers exchange nothing with other ranks."""
+        lengths, self.lengths = self.lengths, None
+        try:
+            yield
+        finally:
+            self.lengths = lengths
 
 
 def foreign_layer(coder: nn.Module) -> str | None:
@@ -50,14 +63,14 @@ def _owner(layer: nn.Module) -> type:
     return next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
 
 
-def attach(coder: nn.Module, bands: Bands) -> None:
+def attach(coder: nn.Module, ranks: RankRows) -> None:
     before = None
     for layer in coder.modules():
         if isinstance(layer, _CONVOLUTIONS):
             # Beneath `forward`, which offloading patches, and where the input has been padded already.
-            vars(layer)["_conv_forward"] = functools.partial(_convolve, layer, bands, _zero_rows(layer, before))
+            vars(layer)["_conv_forward"] = functools.partial(_convolve, layer, ranks, _zero_rows(layer, before))
         elif _is_attention(layer):
-            swap.attach(layer, functools.partial(_attend, bands))
+            swap.attach(layer, functools.partial(_attend, ranks))
         before = layer
 
 
@@ -79,15 +92,15 @@ def _zero_rows(conv: Any, before: nn.Module | None) -> tuple[int, int]:
 
 
 def _convolve(
-    conv: Any, bands: Bands, zero_rows: tuple[int, int], x: Tensor, weight: Tensor, bias: Tensor | None
+    conv: Any, ranks: RankRows, zero_rows: tuple[int, int], x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     if x.is_cuda:  # the layout that tensor cores read; the result, and so the next input, has it too
         weight = weight.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
-    if bands.lengths is not None and (rows := conv.padding[-2]):
-        x = _with_halo(F.pad(x, (0, 0, rows, rows)), rows, rows, bands.comm)
+    if ranks.lengths is not None and (rows := conv.padding[-2]):
+        x = _with_halo(F.pad(x, (0, 0, rows, rows)), rows, rows, ranks.comm)
         return F.conv2d(x, weight, bias, conv.stride, (0, conv.padding[-1]), conv.dilation, conv.groups)
-    if bands.lengths is not None and any(zero_rows):
-        x = _with_halo(x, *zero_rows, bands.comm)
+    if ranks.lengths is not None and any(zero_rows):
+        x = _with_halo(x, *zero_rows, ranks.comm)
     return type(conv)._conv_forward(conv, x, weight, bias)
 
 
@@ -116,23 +129,23 @@ _trade_op.register_fake(lambda first, last, _: (last.new_empty(last.shape), firs
 
 
 def _attend(
-    bands: Bands, layer: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ranks: RankRows, layer: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if bands.lengths is None:
+    if ranks.lengths is None:
         return forward(*args, **kwargs)
-    with _WholeKeys(bands):
+    with _WholeKeys(ranks):
         return forward(*args, **kwargs)
 
 
 class _WholeKeys(TorchFunctionMode):
-    def __init__(self, bands: Bands) -> None:
+    def __init__(self, ranks: RankRows) -> None:
         super().__init__()
-        self._bands = bands
+        self._ranks = ranks
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is F.scaled_dot_product_attention:
             q, k, v = args
-            args = q, *self._bands.gather(torch.stack([k, v]), 3).unbind()
+            args = q, *self._ranks.gather(torch.stack([k, v]), 3).unbind()
         return func(*args, **kwargs or {})
