@@ -15,7 +15,7 @@ from seqpar.generate import model
 from seqpar.generate.wan import fp8
 from seqpar.generate.wan.runner import WanRunner
 from tests.generate.support import compiling, generate, latents, output
-from tests.generate.weight_files import comfy, lora, save, stock, words
+from tests.generate.weight_files import comfy, lora, save, scaled, stock, words
 from tests.support import oracle, wan
 
 with_row_scales = pytest.mark.skipif(torch.__version__ < "2.13", reason="2.11's fp8 product has no row scales on CPU")
@@ -55,15 +55,32 @@ def test_fp8_weights_give_one_result_on_one_rank_and_on_two_sharded_or_streamed(
 
 
 @with_row_scales
-def test_fp8_products_with_sharded_and_compiled_blocks(adapted, on_ranks, tmp_path):
-    """A last bit can tip a rounding, so two meshes agree only within fp8's own error."""
-    flags, exact, loras_effect = adapted
-    _as_on_hopper(generate, words(tmp_path, *flags))
-    two = words(tmp_path / "two", *flags, "--enable-torch-compile", "--use-fsdp-inference")
+def test_fp8_products_with_sharded_and_compiled_blocks(on_ranks, tmp_path):
+    """Each product is within fp8's error, the LoRA is applied, and sharding and compiling change nothing.
+
+    A last bit, which differs by CPU and by a product's shape, can change an input's fp8 code, and later layers amplify
+    that: noise of 1e-6 moves the latents' error between 0.6 and 1.1. So accuracy is checked on each layer's own input,
+    only runs of the same shapes are compared, and the LoRA is strong enough to move the latents by 6.
+    """
+    tensors, deltas = lora(comfy)
+    flags = "--quantization=fp8", "--lora-path", save(tmp_path / "x.safetensors", tensors), "--lora-scale=3"
+    exact, errors, forward = stock(scaled(deltas, 3)), [], fp8.Fp8Linear.forward
+
+    def measured(layer, x):
+        with_exact_inputs = torch.nn.functional.linear(x, layer.rounded.float() * layer.scale, layer.bias)
+        errors.append(oracle.relative_l2(found := forward(layer, x), with_exact_inputs))
+        return found
+
+    with mock.patch.object(fp8.Fp8Linear, "forward", measured):
+        _as_on_hopper(generate, words(tmp_path / "one", *flags))
+    assert min(errors) > 1e-4 and max(errors) < 2**-4  # e4m3 rounds a value by at most that share
+
+    on_ranks(2, _as_on_hopper, generate, words(tmp_path / "eager", *flags))
+    two = words(tmp_path / "compiled", *flags, "--enable-torch-compile", "--use-fsdp-inference")
     assert all(on_ranks(2, _as_on_hopper, compiling, two))
-    assert (
-        (latents(tmp_path / "two") - latents(tmp_path)).norm() < (latents(tmp_path) - exact).norm() < loras_effect / 2
-    )
+    assert oracle.max_error(latents(tmp_path / "compiled"), latents(tmp_path / "eager")) < 1e-4
+    loras_effect = (stock({}) - exact).norm()
+    assert all((latents(tmp_path / run) - exact).norm() < loras_effect / 2 for run in ("one", "compiled"))
 
 
 @with_row_scales
@@ -76,7 +93,12 @@ def test_an_fp8_product_treats_tokens_apart_and_takes_rows_of_zeros():
     block[0].weight.data[0] = 0
     exact = block(x)
     fp8.quantise(block)
-    assert torch.equal(block(x), torch.cat([block(shard) for shard in x.chunk(2)]))
+    for row in range(4):  # among other tokens, in a product of the same shape, a token gives the same bits
+        others = 50 * torch.randn(4, 16)
+        others[row] = x[row]
+        assert torch.equal(block(others)[row], block(x)[row])
+    on_shards = torch.cat([block(shard) for shard in x.chunk(2)])  # another shape may sum in another order
+    assert ((on_shards - block(x)).norm(dim=1) <= 16 * torch.finfo(torch.float32).eps * exact.norm(dim=1)).all()
     errors = (block(x) - exact).norm(dim=1) / exact.norm(dim=1)
     assert errors[0] == 0 and 0.005 < errors[3] < 0.06
 
