@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(flags: argparse.Namespace) -> None:
     packages = ("seqpar", "torch", "triton", "diffusers", "transformers")
-    print(", ".join([f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in packages)]))
+    print(", ".join([f"Python {platform.pythonversion_of()}", *(f"{name} {version_of(name)}" for name in packages)]))
     cuda = torch.cuda.is_available()
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
@@ -64,7 +64,7 @@ def _status(backend: selection.Backend, case: contract.Case) -> str:
     return "; ".join(dict.fromkeys(filter(None, reasons))) or ("ready" if backend.auto(case) else "ready when named")
 
 
-def _version(package: str) -> str:
+def version_of(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

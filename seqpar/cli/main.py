@@ -28,6 +28,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="seqpar", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"seqpar {doctor.version_of('seqpar')}")
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, command in {"generate": generate, "serve": serve, "plan": plan, "bench": bench, "doctor": doctor}.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)

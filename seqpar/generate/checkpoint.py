@@ -6,12 +6,14 @@ from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
+from ..models.wan.recipes import RECIPES
 from .files import INDEX, Files, refuse_gguf
 from .sources import Source
 
 BUILT_IN = Path(__file__).with_name("tiny_wan")
 _WAN_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
 _CONFIGS = ["model_index.json", "config.json", "*/config.json", "*/scheduler_config.json", f"*/*{INDEX}"]
+_SHORT_NAMES = {str(name).lower(): f"Wan-AI/Wan2.2-{name}-Diffusers" for name in RECIPES}
 _WEIGHTLESS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
 _MAKERS_FILES = ("high_noise_model", "low_noise_model", "models_t5_umt5-xxl-enc-bf16.pth", "Wan2.2_VAE.pth")
 
@@ -106,7 +108,7 @@ def _source(model_path: str | None, revision: str | None) -> Source:
                 f"--model-path {model_path!r} must be a folder in diffusers' format, or a hub id; "
                 "an expert in one file goes beside that, as --transformer-weights-path"
             )
-        return Source.on_hub("--model-path", model_path, revision, _CONFIGS)
+        return Source.on_hub("--model-path", _SHORT_NAMES.get(model_path.lower(), model_path), revision, _CONFIGS)
     if revision is not None:
         raise UsageError(f"--revision is for a hub id, and the model is the folder {folder}")
     return Source("--model-path", folder.resolve())
