@@ -1,8 +1,10 @@
 """One set of weights as the user names it: a safetensors file or its shards, here or on the hub."""
 
 import collections
+import contextlib
 import posixpath
-import re
+import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,17 +13,10 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
+from .mapping import DTYPES, map_tensors
 from .sources import Header, Source
 
 INDEX = ".safetensors.index.json"
-_FLOATS = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-}
 
 
 @dataclass(frozen=True)
@@ -76,28 +71,48 @@ class Files:
         return merged
 
     def outlines(self) -> dict[str, Tensor]:
-        """Its tensors without their data, from the headers. All that are not floating point come as int8."""
+        """Its tensors without their data, from the headers. A dtype that is not read comes as int8."""
         return {
-            key: torch.empty(shape, dtype=_FLOATS.get(dtype, torch.int8), device="meta")
+            key: torch.empty(shape, dtype=DTYPES.get(dtype, torch.int8), device="meta")
             for key, (dtype, shape) in self.header().tensors.items()
         }
 
     def mapped(self) -> dict[str, Tensor]:
         """Nothing is read until it is used, and all ranks share the pages.
 
-        Each block has a mapping of its own, which ends once the block has been cast, moved or sharded.
+        Each tensor has a mapping of its own, which ends once the tensor has been cast, moved or sharded.
         """
-        import safetensors
+        self.header()  # refuses a file that is damaged
+        return {key: x for name in self.names for key, x in map_tensors(self.source.folder / name).items()}
 
-        tensors = {}
-        for name in self.names:
-            blocks = collections.defaultdict(list)
-            for key in self.source.header(name).tensors:
-                blocks[tuple(re.findall(r"blocks[._]\d+", key))].append(key)
-            for keys in blocks.values():
-                with safetensors.safe_open(self.source.folder / name, "pt") as file:
-                    tensors.update({key: file.get_tensor(key) for key in keys})
-        return tensors
+
+def check_disk_space(files: Sequence[Files]) -> None:
+    """Refuse a download that the disk of the hub's cache has no room for. What the cache holds is not counted."""
+    missing: dict[Source, set[str]] = collections.defaultdict(set)
+    for each in files:
+        if each.source.hub_id is not None:
+            missing[each.source] |= {name for name in each.names if not (each.source.folder / name).exists()}
+    blobs = {blob: size for source, names in missing.items() if names for blob, size in source.blobs(names).items()}
+    if not blobs:
+        return
+    cache = next(iter(blobs)).parents[2]
+    # Another rank may be downloading already. What it writes between these two lines must not count against us.
+    free = shutil.disk_usage(cache).free
+    needed = sum(max(0, size - _downloaded_bytes(blob)) for blob, size in blobs.items())
+    if needed > free:
+        raise UsageError(
+            f"the download needs {needed / 1e9:.1f} GB more in {cache}, and its disk has {free / 1e9:.1f} GB free; "
+            "make room, or set HF_HUB_CACHE to a folder on a larger disk"
+        )
+
+
+def _downloaded_bytes(blob: Path) -> int:
+    """An unfinished download lies beside its blob, under a longer name."""
+    sizes = [0]
+    for path in blob.parent.glob(f"{blob.name}*"):
+        with contextlib.suppress(FileNotFoundError):  # it has just been finished, and renamed
+            sizes.append(path.stat().st_size)
+    return blob.stat().st_size if blob.exists() else max(sizes)
 
 
 def refuse_gguf(flag: str, name: str) -> None:

@@ -1,16 +1,19 @@
 """Where files come from: a folder here, or a hub repository at one commit. Headers are read without the weights."""
 
 import contextlib
+import functools
 import glob
 import json
 import re
-from collections.abc import Iterable, Iterator
+import urllib.parse
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from seqpar_kernels.errors import UsageError
 
+from . import hub
 from .log import muted
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -37,11 +40,8 @@ class Source:
         """Resolves `revision`, once: a branch can move before the weights are fetched."""
         if not HUB_ID.fullmatch(hub_id):
             raise UsageError(f"{flag} {hub_id!r} is neither on this machine nor a hub id")
-        import huggingface_hub
-
-        with _asking_the_hub(flag, hub_id), muted():  # it warns if no file is asked for
-            folder = huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=small_files)
-        return Source(flag, Path(folder), hub_id)
+        with muted():  # it warns if no file is asked for
+            return Source(flag, _download(flag, hub_id, revision, small_files), hub_id)
 
     @property
     def commit(self) -> str | None:
@@ -52,8 +52,9 @@ class Source:
         if self.hub_id is not None:
             import huggingface_hub
 
-            with contextlib.suppress(UsageError), _asking_the_hub(self.flag, self.hub_id):
-                return sorted(huggingface_hub.list_repo_files(self.hub_id, revision=self.commit))
+            request = functools.partial(huggingface_hub.list_repo_files, self.hub_id, revision=self.commit)
+            with contextlib.suppress(UsageError):
+                return sorted(hub.ask(self.flag, self.hub_id, request))
         return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -69,11 +70,7 @@ class Source:
 
     def fetch(self, names: Iterable[str], patterns: Iterable[str] = ()) -> None:
         if self.hub_id is not None:
-            import huggingface_hub
-
-            wanted = [*map(glob.escape, names), *patterns]
-            with _asking_the_hub(self.flag, self.hub_id):
-                huggingface_hub.snapshot_download(self.hub_id, revision=self.commit, allow_patterns=wanted)
+            _download(self.flag, self.hub_id, self.commit, [*map(glob.escape, names), *patterns])
 
     def header(self, name: str) -> Header:
         """Of a safetensors file, whether or not it has been fetched."""
@@ -81,26 +78,53 @@ class Source:
 
         path = self.folder / name
         if self.hub_id is not None and not path.exists():
-            import huggingface_hub
-
-            with _asking_the_hub(self.flag, f"{self.hub_id}/{name}"):
-                found = huggingface_hub.parse_safetensors_file_metadata(self.hub_id, name, revision=self.commit)
-            return Header({key: Entry(x.dtype, tuple(x.shape)) for key, x in found.tensors.items()}, found.metadata)
+            return self._header_on_hub(self.hub_id, name)
         if not path.is_file():
             raise UsageError(f"{self.flag}: there is no {path}; only safetensors weights are loaded")
         try:
-            with safetensors.safe_open(path, "pt") as file:
+            # For "pt" it would map the whole file as writable, which Linux refuses if the host has less memory.
+            with safetensors.safe_open(path, "numpy") as file:
                 parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
                 tensors = {key: Entry(x.get_dtype(), tuple(x.get_shape())) for key, x in parts.items()}
                 return Header(tensors, file.metadata() or {})
         except (OSError, safetensors.SafetensorError) as error:
             raise UsageError(f"{self.flag}: {path} is damaged, or is not a safetensors file: {error}") from None
 
+    def _header_on_hub(self, hub_id: str, name: str) -> Header:
+        """It is kept in the repository's cache, so that of a machine's ranks and runs only the first asks for it."""
+        import huggingface_hub
 
-@contextlib.contextmanager
-def _asking_the_hub(flag: str, what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub client raises many kinds
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise UsageError(f"{flag} {what!r} is not on this machine, and the hub did not give it ({reason})") from None
+        def read() -> Any:
+            kept = self._cache / "seqpar_headers" / self.folder.name / f"{urllib.parse.quote(name, safe='')}.json"
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            with huggingface_hub.utils.WeakFileLock(kept.with_suffix(".lock")):
+                with contextlib.suppress(FileNotFoundError, ValueError):  # a run that was killed may leave half of it
+                    return json.loads(kept.read_bytes())
+                found = huggingface_hub.parse_safetensors_file_metadata(hub_id, name, revision=self.commit)
+                header = {key: (x.dtype, x.shape) for key, x in found.tensors.items()}, found.metadata or {}
+                kept.write_text(json.dumps(header))
+                return header
+
+        tensors, metadata = hub.ask(self.flag, f"{hub_id}/{name}", read)
+        return Header({key: Entry(dtype, tuple(shape)) for key, (dtype, shape) in tensors.items()}, metadata)
+
+    def blobs(self, names: Iterable[str]) -> dict[Path, int]:
+        """Where the cache keeps the contents of these files of a repository, and their sizes. Commits share blobs."""
+        import huggingface_hub
+
+        assert self.hub_id is not None
+        request = functools.partial(huggingface_hub.get_paths_info, self.hub_id, sorted(names), revision=self.commit)
+        files: list[Any] = hub.ask(self.flag, self.hub_id, request)
+        return {self._cache / "blobs" / (x.lfs.sha256 if x.lfs else x.blob_id): x.size for x in files}
+
+    @property
+    def _cache(self) -> Path:
+        """The repository's folder in the hub's cache, which holds `snapshots` and `blobs`."""
+        return self.folder.parents[1]
+
+
+def _download(flag: str, hub_id: str, revision: str | None, patterns: list[str]) -> Path:
+    """The snapshot's folder, once it holds the files that match."""
+    from huggingface_hub import snapshot_download
+
+    return Path(hub.ask(flag, hub_id, lambda: snapshot_download(hub_id, revision=revision, allow_patterns=patterns)))

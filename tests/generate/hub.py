@@ -1,6 +1,8 @@
-"""A stand-in for the hub's client, over local folders, that records what is fetched."""
+"""A stand-in for the hub's client, over local folders, that records what is asked and fetched, and can fail."""
 
+import collections
 import fnmatch
+import hashlib
 import shutil
 import types
 
@@ -10,14 +12,37 @@ from seqpar.generate.sources import Source
 class Hub:
     def __init__(self, cache, monkeypatch):
         self.repositories, self.branches = {}, {"main": "c0ffee"}
-        self.fetched, self.revisions, self._cache = [], [], cache
-        monkeypatch.setattr("huggingface_hub.snapshot_download", self._snapshot)
-        monkeypatch.setattr("huggingface_hub.parse_safetensors_file_metadata", self._header)
-        monkeypatch.setattr("huggingface_hub.list_repo_files", self._names)
+        self.fetched, self.revisions, self.cache = [], [], cache
+        self.requests = collections.Counter()  # by the name of the client's function
+        self.failures = collections.defaultdict(list)  # the errors that each function raises next
+        for name, answer in {
+            "snapshot_download": self._snapshot,
+            "parse_safetensors_file_metadata": self._header,
+            "list_repo_files": self._names,
+            "get_paths_info": self._paths_info,
+        }.items():
+            monkeypatch.setattr(f"huggingface_hub.{name}", self._serving(name, answer))
 
     @property
     def weights(self):
         return [name for name in self.fetched if not name.endswith(".json")]
+
+    def blob(self, hub_id, name):
+        """Where the cache keeps a file's content."""
+        digest = hashlib.sha256((self.repositories[hub_id] / name).read_bytes()).hexdigest()
+        return self._folder(hub_id) / "blobs" / digest
+
+    def _folder(self, hub_id):
+        return self.cache / f"models--{hub_id.replace('/', '--')}"
+
+    def _serving(self, name, answer):
+        def serve(*args, **kwargs):
+            self.requests[name] += 1
+            if self.failures[name]:
+                raise self.failures[name].pop(0)
+            return answer(*args, **kwargs)
+
+        return serve
 
     def _names(self, hub_id, revision=None):
         folder = self.repositories[hub_id]
@@ -25,14 +50,27 @@ class Hub:
 
     def _snapshot(self, hub_id, revision, allow_patterns):
         self.revisions.append(commit := self.branches.get(revision or "main", revision))
-        snapshot = self._cache / hub_id / commit
+        snapshot = self._folder(hub_id) / "snapshots" / commit
         for name in self._names(hub_id):
             if any(fnmatch.fnmatch(name, pattern) for pattern in allow_patterns) and not (snapshot / name).exists():
-                (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(self.repositories[hub_id] / name, snapshot / name)
+                blob = self.blob(hub_id, name)
+                for path in (blob, snapshot / name):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(self.repositories[hub_id] / name, blob)
+                (snapshot / name).symlink_to(blob)
                 self.fetched.append(name)
         self.branches["main"] += "0"  # it moves between any two calls
         return str(snapshot)
 
     def _header(self, hub_id, name, revision):
         return types.SimpleNamespace(**Source("", self.repositories[hub_id]).header(name)._asdict())
+
+    def _paths_info(self, hub_id, names, revision):
+        folder = self.repositories[hub_id]
+        return [
+            types.SimpleNamespace(
+                size=(folder / name).stat().st_size, lfs=types.SimpleNamespace(sha256=self.blob(hub_id, name).name)
+            )
+            for name in names
+            if (folder / name).exists()
+        ]

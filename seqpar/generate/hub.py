@@ -1,0 +1,52 @@
+"""Requests to the Hugging Face hub. Its client retries a download, but not a request for a listing or a header."""
+
+import itertools
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from seqpar_kernels.errors import UsageError
+
+T = TypeVar("T")
+
+RETRIES = 5
+_LONGEST_WAIT_SECONDS = 300  # the hub counts its rate limits over five minutes
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+# By name, since the client's HTTP library differs between its releases. A connection that cannot be opened is not
+# among them, so that a machine with no network gets its answer at once.
+_TRANSIENT_ERRORS = ("ReadTimeout", "ReadError", "RemoteProtocolError")
+
+
+def ask(flag: str, what: str, request: Callable[[], T]) -> T:
+    """`request()`, repeated after a failure that may pass. Any other failure is a `UsageError` that names `flag`."""
+    attempts = itertools.count()
+    while True:
+        try:
+            return request()
+        except Exception as error:  # the client raises many kinds
+            attempt, first_line = next(attempts), str(error).strip().partition("\n")[0]
+            reason = f"{type(error).__name__}: {first_line}"
+            seconds = _seconds_to_wait(error, attempt)
+            if seconds is None or seconds > _LONGEST_WAIT_SECONDS or attempt == RETRIES:
+                raise UsageError(
+                    f"{flag} {what!r} is not on this machine, and the hub did not give it ({reason})"
+                ) from None
+        print(f"seqpar: asking the hub for {what} again in {seconds} s ({reason})", file=sys.stderr, flush=True)
+        time.sleep(seconds)
+
+
+def _seconds_to_wait(error: BaseException, attempt: int) -> int | None:
+    """None if the same request would only fail again."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    error = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error  # "not in the cache"
+    if type(error).__name__ in _TRANSIENT_ERRORS:
+        return int(2**attempt)
+    response = getattr(error, "response", None)
+    if response is None or response.status_code not in _TRANSIENT_STATUSES:
+        return None
+    if (limit := parse_ratelimit_headers(response.headers)) is not None and limit.remaining == 0:
+        return int(limit.reset_in_seconds) + 1
+    asked = response.headers.get("Retry-After", "")
+    return int(asked if asked.isdecimal() else 2**attempt)
