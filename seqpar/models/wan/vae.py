@@ -51,7 +51,8 @@ class WrappedVae:
     def attach(self) -> None:
         for coder in self._coders:
             swap.attach(coder, self)
-            vae_layers.attach(coder, self._ranks)
+            # The encoder keeps diffusers' layout, and so its rounding, which would steer the whole denoising.
+            vae_layers.attach(coder, self._ranks, channels_last=coder is self._coders[1])
         vars(self.model)["_encode"] = self._encode  # beneath `encode`, which offloading hooks into
 
     def detach(self) -> None:

@@ -63,26 +63,45 @@ def _owner(layer: nn.Module) -> type:
     return next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
 
 
-def attach(coder: nn.Module, ranks: RankRows) -> None:
+def attach(coder: nn.Module, ranks: RankRows, channels_last: bool) -> None:
+    """With `channels_last`, convolutions on a GPU use the layout that tensor cores read. It changes their rounding."""
     before = None
     for layer in coder.modules():
         if isinstance(layer, _CONVOLUTIONS):
             # Beneath `forward`, which offloading patches, and where the input has been padded already.
-            vars(layer)["_conv_forward"] = functools.partial(_convolve, layer, ranks, _zero_rows(layer, before))
+            zero_rows = _zero_rows(layer, before)
+            vars(layer)["_conv_forward"] = functools.partial(_convolve, layer, ranks, zero_rows, channels_last)
         elif _is_attention(layer):
             swap.attach(layer, functools.partial(_attend, ranks))
+        elif channels_last and _is_resampler(layer):
+            swap.attach(layer, _resample_to_channels_last)
         before = layer
 
 
 def detach(coder: nn.Module) -> None:
     for layer in coder.modules():
         vars(layer).pop("_conv_forward", None)
-        if _is_attention(layer):
+        if _is_attention(layer) or _is_resampler(layer):
             swap.detach(layer)
 
 
 def _is_attention(layer: nn.Module) -> bool:
     return _owner(layer).__name__ == "WanAttentionBlock"
+
+
+def _is_resampler(layer: nn.Module) -> bool:
+    return _owner(layer).__name__ == "WanResample"
+
+
+def _resample_to_channels_last(
+    layer: nn.Module, forward: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
+    """A resampler's first frame has strides that torch reads as channels-first, which the frame cache passes on.
+
+    The next convolution would then copy its input, which is the largest tensor of the whole decode.
+    """
+    x = forward(*args, **kwargs)
+    return x if x.is_cpu or x.shape[2] > 1 else x.clone(memory_format=torch.channels_last_3d)
 
 
 def _zero_rows(conv: Any, before: nn.Module | None) -> tuple[int, int]:
@@ -92,9 +111,15 @@ def _zero_rows(conv: Any, before: nn.Module | None) -> tuple[int, int]:
 
 
 def _convolve(
-    conv: Any, ranks: RankRows, zero_rows: tuple[int, int], x: Tensor, weight: Tensor, bias: Tensor | None
+    conv: Any,
+    ranks: RankRows,
+    zero_rows: tuple[int, int],
+    channels_last: bool,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
 ) -> Tensor:
-    if x.is_cuda:  # the layout that tensor cores read; the result, and so the next input, has it too
+    if channels_last and not x.is_cpu:  # the result, and so the next input, has this layout too
         weight = weight.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
     if ranks.lengths is not None and (rows := conv.padding[-2]):
         x = _with_halo(F.pad(x, (0, 0, rows, rows)), rows, rows, ranks.comm)
