@@ -1,56 +1,76 @@
-"""Run a step of the real Wan2.2 on fake tensors and a fake process group, and set `seqpar plan`'s figures beside it.
+"""Trace whole Wan2.2 requests at 720p on tensors without data, and set `seqpar plan`'s memory beside each.
 
-The loader's placement and the schedulers all run as they would on GPUs; only the data is missing.
+Each request is traced stage by stage, with the placement and the bands that the planner chooses for it. A stage's peak
+is what its trace allocates plus the weights that are on the GPU meanwhile. The script prints the manual's table, and
+fails if a request is over its budget or the plan is more than 10% from the trace.
 """
 
 import argparse
 import contextlib
+import dataclasses
+import functools
+import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+import transformers
 from diffusers import WanTransformer3DModel
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
 from seqpar.generate import placement
-from seqpar.generate.wan import fp8
+from seqpar.generate.wan import edits, fp8
 from seqpar.metering import Meter
-from seqpar.planning.catalogue import GPUS, MODELS, Model
-from seqpar.planning.estimate import Cluster, Estimate, Run, estimate
+from seqpar.models.wan.recipes import RECIPES
+from seqpar.planning.catalogue import GPUS, MODELS, TEXT_TOKENS, Model
+from seqpar.planning.deployment import Cluster, Deployment, Placement, Workload
+from seqpar.planning.fitting import MemoryFlags, MemoryPlan
+from seqpar.planning.meshes import estimate
+from tests.wan import vae_traces
 
-LATENTS = {"I2V-A14B": (21, 90, 160), "TI2V-5B": (31, 44, 80)}  # 720p: 81 frames, and 121
+CARDS = {16: "rtx4080", 24: "rtx4090", 32: "rtx5090", 48: "l40s", 80: "a100"}  # by their GB
+HOST_BYTES = 128e9
 
 
 class Job(NamedTuple):
+    """One pass of a transformer."""
+
     ulysses: int
     ring: int
-    weights: str
+    weights: Placement
     gpu: str = "h100"
     model: str = "I2V-A14B"
     fp8: bool = False
-
-
-JOBS = [
-    Job(2, 2, "resident"),
-    Job(2, 2, "sharded"),
-    Job(2, 2, "streamed"),
-    Job(8, 1, "sharded", "l40s"),
-    Job(8, 8, "sharded"),
-    Job(4, 1, "resident", "rtx4090", "TI2V-5B"),
-    Job(1, 1, "resident", fp8=True),
-]
+    fused: bool = True
+    lora_rank: int = 0
+    layers: int | None = None  # fewer than the model has, for a quicker trace
 
 
 class Trace(NamedTuple):
     memory: int
-    all_to_all_bytes: int
+    all_to_all_bytes: int  # in a guided step
     ring_bytes: int
     weight_bytes: int
-    stored_bytes: int  # of both experts' weights, on this rank or on its host
+    stored_bytes: int  # of the weights that stay on the GPU between passes
+
+
+def workload(name: str) -> Workload:
+    model, recipe = MODELS[name], RECIPES[name]
+    height = 720 // model.pixels_a_token * model.pixels_a_token
+    return Workload(recipe.frames, height, 1280, recipe.steps, from_image=name != "T2V-A14B")
+
+
+def deployment(job: Job) -> Deployment:
+    model, ranks = MODELS[job.model], job.ulysses * job.ring
+    model = dataclasses.replace(model, layers=job.layers or model.layers)
+    cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), host_memory=HOST_BYTES)
+    loras = 2 * job.lora_rank * model.layers * (18 * model.dim + 2 * model.ffn_dim)
+    return Deployment(model, cluster, job.ulysses, job.ring, fp8=job.fp8, fused=job.fused, lora_bytes=loras)
 
 
 @contextlib.contextmanager
@@ -79,47 +99,100 @@ def build(model: Model) -> Any:
     return WanTransformer3DModel(num_attention_heads=model.heads, num_layers=model.layers, **sizes).eval()
 
 
+def _convert(job: Job, block: torch.nn.Module) -> None:
+    for name, layer in fp8.layers(block).items() if job.lora_rank else ():
+        down, up = (
+            torch.empty(x).bfloat16() for x in ((job.lora_rank, layer.in_features), (layer.out_features, job.lora_rank))
+        )
+        block.set_submodule(name, edits.LowRank(layer, down, up))
+    if job.fp8:
+        fp8.quantise(block, GPUS[job.gpu].fp8)
+
+
+@functools.cache
 @torch.no_grad()
 def trace(job: Job) -> Trace:
-    """One pass of one expert, with the other loaded; a guided step's bytes are twice that."""
-    model, latent, cpu = MODELS[job.model], LATENTS[job.model], torch.device("cpu")
+    """One pass of one expert, with the other loaded, and with the latents that a pipeline holds in a later step."""
+    model, (frames, height, width, *_) = deployment(job).model, workload(job.model)
+    grid = 1 + frames // 4, 2 * height // model.pixels_a_token, 2 * width // model.pixels_a_token
     with fake_group(job.ulysses * job.ring), as_on_an_h100():
         mesh = seqpar.init(job.ulysses, job.ring, overlap=not GPUS[job.gpu].nvlink, device="cpu")
         with FakeTensorMode(allow_non_fake_inputs=True):
             experts = [build(model) for _ in range(model.experts)]
-            placement.place(experts, job.weights, cpu, torch.bfloat16, convert=fp8.quantise if job.fp8 else None)
-            seqpar.parallelize(experts[0], mesh)
+            placement.place(experts, job.weights, mesh.device, torch.bfloat16, convert=functools.partial(_convert, job))
+            seqpar.parallelize(experts[0], mesh, fuse_norms=job.fused)
             stored = [p for expert in experts for p in expert.parameters() if not p.is_meta]
             stored += [block.own for block in experts[0].streamer.blocks] if job.weights == "sharded" else []
             with Meter(stored) as meter:
-                timestep = (
-                    torch.ones(1, latent[0] * latent[1] * latent[2] // 4)
-                    if model.per_token_timesteps
-                    else torch.ones(1)
-                )
-                inputs = torch.empty(1, model.in_channels, *latent), torch.empty(1, 512, model.text_dim)
-                experts[0](inputs[0].bfloat16(), timestep, inputs[1].bfloat16())
+                latents = torch.empty(1, model.in_channels, *grid)
+                held = torch.empty(4, model.out_channels, *grid)  # UniPC's history, and the other guidance pass
+                prompts = torch.empty(2, 1, TEXT_TOKENS, model.text_dim, dtype=torch.bfloat16)
+                timestep = torch.ones((1, model.tokens(frames, height, width)) if model.per_token_timesteps else 1)
+                experts[0](latents.bfloat16(), timestep, prompts[0])
+                del held
     sent = (2 * meter.sent[kind] for kind in ("all-to-all", "point-to-point", "all-gather"))
     return Trace(meter.peak, *sent, sum(x.nbytes for x in stored))
 
 
-def planned(job: Job) -> Estimate:
-    (frames, height, width), ranks = LATENTS[job.model], job.ulysses * job.ring
-    cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), 25e9)
-    tokens, run = frames * height * width // 4, Run(fp8=job.fp8, fp8_products=job.fp8)
-    return estimate(MODELS[job.model], tokens, cluster, job.ulysses, job.ring, 1, job.weights, run)
+@functools.cache
+@torch.no_grad()
+def trace_text_encoder(offloaded: bool) -> int:
+    """Offloaded, a layer's weights count only while it runs."""
+    config = transformers.UMT5Config(**vars(Model().text_encoder), feed_forward_proj="gated-gelu")
+    with torch.device("meta"):
+        encoder = transformers.UMT5EncoderModel(config).bfloat16().eval()
+        tokens = torch.ones(1, TEXT_TOKENS, dtype=torch.long)
+    on_gpu: list[torch.Tensor] = []
+    for layer in encoder.modules() if offloaded else ():
+        layer.register_forward_pre_hook(lambda x, _: on_gpu.extend(p.clone() for p in x.parameters(recurse=False)))
+        layer.register_forward_hook(lambda *_: on_gpu.clear())
+    with Meter([] if offloaded else encoder.parameters()) as meter:
+        encoder(tokens)
+    return meter.peak
+
+
+trace_vae = functools.cache(vae_traces.trace)
+
+
+def trace_request(job: Job, plan: MemoryPlan) -> dict[str, int]:
+    """The peak of each stage of a `seqpar generate` run, which frees the transformers before it decodes."""
+    (frames, height, width, _, _, from_image), ranks = workload(job.model), job.ulysses * job.ring
+    name, denoiser = "5B" if job.model == "TI2V-5B" else "A14B", trace(job)
+    vae = sum(p.nbytes for p in vae_traces.build(name).parameters())
+    stages = {"text": trace_text_encoder(plan.offload_text_encoder)}
+    if from_image:
+        encoded = trace_vae(name, "encode", 1 if name == "5B" else frames, height, width, ranks, plan.encode_bands)
+        stages["encode"] = denoiser.stored_bytes + vae + encoded.peak
+    stages["denoise"] = denoiser.memory + (vae if from_image and not plan.offload_vae else 0)
+    return stages | {"decode": vae + trace_vae(name, "decode", frames, height, width, ranks, plan.decode_bands).peak}
+
+
+def planned_request(model: str, gpus: int, card: int) -> tuple[Job, MemoryPlan]:
+    """With no memory flag, on the default mesh."""
+    job = Job(gpus, 1, "resident", CARDS[card], model)
+    plan = estimate(deployment(job), workload(model), MemoryFlags()).memory
+    return job._replace(weights=plan.placement, gpu="a100" if card == 80 else "l40s"), plan  # so that traces are shared
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    faults, worst = [], 0.0
+    print("| model | GPUs | " + " | ".join(f"{card} GB" for card in CARDS) + " |\n" + "|---" * (2 + len(CARDS)) + "|")
+    for model, gpus in itertools.product(parser.parse_args().models, (1, 2, 4, 8)):
+        cells = []
+        for card in CARDS:
+            job, plan = planned_request(model, gpus, card)
+            stages = trace_request(job, plan)
+            peak = max(stages.values())
+            worst = max(worst, error := abs(plan.gpu_bytes / peak - 1))
+            if error > 0.1 or not plan.fits or peak > MemoryFlags().budget(card * 1e9):
+                faults.append(f"{model} on {gpus} x {card} GB: traced {stages}, planned {plan.stages}")
+            cells.append(f"{plan.placement} {peak / 1e9:.1f}, {plan.host_bytes / 1e9:.0f}")
+        print(f"| {model} | {gpus} | {' | '.join(cells)} |", flush=True)
+    print(f"\nThe plan is within {worst:.1%} of each trace.", *faults, sep="\n")
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print("| model | mesh | weights | their GB | traced peak GB | planned | traced bytes a step | planned |")
-    print("|---" * 8 + "|")
-    for job in JOBS:
-        found, plan = trace(job), planned(job)
-        sent = plan.all_to_all_bytes, plan.ring_bytes, plan.weight_bytes
-        print(
-            f"| {job.model} | {job.ulysses} x {job.ring} | {job.weights}{', fp8' * job.fp8} "
-            f"| {found.stored_bytes / 1e9:.2f} | {found.memory / 1e9:.2f} "
-            f"| {plan.memory / 1e9:.2f} | {sum(found[1:4]):,} | {sum(sent):,} |",
-            flush=True,
-        )
+    sys.exit(main())

@@ -1,4 +1,4 @@
-"""`seqpar plan` against traces of the real A14B at 75,600 tokens."""
+"""`seqpar plan` against traces of the real models at 720p."""
 
 import json
 
@@ -7,7 +7,16 @@ import pytest
 from scripts import trace_real_size
 from scripts.trace_real_size import Job
 from seqpar.cli.main import main
+from seqpar.planning import denoiser_memory
+from seqpar.planning.catalogue import TextEncoder
+from seqpar.planning.step_cost import step_cost
 from seqpar.topology import choose_degrees
+
+
+def planned_memory(job):
+    deployment, workload = trace_real_size.deployment(job), trace_real_size.workload(job.model)
+    weights = denoiser_memory.idle_weight_bytes(deployment, job.weights)
+    return weights + denoiser_memory.working_bytes(deployment, job.weights, workload)
 
 
 @pytest.mark.parametrize(
@@ -21,18 +30,46 @@ from seqpar.topology import choose_degrees
     ids=str,
 )
 def test_bytes_equal_the_trace_and_memory_is_within_a_tenth(job, limit):
-    traced, planned = trace_real_size.trace(job), trace_real_size.planned(job)
+    traced = trace_real_size.trace(job)
+    planned = step_cost(trace_real_size.deployment(job), job.weights, trace_real_size.workload(job.model))
     assert traced.ring_bytes == planned.ring_bytes
     # The model's output is an all-gather too, like the weights.
     assert traced.all_to_all_bytes + traced.weight_bytes == planned.all_to_all_bytes + planned.weight_bytes
-    assert abs(planned.memory - traced.memory) <= 0.1 * traced.memory and traced.memory < limit
+    assert abs(planned_memory(job) - traced.memory) <= 0.1 * traced.memory and traced.memory < limit
+
+
+@pytest.mark.parametrize("model", ["I2V-A14B", "TI2V-5B"])
+@pytest.mark.parametrize(
+    "options", [{}, {"fused": False}, {"lora_rank": 64}, {"fp8": True}, {"fp8": True, "gpu": "a100"}], ids=str
+)
+def test_activations_are_within_a_tenth_for_each_kind_of_block(model, options):
+    job = Job(1, 1, "streamed", model=model, layers=2, **options)
+    assert planned_memory(job) == pytest.approx(trace_real_size.trace(job).memory, rel=0.1)
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_the_text_encoder_is_within_a_fiftieth(offloaded):
+    traced = trace_real_size.trace_text_encoder(offloaded)
+    assert TextEncoder().peak_bytes(offloaded) == pytest.approx(traced, rel=0.02)
+
+
+def test_a_whole_request_fits_a_card_of_16_gb_and_the_plan_is_within_a_tenth_in_every_stage():
+    job, plan = trace_real_size.planned_request("TI2V-5B", 1, 16)
+    stages = trace_real_size.trace_request(job, plan)
+    assert max(stages.values()) <= 14e9 and plan.stages == pytest.approx(stages, rel=0.1)
 
 
 def test_both_fp8_experts_are_resident_on_one_gpu_in_under_30_gb():
-    job = Job(1, 1, "resident", fp8=True)
-    traced = trace_real_size.trace(job)
-    assert 28e9 < traced.stored_bytes < 30e9
-    assert abs(trace_real_size.planned(job).memory - traced.memory) <= 0.1 * traced.memory
+    job = Job(1, 1, "resident", fp8=True, layers=2)
+    deployment = trace_real_size.deployment(job)
+    assert denoiser_memory.idle_weight_bytes(deployment, "resident") == pytest.approx(
+        trace_real_size.trace(job).stored_bytes, rel=1e-3
+    )
+    assert (
+        28e9
+        < denoiser_memory.idle_weight_bytes(trace_real_size.deployment(job._replace(layers=None)), "resident")
+        < 30e9
+    )
 
 
 def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
@@ -40,16 +77,15 @@ def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
         assert main(["plan", "--num-gpus=1", "--json", *flags]) == 0
         (row,) = json.loads(capsys.readouterr().out)["meshes"]
         assert main(["plan", "--num-gpus=1", *flags]) == 0 and f"{row['video_seconds']:.1f}" in capsys.readouterr().out
-        return row["memory"] / 1e9, row["seconds"], row["video_seconds"]
+        return row["stages"]["denoise"] / 1e9, row["seconds"], row["video_seconds"]
 
     guided, fast = best(), best("--guidance-scale=1", "--num-inference-steps=4")
     assert fast[1] == pytest.approx(guided[1] / 2)
     assert 0 < fast[2] - 4 * fast[1] == pytest.approx(guided[2] - 40 * guided[1])
     halved = best("--quantization=fp8")
-    assert (guided[0], halved[0]) == pytest.approx((62.6, 47.4), rel=0.02)  # GB, as traced
+    assert (guided[0], halved[0]) == pytest.approx((63.2, 37.3), rel=0.02)  # GB, as traced
     assert 0.85 < halved[1] / guided[1] < 1
-    plain, weights_only = best("--gpu=h200"), best("--gpu=a100", "--quantization=fp8")
-    assert plain[0] - weights_only[0] == pytest.approx(28.1, abs=0.2)
+    assert best("--gpu=a100", "--quantization=fp8")[1] == best("--gpu=a100")[1]  # it has no fp8 matmul
 
 
 @pytest.mark.parametrize(

@@ -53,16 +53,13 @@ def add_setup(parser: argparse.ArgumentParser) -> None:
     options.add_switch(group, "--enable-cfg-parallel", "run the two guidance passes on two halves of the ranks")
     group.add_argument("--dist-timeout", type=float, help="seconds after which a stalled rank ends the job")
 
-    group = parser.add_argument_group("speed and memory")
+    group = parser.add_argument_group("speed")
     options.add_backend(group)
     options.add_switch(group, "--enable-torch-compile", "compile the transformer blocks")
     options.add_switch(group, "--warmup", "first run a step of each expert, so that timings leave out compiling")
     options.add_switch(group, "--fuse-norms", "norms, RoPE and modulation in Triton kernels (default: on GPUs)", None)
-    options.add_switch(group, "--use-fsdp-inference", "shard the transformers' weights over the ranks")
-    options.add_switch(group, "--dit-cpu-offload", "keep the idle expert on the host")
-    options.add_switch(group, "--dit-layerwise-offload", "stream the blocks from the host")
-    options.add_switch(group, "--text-encoder-cpu-offload", "stream the text encoder from the host")
-    options.add_switch(group, "--vae-cpu-offload", "keep the VAE on the host while denoising")
+
+    group = options.add_memory(parser)
     options.add_switch(group, "--pin-cpu-memory", "pin offloaded transformer weights, for faster copies")
 
     group = parser.add_argument_group("lossy speed-ups")

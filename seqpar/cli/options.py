@@ -29,7 +29,7 @@ def add_size(group: Any) -> None:
         group.add_argument(f"--{name}", dest="preset", action="store_const", const=name, help=text)
     group.add_argument("--height", type=int, help="wins over --480p and --720p")
     group.add_argument("--width", type=int)
-    group.add_argument("--num-frames", type=int, help="4n + 1 (default: 81)")
+    group.add_argument("--num-frames", type=int, help="4n + 1 (default: 81, or 121 for TI2V-5B)")
 
 
 def add_device(group: Any) -> None:
@@ -38,6 +38,20 @@ def add_device(group: Any) -> None:
 
 def add_backend(group: Any) -> None:
     group.add_argument("--attention-backend", default="auto", help="`seqpar doctor` lists them (default: auto)")
+
+
+def add_memory(parser: argparse.ArgumentParser) -> Any:
+    group = parser.add_argument_group(
+        "memory", "With none of these flags, seqpar chooses what fits. A switch set to false is never chosen."
+    )
+    text = "the most that seqpar's tensors may take on each GPU, in 10^9 bytes (default: the card's memory less 2)"
+    group.add_argument("--max-gpu-memory", type=float, metavar="GB", help=text)
+    add_switch(group, "--use-fsdp-inference", "shard the transformers' weights over the ranks", None)
+    add_switch(group, "--dit-cpu-offload", "keep the idle expert on the host", None)
+    add_switch(group, "--dit-layerwise-offload", "stream the transformers' blocks from the host", None)
+    add_switch(group, "--text-encoder-cpu-offload", "stream the text encoder from the host", None)
+    add_switch(group, "--vae-cpu-offload", "keep the VAE on the host while denoising", None)
+    return group
 
 
 def add_quantization(group: Any) -> None:

@@ -5,15 +5,19 @@ import dataclasses
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
 from .. import topology
 from ..generate import sizes
 from ..generate.checkpoint import Checkpoint
+from ..generate.wan.sizing import model_sizes
 from ..models.wan.recipes import RECIPES, Recipe, recipe_for
 from ..planning.catalogue import GPUS, MODELS, Model
-from ..planning.estimate import WEIGHT_FLAGS, Cluster, Estimate, Run, best_first, vae_seconds
+from ..planning.deployment import Cluster, Deployment, Workload
+from ..planning.fitting import PLACEMENT_FLAGS, MemoryFlags
+from ..planning.meshes import MeshEstimate, best_first
 from . import options
 
 
@@ -27,48 +31,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100")
     parser.add_argument("--gpus-per-node", type=options.positive, default=8)
     parser.add_argument("--network-gbps", type=float, default=200, help="between nodes, a GPU's share in Gb/s")
-    options.add_switch(parser, "--use-fsdp-inference", "plan for sharded weights, even if all would fit")
-    options.add_switch(parser, "--dit-layerwise-offload", "plan for streamed weights")
     options.add_json(parser)
+    options.add_memory(parser)
 
 
 def main(flags: argparse.Namespace) -> None:
-    if not 0 < flags.network_gbps < math.inf:
-        raise UsageError(f"--network-gbps must be positive, got {flags.network_gbps}")
-    (model, recipe), frames = _model(flags.model_path), 81 if flags.num_frames is None else flags.num_frames
-    steps = flags.num_inference_steps or recipe.steps
-    guided, fp8 = flags.guidance_scale is None or flags.guidance_scale > 1, flags.quantization == "fp8"
-    run = Run(guided, fp8, fp8_products=fp8 and not flags.gpu.startswith("a100"))
+    for name, value in (("--network-gbps", flags.network_gbps), ("--max-gpu-memory", flags.max_gpu_memory)):
+        if value is not None and not 0 < value < math.inf:
+            raise UsageError(f"{name} must be positive, got {value}")
+    model, recipe = _model(flags.model_path)
+    frames = recipe.frames if flags.num_frames is None else flags.num_frames
     preset = sizes.PRESETS[flags.preset or "720p"]
     height, width = sizes.video_size(flags.height, flags.width, preset, None, model.pixels_a_token)
     tokens = math.prod(sizes.token_grid(frames, height, width, model.frames_a_token, model.pixels_a_token))
-    cluster = Cluster(
-        GPUS[flags.gpu], flags.num_gpus, min(flags.gpus_per_node, flags.num_gpus), flags.network_gbps * 1e9 / 8
-    )
-    weights = "streamed" if flags.dit_layerwise_offload else "sharded" if flags.use_fsdp_inference else None
-    rows = best_first(model, tokens, cluster, weights, run)
-    vae = vae_seconds(model, frames * height * width, cluster)
-    default = (*topology.choose_degrees(cluster.gpus, per_node=cluster.per_node, heads=model.heads), 1)
+    steps, guided = flags.num_inference_steps or recipe.steps, flags.guidance_scale is None or flags.guidance_scale > 1
+    takes_image = model.in_channels > model.out_channels or model.per_token_timesteps
+    per_node = min(flags.gpus_per_node, flags.num_gpus)
+    cluster = Cluster(GPUS[flags.gpu], flags.num_gpus, per_node, flags.network_gbps * 1e9 / 8)
+    memory = MemoryFlags(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(MemoryFlags)})
+    fp8, budget = flags.quantization == "fp8", memory.budget(cluster.gpu.memory)
+    workload = Workload(frames, height, width, steps, guided, takes_image)
+    rows = best_first(Deployment(model, cluster, fp8=fp8), workload, memory)
+    default = (*topology.choose_degrees(cluster.gpus, per_node=per_node, heads=model.heads), 1)
 
-    best = _flags(rows[0], run) if rows[0].fits else None
+    first = rows[0].memory
+    best = _flags(rows[0], memory) if first.fits else None
     if flags.json:
         job = {"model": flags.model_path, "width": width, "height": height, "frames": frames, "tokens": tokens}
         job |= {"gpu": flags.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided, "fp8": fp8}
-        meshes = [dataclasses.asdict(row) | {"video_seconds": steps * row.seconds + vae} for row in rows]
-        print(json.dumps(job | {"modelled": True, "vae_seconds": vae, "meshes": meshes, "best": best}, indent=2))
+        job |= {"modelled": True, "budget": int(budget), "vae_seconds": first.vae_seconds}
+        print(json.dumps(job | {"meshes": list(map(_as_json, rows)), "best": best}, indent=2))
         return
     print(f"{flags.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cluster.gpus} x {flags.gpu}")
-    kind = f"{'guided' if run.guided else 'unguided'} step in {'fp8' if run.fp8 else 'bf16'}"
-    print(f"All figures are modelled, for one GPU and one {kind}.")
-    print(f"A video is {steps} steps and {vae:.1f} s in the VAE, once the model is loaded.\n")
-    print("ulysses  ring  cfg  weights   memory GB all-to-all GB  ring GB  weights GB   s/step  s/video")
-    for row in rows:
-        note = "  default mesh" * ((row.ulysses, row.ring, row.cfg) == default) + "  does not fit" * (not row.fits)
+    kind = f"{'guided' if guided else 'unguided'} step in {'fp8' if fp8 else 'bf16'}"
+    print(f"All figures are modelled. Traffic is what one GPU sends in one {kind}.")
+    print(f"A video is {steps} steps and {first.vae_seconds:.1f} s in the VAE, once the model is loaded.")
+    print(f"Memory is the peak of a whole request, and the budget is {budget / 1e9:.3g} GB on each GPU.\n")
+    print("ulysses  ring  cfg  weights   GPU GB  host GB all-to-all GB  ring GB  weights GB   s/step  s/video")
+    for mesh, plan, step in rows:
+        notes = {"default mesh": (mesh.ulysses, mesh.ring, mesh.cfg) == default, "does not fit": not plan.fits}
         print(
-            f"{row.ulysses:>7}{row.ring:>6}{row.cfg:>5}  {row.weights:<9}{row.memory / 1e9:>10.1f}"
-            f"{row.all_to_all_bytes / 1e9:>14.1f}{row.ring_bytes / 1e9:>9.1f}{row.weight_bytes / 1e9:>12.1f}"
-            f"{row.seconds:>9.2f}{steps * row.seconds + vae:>9.1f}{note}"
+            f"{mesh.ulysses:>7}{mesh.ring:>6}{mesh.cfg:>5}  {plan.placement:<9}"
+            f"{plan.gpu_bytes / 1e9:>7.1f}{plan.host_bytes / 1e9:>9.1f}"
+            f"{step.all_to_all_bytes / 1e9:>14.1f}{step.ring_bytes / 1e9:>9.1f}{step.weight_bytes / 1e9:>12.1f}"
+            f"{step.seconds:>9.2f}{plan.seconds:>9.1f}",
+            *(f" {note}" for note, applies in notes.items() if applies),
         )
+    print(f"\nThe first row: {first.describe()}.\nIt takes {first.describe_memory()}.")
     print(f"\nbest: {best}" if best else "\nNothing fits: use more GPUs, or a smaller video.")
 
 
@@ -79,17 +88,26 @@ def _model(name: str) -> tuple[Model, Recipe]:
     checkpoint = Checkpoint.locate(name)
     if not checkpoint.is_wan:
         raise UsageError(f"--model-path holds a {checkpoint.index.get('_class_name')}; plan knows only Wan")
-    model = Model.from_config(
-        checkpoint.transformer,
-        experts=len(checkpoint.experts),
-        pixels_a_token=checkpoint.pixels_a_token,
-        frames_a_token=checkpoint.frames_a_token,
-        per_token_timesteps=bool(checkpoint.index.get("expand_timesteps")),
-    )
-    return model, recipe_for(checkpoint.index, checkpoint.transformer)
+    return model_sizes(checkpoint), recipe_for(checkpoint.index, checkpoint.transformer)
 
 
-def _flags(row: Estimate, run: Run) -> str:
-    mesh = f"--num-gpus {row.ulysses * row.ring * row.cfg} --ulysses-degree {row.ulysses} --ring-degree {row.ring}"
-    switches = "--enable-cfg-parallel" * (row.cfg > 1), WEIGHT_FLAGS[row.weights], "--quantization fp8" * run.fp8
-    return " ".join(filter(None, [mesh, *switches]))
+def _as_json(row: MeshEstimate) -> dict[str, Any]:
+    mesh, plan, step = row
+    choices = ("offload_text_encoder", "offload_vae", "encode_bands", "decode_bands")
+    return {
+        **{"ulysses": mesh.ulysses, "ring": mesh.ring, "cfg": mesh.cfg, "weights": plan.placement},
+        **{name: getattr(plan, name) for name in choices},
+        **{"memory": plan.gpu_bytes, "stages": plan.stages, "host_memory": plan.host_bytes, "fits": plan.fits},
+        **step._asdict(),
+        "video_seconds": plan.seconds,
+    }
+
+
+def _flags(row: MeshEstimate, memory: MemoryFlags) -> str:
+    mesh = row.deployment
+    words = [f"--num-gpus {mesh.cluster.gpus} --ulysses-degree {mesh.ulysses} --ring-degree {mesh.ring}"]
+    words += ["--enable-cfg-parallel"] if mesh.cfg > 1 else []
+    words += [PLACEMENT_FLAGS[row.memory.placement]]
+    words += ["--quantization fp8"] if mesh.fp8 else []
+    words += [] if memory.max_gpu_memory is None else [f"--max-gpu-memory {memory.max_gpu_memory:g}"]
+    return " ".join(filter(None, words))

@@ -30,6 +30,7 @@ _RANGES = {
     "lora_scale_2": (-100, 100),
     "step_cache": (0, 1000),
     "sparse_attention": (0.001, 1),
+    "max_gpu_memory": (1e-9, 10**6),
     "dist_timeout": (1, 10**7),
 }
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Image: "an image"}
@@ -92,11 +93,12 @@ class Setup(_Settings):
     wire: Literal["fp8"] | None = None
     vae_precision: Literal["fp32", "bf16"] | None = None
 
-    use_fsdp_inference: bool = False
-    dit_cpu_offload: bool = False
-    dit_layerwise_offload: bool = False
-    text_encoder_cpu_offload: bool = False
-    vae_cpu_offload: bool = False
+    max_gpu_memory: float | None = None
+    use_fsdp_inference: bool | None = None
+    dit_cpu_offload: bool | None = None
+    dit_layerwise_offload: bool | None = None
+    text_encoder_cpu_offload: bool | None = None
+    vae_cpu_offload: bool | None = None
     pin_cpu_memory: bool = False
 
 

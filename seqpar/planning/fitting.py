@@ -1,0 +1,211 @@
+"""Decide what is on the GPU in each stage of a request, for `seqpar plan`, `generate`, `Generator` and `serve` alike.
+
+No choice made here changes the video: each only moves weights, or runs the VAE in more bands.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar, get_args
+
+from . import denoiser_memory, vae_cost
+from .catalogue import HOST_LINK
+from .deployment import RESERVED_BYTES, Deployment, Placement, Workload
+from .step_cost import fetch_seconds, step_cost
+
+T = TypeVar("T")
+
+PLACEMENTS: tuple[Placement, ...] = get_args(Placement)  # the simplest first
+PLACEMENT_FLAGS: dict[Placement, str] = {
+    "resident": "",
+    "sharded": "--use-fsdp-inference",
+    "parked": "--dit-cpu-offload",
+    "streamed": "--dit-layerwise-offload",
+}
+TIE = 1.03  # modelled times within this ratio count as equal, and the simpler choice is taken
+_VAE_SHARE = 0.06  # of the bf16 matmul rate, in float32: SGLang reports 3.67 s for 81 frames of 720p on 4 H100s
+_PROCESS_BYTES = 2e9  # of host memory for each rank: Python, torch and CUDA's libraries
+
+
+@dataclass(frozen=True)
+class MemoryFlags:
+    """What the user has said about memory. None leaves a choice to the planner, and False rules it out."""
+
+    max_gpu_memory: float | None = None  # in 10^9 bytes
+    use_fsdp_inference: bool | None = None
+    dit_cpu_offload: bool | None = None
+    dit_layerwise_offload: bool | None = None
+    text_encoder_cpu_offload: bool | None = None
+    vae_cpu_offload: bool | None = None
+
+    def budget(self, card_bytes: float) -> float:
+        """The bytes that our tensors may take on a GPU."""
+        if self.max_gpu_memory is None:
+            return max(card_bytes - RESERVED_BYTES, 0)
+        return min(self.max_gpu_memory * 1e9, card_bytes)
+
+    @property
+    def placements(self) -> list[Placement]:
+        """The placements that these flags allow, the simplest first."""
+        if self.dit_layerwise_offload or (self.dit_cpu_offload and self.use_fsdp_inference):
+            return ["streamed"]
+        if self.dit_cpu_offload or self.use_fsdp_inference:
+            return ["parked" if self.dit_cpu_offload else "sharded"]
+        switches = None, self.use_fsdp_inference, self.dit_cpu_offload, self.dit_layerwise_offload
+        return [placement for placement, switch in zip(PLACEMENTS, switches) if switch is None]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Where everything is during one request, and what that is modelled to take."""
+
+    placement: Placement
+    offload_text_encoder: bool
+    offload_vae: bool
+    encode_bands: int
+    decode_bands: int
+    stages: dict[str, int]  # the peak bytes on the fullest GPU, for each stage that runs
+    host_bytes: int  # on one node
+    vae_seconds: float
+    seconds: float  # of the whole request
+    fits_gpu: bool
+    fits_host: bool
+
+    @property
+    def gpu_bytes(self) -> int:
+        return max(self.stages.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_gpu and self.fits_host
+
+    def describe(self) -> str:
+        """The choices, in words."""
+        parts = [f"transformer weights {self.placement}"] if "denoise" in self.stages else []
+        parts += ["text encoder on the host"] if self.offload_text_encoder else []
+        parts += ["VAE on the host while idle"] if self.offload_vae else []
+        for verb, bands in (("encodes", self.encode_bands), ("decodes", self.decode_bands)):
+            parts += [f"VAE {verb} in {bands} bands"] if bands > 1 else []
+        return ", ".join(parts) or "VAE on the GPU"
+
+    def describe_memory(self) -> str:
+        stages = ", ".join(f"{name} {gigabytes(size)}" for name, size in self.stages.items())
+        return f"{gigabytes(self.gpu_bytes)} GB on a GPU ({stages}) and {gigabytes(self.host_bytes)} GB on the host"
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.1f}" if size >= 1e9 else f"{size / 1e9:.3g}"
+
+
+def choose_placement(deployment: Deployment, workloads: Collection[Workload], flags: MemoryFlags) -> Placement:
+    """The placement under which all the requests fit and finish soonest, or the leanest if there is none.
+
+    It is chosen as for a model that stays loaded, so that one run and a server get the same answer. Only if nothing
+    fits that way does it count on a run's freeing each part after its last use.
+    """
+    for stays_loaded in (True, False):
+        plans = {
+            placement: [plan_request(deployment, placement, x, flags, stays_loaded) for x in workloads]
+            for placement in flags.placements
+        }
+        if fitting := [placement for placement in plans if all(plan.fits for plan in plans[placement])]:
+            return simplest_of_the_fastest(fitting, lambda x: sum(plan.seconds for plan in plans[x]))  # noqa: B023
+    return min(plans, key=lambda placement: max(plan.gpu_bytes for plan in plans[placement]))
+
+
+def plan_request(
+    deployment: Deployment,
+    placement: Placement,
+    workload: Workload,
+    flags: MemoryFlags,
+    stays_loaded: bool = False,
+    is_last: bool = True,
+) -> MemoryPlan:
+    """The quickest way to run a request that fits in memory, or the leanest if there is none.
+
+    Unless the model `stays_loaded`, the text encoder is freed before the transformers load, and those are freed before
+    the decoding of the request that `is_last`.
+    """
+    switches = flags.vae_cpu_offload, flags.text_encoder_cpu_offload
+    budget = flags.budget(deployment.cluster.gpu.memory)
+    plans = [
+        _plan(deployment, placement, workload, budget, text, vae, stays_loaded, stays_loaded or not is_last)
+        for vae, text in itertools.product(*((False, True) if x is None else (x,) for x in switches))
+    ]
+    if fitting := [plan for plan in plans if plan.fits]:
+        return simplest_of_the_fastest(fitting, lambda plan: plan.seconds)
+    return min(plans, key=lambda plan: plan.gpu_bytes)
+
+
+def simplest_of_the_fastest(choices: Sequence[T], seconds: Callable[[T], float]) -> T:
+    """`choices` are in order of simplicity."""
+    least = min(map(seconds, choices))
+    return next(choice for choice in choices if seconds(choice) <= TIE * least)
+
+
+def _plan(
+    deployment: Deployment,
+    placement: Placement,
+    workload: Workload,
+    budget: float,
+    offload_text: bool,
+    offload_vae: bool,
+    keeps_text_encoder: bool,
+    keeps_transformers: bool,
+) -> MemoryPlan:
+    model, cluster, denoises = deployment.model, deployment.cluster, workload.steps > 0
+    transformers = denoiser_memory.idle_weight_bytes(deployment, placement)
+    text_encoder, vae = model.text_encoder.weight_bytes, vae_cost.weight_bytes(model.vae, deployment.decoder_itemsize)
+    idle_text_encoder = text_encoder if keeps_text_encoder and not offload_text else 0
+    idle_vae = 0 if offload_vae else vae
+    stages, seconds, encode = {}, 0.0, _VaeRun(1, 0, 0.0)
+
+    if denoises:
+        stages["text"] = model.text_encoder.peak_bytes(offload_text)
+        stages["text"] += transformers + idle_vae if keeps_text_encoder else 0
+        idle = transformers + idle_text_encoder
+        if workload.from_image:
+            held = idle + vae + denoiser_memory.pipeline_bytes(deployment, workload)
+            encode = _run_vae(deployment, "encode", workload, budget - held)
+            stages["encode"] = held + encode.peak_bytes
+        stages["denoise"] = idle + idle_vae + denoiser_memory.working_bytes(deployment, placement, workload)
+        seconds = workload.steps * step_cost(deployment, placement, workload).seconds
+        if placement == "parked":
+            seconds += model.experts * model.layers * fetch_seconds(deployment, from_host=True)
+        seconds += ((text_encoder if offload_text else 0) + (2 * vae if offload_vae else 0)) / HOST_LINK
+    held = vae + idle_text_encoder + (transformers if keeps_transformers else 0)
+    decode = _run_vae(deployment, "decode", workload, budget - held)
+    stages["decode"] = held + decode.peak_bytes
+
+    offloaded = denoiser_memory.host_weight_bytes(deployment, placement) if denoises or keeps_transformers else 0
+    pixels = 2 * 3 * workload.frames * workload.height * workload.width  # in bands, and joined
+    host = offloaded + (text_encoder if keeps_text_encoder and offload_text else 0)
+    host = max(host, text_encoder if denoises else 0)  # while it loads
+    host += int(cluster.per_node * (_PROCESS_BYTES + vae - idle_vae)) + pixels
+    vae_seconds = encode.seconds + decode.seconds
+    return MemoryPlan(
+        *(placement, offload_text and (denoises or keeps_text_encoder), offload_vae, encode.bands, decode.bands),
+        *(stages, host, vae_seconds, seconds + vae_seconds),
+        fits_gpu=max(stages.values()) <= budget,
+        fits_host=not offloaded or host <= cluster.host_memory,  # without offloading there is no leaner choice
+    )
+
+
+class _VaeRun(NamedTuple):
+    bands: int
+    peak_bytes: int
+    seconds: float
+
+
+def _run_vae(deployment: Deployment, stage: vae_cost.Stage, workload: Workload, room: float) -> _VaeRun:
+    """In the fewest bands that fit in `room` bytes, or else in those that take the least memory."""
+    model, cluster, encodes = deployment.model, deployment.cluster, stage == "encode"
+    frames = 1 if encodes and model.per_token_timesteps else workload.frames  # TI2V encodes the image alone
+    video = model.vae, stage, frames, workload.height, workload.width, cluster.gpus
+    peaks = {}
+    for bands in vae_cost.band_choices(model.vae, stage, workload.height, cluster.gpus):
+        peaks[bands] = vae_cost.peak_bytes(*video, bands, 4 if encodes else deployment.decoder_itemsize)
+        if peaks[bands] <= room:
+            break
+    bands = min(peaks, key=peaks.__getitem__)
+    return _VaeRun(bands, peaks[bands], vae_cost.flop(*video, bands) / (_VAE_SHARE * cluster.gpu.matmul))
