@@ -12,10 +12,11 @@ from seqpar import launch
 from seqpar.comm import distributed
 from seqpar.comm.agreement import share
 from seqpar.generate.checkpoint import Checkpoint
-from seqpar.generate.placement import Placement, place
+from seqpar.generate.placement import place
 from seqpar.generate.sources import Source
 from seqpar.generate.wan import weights
 from seqpar.generate.wan.experts import Expert
+from seqpar.planning.deployment import Placement
 
 EXPERTS = ("transformer", "transformer_2")
 

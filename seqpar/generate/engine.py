@@ -24,6 +24,7 @@ from .wan.runner import WanRunner
 _LOSSY = ("quantization", "step_cache", "sparse_attention", "wire", "vae_precision", "lora_merge_mode")
 _EXACT = (None, "fp32", "auto", "dynamic")
 _GPU_ONLY = (
+    "max_gpu_memory",
     "text_encoder_cpu_offload",
     "dit_cpu_offload",
     "dit_layerwise_offload",
@@ -114,8 +115,8 @@ class Engine:
         log("mesh: ulysses {} x ring {} x cfg {}, on {}".format(*model.degrees, model.device))
         if setup.attention_backend == "fa":
             log(f"--attention-backend fa: {'no flash-attn serves, so ' * (model.backend == 'auto')}{model.backend}")
-        if model.note is not None:
-            log(model.note)
+        if setup.text_encoder_cpu_offload and model.device == "cuda" and not model.checkpoint.is_wan:
+            log("memory: text encoders on the host")
         if lossy := [f"{flag(name)} {x}" for name in _LOSSY if (x := getattr(setup, name)) not in _EXACT]:
             log(f"lossy: {', '.join(lossy)}")
         idle = [flag(name) for name in _GPU_ONLY if getattr(setup, name)]

@@ -1,54 +1,123 @@
-"""Whether the weights fit, from the headers alone: better known before a download than by being killed halfway."""
+"""Apply the planner's choices to this machine, and refuse what cannot fit before anything large is downloaded."""
 
-import math
-from pathlib import Path
-
-import psutil
-import torch
+import dataclasses
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from seqpar_kernels.errors import UsageError
 
-from .placement import Placement
+from .. import launch
+from ..planning import denoiser_memory, fitting
+from ..planning.deployment import Deployment, Placement, Workload
+from ..planning.fitting import PLACEMENT_FLAGS, MemoryFlags, MemoryPlan, gigabytes
+from .settings import flag
 
-_FOR_WEIGHTS = 0.75  # of a GPU, where they stay loaded: the rest is for activations, and for the decoder beside them
-
-
-def _on_device(sizes: list[int], placement: Placement, ranks: int) -> float:
-    return {"resident": sum(sizes), "sharded": sum(sizes) / ranks, "parked": max(sizes), "streamed": 0}[placement]
-
-
-def offloads(sizes: list[int], encoders: int, placement: Placement, ranks: int, is_wan: bool) -> list[str]:
-    """The settings that a model which stays loaded needs besides: the text encoders move to the host first."""
-    room = _FOR_WEIGHTS * gpu_bytes()
-    needed: list[str] = []
-    if is_wan and _on_device(sizes, placement, ranks) > room:
-        can_park = placement == "resident" and max(sizes) <= room
-        placement, needed = ("parked", ["dit_cpu_offload"]) if can_park else ("streamed", ["dit_layerwise_offload"])
-    is_tight = needed or _on_device(sizes, placement, ranks) + encoders > room
-    return ["text_encoder_cpu_offload", *needed] if is_tight else []
+_WEIGHTS_SHARE = 0.75  # of a GPU: the rest is left for the activations of a pipeline that the planner does not model
 
 
-def check(sizes: list[int], placement: Placement, ranks: int, ranks_here: int, is_wan: bool) -> None:
-    """`sizes` are the experts' bytes."""
-    if (on_device := _on_device(sizes, placement, ranks)) > (room := gpu_bytes()):
-        advice = (
-            "; add --use-fsdp-inference, --dit-layerwise-offload or --quantization fp8 (see `seqpar plan`)" * is_wan
-        )
-        raise UsageError(f"the weights need {on_device / 1e9:.0f} GB on each GPU, which has {room / 1e9:.0f}{advice}")
-    on_host = sum(sizes) * ranks_here / ranks if placement in ("parked", "streamed") else 0
-    if on_host > (room := host_bytes()):
-        raise UsageError(
-            f"offloading needs {on_host / 1e9:.0f} GB of host memory, and the limit here is {room / 1e9:.0f}"
-        )
+@dataclass(frozen=True)
+class MemoryPolicy:
+    """How a Wan model is kept within its GPUs. Every rank holds an equal one, so all choose alike for each request."""
+
+    deployment: Deployment
+    flags: MemoryFlags
+    stays_loaded: bool
+    placement: Placement  # the one to load the weights in
+
+    @staticmethod
+    def choose(
+        deployment: Deployment, flags: MemoryFlags, workloads: Sequence[Workload], stays_loaded: bool
+    ) -> "MemoryPolicy":
+        """`workloads` are all the requests of a run, or the default request of a model that stays loaded."""
+        placement = fitting.choose_placement(deployment, set(workloads), flags)
+        policy = MemoryPolicy(deployment, flags, stays_loaded, placement)
+        if stays_loaded:
+            policy = dataclasses.replace(policy, placement=policy.plan(workloads[0]).placement)
+            if policy.placement not in flags.placements:
+                _warn("the weights are streamed from the host, since the memory flags leave no room to stay loaded")
+        last = max((index for index, workload in enumerate(workloads) if workload.steps), default=0)
+        for workload, is_last in dict.fromkeys((x, index >= last) for index, x in enumerate(workloads)):
+            policy.check(workload, is_last)
+        return policy
+
+    def plan(self, workload: Workload, is_last: bool = True, placement: Placement | None = None) -> MemoryPlan:
+        """For one request, with the weights in `placement` or as they were loaded.
+
+        A model that stays loaded starts to stream its weights when a request is too large for anything else.
+        """
+
+        def under(placement: Placement) -> MemoryPlan:
+            return fitting.plan_request(self.deployment, placement, workload, self.flags, self.stays_loaded, is_last)
+
+        plan = under(placement or self.placement)
+        may_stream = self.stays_loaded and ("streamed" in self.flags.placements or self.flags.max_gpu_memory is None)
+        return streamed if not plan.fits and may_stream and (streamed := under("streamed")).fits else plan
+
+    def check(self, workload: Workload, is_last: bool = True) -> None:
+        """Refuses a request that cannot fit. If memory flags were given and no budget, it only warns of one."""
+        if (plan := self.plan(workload, is_last)).fits:
+            return
+        message = f"{self._shortfall(workload, plan)}; {self._advice(workload, plan, is_last)}"
+        if self.flags == MemoryFlags() or self.flags.max_gpu_memory is not None or not self._weights_load(plan):
+            raise UsageError(message)
+        _warn(message)
+
+    def _weights_load(self, plan: MemoryPlan) -> bool:
+        """Whether the transformers' weights alone fit, on the whole card and on the host."""
+        deployment, cluster, experts = self.deployment, self.deployment.cluster, self.deployment.model.experts
+        on_gpu = denoiser_memory.idle_weight_bytes(deployment, plan.placement)
+        if plan.placement == "parked":
+            on_gpu = denoiser_memory.idle_weight_bytes(deployment, "resident") // experts
+        on_host = denoiser_memory.host_weight_bytes(deployment, plan.placement)
+        return "denoise" not in plan.stages or (on_gpu <= cluster.gpu.memory and on_host <= cluster.host_memory)
+
+    def _shortfall(self, workload: Workload, plan: MemoryPlan) -> str:
+        cluster = self.deployment.cluster
+        video = f"a video of {workload.frames} frames at {workload.width}x{workload.height}"
+        if plan.fits_gpu:
+            need, limit = gigabytes(plan.host_bytes), gigabytes(cluster.host_memory)
+            return f"{video} needs {need} GB of host memory with the weights offloaded, and this machine has {limit}"
+        stage = max(plan.stages, key=plan.stages.__getitem__)
+        need, limit = gigabytes(plan.gpu_bytes), gigabytes(self.flags.budget(cluster.gpu.memory))
+        return f"{video} needs {need} GB on each GPU in the {stage} stage, and the budget is {limit} GB"
+
+    def _advice(self, workload: Workload, plan: MemoryPlan, is_last: bool) -> str:
+        """The changes of flags that are each modelled to make the request fit."""
+        deployment, cluster = self.deployment, self.deployment.cluster
+        free = MemoryFlags(self.flags.max_gpu_memory)
+
+        def fitted(deployment: Deployment, flags: MemoryFlags) -> MemoryPlan | None:
+            placement = fitting.choose_placement(deployment, [workload], flags)
+            plan = fitting.plan_request(deployment, placement, workload, flags, self.stays_loaded, is_last)
+            return plan if plan.fits else None
+
+        cures = ["ask for less with --num-frames, --height or --width"]
+        if unforced := fitted(deployment, free):
+            given = [flag(name) for name, x in vars(self.flags).items() if x is not None and name != "max_gpu_memory"]
+            switch = PLACEMENT_FLAGS[unforced.placement]
+            instead = f", which lets seqpar choose {switch}" if switch and unforced.placement != plan.placement else ""
+            cures.append(f"leave out {' and '.join(given)}{instead}")
+        if plan.fits_host and plan.gpu_bytes <= cluster.gpu.memory:
+            cures.append(f"pass --max-gpu-memory {1.01 * plan.gpu_bytes / 1e9:.3g}")
+        for factor in () if unforced else (2, 4, 8):
+            gpus = factor * cluster.gpus
+            more = dataclasses.replace(cluster, gpus=gpus, per_node=max(cluster.per_node, min(gpus, 8)))
+            if fitted(dataclasses.replace(deployment, cluster=more, ulysses=factor * deployment.ulysses), free):
+                cures.append(f"use --num-gpus {gpus}")
+                break
+        if not unforced and fitted(dataclasses.replace(deployment, fp8=True), free):
+            cures.append("add --quantization fp8, which is lossy")
+        return ", or ".join(cures)
 
 
-def gpu_bytes() -> int:
-    return int(torch.cuda.get_device_properties().total_memory)  # mem_get_info would leave a context on the GPU
+def offloads_text_encoders(denoisers: int, text_encoders: int, gpu_bytes: int) -> bool:
+    """For a pipeline other than Wan's, from the bytes of its weights. Refuses one whose denoisers cannot load."""
+    if denoisers > gpu_bytes:
+        raise UsageError(f"the weights need {gigabytes(denoisers)} GB on each GPU, which has {gigabytes(gpu_bytes)}")
+    return denoisers + text_encoders > _WEIGHTS_SHARE * gpu_bytes
 
 
-def host_bytes() -> int:
-    limit: float = math.inf
-    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (text := path.read_text().strip()).isdigit():
-            limit = int(text)
-    return int(min(limit, psutil.virtual_memory().total))
+def _warn(message: str) -> None:
+    if launch.is_first():
+        print(f"seqpar: warning: {message}", file=sys.stderr, flush=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from ..planning.deployment import Workload
 from .outputs import Output
 from .settings import Request
 
@@ -40,3 +41,10 @@ class Job:
     extent: Extent
     notes: list[str]
     output: Output
+
+    @property
+    def workload(self) -> Workload:
+        """A Wan request as the planner sees it."""
+        request, (height, width, frames, steps) = self.request, self.extent
+        guided, from_image = request.negative_prompt is not None, request.image_path is not None
+        return Workload(frames, height, width, 0 if request.from_latents else steps, guided, from_image)

@@ -29,7 +29,7 @@ class OnOwnRanks:
         model = locate(setup)
         self.defaults, self._resolver = defaults, Resolver(model)
         self.rules, sample = self._resolver.rules, self._resolver.sample(defaults)
-        self._model, self._warm_up = model.fetch(stays=True), sample if setup.warmup else None
+        self._model, self._warm_up = model.fetch([sample], stays=True), sample if setup.warmup else None
         self._lock, self._closed = threading.Lock(), False
         self._ranks: Ranks | None = None
         self.start()
@@ -52,7 +52,9 @@ class OnOwnRanks:
         return ranks
 
     def resolve(self, values: Mapping[str, Any]) -> Job:
-        return self._resolver.job(self.defaults.updated(values))
+        job = self._resolver.job(self.defaults.updated(values))
+        self._model.check_fits(job)
+        return job
 
     def run(self, job: Job, progress: Progress, cancel: threading.Event) -> Result:
         ranks = self.start()
@@ -81,7 +83,8 @@ class OnJoinedRanks:
             located = self._together.locate(setup)
             self._resolver = self._together.each(lambda: Resolver(located))
             (sample,) = self._together.resolve(lambda seed: [self._resolver.sample(defaults.updated({"seed": seed}))])
-            self._engine: Engine | None = Engine(self._together.fetch(lambda: located.fetch(stays=True)))
+            self._model = self._together.fetch(lambda: located.fetch([sample], stays=True))
+            self._engine: Engine | None = Engine(self._model)
             if setup.warmup:
                 self._engine.warm_up(sample)
         except BaseException:
@@ -90,7 +93,9 @@ class OnJoinedRanks:
 
     def resolve(self, values: Mapping[str, Any]) -> Job:
         def resolve(seed: int) -> list[Job]:
-            return self._resolver.jobs({"": self._defaults.updated(values)}, seed, writes=launch.is_first())
+            jobs = self._resolver.jobs({"": self._defaults.updated(values)}, seed, writes=launch.is_first())
+            self._model.check_fits(jobs[0])
+            return jobs
 
         return self._together.resolve(resolve)[0]
 

@@ -1,5 +1,8 @@
 """From a `Setup` to a `Model`: checked against its configs and this machine, before any weights are fetched."""
 
+import dataclasses
+import importlib.util
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,16 +11,22 @@ from seqpar_kernels.errors import UsageError
 
 from .. import launch, topology
 from ..models.wan.fusion import check_triton
-from . import backends, require_extra
+from ..planning.deployment import Deployment, Placement
+from ..planning.fitting import MemoryFlags
+from . import backends, fit, require_extra
 from .checkpoint import Checkpoint, is_built_in
-from .files import Files
-from .placement import Placement
+from .files import Files, check_disk_space
+from .hardware import Hardware
+from .job import Job
 from .settings import Setup, flag
-from .wan import experts
+from .wan import experts, sizing
 from .wan.experts import Expert
 
 # The starts of the settings that only Wan's loader honours.
-_WAN_ONLY = ("lora", "transformer_weights", "quantization", "step_cache", "sparse", "use_fsdp", "dit_", "vae_", "pin_")
+_WAN_ONLY = (
+    *("lora", "transformer_weights", "quantization", "step_cache", "sparse"),
+    *("use_fsdp", "dit_", "vae_", "pin_", "max_gpu_memory"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,8 @@ class Model:
     ranks: int
     degrees: tuple[int, int, int]  # ulysses, ring, cfg
     backend: str
-    note: str | None = None  # for the log
+    hardware: Hardware | None  # None on CPU
+    memory: fit.MemoryPolicy | None = None  # for Wan on GPUs, once `fetch` has chosen it
 
     @property
     def dtype(self) -> torch.dtype:
@@ -37,30 +47,63 @@ class Model:
 
     @property
     def placement(self) -> Placement:
-        setup = self.setup
-        if self.device == "cuda" and (setup.dit_layerwise_offload or setup.dit_cpu_offload):
-            return "streamed" if setup.dit_layerwise_offload or setup.use_fsdp_inference else "parked"
-        return "sharded" if setup.use_fsdp_inference else "resident"
+        if self.memory is not None:
+            return self.memory.placement
+        return "sharded" if self.setup.use_fsdp_inference else "resident"
 
-    def fetch(self, decode_only: bool = False, stays: bool = False) -> "Model":
-        """Download what is missing, once it is known to fit and to be whole."""
+    def fetch(self, jobs: Sequence[Job], stays: bool = False) -> "Model":
+        """Download what is missing, once it is known to be whole and to fit, and decide where the weights go.
+
+        `jobs` are all those of a run, or the default request of a model that `stays` loaded.
+        """
         checkpoint = self.checkpoint
-        names = ["vae"] if decode_only else checkpoint.components
+        names = ["vae"] if not stays and all(job.request.from_latents for job in jobs) else checkpoint.components
         files: list[Files] = []
         for name in filter(checkpoint.has_weights, names):
             files += self.experts[name].files if name in self.experts else [checkpoint.weights(name)]
         if checkpoint.built_in and all(x.source == checkpoint.source for x in files):
-            return self  # known to be whole, which spares the demo an import of diffusers
+            return self._fitted(jobs, stays, {}, 0)  # it is known to be whole, which spares an import of diffusers
         from .inspection import inspect
 
         small = [name for name in names if not checkpoint.has_weights(name)]
         checkpoint.source.fetch(
             [], [f"{name}/*.{kind}" for name in small for kind in ("json", "txt", "model", "jinja")]
         )
-        model = inspect(self, names, stays)
+        model = self._fitted(jobs, stays, *inspect(checkpoint, self.experts, names))
+        check_disk_space(files)
         for each in dict.fromkeys(files):
             each.fetch()
         return model
+
+    def check_fits(self, job: Job) -> None:
+        if self.memory is not None:
+            self.memory.check(job.workload)
+
+    def _fitted(self, jobs: Sequence[Job], stays: bool, sizes: dict[str, int], lora_bytes: int) -> "Model":
+        setup, checkpoint = self.setup, self.checkpoint
+        if self.hardware is None:
+            return self
+        if not checkpoint.is_wan:
+            encoders = sum(size for name, size in sizes.items() if "text_encoder" in name)
+            is_tight = fit.offloads_text_encoders(
+                sum(sizes[name] for name in checkpoint.experts), encoders, self.hardware.gpu_bytes
+            )
+            offload = is_tight and (stays or setup.text_encoder_cpu_offload is None)
+            return dataclasses.replace(self, setup=setup.updated({"text_encoder_cpu_offload": offload or None}))
+        has_triton = importlib.util.find_spec("triton") is not None
+        deployment = Deployment(
+            sizing.model_sizes(checkpoint),
+            self.hardware.cluster(self.ranks),
+            *self.degrees,
+            fp8=setup.quantization == "fp8",
+            fused=setup.enable_torch_compile or (has_triton and setup.fuse_norms is not False),
+            step_cache=setup.step_cache is not None,
+            lora_bytes=0 if setup.lora_merge_mode == "merge" else lora_bytes,
+            decoder_itemsize=2 if setup.vae_precision == "bf16" else 4,
+        )
+        flags = MemoryFlags(**{field.name: getattr(setup, field.name) for field in dataclasses.fields(MemoryFlags)})
+        policy = fit.MemoryPolicy.choose(deployment, flags, [job.workload for job in jobs], stays)
+        return dataclasses.replace(self, memory=policy)
 
 
 def choose_ranks(setup: Setup) -> tuple[int, str]:
@@ -75,7 +118,8 @@ def locate(setup: Setup) -> Model:
     given = ranks, setup.ulysses_degree, setup.ring_degree, cfg
     _check_mesh(setup, *given)  # before the hub is asked
     checkpoint = Checkpoint.locate(setup.model_path, setup.revision)
-    if not checkpoint.is_wan and (wans := [name for name in setup.given() if name.startswith(_WAN_ONLY)]):
+    wans = [name for name, value in setup.given().items() if name.startswith(_WAN_ONLY) and value is not False]
+    if wans and not checkpoint.is_wan:
         raise UsageError(f"{flag(wans[0])} is for Wan, and the model is a {checkpoint.index.get('_class_name')}")
     config = checkpoint.transformer
     heads, head_dim = (
@@ -93,7 +137,8 @@ def locate(setup: Setup) -> Model:
     if setup.quantization is not None:
         require_extra("fp8")
     files = experts.locate(setup, checkpoint) if checkpoint.is_wan else {}
-    return Model(setup, checkpoint, files, device, ranks, (ulysses, ring, cfg), backend)
+    hardware = Hardware.detect(launch.ranks_here(ranks)) if device == "cuda" else None
+    return Model(setup, checkpoint, files, device, ranks, (ulysses, ring, cfg), backend, hardware)
 
 
 def _dtype(device: str) -> torch.dtype:

@@ -33,14 +33,14 @@ def generate(setup: Setup, request: Request, prompt_path: str | None = None, per
     if not launch.already_started():
         model = locate(setup)
         jobs = resolve(model, new_seed())
-        _launch(model.fetch(_decode_only(jobs)), jobs, dump)
+        _launch(model.fetch(jobs), jobs, dump)
         return
     _, device = choose_ranks(setup)
     with launch.joined(setup.dist_timeout, device):
         with contextlib.closing(Together(device)) as together:
             model = together.locate(setup)
             jobs = together.resolve(lambda seed: resolve(model, seed))
-            model = together.fetch(lambda: model.fetch(_decode_only(jobs)))
+            model = together.fetch(lambda: model.fetch(jobs))
         _launch(model, jobs, dump)
 
 
@@ -51,10 +51,6 @@ def _check_writable(dump: Path) -> None:
             pass
     except OSError as error:
         raise UsageError(f"--perf-dump-path {str(dump)!r} cannot be written: {error.strerror}") from None
-
-
-def _decode_only(jobs: Sequence[Job]) -> bool:
-    return all(job.request.from_latents for job in jobs)
 
 
 def _launch(model: Model, jobs: Sequence[Job], dump: Path | None) -> None:

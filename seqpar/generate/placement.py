@@ -1,21 +1,15 @@
 """Leave the experts' weights where the flags say: resident, sharded or on the host."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..comm import distributed
-from .streaming import SLOTS, Streamer
-
-Placement = Literal["resident", "sharded", "parked", "streamed"]
-"""
-resident: every rank has every expert on its device.
-sharded: each has a slice of every block on its device, and gathers a block just before it runs.
-streamed: as sharded, but the slices wait on the host, so the host holds one copy however many ranks there are.
-parked: as streamed, but the expert in use stays gathered until the other is needed.
-"""
+from ..planning.denoiser_memory import STREAMING_SLOTS
+from ..planning.deployment import Placement
+from .streaming import Streamer
 
 
 def place(
@@ -29,7 +23,7 @@ def place(
     """`convert` may change each block in place, once it is cast and on the device. The outer layers stay resident."""
     streamer = None
     if placement != "resident":
-        slots = max(len(expert.blocks) for expert in experts) if placement == "parked" else SLOTS
+        slots = max(len(expert.blocks) for expert in experts) if placement == "parked" else STREAMING_SLOTS
         streamer = Streamer(distributed.world(device.type), placement != "sharded", pin_memory, slots)
     for expert in experts:
         expert.requires_grad_(False)
@@ -47,6 +41,17 @@ def place(
         if streamer is not None:
             streamer.attach(expert, taken)
             expert.streamer = streamer
+
+
+def start_streaming(experts: list[Any], device: torch.device, pin_memory: bool) -> None:
+    """Move the blocks of experts that are already placed to the host, and stream them from now on."""
+    if hasattr(experts[0], "streamer"):
+        experts[0].streamer.stream_from_host()
+        return
+    streamer = Streamer(distributed.world(device.type), True, pin_memory, STREAMING_SLOTS)
+    for expert in experts:
+        streamer.attach(expert, [(block, streamer.take(block, index)) for index, block in enumerate(expert.blocks)])
+        expert.streamer = streamer
 
 
 def release(experts: list[Any]) -> None:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..comm import Comm, Transfer
+from ..planning.denoiser_memory import STREAMING_SLOTS
 from ..torch_private import eager
 
-SLOTS = 3  # with two, a copy from unpinned memory would hold up the host until the GPU had nothing to do
 ALIGNMENT = 256
 
 
@@ -46,9 +46,9 @@ class Slot:
 class Streamer:
     """Outside its own call, a block's parameters are on the meta device."""
 
-    def __init__(self, comm: Comm, on_host: bool, pin: bool, slots: int = SLOTS) -> None:
+    def __init__(self, comm: Comm, on_host: bool, pin: bool, slots: int) -> None:
         self._comm, self._on_host, self._count = comm, on_host, slots
-        self._pin = pin and on_host and comm.device.type == "cuda"
+        self._pin = pin and comm.device.type == "cuda"
         self._streams: Any = torch.get_device_module(comm.device)
         self._side = self._streams.Stream()
         self._slots: list[Slot] = []
@@ -83,8 +83,17 @@ class Streamer:
             slot.wait()
         self._slots = []
 
+    def stream_from_host(self) -> None:
+        """From now on, keep the slices on the host and only a few blocks on the device."""
+        self.release()
+        self._count = STREAMING_SLOTS
+        if not self._on_host:
+            self._on_host = True
+            for weights in self.blocks:
+                weights.own = self._allocate(len(weights.own)).copy_(weights.own)
+
     def _allocate(self, size: int) -> Tensor:
-        if not self._pin:
+        if not (self._pin and self._on_host):
             return torch.zeros(size, dtype=torch.uint8, device="cpu" if self._on_host else self._comm.device)
         # torch's pinned allocator rounds each size up to a power of two, which would make A14B's 57 GB into 86.
         memory, runtime = (

@@ -1,6 +1,7 @@
 """Under torchrun each rank checks and downloads for itself, since nodes may see different files, and then all agree."""
 
 import contextlib
+import dataclasses
 import hashlib
 import threading
 import time
@@ -12,6 +13,7 @@ from PIL.Image import Image
 
 from ..comm import distributed
 from ..comm.agreement import Report, agree, share
+from .hardware import Hardware
 from .job import Job
 from .model import Model, locate
 from .resolver import new_seed
@@ -45,10 +47,14 @@ class Together:
         def fields(model: Model) -> dict[str, object]:
             return _fields(setup) | {"mesh": model.degrees, "--revision": model.checkpoint.source.commit}
 
-        return self.each(lambda: locate(setup), fields)
+        model = self.each(lambda: locate(setup), fields)
+        if model.hardware is None:
+            return model
+        weakest = Hardware.weakest(Hardware(*node) for node in share(self._world, model.hardware))
+        return dataclasses.replace(model, hardware=weakest)
 
     def fetch(self, fetch: Callable[[], Model]) -> Model:
-        return self.each(fetch, lambda model: {"the weights' placement": model.placement})
+        return self.each(fetch, lambda model: {"the memory plan": model.memory})
 
     def resolve(self, resolve: Callable[[int], list[Job]]) -> list[Job]:
         """`resolve` is given rank 0's seed, for requests that have none."""

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from seqpar import launch
-from seqpar.generate import fit, model, together
+from seqpar.generate import model, together
 from seqpar.generate.settings import Setup
 from tests.generate.support import generate, output
 from tests.generate.test_demo import seen_in
@@ -62,15 +62,6 @@ def test_a_hub_id_is_resolved_once_and_no_pickle_is_fetched(hub, saved, tmp_path
     assert hub.weights and all(name.endswith(".safetensors") for name in hub.weights)
 
 
-def test_what_cannot_fit_is_refused_before_the_download(hub, saved, gpus, monkeypatch):
-    hub.repositories["some/model"] = saved / "T2V"
-    gpus(1)
-    monkeypatch.setattr(fit, "gpu_bytes", lambda: 1000)
-    with pytest.raises(ValueError, match="--use-fsdp-inference"):
-        model.locate(Setup("some/model")).fetch()
-    assert not hub.weights
-
-
 def _download_slowly_on_rank_1(words):
     waits, share = [], torch.distributed.all_to_all_single
 
@@ -109,29 +100,7 @@ def test_a_rank_that_has_died_is_not_waited_for(on_ranks):
     on_ranks(2, _wait_for_a_silent_rank)
 
 
-@pytest.mark.parametrize(
-    ("gigabytes", "placement", "expected"),
-    [
-        (150, "resident", []),
-        (85, "resident", ["text_encoder_cpu_offload"]),
-        (48, "resident", ["text_encoder_cpu_offload", "dit_cpu_offload"]),
-        (24, "resident", ["text_encoder_cpu_offload", "dit_layerwise_offload"]),
-        (48, "sharded", []),
-    ],
-)
-def test_a14b_stays_loaded_on_the_host_where_memory_needs_it(gigabytes, placement, expected, monkeypatch):
-    monkeypatch.setattr(fit, "gpu_bytes", lambda: gigabytes * 1e9)
-    assert fit.offloads([28.6e9] * 2, 11.4e9, placement, 4, is_wan=True) == expected
-
-
-def test_only_a_model_that_stays_is_offloaded_unasked(saved, gpus, monkeypatch):
-    gpus(1)
-    monkeypatch.setattr(fit, "gpu_bytes", lambda: 1000)
-    loaded = model.locate(Setup(str(saved / "T2V"))).fetch(stays=True)
-    assert loaded.placement == "streamed" and "--dit-layerwise-offload" in loaded.note
-
-
 def test_checking_the_headers_leaves_the_download_its_progress_bars(saved):
     transformers.utils.logging.enable_progress_bar()
-    model.locate(Setup(str(saved / "T2V"), device="cpu")).fetch()
+    model.locate(Setup(str(saved / "T2V"), device="cpu")).fetch([], stays=True)
     assert transformers.utils.logging.is_progress_bar_enabled() and logging.root.manager.disable == logging.NOTSET

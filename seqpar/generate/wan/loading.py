@@ -16,12 +16,12 @@ from . import fp8, weights
 from .step_cache import StepCache
 
 
-def load_vae(model: Model, device: torch.device) -> Any:
-    """In float32 on GPUs too, as Wan's authors and diffusers run it, unless the decoder is to be in bfloat16."""
+def load_vae(model: Model) -> Any:
+    """On the host, and in float32 as Wan's authors and diffusers run it, unless the decoder is to be in bfloat16."""
     vae = components.load(model.checkpoint, "vae")
     if model.setup.vae_precision == "bf16":
         set_decoder_dtype(vae, torch.bfloat16)
-    return vae.to(device)
+    return vae
 
 
 def load_experts(model: Model, device: torch.device, log: Log) -> tuple[dict[str, Any], StepCache | None]:

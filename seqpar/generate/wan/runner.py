@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import diffusers
@@ -16,11 +16,12 @@ from ...models import Sparse, parallelize
 from ...models.api import Handle
 from ...models.wan.solvers import make_solver
 from ...models.wan.vae import WrappedVae
+from ...planning.fitting import MemoryPlan
 from .. import components, noise
 from ..job import Job
 from ..log import Log
 from ..model import Model
-from ..placement import release
+from ..placement import release, start_streaming
 from ..results import Progress
 from ..settings import Request
 from . import loading
@@ -31,26 +32,34 @@ from .step_cache import StepCache
 class WanRunner:
     def __init__(self, model: Model, mesh: Mesh, world: Comm, log: Log, only: Sequence[Job] | None) -> None:
         self._model, self._mesh, self._world, self._log = model, mesh, world, log
-        self._vae = loading.load_vae(model, world.device)
+        self._vae = loading.load_vae(model)
         self._wrapped_vae = WrappedVae(self._vae, mesh.groups.replica)
         self._wrapped_vae.attach()
         self._experts: dict[str, Any] = {}
         self._pipeline: Any = None
         self._handle: Handle | None = None
         self._cache: StepCache | None = None
+        self._prompts: Prompts | None = None
+        self._placement, self._offloads_vae = model.placement, False
         self._shows_bar = only is not None and world.rank == 0
         denoising = None if only is None else [job for job in only if not job.request.from_latents]
         self._last = denoising[-1] if denoising else None
         if denoising == []:
             return
         with log.stage("loading the text encoder" if denoising is None else "text encoding"):
-            self._prompts = Prompts(model, world, None if denoising is None else [job.request for job in denoising])
+            self._prompts = Prompts(model, world)
+            if denoising is not None:
+                plan = None if model.memory is None else model.memory.plan(denoising[0].workload)
+                self._prompts.place_encoder(offload=plan is not None and plan.offload_text_encoder)
+                self._prompts.encode_all([job.request for job in denoising])
         with log.stage("loading"):
             self._scheduler = components.load(model.checkpoint, "scheduler")
             self._experts, self._cache = loading.load_experts(model, world.device, log)
 
     def make(self, job: Job, progress: Progress) -> tuple[np.ndarray | None, Tensor]:
         """The frames on rank 0, and the latents."""
+        if (plan := self._make_room(job)) is not None:
+            self._log(f"memory: {plan.describe()}; modelled to take {plan.describe_memory()}")
         latents = self.denoise(job, progress).cpu()
         keep = job.output.keep_latents if self._world.rank == 0 else lambda _: None
         keep(latents)  # first, since a decode that runs out of memory may give no chance later
@@ -61,10 +70,29 @@ class WanRunner:
             keep(latents)  # their folder may have gone meanwhile
             raise
 
+    def _make_room(self, job: Job) -> MemoryPlan | None:
+        """Move off the GPU whatever this job needs the room of, and set the VAE's bands. There is no plan on CPU."""
+        if self._model.memory is None:
+            return None
+        is_last = job is self._last or not self._experts
+        plan = self._model.memory.plan(job.workload, is_last, self._placement)
+        self._wrapped_vae.encode_bands, self._wrapped_vae.decode_bands = plan.encode_bands, plan.decode_bands
+        self._offloads_vae = plan.offload_vae
+        if plan.offload_vae:
+            self._vae.to("cpu")
+        if plan.placement != self._placement:
+            self._drop_pipeline()
+            start_streaming(list(self._experts.values()), self._world.device, self._model.setup.pin_cpu_memory)
+            self._placement = plan.placement
+        if self._prompts is not None:
+            self._prompts.place_encoder(plan.offload_text_encoder)
+        return plan
+
     def denoise(self, job: Job, progress: Progress) -> Tensor:
         request = job.request
         if request.from_latents:
             return safetensors.torch.load_file(request.from_latents)["latents"]
+        assert self._prompts is not None
         self._prepare_pipeline(request)
         self._describe(request)
         with self._log.stage("text encoding") if self._last is None else contextlib.nullcontext():
@@ -81,6 +109,8 @@ class WanRunner:
         """A step of each expert, at the job's size."""
         request = job.request.updated({"scheduler": "euler", "flow_shift": 1, "num_inference_steps": 2})
         request = request.updated({"boundary_ratio": 0.75} if len(self._experts) == 2 else {})
+        assert self._prompts is not None
+        self._make_room(job)
         self._prepare_pipeline(request)
         self._call_pipeline(request, self._prompts.share(request), lambda *_: None)
 
@@ -98,8 +128,12 @@ class WanRunner:
             self._cache.reset()
         if self._handle is not None:
             self._handle.sparse_loss(reset=True)
-        self._vae.to(self._world.device)
-        try:
+        if request.image_path is not None:
+            self._vae.to(self._world.device)
+        with contextlib.ExitStack() as stack:
+            stack.callback(release, list(self._experts.values()))  # make room for the decoder
+            if self._offloads_vae:
+                stack.enter_context(self._before_first_pass(lambda: self._vae.to("cpu")))
             return self._pipeline(
                 **({} if request.image_path is None else images),
                 **embeddings,
@@ -113,8 +147,20 @@ class WanRunner:
                 output_type="latent",
                 callback_on_step_end=after_step,
             ).frames
-        finally:
-            release(list(self._experts.values()))  # make room for the decoder
+
+    @contextlib.contextmanager
+    def _before_first_pass(self, action: Callable[[], object]) -> Iterator[None]:
+        """The pipeline encodes the image and then denoises. `action` runs between the two."""
+        pending = [action]
+
+        def hook(*_: object) -> None:
+            if pending:
+                pending.pop()()
+
+        with contextlib.ExitStack() as hooks:
+            for expert in self._experts.values():
+                hooks.enter_context(expert.register_forward_pre_hook(hook, prepend=True))
+            yield
 
     def _is_noisy(self, timestep: Tensor) -> bool:
         """Whether the first expert takes it."""
@@ -163,18 +209,8 @@ class WanRunner:
 
     @contextlib.contextmanager
     def _timed(self, request: Request) -> Iterator[None]:
-        """The pipeline encodes the image and then denoises; the first call of an expert lies between the two."""
         log, marks = self._log, [self._log.now()]
-
-        def first_pass(*_: object) -> None:
-            if len(marks) == 1:
-                marks.append(log.now())
-                if self._model.setup.vae_cpu_offload:
-                    self._vae.to("cpu")
-
-        with contextlib.ExitStack() as hooks:
-            for expert in self._experts.values():
-                hooks.enter_context(expert.register_forward_pre_hook(first_pass))
+        with self._before_first_pass(lambda: marks.append(log.now())):
             yield
         seconds, timesteps = log.now() - marks[1], self._pipeline.scheduler.timesteps
         if request.image_path is not None:

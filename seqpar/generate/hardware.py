@@ -1,0 +1,46 @@
+"""What this machine's GPUs and host memory allow, found without creating a CUDA context."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from .. import topology
+from ..planning.catalogue import gpu_like
+from ..planning.deployment import Cluster
+
+_CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Hardware(NamedTuple):
+    gpu_bytes: int
+    gpu_name: str
+    nvlink: bool
+    host_bytes: int
+    ranks_per_node: int
+
+    @staticmethod
+    def detect(ranks_per_node: int) -> "Hardware":
+        """The smallest of the GPUs that this node's ranks take. `mem_get_info` would leave a context on each."""
+        cards = map(torch.cuda.get_device_properties, range(min(ranks_per_node, torch.cuda.device_count())))
+        card = min(cards, key=lambda card: card.total_memory)
+        nvlink = ranks_per_node > 1 and topology.has_nvlink()
+        return Hardware(card.total_memory, card.name, nvlink, _host_bytes(), ranks_per_node)
+
+    @staticmethod
+    def weakest(nodes: Iterable["Hardware"]) -> "Hardware":
+        """What every node can do, so that all the ranks make the same plan."""
+        gpu_bytes, names, nvlink, host_bytes, ranks = zip(*sorted(nodes))
+        return Hardware(gpu_bytes[0], names[0], all(nvlink), min(host_bytes), max(ranks))
+
+    def cluster(self, ranks: int) -> Cluster:
+        gpu = dataclasses.replace(gpu_like(self.gpu_name, self.nvlink), memory=self.gpu_bytes, nvlink=self.nvlink)
+        return Cluster(gpu, ranks, self.ranks_per_node, host_memory=self.host_bytes)
+
+
+def _host_bytes() -> int:
+    limits = [int(text) for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
+    return min([psutil.virtual_memory().total, *limits])

@@ -1,0 +1,111 @@
+"""What `generate`, `Generator` and `serve` decide about memory, for the real models' sizes and without their weights."""
+
+import dataclasses
+import itertools
+import json
+import re
+
+import pytest
+import safetensors.torch
+import torch
+
+from scripts import trace_real_size
+from seqpar.cli.main import main
+from seqpar.generate import model
+from seqpar.generate.fit import MemoryPolicy
+from seqpar.generate.hardware import Hardware
+from seqpar.generate.resolver import Resolver
+from seqpar.generate.settings import Request, Setup
+from seqpar.planning.catalogue import GPUS, MODELS
+from seqpar.planning.deployment import Deployment, Workload
+from seqpar.planning.fitting import MemoryFlags
+from tests.support import wan
+
+AT_720P = Workload(81, 720, 1280, 40, from_image=True)
+
+
+def policy(gpu="rtx4090", gpus=1, name="I2V-A14B", workload=AT_720P, stays=False, host=128e9, loras=0, **flags):
+    cluster = Hardware(GPUS[gpu].memory, gpu, GPUS[gpu].nvlink, host, gpus).cluster(gpus)
+    deployment = Deployment(MODELS[name], cluster, gpus, lora_bytes=loras)
+    return MemoryPolicy.choose(deployment, MemoryFlags(**flags), [workload], stays)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_official_model_fits_every_card_and_takes_the_placement_that_plan_prints(name, capsys):
+    for gpu, gpus in itertools.product(trace_real_size.CARDS.values(), (1, 2, 4, 8)):
+        assert main(["plan", f"--model-path={name}", f"--gpu={gpu}", f"--num-gpus={gpus}", "--json"]) == 0
+        printed = capsys.readouterr()
+        (row,) = (row for row in json.loads(printed.out)["meshes"] if row["ulysses"] == gpus)
+        assert row["fits"] and row["host_memory"] < 128e9 and row["memory"] == max(row["stages"].values())
+        for stays in (False, True):
+            assert policy(gpu, gpus, name, trace_real_size.workload(name), stays).placement == row["weights"]
+        assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("gpu", "expected"), [("rtx4090", "sharded"), ("rtx5090", "sharded"), ("h100", "resident")])
+def test_the_four_step_recipe_fits_four_cards(gpu, expected):
+    assert policy(gpu, 4, workload=Workload(81, 480, 832, 4, False, True), loras=int(0.62e9)).placement == expected
+
+
+def test_flags_that_are_given_are_kept_and_one_that_is_false_is_never_chosen():
+    assert policy("h100", dit_layerwise_offload=True).placement == "streamed"
+    assert policy("h100", 2, use_fsdp_inference=True, dit_cpu_offload=True).placement == "streamed"
+    assert policy("l40s").placement == "parked" and policy("l40s", dit_cpu_offload=False).placement == "streamed"
+    plan = policy("h200", text_encoder_cpu_offload=True, vae_cpu_offload=True).plan(AT_720P)
+    assert plan.offload_text_encoder and plan.offload_vae and plan.placement == "resident"
+
+
+def test_with_memory_flags_a_request_over_the_budget_is_only_warned_of(capsys):
+    assert policy("rtx5090", dit_cpu_offload=True).placement == "parked"
+    assert re.search("warning: .* needs 3.* GB .* leave out --dit-cpu-offload", capsys.readouterr().err)
+    assert policy("rtx4090", stays=True, use_fsdp_inference=True).placement == "streamed"
+    assert "the weights are streamed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"max_gpu_memory": 8},
+            r"needs 8\.\d GB on each GPU in the denoise stage, and the budget is 8.0 GB.*--num-gpus 2",
+        ),
+        ({"dit_cpu_offload": True}, "leave out --dit-cpu-offload, which lets seqpar choose --dit-layerwise-offload"),
+        ({"gpu": "rtx5090", "dit_cpu_offload": True, "max_gpu_memory": 30}, "leave out --dit-cpu-offload"),
+        ({"host": 48e9}, r"needs \d\d\.\d GB of host memory.*has 48.0.*--quantization fp8, which is lossy"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_figure_and_the_flags_that_would_help(options, message):
+    with pytest.raises(ValueError, match=message):
+        policy(**options)
+
+
+def test_the_budget_that_a_refusal_names_is_enough():
+    with pytest.raises(ValueError) as refusal:
+        policy(max_gpu_memory=4)
+    assert (
+        policy(max_gpu_memory=float(re.search(r"--max-gpu-memory ([\d.]+)", str(refusal.value))[1])).plan(AT_720P).fits
+    )
+
+
+def test_ranks_plan_for_the_weakest_node():
+    nodes = Hardware(48, "L40S", True, 64, 2), Hardware(24, "RTX 4090", False, 128, 4)
+    assert Hardware.weakest(nodes) == Hardware(24, "RTX 4090", False, 64, 4)
+
+
+def on_a_4090(setup, request):
+    located = model.locate(dataclasses.replace(setup, device="cpu"))
+    located = dataclasses.replace(located, device="cuda", hardware=Hardware(24e9, "RTX 4090", False, 128e9, 1))
+    return located.fetch([Resolver(located).job(request, writes=False)])
+
+
+def test_what_cannot_fit_is_refused_before_the_download(hub, saved):
+    hub.repositories["some/model"] = saved / "T2V"
+    with pytest.raises(ValueError, match="pass --max-gpu-memory"):
+        on_a_4090(Setup("some/model", max_gpu_memory=1e-3), Request(wan.PROMPT))
+    assert not hub.weights
+
+
+def test_saved_latents_are_planned_at_their_own_size(tmp_path):
+    safetensors.torch.save_file({"latents": torch.zeros(1, 4, 3, 100, 200)}, path := tmp_path / "latents.safetensors")
+    with pytest.raises(ValueError, match="9 frames at 1600x800 needs .* decode stage"):
+        on_a_4090(Setup(max_gpu_memory=1e-2), Request(from_latents=str(path)))
