@@ -32,6 +32,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
+_MARGIN = 1.01  # for small tensors that the model leaves out, such as a norm's divisors and the ranks' edge rows
+
+
 def weight_bytes(config: Mapping[str, Any], decoder_itemsize: int = 4) -> int:
     """The encoder's weights, which are always float32, and the decoder's."""
     z_dim = (DEFAULTS | dict(config))["z_dim"]
@@ -56,7 +59,8 @@ def peak_bytes(
 ) -> int:
     """The most GPU memory that the fullest rank's tensors take beside the weights, with the stage's input and output.
 
-    `frames`, `height` and `width` are the video's. `bands` is how many bands each rank runs one after another.
+    `frames`, `height` and `width` are the video's. `bands` is how many bands each rank runs one after another, and
+    `itemsize` is that of the stage's dtype (always 4 for an encode).
     """
     return _cost(_key(config), stage, frames, height, width, ranks, bands, itemsize).peak
 
@@ -103,12 +107,16 @@ def _key(config: Mapping[str, Any]) -> str:
 def _cost(key: str, stage: Stage, frames: int, height: int, width: int, ranks: int, bands: int, itemsize: int) -> _Cost:
     config = json.loads(key)
     parts = layout(config, stage)
+    frames = 1 + (frames - 1) // 4 * 4 if stage == "decode" else frames
     rows, columns = height // parts.pixels_per_latent, width // parts.pixels_per_latent
     ranks = ranks if rows >= ranks else 1  # with fewer rows than ranks, every rank runs all of them
     job = _Job(stage, parts, config["is_residual"], frames, rows, columns, ranks, itemsize)
     shares = split_rows(rows, ranks, bands)
-    costs = [job.in_bands(own) for own in shares] if bands > 1 else [job.at_once(shares[0][0])]
-    return _Cost(max(cost.peak for cost in costs), max(cost.flop for cost in costs))
+    if bands > 1:
+        costs = list(map(job.encode_in_bands if stage == "encode" else job.decode_in_bands, shares))
+    else:  # the first rank has the most rows
+        costs = [(job.encode_at_once if stage == "encode" else job.decode_at_once)(shares[0][0])]
+    return _Cost(round(_MARGIN * max(cost.peak for cost in costs)), max(cost.flop for cost in costs))
 
 
 @dataclass(frozen=True)
@@ -128,48 +136,67 @@ class _Job:
     def chunks(self) -> int:
         return 1 + (self.frames - 1) // 4
 
-    def _video_bytes(self, rows: int, frames: int) -> int:
-        return 3 * frames * rows * self.columns * self.parts.pixels_per_latent**2 * self.itemsize
+    def _video_values(self, rows: int, frames: int) -> int:
+        return 3 * frames * rows * self.columns * self.parts.pixels_per_latent**2
 
     def _latent_bytes(self, channels: int, rows: int) -> int:
         return channels * self.chunks * rows * self.columns * self.itemsize
 
-    def at_once(self, own: range) -> _Cost:
+    def _checksum_bytes(self, values: int) -> int:
+        """Ranks compare a checksum of their input, for which they make two int64 tensors of up to 2**22 values."""
+        return 16 * min(values, 2**22) if self.ranks > 1 else 0
+
+    def encode_at_once(self, own: range) -> _Cost:
         """diffusers' own loop, on a rank's rows."""
         whole, banded, patch, _ = self.parts
-        if self.stage == "encode":
-            run = _Run(self, banded + whole, own, stock=True).over_chunks(4)
-            video = self._video_bytes(self.rows, self.frames) * (2 if patch > 1 else 1)  # patchifying copies it
-            latents = self._latent_bytes(whole[-1].layers[0].channels_out, self.rows)
-            return _Cost(video + max(run.peak + latents, run.cached + 2 * latents), run.flop)
+        run = _Run(self, banded + whole, own, stock=True).over_chunks(4)
+        video = self._video_values(self.rows, self.frames) * self.itemsize
+        if patch > 1:  # patchifying copies the video
+            video *= 2
+        chunk = self._video_values(self.rows, min(self.frames, 4))
+        checking = self._checksum_bytes(chunk)
+        if self.ranks > 1 and self.chunks > 1:
+            checking += run.cached + chunk * self.itemsize
+        latents = self._latent_bytes(whole[-1].layers[0].channels_out, self.rows)
+        return _Cost(video + latents + max(run.peak, run.cached + latents, checking), run.flop)
+
+    def decode_at_once(self, own: range) -> _Cost:
+        """diffusers' own loop, on a rank's rows."""
+        whole, banded, *_ = self.parts
         run = _Run(self, whole + banded, own, stock=True).over_chunks(1)
         latents = self._latent_bytes(whole[0].layers[0].channels_in, self.rows + len(own))
-        video, chunk = (
-            self._video_bytes(len(own), self.frames),
-            self._video_bytes(len(own), 4 if self.chunks > 1 else 0),
-        )
-        # The video so far and its last chunk are held while a chunk runs. Joining them makes a second copy.
-        so_far = video if self.chunks > 2 else video - chunk if self.chunks == 2 else 0
-        to_uint8 = video + video // self.itemsize * 7
-        return _Cost(latents + max(run.peak + so_far, run.cached + 2 * video + chunk, to_uint8), run.flop)
+        frame = self._video_values(len(own), 1)
+        video, last_chunk = frame * self.frames, frame * min(self.frames - 1, 4)
+        # While a chunk runs, the video so far is held, and from the third chunk on, the chunk before it too.
+        running = run.peak + {1: 0, 2: frame}.get(self.chunks, video) * self.itemsize
+        joining = run.cached + (2 * video + last_chunk) * self.itemsize
+        to_uint8 = video * (11 if self.itemsize == 4 else 7)  # bytes a value, with the check for NaN or a float32 copy
+        return _Cost(latents + max(running, joining, to_uint8), run.flop)
 
-    def in_bands(self, bands: list[range]) -> _Cost:
-        """The loops of models/wan/vae_bands.py, on a rank's bands."""
+    def encode_in_bands(self, bands: list[range]) -> _Cost:
+        """`vae_bands.encode`, on a rank's bands."""
         whole, banded, *_ = self.parts
         own = range(bands[0].start, bands[-1].stop)
-        shared = _Run(self, whole, own).over_chunks(1)
-        frames = 4 if self.stage == "encode" else 1
-        runs = [_Run(self, banded, band, windows(banded, band, self.rows)).over_chunks(frames) for band in bands]
-        band_peak, total = max(run.peak for run in runs), shared.flop + sum(run.flop for run in runs)
-        if self.stage == "encode":
-            features = self._latent_bytes(whole[0].layers[0].channels_in, len(own))
-            latents = self._latent_bytes(whole[-1].layers[0].channels_out, self.rows)
-            peak = features + max(band_peak, shared.peak + latents, 3 * latents)
-            return _Cost(self._video_bytes(self.rows, self.frames) + peak, total)
-        first = banded[0].layers[0]
-        features = self._latent_bytes(first.channels_in, len(windows(banded, own, self.rows)[first].reads))
+        runs = [_Run(self, banded, band, windows(banded, band, self.rows)).over_chunks(4) for band in bands]
+        rest = _Run(self, whole, own).over_chunks(1)
+        video = self._video_values(self.rows, self.frames)
+        features = self._latent_bytes(whole[0].layers[0].channels_in, len(own))
+        latents = self._latent_bytes(whole[-1].layers[0].channels_out, self.rows)
+        running = features + max(rest.peak + latents, 3 * latents, *(run.peak for run in runs))
+        peak = video * self.itemsize + max(running, self._checksum_bytes(video))
+        return _Cost(peak, rest.flop + sum(run.flop for run in runs))
+
+    def decode_in_bands(self, bands: list[range]) -> _Cost:
+        """`vae_bands.decode`, on a rank's bands."""
+        whole, banded, *_ = self.parts
+        own, first = range(bands[0].start, bands[-1].stop), banded[0].layers[0]
+        start = _Run(self, whole, own).over_chunks(1)
+        runs = [_Run(self, banded, band, windows(banded, band, self.rows)).over_chunks(1) for band in bands]
         latents = self._latent_bytes(whole[0].layers[0].channels_in, self.rows)
-        return _Cost(latents + features + max(band_peak, shared.peak), total)
+        features = self._latent_bytes(first.channels_in, len(windows(banded, own, self.rows)[first].reads))
+        last_piece = self._video_values(len(bands[0]), min(self.frames, 4)) * self.itemsize
+        peak = latents + features + max(start.peak, last_piece + max(run.peak for run in runs))
+        return _Cost(peak, start.flop + sum(run.flop for run in runs))
 
 
 @dataclass
@@ -201,24 +228,26 @@ class _Run:
         return Window(rows, output_rows(layer, rows))
 
     def _chunk(self, frames: int, first: bool) -> None:
-        job, x = self.job, 0  # the bytes of the current tensor. The first one is a view of what the caller holds
+        job, layer = self.job, self.blocks[0].layers[0]
+        chunk = 0  # the input is a view of what the caller holds, unless a band of it has been patchified
         if job.stage == "encode" and self.windows is not None and job.parts.patch > 1:
-            layer = self.blocks[0].layers[0]
-            x = self._bytes(layer, layer.channels_in, frames, len(self._window(layer).reads))
+            chunk = self._bytes(layer, layer.channels_in, frames, len(self._window(layer).reads))
+        x = 0  # the bytes of the tensor that passes from layer to layer
         for block in self.blocks:
-            copied = self.stock and job.is_residual and "_blocks" in block.layers[0].path
-            held = 2 * x if copied else x if self.stock or block.shortcut else 0
-            x = 0 if held else x
+            block_input, held = x, chunk
+            if self.stock or block.shortcut:  # the block's input is kept until the block ends
+                held, x = held + block_input, 0
+            if self.stock and job.is_residual and block.layers[0].path.startswith(("up_blocks", "down_blocks")):
+                held += block_input
             for layer in block.layers:
                 rows = self._window(layer).reads
                 frames = self._layer(layer, held + x, frames, len(rows), first)
                 x = self._bytes(layer, layer.channels_out, frames, len(output_rows(layer, rows)))
-                x = 2 * x if layer.kind == "up" else x // 2 if layer.kind == "down" else x
-            if block.shortcut:  # an average makes two copies of the block's input, and a repeat two of its output
-                source = held // 2 if copied else held
-                self._note(
-                    held + x + 2 * (x if job.stage == "decode" else source * (2 if first and layer.temporal else 1))
-                )
+                x = {"up": 2 * x, "down": x // 2}.get(layer.kind, x)  # the columns change as the rows do
+            if block.shortcut:
+                # A shortcut makes two tensors at the higher resolution, where a first chunk is padded to two frames.
+                larger = x if job.stage == "decode" else block_input
+                self._note(held + x + larger * (4 if first and layer.temporal else 2))
 
     def _bytes(self, layer: Layer, channels: int, frames: int, rows: int) -> int:
         return channels * frames * rows * self.job.columns * layer.scale * self.job.itemsize
@@ -258,14 +287,15 @@ class _Run:
                 self._causal_conv((layer, 0), held, a, 2 * a, frames, rows, side=1)
                 frames, channel, positions = 2 * frames, 2 * channel, 2 * positions
                 held += a * channel
-            # The upsampled input and a copy of it (padded, or channels-last), the weight's copy and the output.
-            self._note(
-                held + max((8 * a + 4 * b) * channel + 9 * a * b * itemsize, 12 * a * channel * (4 // itemsize - 1))
-            )
+            upsampled = 4 * a * channel
+            if itemsize == 2:  # it is upsampled in float32, and then rounded
+                self._note(held + 3 * upsampled)
+            # The convolution copies its input (padded, or channels-last) and its weight.
+            self._note(held + 2 * upsampled + 4 * b * channel + 9 * a * b * itemsize)
             self.flop += 2 * 9 * a * b * 4 * positions
         else:
             made = self._bytes(layer, b, frames, rows // 2) // 2
-            self._note(held + a * channel + made + 9 * a * b * itemsize)
+            self._note(held + a * channel + made)
             self.flop += 2 * 9 * a * made / itemsize
             if layer.temporal:
                 self._cache((layer, 0), 1, made // frames)
@@ -285,6 +315,7 @@ class _Run:
         joined = a * (frames + cached_frames) * plane if cached_frames else 0
         padded = a * (frames + 2) * (rows + side - 1) * (self.job.columns * layer.scale + side - 1) * itemsize
         weight = 3 * side * side * a * b
-        self._note(held + a * next_frames * plane + padded + max(joined, b * frames * plane + weight * itemsize))
+        weight_copy = weight * itemsize if self.job.stage == "decode" else 0  # in channels-last layout
+        self._note(held + a * next_frames * plane + padded + max(joined, b * frames * plane + weight_copy))
         self._cache(key, next_frames, a * plane)
         self.flop += 2 * weight * frames * plane / itemsize
