@@ -13,7 +13,7 @@ from seqpar_kernels import contract, merging, norms, operators, patterns, wire
 from tests.support import oracle
 
 pytest.importorskip("triton")
-from seqpar_kernels.triton_ops import tiles
+from seqpar_kernels.triton_ops import loading, tiles
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPES = {tile[:2] + tile[4:]: tile for found in tiles.FORWARD.values() for tile in found}  # all the interpreter sees
@@ -40,7 +40,71 @@ def on_a_gpu(monkeypatch):
         monkeypatch.setattr(contract, "placement", lambda device: ("cuda", 80))
 
 
-def test_attention_goes_on_from_a_running_part_in_place():
+@pytest.fixture(params=["pointers", "TMA"])
+def either_way_of_loading(request, monkeypatch):
+    family = 80 if request.param == "pointers" else 90
+    if DEVICE == "cuda" and family == 90 and tiles.family_of(torch.device(DEVICE)) == 80:
+        pytest.skip("this GPU loads through pointers only")
+    if DEVICE == "cpu" or family == 80:
+        monkeypatch.setattr(tiles, "family_of", lambda device: family)
+    return family
+
+
+@pytest.mark.parametrize(
+    ("arch", "tma"), [(80, False), (86, False), (89, False), (90, True), (100, True), (120, False)]
+)
+def test_which_gpus_load_by_tma(arch, tma, monkeypatch):
+    monkeypatch.setattr(tiles, "placement", lambda device: ("cuda", arch))
+    x = randn(1, 8, 1, 16)
+    arguments = tiles.shared_arguments(x, x, x, None, kernels("walk").Walk(8, 8, 8, None, None, 0, (0, 0)), 1.0)
+    assert [isinstance(arguments[name], loading.Strided) for name in "qkv"] == [not tma] * 3
+
+
+def attend_in_place(qkv, dout, **options):
+    """out, lse and the gradients, with no copy that would change the inputs' strides."""
+    leaves = [x.detach().requires_grad_() for x in qkv]
+    out, lse = seqpar_kernels.attention(*leaves, **options, backend="triton")
+    return out, lse, *torch.autograd.grad(out, leaves, dout)
+
+
+def exact_results(qkv, dout, **options):
+    leaves = [x.double().requires_grad_() for x in qkv]
+    out, lse = oracle.exact(*leaves, **options)
+    return out, lse, *torch.autograd.grad(out, leaves, dout.double())
+
+
+@pytest.mark.parametrize(("dim", "pattern"), [(128, None), (128, "tiles"), (72, None)])
+def test_views_are_read_in_place_and_nothing_beside_them(dim, pattern, either_way_of_loading):
+    """The tensors lie in one buffer, with NaN after the last token and the last column of each."""
+    buffer = torch.full((150 + 128, 2, 4, dim + 64), torch.nan, dtype=torch.float16, device=DEVICE)
+    buffer[:150, :, :, :dim] = randn(150, 2, 4, dim)
+    *qkv, dout = buffer[:150, :, :, :dim].transpose(0, 1).chunk(4, dim=2)
+    assert all(loading.source(x, either_way_of_loading == 90).base is x for x in (*qkv, dout))
+    options = {"pattern": patterns.tiles(torch.ones(1, 1, 2, 2, dtype=torch.bool).tril())} if pattern else {}
+    oracle.assert_matches(attend_in_place(qkv, dout, **options), exact_results(qkv, dout, **options), torch.float16)
+
+
+@pytest.mark.parametrize("layout", ["address", "stride", "broadcast", "columns"])
+def test_a_layout_that_rules_out_16_byte_loads_is_copied(layout, either_way_of_loading):
+    x = {
+        "address": randn(1, 20, 2, 24)[..., 1:17],
+        "stride": randn(1, 20, 2, 18)[..., :16],
+        "broadcast": randn(1, 1, 2, 16).expand(1, 20, 2, 16),
+        "columns": randn(1, 20, 2, 32)[..., ::2],
+    }[layout]
+    copy = loading.source(x, either_way_of_loading == 90).base
+    assert copy.is_contiguous() and copy.data_ptr() % 16 == 0 and torch.equal(copy, x)
+
+
+@pytest.mark.parametrize(("token_stride", "tokens"), [(2**23, 260), (2**25, 66)], ids=["of a tile", "inside a tile"])
+def test_offsets_past_32_bits(token_stride, tokens, either_way_of_loading):
+    """The buffer spans 4.4 GB, of which a CPU touches only a page for each token."""
+    rows = torch.empty(tokens, token_stride, dtype=torch.float16, device=DEVICE)[:, :64]
+    *qkv, dout = rows.copy_(randn(tokens, 64)).view(1, tokens, 4, 16).chunk(4, dim=2)
+    oracle.assert_matches(attend_in_place(qkv, dout), exact_results(qkv, dout), torch.float16)
+
+
+def test_attention_goes_on_from_a_running_part_in_place(either_way_of_loading):
     (q, k, v), options = oracle.inputs(value_dim=8, mask="prefix", device=DEVICE)
     running = merging.nothing(q, 8)
     for keys in (slice(0, 9), slice(9, 30), slice(30, None)):
@@ -51,15 +115,26 @@ def test_attention_goes_on_from_a_running_part_in_place():
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs only its own family's tiles")
 @pytest.mark.parametrize("tile", SHAPES.values(), ids=str)
-def test_every_forward_tile(tile, monkeypatch):
-    monkeypatch.setitem(tiles.FORWARD, (80, 4, 64), [tile])
+def test_every_forward_tile(tile, either_way_of_loading, monkeypatch):
+    monkeypatch.setitem(tiles.FORWARD, (either_way_of_loading, 4, 64), [tile])
     monkeypatch.setattr("seqpar_kernels.triton_ops.forward._tuned.cache", {})
     qkv, options = oracle.inputs(140, 270, batch=1, heads=1, causal=True)
     oracle.assert_matches(seqpar_kernels.attention(*qkv, **options, backend="triton"), oracle.exact(*qkv, **options))
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs only its own family's tiles")
+@pytest.mark.parametrize("index", [0, 1])
+def test_each_backward_tile_of_sm80_at_wans_head_size(index, monkeypatch):
+    for table, tuner in ((tiles.DQ, "_tuned_dq"), (tiles.DKV, "_tuned_dkv")):
+        monkeypatch.setitem(table, (80, 4, 64), [table[80, 2, 128][index]])
+        monkeypatch.setattr(getattr(kernels("backward"), tuner), "cache", {})
+    qkv, options = oracle.inputs(140, 150, batch=1, heads=2, kv_heads=1, causal=True)
+    found = oracle.with_grads(seqpar_kernels.attention, qkv, options | {"backend": "triton"})
+    oracle.assert_matches(found, oracle.exact_with_grads(qkv, options))
+
+
 @pytest.mark.parametrize("seed", range(8))
-def test_any_pattern_round_a_ring(seed):
+def test_any_pattern_round_a_ring(seed, either_way_of_loading):
     """A ring cuts tiles anywhere, or deals the tokens in stripes."""
     rng = random.Random(seed)
     tokens, call = rng.randint(60, 150), {"mask": rng.choice([None, "random"]), "causal": rng.random() < 0.3}

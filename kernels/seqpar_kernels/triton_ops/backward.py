@@ -12,7 +12,8 @@ from torch import Tensor
 from ..contract import Grads, Upstream
 from ..merging import row_delta
 from . import tiles
-from .forward import LOG2_E, kept, load_tile, visible
+from .forward import LOG2_E, kept, visible
+from .loading import load_tile, source
 from .walk import Walk, list_of, locate, own_tile, reach, steps_before
 
 
@@ -62,16 +63,16 @@ def dq_kernel(
         bounds += batch * bounds_batch
     listed, order = list_of(lists, batch, head, map_row, list_batch, list_head, list_row)
     rows = first + tl.arange(0, ROWS)
-    queries = load_tile(q, batch, first, head, ROWS, DIM)
-    upstream = load_tile(dout, batch, first, head, ROWS, VALUE_DIM)
+    queries = load_tile(q, batch, first, head, q_tokens, ROWS, DIM)
+    upstream = load_tile(dout, batch, first, head, q_tokens, ROWS, VALUE_DIM)
     row_lse, row_delta = _row_terms(lse, delta, batch, head, first, heads, q_tokens, ROWS)
     starts, stops = reach(rows, bounds, q_tokens, k_tokens, low, high)
     begin, end = _steps(first, stop, bounds, listed, q_tokens, k_tokens, low, high, other_offset, KEYS, SIZE)
     acc = tl.zeros([ROWS, DIM], tl.float32)
     for step in tl.range(begin, end, warp_specialize=SPECIALIZE):
         start, limit = locate(step, order, other_offset, k_tokens, KEYS, SIZE)
-        keys = load_tile(k, batch, start, head // group, KEYS, DIM)
-        values = load_tile(v, batch, start, head // group, KEYS, VALUE_DIM)
+        keys = load_tile(k, batch, start, head // group, k_tokens, KEYS, DIM)
+        values = load_tile(v, batch, start, head // group, k_tokens, KEYS, VALUE_DIM)
         seen = visible(starts, stops, start, limit, KEYS)
         if key_mask is not None:
             seen &= kept(key_mask, batch, start + tl.arange(0, KEYS)[None, :], k_tokens)
@@ -97,9 +98,9 @@ def dkv_kernel(
     if bounds is not None:
         bounds += batch * bounds_batch
     positions = first + tl.arange(0, KEYS)
-    keys = load_tile(k, batch, first, kv_head, KEYS, DIM)
+    keys = load_tile(k, batch, first, kv_head, k_tokens, KEYS, DIM)
     if OF_KEYS:
-        values = load_tile(v, batch, first, kv_head, KEYS, VALUE_DIM)
+        values = load_tile(v, batch, first, kv_head, k_tokens, KEYS, VALUE_DIM)
     starts, stops = reach(positions, bounds, k_tokens, q_tokens, low, high)
     if key_mask is not None:
         stops = tl.where(kept(key_mask, batch, positions, k_tokens), stops, 0)
@@ -109,8 +110,8 @@ def dkv_kernel(
         begin, end = _steps(first, stop, bounds, listed, k_tokens, q_tokens, low, high, other_offset, ROWS, SIZE)
         for step in tl.range(begin, end, warp_specialize=SPECIALIZE):
             start, limit = locate(step, order, other_offset, q_tokens, ROWS, SIZE)
-            queries = load_tile(q, batch, start, head, ROWS, DIM)
-            upstream = load_tile(dout, batch, start, head, ROWS, VALUE_DIM)
+            queries = load_tile(q, batch, start, head, q_tokens, ROWS, DIM)
+            upstream = load_tile(dout, batch, start, head, q_tokens, ROWS, VALUE_DIM)
             row_lse, row_delta = _row_terms(lse, delta, batch, head, start, heads, q_tokens, ROWS)
             # These tiles are (keys, rows), so that both sums below need no transpose.
             seen = visible(starts, stops, start, limit, ROWS)
@@ -135,7 +136,8 @@ def differentiate(
     (batch, _, heads, dim), kv_heads, (dout, dlse, out, lse) = q.shape, k.shape[2], upstream
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     arguments = tiles.shared_arguments(q, k, v, key_mask, walk, scale)
-    arguments.update(dout=tiles.descriptor(dout), lse=lse, delta=row_delta(dout, dlse, out).contiguous())
+    arguments["dout"] = source(dout, tiles.family_of(q.device) in tiles.TMA_FAMILIES)
+    arguments.update(lse=lse, delta=row_delta(dout, dlse, out).contiguous())
     with torch.cuda.device_of(q):
         _tuned_dq[lambda meta: (walk.programs(meta["ROWS"]) * heads * batch,)](
             **arguments, **walk.arguments(), dq=dq, dim=dim

@@ -8,14 +8,10 @@ from torch import Tensor
 
 from ..contract import Part
 from . import tiles
+from .loading import load_tile
 from .walk import Walk, list_of, locate, own_tile, reach, steps_before
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def load_tile(source, batch, start, head, TOKENS: tl.constexpr, DIM: tl.constexpr):
-    return source.load([batch, start, head, 0]).reshape(TOKENS, DIM)
 
 
 @triton.jit
@@ -69,7 +65,7 @@ def forward_kernel(
     begin = steps_before(first_start, lists, other_offset, False, KEYS, SIZE)
     end = tl.maximum(steps_before(last_stop, lists, other_offset, True, KEYS, SIZE), begin)
     end = tl.where(first < stop, end, begin)
-    queries = load_tile(q, batch, first, head, ROWS, DIM)
+    queries = load_tile(q, batch, first, head, q_tokens, ROWS, DIM)
     acc = tl.zeros([ROWS, VALUE_DIM], tl.float32)
     top = tl.full([ROWS], -float("inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
@@ -78,21 +74,24 @@ def forward_kernel(
     if key_mask is None and not SPECIALIZE and SIZE % KEYS == 0:
         clear = tl.minimum(steps_before(last_start, lists, other_offset, True, KEYS, SIZE), end)
         cleared = tl.minimum(tl.maximum(steps_before(first_stop, lists, other_offset, False, KEYS, SIZE), clear), end)
-        for step in range(clear, cleared):
+        # Triton divides a loop's stages between reading the list and reading the tile that it names. With pointers,
+        # it takes five to give k and v the two buffers each that let a load overlap the step before it.
+        STAGES: tl.constexpr = 5 if SIZE and not isinstance(k, tl.tensor_descriptor) else None
+        for step in tl.range(clear, cleared, num_stages=STAGES):
             start, _ = locate(step, order, other_offset, k_tokens, KEYS, SIZE)
-            scores = dot(queries, load_tile(k, batch, start, head // group, KEYS, DIM).T, None)
-            values = load_tile(v, batch, start, head // group, KEYS, VALUE_DIM)
+            scores = dot(queries, load_tile(k, batch, start, head // group, None, KEYS, DIM).T, None)
+            values = load_tile(v, batch, start, head // group, None, KEYS, VALUE_DIM)
             acc, top, total = _absorb(acc, top, total, scores, values, scale, False)
     rows = first + tl.arange(0, ROWS)
     starts, stops = reach(rows, bounds, q_tokens, k_tokens, low, high)
     for index in tl.range(begin, end - (cleared - clear), warp_specialize=SPECIALIZE):
         step = index if SPECIALIZE else tl.where(index < clear, index, index + cleared - clear)
         start, limit = locate(step, order, other_offset, k_tokens, KEYS, SIZE)
-        scores = dot(queries, load_tile(k, batch, start, head // group, KEYS, DIM).T, None)
+        scores = dot(queries, load_tile(k, batch, start, head // group, k_tokens, KEYS, DIM).T, None)
         seen = visible(starts, stops, start, limit, KEYS)
         if key_mask is not None:
             seen &= kept(key_mask, batch, start + tl.arange(0, KEYS)[None, :], k_tokens)
-        values = load_tile(v, batch, start, head // group, KEYS, VALUE_DIM)
+        values = load_tile(v, batch, start, head // group, k_tokens, KEYS, VALUE_DIM)
         acc, top, total = _absorb(acc, top, total, tl.where(seen, scores, -float("inf")), values, scale, True)
 
     columns = tl.arange(0, VALUE_DIM)

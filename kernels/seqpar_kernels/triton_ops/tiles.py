@@ -1,4 +1,4 @@
-"""Tile shapes for the attention kernels, and the tensor descriptors that load them (by TMA from sm90 on)."""
+"""Tile shapes for the attention kernels, their autotuner, and the arguments that the kernels share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..contract import placement
 from ..operators import interpreted
+from .loading import source
 from .walk import Walk
 
 
@@ -21,18 +22,21 @@ class Tile(NamedTuple):
     specialize: bool = False  # producer and consumer warps; for sm90, Triton fails on it (4 warps) or ignores it (8)
 
 
-# The tiles were fitted with Triton 3.9. With 3.6, some of sm80's spill, and warp specialisation does not compile.
+# The tiles were fitted with Triton 3.9. With 3.6, a few spill, and warp specialisation does not compile.
 TUNED_COMPILER = tuple(int(n) for n in triton.__version__.split(".")[:2]) >= (3, 9)
+
+TMA_FAMILIES = (90, 100)  # family 80 loads through pointers
 
 Table = dict[tuple[int, int, int], list[Tile]]
 """The autotuner's candidates by (GPU family, bytes an element, padded head size)."""
 
-# scripts/compile_kernels.py holds every entry to tensor cores, no spills and the family's shared memory.
-# The last of each sm80 list also fits the 99 KB of sm86, sm89 and sm120.
+# scripts/compile_kernels.py holds every entry to tensor cores, asynchronous loads, no spills and the shared memory of
+# each GPU in its family. Family 80 has to fit in the 99 KB of sm86, sm89 and sm120. Through pointers, one stage gives
+# blocking loads, two give one buffer for each tensor, and three give two buffers.
 FORWARD: Table = {
     (80, 2, 64): [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)],
-    (80, 2, 128): [Tile(128, 64, 8, 3), Tile(128, 32, 8, 2)],
-    (80, 2, 256): [Tile(32, 16, 8, 2)],
+    (80, 2, 128): [Tile(128, 64, 8, 3)],
+    (80, 2, 256): [Tile(64, 16, 8, 3)],
     (80, 4, 64): [Tile(32, 32, 8, 2)],
     (80, 4, 128): [Tile(16, 16, 8, 2)],
     (90, 2, 64): [Tile(128, 128, 8, 3), Tile(64, 64, 4, 3)],
@@ -41,7 +45,7 @@ FORWARD: Table = {
     (90, 4, 64): [Tile(32, 16, 8, 2)],
     (90, 4, 128): [Tile(16, 16, 8, 2)],
     (100, 2, 64): [Tile(128, 128, 8, 2)],
-    (100, 2, 128): [Tile(128, 128, 8, 2), *[Tile(128, 64, 8, 2, specialize=True)] * TUNED_COMPILER],
+    (100, 2, 128): [Tile(128, 128, 8, 2), *([Tile(128, 64, 8, 2, specialize=True)] if TUNED_COMPILER else [])],
     (100, 2, 256): [Tile(64, 32, 8, 2)],
     (100, 4, 64): [Tile(32, 16, 8, 2)],
     (100, 4, 128): [Tile(16, 16, 8, 2)],
@@ -49,46 +53,60 @@ FORWARD: Table = {
 
 # For a walk over listed tiles, which takes more registers. The last of each is for a map of small tiles.
 LISTED: Table = {key: found[-1:] for key, found in FORWARD.items()} | {
-    (80, 2, 128): [Tile(128, 32, 8, 2), Tile(64, 32, 8, 2)],
+    (80, 2, 64): FORWARD[80, 2, 64],
+    (80, 2, 128): [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)],
     (90, 2, 64): FORWARD[90, 2, 64],
     (90, 2, 128): FORWARD[90, 2, 128],
     (100, 2, 128): [Tile(128, 64, 8, 2), Tile(64, 64, 4, 2)],
 }
 
 DQ: Table = {
-    **{(family, 2, 64): [Tile(64, 64, 4, 2)] for family in (80, 90, 100)},
-    **{(family, 2, 128): [Tile(128 if family == 90 else 64, 64, 8, 2)] for family in (80, 90, 100)},
-    **{(family, 2, 256): [Tile(16, 32, 8, 1)] for family in (80, 90, 100)},
-    **{(family, 4, dim): [Tile(16, 16, 8, 1)] for family in (80, 90, 100) for dim in (64, 128)},
+    (80, 2, 64): [Tile(64, 64, 4, 3)],
+    (80, 2, 128): [Tile(128, 32, 8, 3), Tile(64, 32, 4, 3)],
+    (80, 2, 256): [Tile(32, 32, 8, 2)],
+    (80, 4, 64): [Tile(16, 16, 8, 2)],
+    (80, 4, 128): [Tile(16, 16, 8, 2)],
+    (90, 2, 128): [Tile(128, 64, 8, 2)],
+    (100, 2, 128): [Tile(64, 64, 8, 2)],
+    **{(family, 2, 64): [Tile(64, 64, 4, 2)] for family in TMA_FAMILIES},
+    **{(family, 2, 256): [Tile(16, 32, 8, 1)] for family in TMA_FAMILIES},
+    **{(family, 4, dim): [Tile(16, 16, 8, 1)] for family in TMA_FAMILIES for dim in (64, 128)},
 }
 
 DKV: Table = DQ | {
-    (80, 2, 64): [Tile(32, 64, 8, 2)],
-    (80, 2, 128): [Tile(32, 64, 8, 2)],
+    (80, 2, 64): [Tile(32, 64, 4, 3)],
+    (80, 2, 128): [Tile(32, 128, 8, 3), Tile(32, 64, 4, 2)],
+    (80, 4, 64): [Tile(32, 32, 8, 2)],
     (90, 2, 128): [Tile(32, 128, 8, 2)],
     (90, 2, 256): [Tile(16, 16, 8, 1)],
     (100, 2, 64): [Tile(32, 128, 8, 2)],
     (100, 2, 256): [Tile(16, 16, 8, 1)],
-    (80, 4, 64): [Tile(32, 32, 8, 1)],
 }
 
 
-def config(tile: Tile, pre_hook: Callable[[dict[str, Any]], None] | None = None) -> triton.Config:
+def family_of_arch(arch: int | None) -> int:
+    """Which tiles a GPU takes. sm120 has the matrix instructions of sm80 and the shared memory of sm89."""
+    return 100 if arch in range(100, 120) else 90 if arch == 90 else 80
+
+
+def family_of(device: torch.device) -> int:
+    return family_of_arch(placement(device)[1])
+
+
+def config(tile: Tile) -> triton.Config:
     constants = {"ROWS": tile.rows, "KEYS": tile.keys, "SPECIALIZE": tile.specialize}
-    return triton.Config(constants, num_warps=tile.warps, num_stages=tile.stages, pre_hook=pre_hook)
+    return triton.Config(constants, num_warps=tile.warps, num_stages=tile.stages, pre_hook=_set_blocks)
 
 
 def autotune(dense: Table, listed: Table, **options: Any) -> Callable[..., Any]:
-    """Tune once for each head size, dtype, kind of walk and power of two in the lengths."""
-    configs = {tile: config(tile, _set_blocks) for tiles in (*dense.values(), *listed.values()) for tile in tiles}
+    """Tune once for each GPU family, head size, dtype, kind of walk and power of two in the lengths."""
+    configs = {tile: config(tile) for tiles in (*dense.values(), *listed.values()) for tile in tiles}
 
     def candidates(_: list[triton.Config], arguments: dict[str, Any], **keywords: Any) -> list[triton.Config]:
         arguments = arguments | keywords
-        q = arguments["q"].base
-        arch = placement(q.device)[1]
-        family = 100 if arch in range(100, 120) else 90 if arch == 90 else 80
-        size = arguments["SIZE"]
-        tiles = (listed if size else dense)[family, q.itemsize, max(64, arguments["DIM"], arguments["VALUE_DIM"])]
+        q, size = arguments["q"].base, arguments["SIZE"]
+        dim = max(64, arguments["DIM"], arguments["VALUE_DIM"])
+        tiles = (listed if size else dense)[family_of(q.device), q.itemsize, dim]
         if size:  # a larger tile than the map's would be part idle
             tiles = [tile for tile in tiles if max(tile.rows, tile.keys) <= size] or tiles[-1:]
         return [configs[tile] for tile in (tiles if q.is_cuda else tiles[-1:])]  # the interpreter cannot time
@@ -100,17 +118,11 @@ def autotune(dense: Table, listed: Table, **options: Any) -> Callable[..., Any]:
 
 
 def _set_blocks(arguments: dict[str, Any]) -> None:
+    """Give each tensor descriptor the shape of the tile that the autotuner chose."""
     blocks = {"q": ("ROWS", "DIM"), "k": ("KEYS", "DIM"), "v": ("KEYS", "VALUE_DIM"), "dout": ("ROWS", "VALUE_DIM")}
     for name, (tokens, dim) in blocks.items():
-        if name in arguments:
+        if isinstance(arguments.get(name), TensorDescriptor):
             arguments[name].block_shape = [1, arguments[tokens], 1, arguments[dim]]
-
-
-def descriptor(x: Tensor) -> TensorDescriptor:
-    """Loads past the last token or column give zeros, which serves ragged lengths and odd head sizes."""
-    if x.data_ptr() % 16 or any(stride == 0 or stride * x.itemsize % 16 for stride in x.stride()[:3]):
-        x = x.clone(memory_format=torch.contiguous_format)
-    return TensorDescriptor(x, list(x.shape), list(x.stride()), [1, 16, 1, 16])  # the tuner sets the block
 
 
 def shared_arguments(
@@ -118,18 +130,20 @@ def shared_arguments(
 ) -> dict[str, Any]:
     """The arguments that the forward and backward kernels have in common."""
     (_, q_tokens, heads, dim), k_tokens = q.shape, k.shape[1]
+    family = family_of(q.device)
+    # The autotuner's key has to be made of the kernel's arguments, so these go in as the digits of one number.
+    classes = family // 10, q_tokens.bit_length(), k_tokens.bit_length(), walk.diagonal < k_tokens, q.itemsize
     return {
-        "q": descriptor(q),
-        "k": descriptor(k),
-        "v": descriptor(v),
+        "q": source(q, family in TMA_FAMILIES),
+        "k": source(k, family in TMA_FAMILIES),
+        "v": source(v, family in TMA_FAMILIES),
         "key_mask": None if key_mask is None else key_mask.contiguous().view(torch.uint8),
         "q_tokens": q_tokens,
         "k_tokens": k_tokens,
         "heads": heads,
         "group": heads // k.shape[2],
         "scale": scale,
-        "size_class": ((q_tokens.bit_length() * 64 + k_tokens.bit_length()) * 2 + (walk.diagonal < k_tokens)) * 8
-        + q.itemsize,
+        "size_class": sum(digit * 32**place for place, digit in enumerate(classes)),
         "DIM": max(16, triton.next_power_of_2(dim)),
         "VALUE_DIM": max(16, triton.next_power_of_2(v.shape[3])),
     }

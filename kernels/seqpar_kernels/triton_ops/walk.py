@@ -73,8 +73,10 @@ def locate(step, order, offset, others, STEP: tl.constexpr, SIZE: tl.constexpr):
     """A step's first token, and the end of its tile of the map."""
     if SIZE:
         PER: tl.constexpr = (SIZE + STEP - 1) // STEP
-        tile = tl.load(order + step // PER)
-        start, limit = tl.maximum(tile * SIZE - offset, 0) + step % PER * STEP, (tile + 1) * SIZE - offset
+        step = tl.cast(step, tl.uint32)  # an unsigned division by a power of two is a single shift
+        tile_start = tl.load(order + step // PER) * SIZE - offset
+        start = tl.maximum(tile_start, 0) + (step % PER).to(tl.int32) * STEP
+        limit = tile_start + SIZE
     else:
         start, limit = step * STEP, others
     return start, limit
