@@ -1,0 +1,133 @@
+"""Compile a Triton kernel for any GPU by calling its real launcher on meta tensors of Wan's size at 720p.
+
+Triton itself then derives the types, constants and alignments from the arguments, as it does at a launch on that GPU.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.runtime import Autotuner, JITFunction
+
+from seqpar_kernels.contract import Upstream
+from seqpar_kernels.triton_ops import backward, forward, merge, norms, tiles, walk, wire
+from seqpar_kernels.wire import fp8_bytes
+
+TOKENS, HEADS, DIM = 75600, 40, 128
+MAP_TILE = 128  # the size of a tile in the map of sparse attention
+
+# A key mask reaches the kernels as a band, except beside tiles.
+WALKS = ("dense", "band", "tiles", "tiles, band, mask", "small tiles")
+
+
+def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@contextlib.contextmanager
+def _compiling(arch: int, wanted: Callable[[JITFunction, dict[str, Any]], bool]) -> Iterator[list[CompiledKernel]]:
+    """Inside, no launch runs. Those that `wanted` accepts are compiled for `arch` and added to the list."""
+    compiled, run = [], JITFunction.run
+
+    def compile_only(kernel: JITFunction, *args: Any, **keywords: Any) -> None:
+        if wanted(kernel, keywords):
+            compiled.append(run(kernel, *args, **keywords | {"warmup": True}))
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: arch,  # Triton keeps a cache for each device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    with mock.patch.object(JITFunction, "run", compile_only), mock.patch.object(tiles, "placement") as placement:
+        placement.return_value = "cuda", arch
+        yield compiled
+
+
+class Attention(NamedTuple):
+    kernel: str  # forward, dq, dk or dv
+    arch: int
+    dtype: torch.dtype
+    dim: int
+    tile: tiles.Tile
+    walk: str
+    resume: bool = False
+
+    @property
+    def title(self) -> str:
+        dtype = "fp32" if self.dtype == torch.float32 else "bf16"
+        title = f"sm{self.arch} {self.kernel} {dtype} dim {self.dim} {self.walk}"
+        rows, keys, warps, stages, specialize = self.tile
+        shape = f"{rows} x {keys}, {warps} {'specialised ' if specialize else ''}warps, {stages} stages"
+        return f"{title}, resumed ({shape})" if self.resume else f"{title} ({shape})"
+
+    def compile(self) -> CompiledKernel:
+        # As the schedulers pack them: q, k and v are views of one buffer, with the tokens outermost.
+        q, k, v = _empty(TOKENS, 1, 3 * HEADS, self.dim, dtype=self.dtype).transpose(0, 1).chunk(3, dim=2)
+        out = _empty(*q.shape, dtype=torch.float32 if self.resume else self.dtype)
+        size = MAP_TILE // 2 if "small" in self.walk else MAP_TILE
+        lse, count = _empty(1, HEADS, TOKENS, dtype=torch.float32), triton.cdiv(TOKENS, size)
+        key_mask = _empty(1, TOKENS, dtype=torch.bool) if "mask" in self.walk else None
+        bounds = _empty(1, 2, TOKENS, dtype=torch.int32) if "band" in self.walk else None
+        keep = _empty(1, HEADS, count, count, dtype=torch.bool) if "tiles" in self.walk else None
+        arguments = q, k, v, key_mask, walk.Walk(TOKENS, TOKENS, TOKENS, bounds, keep, size, (0, 0)), 0.1
+
+        def run_this_tile(tuner: Autotuner, **keywords: Any) -> None:
+            config = tiles.config(self.tile)
+            config.pre_hook(keywords | config.kwargs)
+            tuner.fn.run(**keywords, **config.all_kwargs())
+
+        with _compiling(self.arch, self._is_wanted) as compiled, mock.patch.object(Autotuner, "run", run_this_tile):
+            if self.kernel == "forward":
+                forward.attend(*arguments, (out, lse), self.resume)
+            else:
+                backward.differentiate(*arguments, Upstream(out, None, out, lse))
+        return compiled[0]
+
+    def _is_wanted(self, kernel: JITFunction, keywords: dict[str, Any]) -> bool:
+        if kernel is backward.dkv_kernel:
+            return self.kernel == ("dk" if keywords["OF_KEYS"] else "dv")
+        return kernel.__name__ == f"{self.kernel}_kernel"
+
+
+def _passes() -> dict[str, Callable[[], object]]:
+    """A launch of each of the other kernels, as one rank of 8 makes it."""
+    tokens, width, count = TOKENS // 8, HEADS * DIM, triton.cdiv(TOKENS, MAP_TILE)
+    heads, lse = _empty(1, tokens, HEADS, DIM), _empty(1, HEADS, tokens, dtype=torch.float32)
+    x, modulation = _empty(1, tokens, width), _empty(1, 1, width, dtype=torch.float32)
+    angles, block = _empty(1, tokens, 1, DIM, dtype=torch.float32), _empty(3 * tokens * width // 8)
+    codes, send = (_empty(ranks * fp8_bytes(len(block)), dtype=torch.uint8) for ranks in (1, 7))
+    keep = _empty(1, HEADS, count, count, dtype=torch.bool)
+    return {
+        "lists": walk.Walk(TOKENS, TOKENS, TOKENS, None, keep, MAP_TILE, (0, 0)).arguments,
+        "merge": lambda: merge.merge_into([heads] * 8, [lse] * 8, heads, lse),
+        "pack": lambda: wire.pack_heads([heads] * 3, send, block, 0, HEADS // 8, 8, 0),
+        "to_fp8": lambda: wire.to_fp8(block, codes),
+        "from_fp8": lambda: wire.from_fp8(block, codes),
+        "rms_norm_rope": lambda: norms.rms_norm_rope(x, _empty(width), 1e-6, angles, angles),
+        "residual_norm": lambda: norms.residual_norm(x, x, modulation, modulation, modulation, 1e-6),
+    }
+
+
+PASSES = _passes()
+
+
+class Pass(NamedTuple):
+    kernel: str  # a key of PASSES
+    arch: int
+
+    @property
+    def title(self) -> str:
+        return f"sm{self.arch} {self.kernel} at Wan's sizes"
+
+    def compile(self) -> CompiledKernel:
+        with _compiling(self.arch, lambda *_: True) as compiled:
+            PASSES[self.kernel]()
+        return compiled[0]
