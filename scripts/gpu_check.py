@@ -33,7 +33,7 @@ MEASUREMENTS = {
     "patterns": ("attention", "patterns"),
     "block4": ("wan", "block", 4),
     "block8": ("wan", "block", 8),
-    "vae": ("wan", "vae"),
+    "vae": ("vae", "vae"),
     "streaming": ("wan", "streaming"),
 }
 

@@ -1,4 +1,4 @@
-"""One rank's share of Wan A14B at 720p, with random weights: blocks beside diffusers', the VAE, streamed weights."""
+"""One rank's share of Wan A14B at 720p, with random weights: blocks beside diffusers', and streamed weights."""
 
 import copy
 import functools
@@ -13,7 +13,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
 from seqpar.generate.placement import place
-from seqpar.models.wan.vae import WrappedVae, set_decoder_dtype
 
 from . import DEVICE, GPU
 from .attention import Section
@@ -101,29 +100,6 @@ def block(ranks: int) -> Section:
         }
         for name, job in jobs.items()
     }
-
-
-@torch.no_grad()
-def vae() -> Section:
-    """17 frames of 720p: rank 0's band of four, beside the whole, which is what each of diffusers' ranks decodes."""
-    with torch.device(DEVICE):
-        stock = diffusers.AutoencoderKLWan(**{} if GPU else {"base_dim": 4}).eval()
-        latents = torch.randn(1, 16, 5, *GRID[1:])
-    jobs = {"diffusers, float32, whole": functools.partial(stock.decode, latents)}
-    for dtype in (torch.float32, torch.bfloat16):
-        for name, ranks in (("whole", 1), ("a band of 4", 4)):
-            model = copy.deepcopy(stock)
-            set_decoder_dtype(model, dtype)
-            WrappedVae(model, share_of(ranks).groups.replica).attach()
-            jobs[f"seqpar, {str(dtype)[6:]}, {name}"] = functools.partial(model.decode, latents.to(dtype))
-    yield None  # nothing to compile, and too large to run beside the other sections
-    warm_up(jobs)
-    results = {name: {"ms": t} for name, t in race(jobs, runs=1).items()}
-    for name, job in jobs.items():
-        with profiler() as profile:
-            results[name]["peak GB"] = peak_gigabytes(job)
-        results[name]["by kind"], results[name]["others"] = by_kind(profile)
-    yield results
 
 
 @torch.no_grad()
