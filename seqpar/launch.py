@@ -66,16 +66,40 @@ def ranks_here(ranks: int) -> int:
 
 
 def choose_device(asked: str | None, ranks: int, small: bool = False) -> str:
-    """The ranks take GPUs if there are any. If there are too few, a `small` job takes CPU ranks."""
+    """The ranks take GPUs if there are any. If there are too few that work, a `small` job takes CPU ranks."""
     if already_started() and dist.is_initialized():
         return distributed.world(asked).device.type
-    gpus = torch.cuda.device_count()
+    if asked == "cpu":
+        return "cpu"
+    gpus, may_take_cpu = torch.cuda.device_count(), asked is None and small
+    if (problem := driver_problem()) is not None:
+        if not may_take_cpu:
+            raise UsageError(f"{problem}; or pass --device cpu")
+        return "cpu"
     if asked == "cuda" and not gpus:
         raise UsageError("--device cuda needs a GPU, and torch finds none")
-    if asked == "cpu" or not gpus or (asked is None and small and gpus < ranks_here(ranks)):
+    if not gpus or (may_take_cpu and gpus < ranks_here(ranks)):
         return "cpu"
     distributed.check_gpu_count(ranks_here(ranks))
     return "cuda"
+
+
+def driver_problem() -> str | None:
+    """torch counts GPUs through NVML, which also answers where CUDA itself cannot start."""
+    if not torch.cuda.device_count() or torch.cuda.is_available():
+        return None
+    return (
+        "torch finds a GPU but cannot start CUDA on it, usually because the driver is too old for this build of torch "
+        f"({torch.__version__}): update the driver, or install a torch built for the CUDA version that nvidia-smi shows"
+    )
+
+
+def why_on_cpu(ranks: int) -> str | None:
+    """For the log of a job to which `choose_device` gave CPU ranks unasked. None on a machine with no GPU."""
+    if (problem := driver_problem()) is not None:
+        return f"the ranks run on CPU, because {problem}"
+    gpus = torch.cuda.device_count()
+    return f"{ranks} ranks need a GPU each and this machine has {gpus}, so they run on CPU" if gpus else None
 
 
 @contextlib.contextmanager

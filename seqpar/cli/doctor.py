@@ -9,7 +9,7 @@ import torch
 
 from seqpar_kernels import contract, selection
 
-from .. import topology
+from .. import launch, topology
 
 _HARMFUL = {
     ("NCCL_P2P_DISABLE", "1"): "GPUs exchange data through host memory",
@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(flags: argparse.Namespace) -> None:
     packages = ("seqpar", "torch", "triton", "diffusers", "transformers")
-    print(", ".join([f"Python {platform.pythonversion_of()}", *(f"{name} {version_of(name)}" for name in packages)]))
+    print(", ".join([f"Python {platform.python_version()}", *(f"{name} {version_of(name)}" for name in packages)]))
     cuda = torch.cuda.is_available()
-    for index in range(torch.cuda.device_count()):
+    for index in range(torch.cuda.device_count() if cuda else 0):
         gpu = torch.cuda.get_device_properties(index)
         print(f"GPU {index}: {gpu.name}, sm{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB")
     print(
@@ -47,6 +47,8 @@ def main(flags: argparse.Namespace) -> None:
     uses = {"inference": {}, "training": {"backward": True}, "key mask": {"masked": True}, "causal": {"causal": True}}
     for use, changes in uses.items():
         print(f"  {use:<10} {selection.explain_case('auto', case._replace(**changes)).backend or 'none can serve'}")  # type: ignore[arg-type]
+    if (problem := launch.driver_problem()) is not None:
+        print(f"warning: {problem}")
     for (name, value), effect in _HARMFUL.items():
         if os.environ.get(name) == value:
             print(f"warning: {name}={value} is set, so {effect}")
