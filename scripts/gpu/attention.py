@@ -1,8 +1,10 @@
 """Attention at Wan's 720p size, as one rank of 8 runs it: kernels, schedules, and patterns beside their peers."""
 
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +13,9 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 import seqpar
 import seqpar_kernels
 from seqpar.schedulers import sparse
-from seqpar_kernels import regions, selection
+from seqpar_kernels import operators, regions, selection
 
-from . import DEVICE, GPU
+from . import DEVICE, DTYPE, GPU
 from .measuring import TRANSFERS, Job, by_kind, profiler, race, randn, retune, share_of, warm_up
 
 TOKENS, HEADS, DIM, TEXT = (75600, 40, 128, 512) if GPU else (168, 8, 16, 8)
@@ -47,6 +49,80 @@ def kernels() -> Section:
     chosen = {"dense": seqpar_kernels.explain(*whole), "masked": seqpar_kernels.explain(*whole, key_mask=keys > 0)}
     results = {"auto": {case: found.backend for case, found in chosen.items()}}
     yield results | {"TFLOP, Ulysses of 8": 4 * SHARD * TOKENS * HEADS * DIM / 1e12, "ms": race(jobs, runs=5)}
+
+
+def pointer_loads() -> Section:
+    """The kernels that GPUs below sm90 get, forced on this GPU: checked, and timed beside this GPU's own kernels."""
+    errors = _as_sm80(_errors_against_float32)
+    if not all(error <= operators.TOLERANCE[DTYPE] for found in errors.values() for error in found.values()):
+        raise ArithmeticError(f"relative errors against float32 are over {operators.TOLERANCE[DTYPE]}: {errors}")
+
+    qkv = _packed(1, TOKENS, HEADS // 8, DIM)
+    dout, jobs = randn(*qkv[0].shape), {}
+    for name, options in {"dense": {}, "a quarter of the tiles": {"pattern": _random_tiles(qkv[0], 0.25)}}.items():
+        forward = functools.partial(seqpar_kernels.attention, *qkv, **options, backend="triton")
+        training = functools.partial(_with_gradients, qkv, dout, **options, backend="triton")
+        for label, job in {name: forward, f"{name}, and backward": training}.items():
+            jobs[f"{label}: as sm80"] = functools.partial(_as_sm80, job)
+            jobs[f"{label}: this GPU's own"] = job
+    jobs["dense: torch's own"] = lambda: F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv))
+    yield warm_up(jobs)
+    retune(jobs)
+    yield {
+        "relative error against float32": errors,
+        "TFLOP, dense forward": 4 * SHARD * TOKENS * HEADS * DIM / 1e12,
+        "ms": race(jobs, runs=5),
+    }
+
+
+def _as_sm80(job: Job) -> Any:
+    """Run `job` with sm80's tiles and pointer loads. The variables make Triton multiply with sm80's `mma.sync` too."""
+    with (
+        mock.patch("seqpar_kernels.triton_ops.tiles.family_of", return_value=80),
+        mock.patch.dict(os.environ, DISABLE_MMA_V3="1", DISABLE_MMA_V5="1"),
+    ):
+        return job()
+
+
+def _packed(batch: int, tokens: int, heads: int, dim: int) -> tuple[torch.Tensor, ...]:
+    """q, k and v as the schedulers pack them: views of one buffer, with the tokens outermost."""
+    return randn(tokens, batch, 3 * heads, dim).transpose(0, 1).chunk(3, dim=2)
+
+
+def _random_tiles(q: torch.Tensor, share: float, size: int = sparse.TILE) -> Any:
+    count = -(-q.shape[1] // size)
+    keep = torch.rand(1, q.shape[2], count, count, device=DEVICE) < share
+    return seqpar.patterns.tiles(keep | torch.eye(count, dtype=torch.bool, device=DEVICE), size)
+
+
+def _with_gradients(qkv: Any, dout: torch.Tensor, **options: Any) -> dict[str, torch.Tensor]:
+    leaves = [x.detach().requires_grad_() for x in qkv]
+    out, lse = seqpar_kernels.attention(*leaves, **options)
+    return dict(zip(("out", "lse", "dq", "dk", "dv"), (out, lse, *torch.autograd.grad(out, leaves, dout))))
+
+
+def _errors_against_float32() -> dict[str, dict[str, float]]:
+    """Relative L2 errors of each result, at a length that no tile divides."""
+    batch, tokens = (2, 2003) if GPU else (1, 150)
+    qkv = _packed(batch, tokens, 2, DIM)
+    key_mask = (torch.arange(tokens, device=DEVICE) % 3 != 1).expand(batch, -1)
+    # At 720p, the buffer of a batch of two has more than 2^31 elements. This reads its last head.
+    q, k, v = (x[:, :, -1:] for x in _packed(2, TOKENS, HEADS, DIM))
+    cases = {
+        "dense": (qkv, {}),
+        "causal, with a key mask": (qkv, {"causal": True, "key_mask": key_mask}),
+        "tiles": (qkv, {"pattern": _random_tiles(qkv[0], 0.5)}),
+        "tiles of 64": (qkv, {"pattern": _random_tiles(qkv[0], 0.5, 64)}),
+        "head size 72": (_packed(batch, tokens, 1, 72), {}),
+        "64-bit offsets": ((q[:, -150:], k, v), {}),
+    }
+    errors = {}
+    for name, (inputs, options) in cases.items():
+        dout = randn(*inputs[0].shape)
+        found = _with_gradients(inputs, dout, **options, backend="triton")
+        expected = _with_gradients([x.float() for x in inputs], dout.float(), **options, backend="reference")
+        errors[name] = {key: round(((found[key] - x).norm() / x.norm()).item(), 6) for key, x in expected.items()}
+    return errors
 
 
 def ring() -> Section:
