@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch
 from tests.gpusim import native
 
 REAL_GPUS = torch.cuda.device_count() if torch.cuda.is_available() else 0
+ROOT = Path(__file__).parents[2]
 SECONDS = 900
 
 
@@ -95,3 +97,24 @@ def simulated_only():
     """For a test of what only the simulator has or shows, such as another card's name or its count of launches."""
     if REAL_GPUS:
         _skip("it needs the simulated GPU, and this machine has a real one")
+
+
+@pytest.fixture(scope="session")
+def run_inside(on_gpus):
+    """`run_inside(name, ranks=None, **machine)` runs the tests of inside/NAME.py: with `ranks`, under torchrun."""
+
+    def run(name, ranks=None, **machine):
+        command = ["-m", "pytest", "-q", "--noconftest", "--disable-plugin-autoload", f"tests/gpu/inside/{name}.py"]
+        command += ["-p", "no:cacheprovider", "-p", "tests.gpu.inside.plugin"]
+        if ranks:
+            torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            command = [*torchrun, f"--nproc-per-node={ranks}", *command]
+        return on_gpus(*command, cwd=ROOT, **{"gpus": ranks or 1} | machine)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def up_to():
+    """`up_to(n)`: n ranks, or as many as there are real GPUs, for a test that is worth running on fewer."""
+    return lambda ranks: min(ranks, REAL_GPUS or ranks)

@@ -3,12 +3,15 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
 #include <cstring>
+#include <deque>
 #include <mutex>
 
 using namespace c10;
@@ -22,23 +25,35 @@ int gpu_count = 0;
 thread_local DeviceIndex current_gpu = 0;  // as in CUDA, a new thread starts on GPU 0 and on the default stream
 thread_local StreamId current_streams[kMaxGpus] = {};
 
-// Lies in the block before each allocation's data, where races.py reads it.
-struct Header {
-  int64_t tick, bytes, stream, device;
+// What happens in C++ and bears on the order of streams. races.py reads these, in order, before it does anything.
+enum Kind : int64_t { kAllocate, kFree, kRecordStream, kRecordEvent, kWaitEvent, kDestroyEvent, kSyncStream, kSyncEvent };
+struct Message {
+  int64_t kind, subject, device, stream;  // the subject is an address, or an event's number
 };
 
 std::mutex mutex;
-int64_t ticks = 0;           // one count orders all allocations and all kernels
-std::vector<int64_t> freed;  // the ticks of freed allocations that Python has yet to hear of
+auto& messages = *new std::deque<Message>;  // never destroyed, as tensors are freed until the process ends
 int64_t capacity[kMaxGpus], allocated[kMaxGpus], peak[kMaxGpus];
 bool has_context[kMaxGpus];
+std::atomic<int64_t> last_number = 0;  // of streams and events
 
-void release(void* block) {
-  auto* header = static_cast<Header*>(block);
+void post(Kind kind, const void* subject, int64_t device = 0, int64_t stream = 0) {
   std::lock_guard<std::mutex> lock(mutex);
-  freed.push_back(header->tick);
-  allocated[header->device] -= header->bytes;
-  free(block);
+  messages.push_back({kind, reinterpret_cast<int64_t>(subject), device, stream});
+}
+
+struct Block {
+  void* data;
+  int64_t bytes, gpu;
+};
+
+void release(void* context) {
+  auto* block = static_cast<Block*>(context);
+  post(kFree, block->data);
+  std::lock_guard<std::mutex> lock(mutex);
+  allocated[block->gpu] -= block->bytes;
+  free(block->data);
+  delete block;
 }
 
 struct GpuAllocator : Allocator {
@@ -47,34 +62,25 @@ struct GpuAllocator : Allocator {
     TORCH_CHECK(gpu_count > 0, "No CUDA GPUs are available");
     if (requested == 0) return DataPtr(nullptr, Device(kCUDA, gpu));
     const int64_t bytes = (requested + kBlock - 1) / kBlock * kBlock;
-    std::lock_guard<std::mutex> lock(mutex);
-    TORCH_CHECK_WITH(OutOfMemoryError, allocated[gpu] + bytes <= capacity[gpu], "CUDA out of memory. Tried to allocate ",
-                     bytes, " bytes. GPU ", gpu, " allows ", capacity[gpu], " bytes, and ", allocated[gpu], " are in use.");
-    auto* block = static_cast<char*>(aligned_alloc(kBlock, kBlock + bytes));
-    TORCH_CHECK(block, "the host has no memory for a simulated allocation of ", bytes, " bytes");
-    memset(block + kBlock, 0xFF, bytes);  // NaN in every float format, so that a read of unwritten memory shows
-    *reinterpret_cast<Header*>(block) = {++ticks, bytes, current_streams[gpu], gpu};
-    allocated[gpu] += bytes;
-    peak[gpu] = std::max(peak[gpu], allocated[gpu]);
-    has_context[gpu] = true;
-    return DataPtr(block + kBlock, block, release, Device(kCUDA, gpu));
+    void* data = nullptr;
+    {
+      std::lock_guard<std::mutex> lock(mutex);
+      TORCH_CHECK_WITH(OutOfMemoryError, allocated[gpu] + bytes <= capacity[gpu], "CUDA out of memory. Tried to allocate ",
+                       bytes, " bytes. GPU ", gpu, " allows ", capacity[gpu], ", and ", allocated[gpu], " are in use.");
+      data = aligned_alloc(kBlock, bytes);
+      TORCH_CHECK(data, "the host has no memory for a simulated allocation of ", bytes, " bytes");
+      allocated[gpu] += bytes;
+      peak[gpu] = std::max(peak[gpu], allocated[gpu]);
+      has_context[gpu] = true;
+    }
+    memset(data, 0xFF, bytes);  // NaN in every float format, so that a read of unwritten memory shows
+    post(kAllocate, data, gpu, current_streams[gpu]);
+    return DataPtr(data, new Block{data, bytes, gpu}, release, Device(kCUDA, gpu));
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
 } allocator;
 
-// The autograd engine orders its streams through this interface, so its events must reach the race checker too.
-enum Call : int64_t { kRecordEvent, kWaitEvent, kDestroyEvent, kSynchronizeStream, kSynchronizeEvent, kRecordStream };
-void (*tell_python)(int64_t call, int64_t subject, int64_t device, int64_t stream) = nullptr;
-
-void tell(Call call, const void* subject, int64_t device = 0, int64_t stream = 0) {
-  if (tell_python) tell_python(call, reinterpret_cast<int64_t>(subject), device, stream);
-}
-
-int64_t next_tick() {
-  std::lock_guard<std::mutex> lock(mutex);
-  return ++ticks;
-}
-
+// torch.Stream, torch.Event and the autograd engine all order their work through this interface.
 struct GpuGuard : impl::DeviceGuardImplInterface {
   static Device indexed(Device device) { return device.index() < 0 ? Device(kCUDA, current_gpu) : device; }
 
@@ -96,7 +102,7 @@ struct GpuGuard : impl::DeviceGuardImplInterface {
     return Stream(Stream::UNSAFE, indexed(device), current_streams[indexed(device).index()]);
   }
   Stream getDefaultStream(Device device) const override { return Stream(Stream::UNSAFE, indexed(device), 0); }
-  Stream getNewStream(Device device, int) const override { return Stream(Stream::UNSAFE, indexed(device), next_tick()); }
+  Stream getNewStream(Device device, int) const override { return Stream(Stream::UNSAFE, indexed(device), ++last_number); }
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
   Stream exchangeStream(Stream stream) const override {
     const Stream old = getStream(stream.device());
@@ -108,28 +114,30 @@ struct GpuGuard : impl::DeviceGuardImplInterface {
     return true;
   }
   void synchronizeStream(const Stream& stream) const override {
-    tell(kSynchronizeStream, nullptr, stream.device_index(), stream.id());
+    post(kSyncStream, nullptr, stream.device_index(), stream.id());
   }
   void recordDataPtrOnStream(const DataPtr& data, const Stream& stream) const override {
-    tell(kRecordStream, data.get(), stream.device_index(), stream.id());
+    post(kRecordStream, data.get(), stream.device_index(), stream.id());
   }
 
+  void synchronizeDevice(const DeviceIndex gpu) const override { post(kSyncStream, nullptr, gpu, /*all*/ -1); }
+
   void record(void** event, const Stream& stream, const DeviceIndex, const EventFlag) const override {
-    if (!*event) *event = reinterpret_cast<void*>(next_tick());
-    tell(kRecordEvent, *event, stream.device_index(), stream.id());
+    if (!*event) *event = reinterpret_cast<void*>(++last_number);
+    post(kRecordEvent, *event, stream.device_index(), stream.id());
   }
   void block(void* event, const Stream& stream) const override {
-    if (event) tell(kWaitEvent, event, stream.device_index(), stream.id());
+    if (event) post(kWaitEvent, event, stream.device_index(), stream.id());
   }
   void destroyEvent(void* event, const DeviceIndex) const noexcept override {
-    if (event) tell(kDestroyEvent, event);
+    if (event) post(kDestroyEvent, event);
   }
   bool queryEvent(void* event) const override {
     synchronizeEvent(event);
     return true;
   }
   void synchronizeEvent(void* event) const override {
-    if (event) tell(kSynchronizeEvent, event);
+    if (event) post(kSyncEvent, event);
   }
 };
 
@@ -153,6 +161,13 @@ at::Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<Sca
   DeviceGuard guard(device.value_or(Device(kCUDA)));
   return at::detail::empty_strided_generic(size, stride, &allocator, DispatchKeySet(DispatchKey::CUDA),
                                            dtype_or_default(dtype));
+}
+
+// `scaled_dot_product_attention` asks this which kernel to run. The answer is in kernels/attention_choice.py.
+int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const std::optional<at::Tensor>& mask, double dropout, bool causal, std::optional<double> scale,
+                         bool enable_gqa) {
+  return at::_fused_sdp_choice(query, key, value, mask, dropout, causal, scale, enable_gqa);
 }
 
 }  // namespace
@@ -189,28 +204,26 @@ void sim_start(int64_t gpus, int64_t bytes) {
   gpu_count = gpus;
   std::fill_n(capacity, kMaxGpus, bytes);
   SetAllocator(kCUDA, &allocator);
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
 }
-void sim_set_listener(decltype(tell_python) listener) { tell_python = listener; }
-int64_t sim_tick() { return next_tick(); }
 
 int64_t sim_device() { return current_gpu; }
 void sim_set_device(int64_t gpu) { current_gpu = gpu; }
 int64_t sim_stream(int64_t gpu) { return current_streams[gpu]; }
 void sim_set_stream(int64_t gpu, int64_t stream) { current_streams[gpu] = stream; }
 
-int64_t sim_has_context(int64_t gpu) { return has_context[gpu]; }
 int64_t sim_allocated(int64_t gpu) { return allocated[gpu]; }
 int64_t sim_peak(int64_t gpu) { return peak[gpu]; }
 void sim_reset_peak(int64_t gpu) { peak[gpu] = allocated[gpu]; }
 void sim_set_capacity(int64_t gpu, int64_t bytes) { capacity[gpu] = bytes; }
 
-// The tick of an allocation that has been freed, or 0 when all have been told.
-int64_t sim_pop_freed() {
+// Writes the oldest message to `into`, or returns false if there is none.
+bool sim_pop_message(Message* into) {
   std::lock_guard<std::mutex> lock(mutex);
-  if (freed.empty()) return 0;
-  const int64_t tick = freed.back();
-  freed.pop_back();
-  return tick;
+  if (messages.empty()) return false;
+  *into = messages.front();
+  messages.pop_front();
+  return true;
 }
 
 // Exchanges two storages' memory. A CPU build of torch cannot resize a CUDA storage, and FSDP2 frees weights that way.

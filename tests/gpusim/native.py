@@ -66,8 +66,9 @@ def build():
 def load():
     """The loaded library. The first call must come before torch is imported, which looks for CUDA only once."""
     library = ctypes.PyDLL(str(build()))
-    for name in ("tick", "stream", "allocated", "peak", "pop_freed"):
+    for name in ("device", "stream", "allocated", "peak"):
         getattr(library, f"sim_{name}").restype = ctypes.c_int64
+    library.sim_pop_message.restype = ctypes.c_bool
     library.sim_start.argtypes = library.sim_set_capacity.argtypes = [ctypes.c_int64] * 2
     library.sim_swap_storages.argtypes = [ctypes.c_void_p] * 2
     library.sim_start(settings.GPUS, settings.BYTES)
