@@ -14,6 +14,7 @@ import seqpar
 from seqpar.generate import model
 from seqpar.generate.wan import fp8
 from seqpar.generate.wan.runner import WanRunner
+from seqpar_kernels.operators import Fused
 from tests.generate.support import compiling, generate, latents, output
 from tests.generate.weight_files import comfy, lora, save, scaled, stock, words
 from tests.support import oracle, wan
@@ -137,12 +138,19 @@ def test_the_step_cache_skips_the_same_steps_on_any_mesh_as_stock_diffusers(on_r
         assert "lossy: --step-cache 0.2" in log and oracle.max_error(latents(tmp_path), expected) < 1e-4
 
 
+def _fused_launches(words):
+    with mock.patch.object(Fused, "_kernel", autospec=True, side_effect=Fused._kernel) as launch:
+        generate(words)
+    return sum(call.args[0].module == "norms" for call in launch.call_args_list)
+
+
 def test_fused_blocks_take_a_lora_fp8_and_the_step_cache(adapted, on_ranks, tmp_path):
     pytest.importorskip("triton")
     flags = *adapted[0], "--step-cache=0.2", "--use-fsdp-inference", "--height=32", "--width=32", "--num-frames=1"
     for fuse in ("false", "true"):
-        on_ranks(2, generate, words(tmp_path / fuse, *flags, "--fuse-norms", fuse))
-    assert 0 < oracle.max_error(latents(tmp_path / "true"), latents(tmp_path / "false")) < 1e-4
+        launches = on_ranks(2, _fused_launches, words(tmp_path / fuse, *flags, "--fuse-norms", fuse))
+        assert [count > 0 for count in launches] == [fuse == "true"] * 2
+    assert oracle.max_error(latents(tmp_path / "true"), latents(tmp_path / "false")) < 1e-4
 
 
 def test_sparse_attention_gives_one_result_on_any_mesh_and_logs_each_videos_loss(on_ranks, tmp_path):
