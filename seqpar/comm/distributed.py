@@ -112,15 +112,23 @@ def check_gpu_count(ranks: int) -> None:
         raise UsageError(f"{ranks} ranks on this machine need a GPU each, but it has {gpus}; start fewer")
 
 
+def _backends() -> dict[str, str]:
+    """By device type. `dist.get_backend()` says "undefined" if the program left the choice to torch."""
+    return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+
+
+def _has_nccl() -> bool:
+    return "nccl" in _backends().get("cuda", "")
+
+
 def world(device: str | None = None) -> Comm:
     """All the ranks. `device` is "cpu" or "cuda"; by default a GPU, if there is one and the ranks can use it."""
     cuda = _takes_gpu(device)
     if not dist.is_initialized():
         return Alone(torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
-    backend = dist.get_backend()
-    if (device == "cuda" and "nccl" not in backend) or (device == "cpu" and backend == "nccl"):
-        raise UsageError(f"device is {device!r}, but torch.distributed was started with {backend}")
-    if "nccl" not in backend or not cuda:
+    if (device == "cuda" and not _has_nccl()) or (device == "cpu" and "cpu" not in _backends()):
+        raise UsageError(f"device is {device!r}, but torch.distributed was started with {dist.get_backend_config()}")
+    if not (_has_nccl() and cuda):
         return TorchComm(dist.group.WORLD, torch.device("cpu"))
     if torch.cuda.current_device() == 0 and "LOCAL_RANK" in os.environ:  # started by the user, and left on GPU 0
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
@@ -144,7 +152,7 @@ def split(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta |
 
 @functools.lru_cache(maxsize=1)
 def _groups_of(world_group: Any) -> dict[Any, Comm]:
-    if not _ORDERED and "nccl" in dist.get_backend() and dist.get_rank() == 0:
+    if not _ORDERED and _has_nccl() and dist.get_rank() == 0:
         log.warning("seqpar: NCCL may deadlock: set %s=1, or import seqpar before starting torch.distributed", _ORDER)
     return {}
 
