@@ -211,7 +211,7 @@ def init(
     per_node = math.gcd(*(count for (count,) in agree(world, "seqpar.init", report)))
     ulysses, ring = topology.choose_degrees(world.size, ulysses, ring, cfg, dp, per_node)
     with unset_fake_temporarily():
-        ranks = torch.arange(world.size).view(dp, cfg, ring, ulysses)
+        ranks = torch.arange(world.size, device="cpu").view(dp, cfg, ring, ulysses)
         duplex = world.device.type == "cpu" and not _within_nodes(ranks, per_node)  # on loopback it only costs
         return _connect(ranks, world, limit, overlap, duplex)
 
@@ -243,7 +243,7 @@ def run_in_threads(
 ) -> list[T]:
     """`job(mesh)` on every rank of a mesh that lives inside this process."""
     network = Network(cfg * ring * ulysses, torch.empty(0, device=device).device, seed)
-    ranks = torch.arange(network.size).view(1, cfg, ring, ulysses)
+    ranks = torch.arange(network.size, device="cpu").view(1, cfg, ring, ulysses)
 
     def rank_main(rank: int) -> T:
         def connect(name: str, groups: list[list[int]]) -> Comm:

@@ -18,6 +18,10 @@ log = logging.getLogger("seqpar")
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # relative L2, against plain operations
 
+# For an operator that communicates, makes the host wait or keeps state in Python. A CUDA graph would replay its
+# kernels without any of that, so `torch.compile(mode="reduce-overhead")` must run it between graphs.
+OUTSIDE_CUDA_GRAPHS = (torch.Tag.cudagraph_unsafe,)
+
 launching = threading.RLock()  # for ranks that are threads: Triton's interpreter and autotuner keep global state
 
 _library = torch.library.Library("seqpar", "FRAGMENT")
@@ -35,9 +39,11 @@ def on_gpu(x: Tensor) -> bool:
     return device == "cuda" and (arch or 80) >= 80 and x.dtype in TOLERANCE
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+def define(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
+) -> Callable[..., Any]:
     """An operator with no backward pass, at a fraction of `torch.library.custom_op`'s host time."""
-    name = _library.define(schema)
+    name = _library.define(schema, tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"seqpar::{name}", fake, lib=_library)
     return getattr(torch.ops.seqpar, name).default
@@ -73,7 +79,8 @@ def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: tor
 
 def noise(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
     """Leaves torch's own generators alone."""
-    return torch.randn(shape or like.shape, generator=torch.Generator().manual_seed(seed)).to(like.device, like.dtype)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape or like.shape, generator=generator, device="cpu").to(like.device, like.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """`seqpar.Generator`. It imports the `video` extra only once one is made."""
 
+import contextlib
 import os
 import threading
 from typing import Any
+
+import torch
 
 from seqpar_kernels.errors import UsageError
 
@@ -26,9 +29,9 @@ class Generator:
         setup = Setup().updated({"model_path": model_path} | options)
         self._busy, self._closed = threading.RLock(), False
         self._running = False
-        self._model: OnJoinedRanks | OnOwnRanks = (OnJoinedRanks if launch.already_started() else OnOwnRanks)(
-            setup, defaults
-        )
+        ranks = OnJoinedRanks if launch.already_started() else OnOwnRanks
+        with _cpu_as_default_device():
+            self._model: OnJoinedRanks | OnOwnRanks = ranks(setup, defaults)
 
     def generate(
         self,
@@ -47,7 +50,7 @@ class Generator:
         """
         if not (progress is None or callable(progress)) or not (cancel is None or hasattr(cancel, "is_set")):
             raise UsageError("progress must be a function, and cancel a threading.Event")
-        with self._busy:
+        with self._busy, _cpu_as_default_device():
             if self._closed or self._running:
                 raise UsageError("this Generator is closed" if self._closed else "generate was called from `progress`")
             job = self._model.resolve({"prompt": prompt} | request)
@@ -67,3 +70,8 @@ class Generator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _cpu_as_default_device() -> contextlib.AbstractContextManager[Any]:
+    """Offloaded weights and the noise belong on the host, even after the program's `torch.set_default_device`."""
+    return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")

@@ -22,7 +22,7 @@ def seed(scheduler: Any, number: int) -> torch.Generator:
 
     @functools.wraps(step)
     def seeded(model_output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        device, drawn = model_output.device, int(torch.randint(2**62, (), generator=seeds))
+        device, drawn = model_output.device, int(torch.randint(2**62, (), generator=seeds, device="cpu"))
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.cuda.manual_seed(drawn) if device.type == "cuda" else torch.default_generator.manual_seed(drawn)
             return step(model_output, *args, **own | kwargs)

@@ -139,7 +139,8 @@ def _digest(x: Tensor) -> str:
     if x.is_meta or is_fake(x):
         return "given"
     if x.dtype == torch.bool:  # too many to list: weigh each by its place, and list the rows' sums
-        weights = torch.randint(2**30, x.shape[3:], generator=torch.Generator().manual_seed(0)).to(x.device)
+        generator = torch.Generator().manual_seed(0)
+        weights = torch.randint(2**30, x.shape[3:], generator=generator, device="cpu").to(x.device)
         return f"{tuple(x.shape)}, {_digest((x * weights).sum(3))}"
     return f"given with checksum {zlib.crc32(repr(x.tolist()).encode()):08x}"
 
