@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS
+
 from .comm import Comm
 from .torch_private import is_tracing
 
@@ -49,8 +51,8 @@ def _sum(x: Tensor, comm: int) -> Tensor:
 
 
 # torch.compile sees the transfers as opaque operators; eager calls skip the operators' overhead.
-_gather_op = torch.library.custom_op("seqpar::gather", _gather, mutates_args=())
-_sum_op = torch.library.custom_op("seqpar::sum", _sum, mutates_args=())
+_gather_op = torch.library.custom_op("seqpar::gather", _gather, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
+_sum_op = torch.library.custom_op("seqpar::sum", _sum, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
 _gather_op.register_fake(lambda x, dim, lengths, _: x.new_empty(*x.shape[:dim], sum(lengths), *x.shape[dim + 1 :]))
 _sum_op.register_fake(lambda x, _: x.new_empty(x.shape))
 

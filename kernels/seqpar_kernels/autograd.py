@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .contract import Inputs, Options, Part, Upstream, wide
+from .operators import OUTSIDE_CUDA_GRAPHS
 from .regions import Rule
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? sinks, Tensor? keep"
@@ -46,10 +47,9 @@ def attention_op(
         return backward(Upstream(*values[:4]), *_unflatten(values[4:]))
 
     schema = ", ".join(filter(None, (_INPUTS, _OPTIONS, more)))
-    forward_op = torch.library.custom_op(name, flat_forward, mutates_args=(), schema=f"({schema}) -> (Tensor, Tensor)")
-    backward_op = torch.library.custom_op(
-        f"{name}_backward", flat_backward, mutates_args=(), schema=f"({UPSTREAM}, {schema}) -> Tensor[]"
-    )
+    custom_op = functools.partial(torch.library.custom_op, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
+    forward_op = custom_op(name, flat_forward, schema=f"({schema}) -> (Tensor, Tensor)")
+    backward_op = custom_op(f"{name}_backward", flat_backward, schema=f"({UPSTREAM}, {schema}) -> Tensor[]")
     forward_op.register_fake(_fake_forward)
     backward_op.register_fake(_fake_backward)
     forward_op.register_autograd(functools.partial(_backward, backward_op), setup_context=_save)

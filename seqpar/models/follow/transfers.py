@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from seqpar_kernels import contract
+from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS
 
 from ... import torch_private
 from ...comm import Comm
@@ -72,7 +73,7 @@ def _resized(x: Tensor, sizes: dict[int, int]) -> Tensor:
 
 def _opaque(name: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """torch.compile sees an operator; eager calls skip the operator's overhead."""
-    operator = torch.library.custom_op(f"seqpar::{name}", run, mutates_args=())
+    operator = torch.library.custom_op(f"seqpar::{name}", run, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
     operator.register_fake(fake)
     torch_private.keep_in_order(operator)  # each rank compiles alone, for its own sizes
 

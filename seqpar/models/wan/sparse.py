@@ -11,7 +11,7 @@ from torch import Tensor
 
 from seqpar_kernels.contract import needs_grad
 from seqpar_kernels.errors import UsageError
-from seqpar_kernels.operators import define
+from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS, define
 
 from ... import schedulers
 from ...comm.base import Named
@@ -145,4 +145,5 @@ _attention = define(
     " -> Tensor",
     _run,
     lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]),
+    OUTSIDE_CUDA_GRAPHS,
 )
