@@ -1,10 +1,12 @@
 """Which backend runs, and why."""
 
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from . import contract
@@ -13,6 +15,8 @@ from .backends import BUILT_IN
 from .contract import Case, Grads, Inputs, Options, Part, Pattern
 from .errors import UsageError
 from .local import LocalKernel
+
+log = logging.getLogger("seqpar")
 
 _registered: dict[str, Backend] = {}
 
@@ -77,12 +81,24 @@ def kernel_for(inputs: Inputs, options: Options, beside_transfers: bool = False)
 
 
 def choose(backend: str, case: Case, scale: float, beside_transfers: bool = False) -> LocalKernel:
-    for candidate, verdict in _verdicts(requested(backend), case):
+    for candidate, verdict in _verdicts(name := requested(backend), case):
         if isinstance(verdict, Kernels):
+            if name == "auto" and candidate.name == "reference" and case.device == "cuda":
+                _warn_of_reference(case.dtype, BUILT_IN["sdpa"].refusal(case))
             kernels = (beside_transfers and verdict.beside_transfers) or verdict
             for_edges = functools.partial(_for_edges, case, scale)
             return LocalKernel(candidate.name, candidate.capabilities, kernels, case, scale, for_edges)
     raise UsageError(f"backend {candidate.name!r} cannot serve this call: {verdict}. Use backend='auto'")
+
+
+@functools.cache  # once for each cause
+def _warn_of_reference(dtype: torch.dtype, reason: str | None) -> None:
+    log.warning(
+        "seqpar: no fused attention kernel serves this call in %s on this GPU, so the slow `reference` backend runs "
+        "(sdpa: %s). seqpar_kernels.explain(q, k, v) gives every backend's reason",
+        dtype,
+        reason,
+    )
 
 
 @functools.lru_cache(maxsize=16)

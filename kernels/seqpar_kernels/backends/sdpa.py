@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import contract
 from ..backend import Backend, Capabilities, Kernels
 from ..contract import Case, Grads, Part
 
@@ -54,7 +55,15 @@ def _repeated(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [k, v] if group == 1 else [x.repeat_interleave(group, dim=1) for x in (k, v)]
 
 
+def _needs_float32(q: Tensor) -> bool:
+    """Before sm80 no fused kernel takes bfloat16. float32 holds every such value, where float16 could overflow."""
+    return q.dtype == torch.bfloat16 and (contract.placement(q.device)[1] or 80) < 80
+
+
 def forward(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_mask: Tensor | None) -> Part:
+    if _needs_float32(q):
+        out, lse = forward(q.float(), k.float(), v.float(), scale=scale, causal=causal, key_mask=key_mask)
+        return out.to(q.dtype), lse
     q, k, v = transposed(q, k, v)
     mask = bias(key_mask, q)
     if q.is_cpu:
@@ -80,6 +89,8 @@ def backward(
     causal: bool,
     key_mask: Tensor | None,
 ) -> Grads:
+    if _needs_float32(q):
+        dout, q, k, v, out = (x.float() for x in (dout, q, k, v, out))
     dout, q, k, v, out = transposed(dout.contiguous(), q, k, v, out.contiguous())
     mask = bias(key_mask, q)
     if q.is_cpu:
@@ -92,7 +103,7 @@ def backward(
             dout, q, k, v, out, lse, None, None, q.shape[2], k.shape[2], 0.0, causal, unused, unused, scale=scale
         )
     else:
-        unused = torch.zeros((), dtype=torch.int64)
+        unused = torch.zeros((), dtype=torch.int64, device="cpu")
         if torch.version.hip is None:
             lse = F.pad(lse, (0, -q.shape[2] % 32), value=math.inf)
         wanted = [True, True, True, False]
@@ -107,8 +118,6 @@ def backward(
 def _limit(case: Case) -> str | None:
     if case.device == "cuda" and case.dtype == torch.float64:
         return "it takes dtype float64 on CPU only"
-    if case.dtype == torch.bfloat16 and case.arch is not None and case.arch < 80:
-        return "it takes dtype bfloat16 from sm80 on"
     return None
 
 
