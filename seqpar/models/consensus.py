@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..comm import Comm
 from ..comm.agreement import Report, agree, share
-from . import diffusers_glue, fingerprint, generators
+from . import devices, diffusers_glue, fingerprint, generators
 from .modules import Modules
 
 _SAMPLED_TENSORS = 128
@@ -84,6 +84,7 @@ def reach(
     own: list[Any] = []
 
     def report() -> Report:
+        devices.check_own_gpu(name, comm.device, modules, (args, kwargs))
         fields, view = survey()
         state = generators.checksum(comm.device)
         own.extend([*view, state])
