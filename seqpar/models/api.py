@@ -60,27 +60,35 @@ class Handle:
         return self._sparse.loss(reset) if self._sparse else None
 
     def verify(self, *args: Any, **kwargs: Any) -> verify.Report:
-        """Make this call over the mesh, then on each device alone, and compare. All ranks get the same report."""
+        """Make this call over the mesh, then on each device alone, and compare. All ranks get the same report.
+
+        Of a pipeline, each call of a model is compared on the same inputs, and then the result. TF32 is off meanwhile.
+        """
         if not self._parts:
             raise UsageError("verify: this handle has been removed")
-        results = []
+        dtypes = {parameter.dtype for part in self._parts for parameter in part.model.parameters()}
+        if torch.is_autocast_enabled(self._mesh.device.type):
+            dtypes.add(torch.get_autocast_dtype(self._mesh.device.type))
+        results, replay = [], verify.Replay(dtypes)
+        models = [part for part in self._parts if isinstance(part, WrappedModel)]
         try:
+            for model in models:
+                model.replay = None if isinstance(self._target, nn.Module) else replay
             for parallel in (True, False):
                 for part in self._parts:
                     part.enabled = parallel
                     if (hooks := vars(part.model).get("_diffusers_hook")) is not None:
                         hooks.reset_stateful_hooks()  # step caches
-                with torch.no_grad(), verify.same_noise((args, kwargs), self._mesh.device):
+                with torch.no_grad(), verify.without_tf32(), verify.same_noise((args, kwargs), self._mesh.device):
                     results.append(self._target(*args, **kwargs))
         finally:
             for part in self._parts:
                 part.enabled = True
-        dtypes = {parameter.dtype for part in self._parts for parameter in part.model.parameters()}
-        if torch.is_autocast_enabled(self._mesh.device.type):
-            dtypes.add(torch.get_autocast_dtype(self._mesh.device.type))
-        report = verify.compare(results[0], results[1], dtypes)
+            for model in models:
+                model.replay = None
+        report = verify.worst([verify.compare(results[0], results[1], dtypes), *replay.reports()])
         reports = share(self._mesh.groups.replica, [report.ok, report.max_abs_error])
-        return verify.Report(all(ok for ok, _ in reports), max(error for _, error in reports))
+        return verify.worst(verify.Report(*fields) for fields in reports)
 
 
 def parallelize(

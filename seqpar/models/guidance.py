@@ -59,7 +59,7 @@ class Guidance:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._pipeline: Any = None
-        self._pending: list[_Pass] = []
+        self._pending: list[PendingPass] = []
         self._said: set[str] = set()
 
     def __call__(self, pipeline: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -105,8 +105,10 @@ class Guidance:
         return _stateful_hook(model, _STATELESS | (_BY_PASS if names_its_passes else set()))
 
     @eager(recursive=False)
-    def _defer(self, model: nn.Module, compute: Callable[[], Any], unchecked: tuple[Args, Kwargs] | None) -> "_Pass":
-        item = _Pass(self._exchange, model)
+    def _defer(
+        self, model: nn.Module, compute: Callable[[], Any], unchecked: tuple[Args, Kwargs] | None
+    ) -> "PendingPass":
+        item = PendingPass(self._exchange, model)
         if unchecked is not None:  # the other half is busy, so these are compared later
             item.inputs = fingerprint.of_inputs(*unchecked)
         if len(self._pending) == self._mesh.groups.cfg.rank:
@@ -146,6 +148,7 @@ class Guidance:
                 for shape, dtype in layouts[source][source]
             ]
             item.outputs, item.arrived = [groups.cfg.broadcast(x, source) for x in outputs], True
+            item.on_arrival(item.outputs)
 
 
 def _latents(given: Kwargs) -> Any:
@@ -174,7 +177,7 @@ def _stateful_hook(model: nn.Module, allowed: set[str]) -> str | None:
     return None
 
 
-class _Pass:
+class PendingPass:
     """Stands for the tuple of tensors that one guidance pass returns."""
 
     def __init__(self, exchange: Callable[[], None], model: nn.Module) -> None:
@@ -182,6 +185,7 @@ class _Pass:
         self.inputs: dict[str, str] = {}
         self.outputs: list[Tensor] = []
         self.error: UsageError | None = None
+        self.on_arrival: Callable[[list[Tensor]], None] = lambda _: None
 
     def keep(self, outputs: Any) -> None:
         if not (isinstance(outputs, tuple | list) and all(isinstance(x, Tensor) for x in outputs)):

@@ -1,7 +1,8 @@
 """Compare a parallel result with the one-device result."""
 
+import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
-from ..torch_private import pytree
+from ..torch_private import eager, pytree
+from .guidance import PendingPass
 
 # The largest error, as a share of the largest value (or of 1). Half precision rounds differently on shards.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -22,22 +24,83 @@ class Report:
     max_abs_error: float
 
 
+_UNLIKE = Report(False, float("inf"))
+
+
+def worst(reports: Iterable[Report]) -> Report:
+    reports = list(reports)
+    return Report(all(report.ok for report in reports), max(report.max_abs_error for report in reports))
+
+
+class Replay:
+    """Compares each of a pipeline's model calls, given the same inputs.
+
+    Denoising steps amplify rounding, so two whole runs drift apart even where every call is right. So the run over
+    the mesh records each call's output. The one-device run compares its own with that, and continues from the record.
+    """
+
+    def __init__(self, dtypes: set[torch.dtype]) -> None:
+        self._dtypes = dtypes
+        self._recorded: collections.deque[list[Tensor]] = collections.deque()
+        self._reports: list[Report] = []
+        self.in_call = False
+
+    def reports(self) -> list[Report]:
+        """A call that only the mesh made is a difference too."""
+        return [*self._reports, _UNLIKE] if self._recorded else self._reports
+
+    @eager(recursive=False)
+    def run(self, call: Callable[[], Any], on_mesh: bool) -> Any:
+        self.in_call = True
+        try:
+            output = call()
+        finally:
+            self.in_call = False
+        return self._record(output) if on_mesh else self._replace(output)
+
+    @eager
+    def _record(self, output: Any) -> Any:
+        copies: list[Tensor] = []
+        self._recorded.append(copies)
+
+        def keep(tensors: Any) -> None:
+            copies.extend(x.to("cpu", copy=True) for x in pytree.tree_leaves(tensors) if isinstance(x, Tensor))
+
+        if isinstance(output, PendingPass):
+            output.on_arrival = keep
+        else:
+            keep(output)
+        return output
+
+    @eager
+    def _replace(self, output: Any) -> Any:
+        own = [x for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
+        recorded = self._recorded.popleft() if self._recorded else None
+        if recorded is None or [x.shape for x in recorded] != [x.shape for x in own]:
+            self._reports.append(_UNLIKE)
+            return output
+        if any(x.numel() for x in own):
+            self._reports.append(compare(recorded, own, self._dtypes))
+        replacements = iter(recorded)
+        return pytree.tree_map_only(Tensor, lambda x: next(replacements).to(x.device), output)
+
+
 def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> Report:
     """`dtypes` are those that the model computes in; a pipeline's float32 output may come from bfloat16."""
     pairs = list(zip(_tensors(found), _tensors(expected), strict=True))
     if not pairs:
         raise UsageError("verify found no tensor, array or image in the output")
-    ok, worst = True, 0.0
+    ok, largest = True, 0.0
     for a, b in pairs:
         if a.shape != b.shape:
-            return Report(False, float("inf"))
+            return _UNLIKE
         tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in (*dtypes, b.dtype))
         rounding = 1 if b.dtype == torch.uint8 else 0  # pixels
         a, b = a.detach().cpu().double(), b.detach().cpu().double()
         error = (a - b).masked_fill(a == b, 0).abs().nan_to_num(torch.inf, torch.inf).max().item()
         ok &= error <= max(rounding, tolerance * max(1.0, b.nan_to_num(0, 0, 0).abs().max().item()))
-        worst = max(worst, error)
-    return Report(ok, worst)
+        largest = max(largest, error)
+    return Report(ok, largest)
 
 
 def _tensors(output: Any) -> Iterator[Tensor]:
@@ -63,3 +126,31 @@ def same_noise(inputs: Any, device: torch.device) -> Iterator[None]:
         finally:
             for generator, state in generators:
                 generator.set_state(state)
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """On a GPU, float32 convolutions round their inputs to TF32 by default, which turns a last bit into 1e-3.
+
+    torch has two sets of switches for this, and refuses to read the older set while the two disagree. Setting the older
+    ones sets both, so they go first when the settings are put back.
+    """
+    backends: Any = torch.backends
+    newer = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
+    precisions = [switch.fp32_precision for switch in newer]
+    convolutions, products = True, "highest"  # the defaults, which a program that uses the newer set has left alone
+    with contextlib.suppress(RuntimeError):
+        convolutions = backends.cudnn.allow_tf32
+    with contextlib.suppress(RuntimeError):
+        products = torch.get_float32_matmul_precision()
+    backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    for switch in newer:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
+        for switch, precision in zip(newer, precisions):
+            switch.fp32_precision = precision

@@ -31,11 +31,13 @@ from .plan import Plan
 from .sites import Current, Site, bind
 from .stock import Inspector
 from .streams import Call, NeedsWholeTokens
+from .verify import Replay
 from .wan.sparse import Sparsifier
 
 log = logging.getLogger("seqpar")
 
 PLANNED, FOLLOWED, ATTENTION_ONLY = "whole-stack", "followed", "attention-only"
+_PLACES_NAMED = 3  # in a warning
 
 Forward = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -57,6 +59,7 @@ class WrappedModel:
     def __init__(self, model: nn.Module, mesh: Mesh, settings: Settings, guidance: Guidance | None) -> None:
         self.model, self.mesh, self.settings, self.guidance = model, mesh, settings, guidance
         self.enabled, self._running = True, False
+        self.replay: Replay | None = None  # set while `verify` runs a pipeline
         self.last_mode: str | None = None
         self._last_reason: str | None = None
         self._ledger: Ledger | None = None
@@ -100,6 +103,8 @@ class WrappedModel:
         return self.last_mode != FOLLOWED and ledger.share(ATTENTION) is None
 
     def __call__(self, model: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        if self.replay is not None and not self.replay.in_call:
+            return self.replay.run(lambda: self(model, forward, args, kwargs), on_mesh=self.enabled)
         if self._running or not self.enabled:  # `__call__` has come through here, and now `forward` does
             return forward(*args, **kwargs)
         return self._dispatch(forward, args, kwargs)
@@ -295,15 +300,20 @@ class WrappedModel:
         if mode == ATTENTION_ONLY:
             unused = f" and wire={self.settings.wire!r} not applied" if self.settings.wire else ""
             self._say(f"{reason}", f"runs attention-only, with all else repeated on each rank{unused}: {reason}")
-        elif ledger.falls_short() and not self._is_uncounted(ledger):
-            self._say(
-                mode, f"spread under 80% of its work ({ledger.shares()}); handle.explain() says where it gathered"
-            )
+        elif ledger.falls_short() and not self._is_uncounted(ledger) and not self._shards_all_it_can(mode):
+            places = ledger.places()
+            more = f"; and at {len(places) - _PLACES_NAMED} more" if len(places) > _PLACES_NAMED else ""
+            where = f". It gathered at {'; '.join(places[:_PLACES_NAMED])}{more}" if places else ""
+            self._say(mode, f"spread under 80% of its work ({ledger.shares()}){where}")
         if self.settings.sparse is not None:
             self.settings.sparse.end()
         if torch.is_grad_enabled():
             self._watch_backward(result, scope.call, mode)
         return result
+
+    def _shards_all_it_can(self, mode: str) -> bool:
+        """A built-in plan leaves only the prompt's work whole. In a very small video, that can be the greater part."""
+        return mode == PLANNED and self.settings.plan is None
 
     def _watch_backward(self, result: Any, call: Call, mode: str) -> None:
         def begin(_: Any) -> None:
