@@ -8,7 +8,7 @@ over all rows, so they run on all the rows at once, split over the ranks as `vae
 Tensors here are (batch, channels, frames, height, width).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ def encode(vae: Any, encoder: nn.Module, video: Tensor, bands: Sequence[range], 
 
 def decode(
     vae: Any, decoder: nn.Module, latents: Tensor, bands: Sequence[range], ranks: RankRows
-) -> Iterator[tuple[slice, slice, Tensor]]:
+) -> Generator[tuple[slice, slice, Tensor], None, None]:
     """This rank's rows of the video, a piece at a time: its frames, its rows among the rank's, and its values.
 
     `latents` are this rank's rows, which `bands` cover.

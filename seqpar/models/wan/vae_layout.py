@@ -71,7 +71,8 @@ def _encoder(config: Mapping[str, Any]) -> tuple[list[Block], list[Block]]:
     dims = [config["base_dim"] * factor for factor in (1, *config["dim_mult"])]
     scale, residual, index = 2 ** (len(dims) - 2), config["is_residual"], itertools.count()
     first = Block((Layer("conv_in", "conv", config["in_channels"], dims[0], scale),))
-    whole, banded = [], [first]
+    whole: list[Block] = []
+    banded = [first]
     for level, (channels, out) in enumerate(itertools.pairwise(dims)):
         layers, name = [], f"down_blocks.{level}"
         for i in range(config["num_res_blocks"]):
