@@ -54,7 +54,7 @@ FORWARD: Table = {
 # For a walk over listed tiles, which takes more registers. The last of each is for a map of small tiles.
 LISTED: Table = {key: found[-1:] for key, found in FORWARD.items()} | {
     (80, 2, 64): FORWARD[80, 2, 64],
-    (80, 2, 128): [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)],
+    (80, 2, 128): [Tile(128, 64, 8, 3), Tile(64, 32, 4, 3)],
     (90, 2, 64): FORWARD[90, 2, 64],
     (90, 2, 128): FORWARD[90, 2, 128],
     (100, 2, 128): [Tile(128, 64, 8, 2), Tile(64, 64, 4, 2)],
@@ -65,7 +65,7 @@ DQ: Table = {
     (80, 2, 128): [Tile(128, 32, 8, 3), Tile(64, 32, 4, 3)],
     (80, 2, 256): [Tile(32, 32, 8, 2)],
     (80, 4, 64): [Tile(16, 16, 8, 2)],
-    (80, 4, 128): [Tile(16, 16, 8, 2)],
+    (80, 4, 128): [Tile(32, 16, 8, 2)],
     (90, 2, 128): [Tile(128, 64, 8, 2)],
     (100, 2, 128): [Tile(64, 64, 8, 2)],
     **{(family, 2, 64): [Tile(64, 64, 4, 2)] for family in TMA_FAMILIES},
@@ -74,9 +74,10 @@ DQ: Table = {
 }
 
 DKV: Table = DQ | {
-    (80, 2, 64): [Tile(32, 64, 4, 3)],
+    (80, 2, 64): [Tile(32, 64, 8, 3)],
     (80, 2, 128): [Tile(32, 128, 8, 3), Tile(32, 64, 4, 2)],
     (80, 4, 64): [Tile(32, 32, 8, 2)],
+    (80, 4, 128): [Tile(16, 16, 8, 2)],
     (90, 2, 128): [Tile(32, 128, 8, 2)],
     (90, 2, 256): [Tile(16, 16, 8, 1)],
     (100, 2, 64): [Tile(32, 128, 8, 2)],
