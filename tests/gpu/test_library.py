@@ -1,0 +1,26 @@
+"""The library on GPUs. The tests themselves are in inside/, and each test here is one launch of a file of them."""
+
+import pytest
+
+
+@pytest.mark.parametrize("arch", [80, 89, 90])
+def test_backends(run_inside, arch):
+    run_inside("backends", arch=arch)
+
+
+@pytest.mark.parametrize("arch", [80, 89, 90])
+def test_schedulers(run_inside, up_to, arch):
+    run_inside("schedulers", ranks=up_to({80: 2, 89: 3, 90: 4}[arch]), arch=arch)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_generator_memory_flags_and_a_followed_model(run_inside, up_to, arch):
+    run_inside("generating", ranks=up_to({80: 1, 90: 2}[arch]), arch=arch)
+
+
+def test_the_manual_and_the_examples(run_inside, up_to):
+    run_inside("manual", ranks=up_to(2), arch=80)
+
+
+def test_launch_counts(run_inside, simulated_only):
+    run_inside("launch_counts", arch=90)

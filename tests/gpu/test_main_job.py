@@ -1,0 +1,58 @@
+"""`seqpar generate` on GPUs."""
+
+import re
+import shlex
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.gpu import references
+from tests.support import wan
+
+
+def readme_command():
+    first_block = re.search(r"^```sh\n(.*?)^```", (wan.ROOT / "README.md").read_text(), re.DOTALL | re.M)[1]
+    words = shlex.split(first_block)
+    return words[words.index("seqpar") :]
+
+
+def assert_made_the_stock_video(folder, prompt, steps):
+    (video,), (latents,) = folder.glob("outputs/*.mp4"), folder.glob("outputs/*.safetensors")
+    assert wan.frames(video).shape == (17, 80, 80, 3)
+    request = {"prompt": prompt, "height": 80, "width": 80, "num_frames": 17, "num_inference_steps": steps}
+    references.closeness_to_stock(request | {"guidance_scale": 3.0}, seed=7)(load_file(latents)["latents"])
+
+
+def test_the_readmes_first_command_on_four_rtx_4090s_prints_no_warning(on_gpus, tmp_path):
+    command = readme_command()
+    finished = on_gpus("-m", *command, "--seed=7", "--save-latents", gpus=4, arch=89, gigabytes=24, cwd=tmp_path)
+    assert "ulysses 2 x ring 2 x cfg 1, on cuda" in finished.stdout
+    assert re.sub(r"denoising: +\d+%.*?\]", "", finished.stderr).strip() == ""  # nothing but the progress bar
+    assert "warn" not in finished.stdout.lower()
+    assert_made_the_stock_video(tmp_path, command[command.index("--prompt") + 1], steps=12)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_one_gpu(on_gpus, arch, tmp_path):
+    flags = f"--prompt={wan.PROMPT}", "--num-inference-steps=3", "--seed=7", "--save-latents"
+    finished = on_gpus("-m", "seqpar", "generate", *flags, arch=arch, cwd=tmp_path)
+    assert "on cuda" in finished.stdout and "failed its check" not in finished.stderr
+    assert_made_the_stock_video(tmp_path, wan.PROMPT, steps=3)
+
+
+GENERATOR = """
+import seqpar
+
+if __name__ == "__main__":
+    with seqpar.Generator(num_inference_steps=3, seed=7, save_latents=True) as model:
+        model.generate({prompt!r})
+    import torch
+
+    assert not torch.cuda.is_initialized(), "the process that only starts the ranks took memory on a GPU"
+"""
+
+
+def test_a_generator_that_starts_its_own_rank(on_gpus, tmp_path):
+    finished = on_gpus("-c", GENERATOR.format(prompt=wan.PROMPT), arch=89, cwd=tmp_path)
+    assert "failed its check" not in finished.stderr
+    assert_made_the_stock_video(tmp_path, wan.PROMPT, steps=3)
