@@ -47,7 +47,9 @@ def attention_op(
         return backward(Upstream(*values[:4]), *_unflatten(values[4:]))
 
     schema = ", ".join(filter(None, (_INPUTS, _OPTIONS, more)))
-    custom_op = functools.partial(torch.library.custom_op, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
+    custom_op: Callable[..., Any] = functools.partial(
+        torch.library.custom_op, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS
+    )
     forward_op = custom_op(name, flat_forward, schema=f"({schema}) -> (Tensor, Tensor)")
     backward_op = custom_op(f"{name}_backward", flat_backward, schema=f"({UPSTREAM}, {schema}) -> Tensor[]")
     forward_op.register_fake(_fake_forward)
