@@ -104,7 +104,7 @@ def run_inside(on_gpus):
     """`run_inside(name, ranks=None, **machine)` runs the tests of inside/NAME.py: with `ranks`, under torchrun."""
 
     def run(name, ranks=None, **machine):
-        command = ["-m", "pytest", "-q", "--noconftest", "--disable-plugin-autoload", f"tests/gpu/inside/{name}.py"]
+        command = ["-m", "pytest", "-q", "--noconftest", f"tests/gpu/inside/{name}.py"]
         command += ["-p", "no:cacheprovider", "-p", "tests.gpu.inside.plugin"]
         if ranks:
             torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

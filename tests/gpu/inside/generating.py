@@ -105,7 +105,9 @@ def test_a_followed_model_forward_and_backward(mesh, dtype):
         handle = wrap and seqpar.parallelize(model, mesh, follow=True)
         out = model(**inputs)[0]
         out.square().mean().backward()
-        assert not handle or RANKS == 1 or not models.gathers(handle)
+        if wrap and RANKS > 1:
+            (gather,) = models.gathers(handle)
+            assert "its output" in gather
         return [x.cpu() for x in (out, torch.cat([grad.flatten() for grad in models.grads(model).values()]))]
 
     with Launches() as launches:
