@@ -25,7 +25,8 @@ def test_wan(kind, tmp_path):
     wan.picture().save(tmp_path / "first.png")
     output = wan.torchrun(2, EXAMPLES / f"wan_{kind}.py", *["first.png"] * (kind != "t2v"), cwd=tmp_path)
     with Image.open(tmp_path / f"{kind}.gif") as clip:
-        assert clip.size == (80, 80) and clip.n_frames > 8 and "ok=False" not in output
+        assert clip.size == (80, 80) and clip.n_frames > 8
+    assert kind != "ti2v" or "ok=True" in output  # the only one that verifies itself
 
 
 def _rollout():
@@ -67,9 +68,9 @@ def test_gpu_check(tmp_path):
     assert results["ring"]["ok"] and results["ring"]["ms"]["1 x 8"] > 0
 
 
-def test_every_triton_tile_compiles_for_sm80_sm90_and_sm100():
+def test_every_triton_tile_compiles_for_every_architecture():
     pytest.importorskip("triton")
-    assert " 0 with faults" in wan.run(SCRIPTS / "compile_kernels.py")
+    assert re.search(r"^[1-9]\d* compiled, 0 with faults$", wan.run(SCRIPTS / "compile_kernels.py"), re.M)
 
 
 def _bench(*flags):
