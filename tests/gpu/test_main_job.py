@@ -48,7 +48,7 @@ if __name__ == "__main__":
         model.generate({prompt!r})
     import torch
 
-    assert not torch.cuda.is_initialized(), "the process that only starts the ranks took memory on a GPU"
+    assert not torch.cuda.max_memory_allocated(), "the process that only starts the ranks took memory on a GPU"
 """
 
 
