@@ -42,13 +42,14 @@ def activation_bytes(deployment: Deployment, workload: Workload) -> int:
     inputs = 8 * tokens * (model.in_channels + model.out_channels) + 2 * TEXT_TOKENS * (model.text_dim + model.dim)
     embedding = 2 * tokens * model.dim + shard + 8 * tokens * model.head_dim
 
-    # Only the fused block with plain weights runs the feed-forward's first layer and its GELU as one matmul.
-    has_one_matmul = deployment.fused and not (deployment.fp8 or deployment.lora_bytes)
-    feed_forward = (4 if deployment.fused else 6) * shard + (1 if has_one_matmul else 2) * hidden
+    if deployment.fused and not (deployment.fp8 or deployment.lora_bytes):
+        feed_forward = 4 * shard + hidden  # its first layer and its GELU are one matmul
+    else:
+        feed_forward = (3 if deployment.fused else 6) * shard + 2 * hidden
     if deployment.fp8_matmuls:  # torchao quantises a layer's input through three float32 copies
-        feed_forward = max(feed_forward, 5 * shard + hidden + 13 * min(own, FP8_CHUNK_TOKENS) * model.ffn_dim)
+        feed_forward = max(feed_forward, 4 * shard + hidden + 13 * min(own, FP8_CHUNK_TOKENS) * model.ffn_dim)
     elif deployment.fp8:  # without an fp8 matmul, it expands each weight through two float32 copies
-        feed_forward = max(feed_forward, 4 * shard + hidden + 10 * model.dim * model.ffn_dim)
+        feed_forward = max(feed_forward, 3 * shard + hidden + 10 * model.dim * model.ffn_dim)
     self_attention = 6 * shard + attention.buffer_bytes()
     if not deployment.fused or model.image_dim:
         self_attention = max(self_attention, 11 * shard)  # diffusers' own code computes in float32 copies

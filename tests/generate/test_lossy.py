@@ -170,3 +170,12 @@ def test_sparse_attention_gives_one_result_on_any_mesh_and_logs_each_videos_loss
     losses = {re.search(r"sparse attention kept .* of 1 attention\)", log)[0] for log in logs}
     assert len(losses) == 1 and "lossy: --sparse-attention 0.25" in logs[0]
     assert "never applied" in _logged([*words, "--num-inference-steps=1", "--num-frames=1"])
+
+
+@pytest.mark.parametrize("tokens", [7, 8, 20])
+def test_an_fp8_layer_takes_its_tokens_in_chunks_and_keeps_their_order(tokens, monkeypatch):
+    seen = []
+    monkeypatch.setattr(fp8, "FP8_CHUNK_TOKENS", 8)
+    monkeypatch.setattr(fp8, "_linear", lambda x, *_: seen.append(x.shape[1]) or 2 * x)
+    x = torch.randn(2, tokens, 16)
+    assert torch.equal(fp8.Fp8Linear(torch.nn.Linear(16, 16), inputs_too=True)(x), 2 * x) and max(seen) <= 8

@@ -44,7 +44,7 @@ class LowRank(nn.Module):
         if isinstance(layer, nn.Conv3d):  # the patch embedding
             inner = F.conv3d(x, self.down.view(len(self.down), -1, *layer.kernel_size), stride=layer.stride)
             return layer(x) + F.conv3d(inner, self.up[..., None, None, None])
-        return layer(x) + F.linear(F.linear(x, self.down), self.up)
+        return layer(x).add_(F.linear(F.linear(x, self.down), self.up))  # in place, to save a copy of the result
 
 
 def apply(module: nn.Module, edits: Mapping[str, Edit], merge: bool, dtype: torch.dtype | None = None) -> None:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...planning.denoiser_memory import FP8_CHUNK_TOKENS
+
 _LEAST = 1e-12  # under a row's largest value, or a row of zeros would have a scale of 0
 
 
@@ -28,7 +30,11 @@ class Fp8Linear(nn.Module):
         self.bias, self.inputs_too = layer.bias, inputs_too
 
     def forward(self, x: Tensor) -> Tensor:
-        return _linear(x, self.rounded, self.scale, self.bias, self.inputs_too)
+        """Uncompiled, torchao quantises its input through three float32 copies, so it gets the tokens in chunks."""
+        in_chunks = self.inputs_too and x.ndim > 1 and not torch.compiler.is_compiling()
+        chunks = x.split(FP8_CHUNK_TOKENS, -2) if in_chunks else [x]
+        results = [_linear(chunk, self.rounded, self.scale, self.bias, self.inputs_too) for chunk in chunks]
+        return results[0] if len(results) == 1 else torch.cat(results, -2)
 
 
 def _by_row() -> dict[str, Any]:
