@@ -1,4 +1,4 @@
-"""What `generate`, `Generator` and `serve` decide about memory, for the real models' sizes and without their weights."""
+"""What `generate`, `Generator` and `serve` decide about memory, at the real models' sizes."""
 
 import dataclasses
 import itertools
@@ -107,5 +107,5 @@ def test_what_cannot_fit_is_refused_before_the_download(hub, saved):
 
 def test_saved_latents_are_planned_at_their_own_size(tmp_path):
     safetensors.torch.save_file({"latents": torch.zeros(1, 4, 3, 100, 200)}, path := tmp_path / "latents.safetensors")
-    with pytest.raises(ValueError, match="9 frames at 1600x800 needs .* decode stage"):
+    with pytest.raises(ValueError, match=r"9 frames at 1600x800 needs .* decode stage"):
         on_a_4090(Setup(max_gpu_memory=1e-2), Request(from_latents=str(path)))

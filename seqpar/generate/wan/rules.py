@@ -36,7 +36,8 @@ class WanRules:
         if request.true_cfg_scale is not None:
             raise UsageError("--true-cfg-scale is not one of Wan's settings; its --guidance-scale is that")
         if request.from_latents:
-            request = dataclasses.replace(request, from_latents=_latents_file(request.from_latents, checkpoint))
+            path, saved_size = _latents_file(request.from_latents, checkpoint)
+            request = dataclasses.replace(request, from_latents=path)
         _check_image(checkpoint, request, image)
         if request.last_image_path is not None:
             _check_last_image(checkpoint, request)
@@ -49,15 +50,18 @@ class WanRules:
         request = _with_guidance(request, self._model, recipe)
         request = _with_schedule(request, checkpoint, recipe)
         notes = [f"the defaults are Wan's own for {recipe.name}"] if recipe.name else []
-        return Checked(request, Extent(request.height or 0, request.width or 0, frames, steps), notes)
+        size = saved_size if request.from_latents else (request.height or 0, request.width or 0, frames)
+        return Checked(request, Extent(*size, steps), notes)
 
 
-def _latents_file(given: str, checkpoint: Checkpoint) -> str:
+def _latents_file(given: str, checkpoint: Checkpoint) -> tuple[str, tuple[int, int, int]]:
+    """The file's absolute path, and the height, width and frames of the video that it decodes to."""
     path = Path(given).expanduser().absolute()
     entry = Source("--from-latents", path.parent).header(path.name).tensors.get("latents")
     if entry is None or len(entry.shape) != 5 or entry.shape[:2] != (1, checkpoint.vae.get("z_dim", 16)):
         raise UsageError(f"--from-latents {given!r} holds no latents of this model's VAE")
-    return str(path)
+    (frames, rows, columns), scale = entry.shape[2:], checkpoint.vae.get("scale_factor_spatial") or 8
+    return str(path), (rows * scale, columns * scale, (frames - 1) * checkpoint.frames_a_token + 1)
 
 
 def _check_last_image(checkpoint: Checkpoint, request: Request) -> None:
