@@ -17,7 +17,8 @@ from ... import shards
 from ...comm import Comm
 from ...comm.agreement import Report, agree, share
 from ...torch_private import eager
-from .. import diffusers_glue, fingerprint, swap
+from .. import devices, diffusers_glue, fingerprint, swap
+from ..modules import Modules
 from . import vae_bands, vae_layers, vae_layout
 
 log = logging.getLogger("seqpar")
@@ -89,6 +90,7 @@ class WrappedVae:
         training = torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in coder.parameters()))
 
         def report() -> Report:
+            devices.check_own_gpu("the VAE", comm.device, Modules(coder), x)
             fields = {"a layer of your own": foreign, "grad mode": training, "running in bands": bands > 1}
             fields |= fingerprint.of_inputs((x,), {})
             if not diffusers_glue.hooks_of(list(coder.modules())):  # offloading to disk leaves weights uninitialised

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS
+
 from ... import shards
 from ...comm import Comm
 from .. import swap
@@ -149,7 +151,7 @@ def _trade(first_rows: Tensor, last_rows: Tensor, group: int) -> tuple[Tensor, T
     return above, below
 
 
-_trade_op = torch.library.custom_op("seqpar::trade_rows", _trade, mutates_args=())
+_trade_op = torch.library.custom_op("seqpar::trade_rows", _trade, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
 _trade_op.register_fake(lambda first, last, _: (last.new_empty(last.shape), first.new_empty(first.shape)))
 
 
