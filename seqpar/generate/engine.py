@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import launch
 from ..comm import distributed
 from ..comm.agreement import agree, share
 from ..mesh import init
@@ -110,8 +111,8 @@ class Engine:
         if model.checkpoint.built_in:
             log("no --model-path, so this is the small built-in Wan2.2 model, which knows only prompts of the form")
             log("  'a red|green|blue|yellow circle|square moving left|right|up|down'")
-        if setup.device is None and model.device == "cpu" and (gpus := torch.cuda.device_count()):
-            log(f"{model.ranks} ranks need a GPU each and this machine has {gpus}, so they run on CPU")
+        if setup.device is None and model.device == "cpu" and (reason := launch.why_on_cpu(model.ranks)):
+            log(reason)
         log("mesh: ulysses {} x ring {} x cfg {}, on {}".format(*model.degrees, model.device))
         if setup.attention_backend == "fa":
             log(f"--attention-backend fa: {'no flash-attn serves, so ' * (model.backend == 'auto')}{model.backend}")

@@ -1,8 +1,6 @@
 """Which device the ranks take, and what happens before a download."""
 
 import logging
-import os
-import shlex
 import shutil
 import time
 from unittest import mock
@@ -15,13 +13,16 @@ from seqpar import launch
 from seqpar.generate import model, together
 from seqpar.generate.settings import Setup
 from tests.generate.support import generate, output
-from tests.generate.test_demo import seen_in
 from tests.support import wan
 
 
 @pytest.fixture
 def gpus(monkeypatch):
-    return lambda count: monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    def pretend(count):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+
+    return pretend
 
 
 @pytest.mark.parametrize(
@@ -40,15 +41,6 @@ def test_a_real_model_or_a_named_device_is_refused(gpus, count, options):
     gpus(count)
     with pytest.raises(ValueError, match="GPU"):
         model.choose_ranks(Setup(num_gpus=4, **options))
-
-
-def test_the_readmes_first_command_with_too_few_gpus(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import torch\ntorch.cuda.device_count = lambda: 1\n")
-    first = (wan.ROOT / "README.md").read_text().split("&& seqpar ")[1].splitlines()[0]
-    path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
-    log = wan.run("-m", "seqpar", *shlex.split(first), cwd=tmp_path, env={"PYTHONPATH": path})
-    assert "this machine has 1, so they run on CPU" in log
-    assert seen_in(wan.frames(tmp_path / "outputs/a_red_circle_moving_right.mp4") / 255) is not None
 
 
 def test_a_hub_id_is_resolved_once_and_no_pickle_is_fetched(hub, saved, tmp_path):

@@ -27,7 +27,7 @@ class PipelineRunner:
         def part(name: str) -> Any:
             loaded = components.load(checkpoint, name, model.dtype)
             if checkpoint.has_weights(name):
-                components.move(loaded, world.device, "text_encoder" in name and setup.text_encoder_cpu_offload)
+                components.move(loaded, world.device, bool(setup.text_encoder_cpu_offload) and "text_encoder" in name)
             if name in checkpoint.experts and setup.enable_torch_compile:
                 libraries.compile_blocks(loaded)
             return loaded
