@@ -26,6 +26,7 @@ CHECKS = {
     "schedulers": ("nccl", "launch", "schedulers"),
     "training": ("nccl", "launch", "training"),
     "generate": ("nccl", "generate"),
+    "requests": ("requests", "requests"),
 }
 MEASUREMENTS = {
     "kernels": ("attention", "kernels"),
@@ -71,7 +72,7 @@ def run_all(names: list[str], folder: Path) -> dict[str, Any]:
 def main() -> int:
     known = [*CHECKS, *MEASUREMENTS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(known)}")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)} (default: all but requests)")
     parser.add_argument("--output", type=Path, default=Path("gpu_check.json"))
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     flags = parser.parse_args()
@@ -80,7 +81,7 @@ def main() -> int:
     if flags.inside:
         run_section(flags.sections[0], flags.inside)
         return 0
-    names = flags.sections or known
+    names = flags.sections or [name for name in known if name != "requests"]  # it takes 50 GB of the GPU by itself
     with tempfile.TemporaryDirectory() as folder:
         results = run_all(names, Path(folder))
     import torch
