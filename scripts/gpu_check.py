@@ -30,6 +30,7 @@ CHECKS = {
 }
 MEASUREMENTS = {
     "kernels": ("attention", "kernels"),
+    "pointer_loads": ("attention", "pointer_loads"),
     "ring": ("attention", "ring"),
     "patterns": ("attention", "patterns"),
     "block4": ("wan", "block", 4),
