@@ -10,8 +10,8 @@ from trace_real_size import fake_group
 
 import seqpar
 import seqpar_kernels
-from seqpar.mesh import run_in_threads
-from seqpar.metering import Meter
+from tests.support.metering import Meter
+from tests.support.threads import run_in_threads
 
 
 def stub(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **_: object) -> tuple[torch.Tensor, torch.Tensor]:

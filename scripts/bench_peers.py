@@ -18,7 +18,7 @@ from torch import Tensor
 import seqpar
 from seqpar import bench
 from seqpar.comm import Comm
-from seqpar.metering import Meter
+from tests.support.metering import Meter
 
 HEADS, HEAD_DIM = 8, 128
 Contenders = dict[str, Callable[[], Tensor]]

@@ -25,12 +25,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import seqpar
 from seqpar.generate import placement
 from seqpar.generate.wan import edits, fp8
-from seqpar.metering import Meter
 from seqpar.models.wan.recipes import RECIPES
 from seqpar.planning.catalogue import GPUS, MODELS, TEXT_TOKENS, Model
 from seqpar.planning.deployment import Cluster, Deployment, Placement, Workload
 from seqpar.planning.fitting import MemoryFlags, MemoryPlan
 from seqpar.planning.meshes import estimate
+from tests.support.metering import Meter
 from tests.wan import vae_traces
 
 CARDS = {16: "rtx4080", 24: "rtx4090", 32: "rtx5090", 48: "l40s", 80: "a100"}  # by their GB

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,13 +18,11 @@ from .comm import Comm, distributed
 from .comm.agreement import Report, agree
 from .comm.base import Named
 from .comm.duplex import DuplexComm
-from .comm.threads import Network, ThreadComm
 from .torch_private import unset_fake_temporarily
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-T = TypeVar("T")
 
 _AXES = ("dp", "cfg", "ring", "ulysses")
 _GROUPS = {
@@ -236,19 +234,3 @@ def _connect(ranks: Tensor, world: Comm, timeout: timedelta | None, overlap: boo
         votes = agree(mesh.groups.sequence, "seqpar.init", lambda: ({}, [int(fast)]))
         mesh.overlap = not all(vote for (vote,) in votes)
     return mesh
-
-
-def run_in_threads(
-    job: Callable[[Mesh], T], ulysses: int = 1, ring: int = 1, cfg: int = 1, device: str = "cpu", seed: int = 0
-) -> list[T]:
-    """`job(mesh)` on every rank of a mesh that lives inside this process."""
-    network = Network(cfg * ring * ulysses, torch.empty(0, device=device).device, seed)
-    ranks = torch.arange(network.size, device="cpu").view(1, cfg, ring, ulysses)
-
-    def rank_main(rank: int) -> T:
-        def connect(name: str, groups: list[list[int]]) -> Comm:
-            return ThreadComm(network, name, next(group for group in groups if rank in group), rank)
-
-        return job(Mesh(ranks, rank, connect))
-
-    return network.run(rank_main)

@@ -9,7 +9,6 @@ from tests.support import wan
 LAYERS = [
     "seqpar_kernels",
     "seqpar.torch_private",
-    "seqpar.metering",
     "seqpar.topology",
     "seqpar.comm",
     "seqpar.launch",

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import seqpar_kernels
-from seqpar.mesh import run_in_threads
 from seqpar_kernels.backends import BUILT_IN
 from tests.support import contract, oracle
+from tests.support.threads import run_in_threads
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import seqpar_kernels
-from seqpar.mesh import run_in_threads
 from tests.backends import standins
 from tests.support import contract, oracle
+from tests.support.threads import run_in_threads
 
 REFUSED = {"mask and causal", "MLA 576/512"}
 

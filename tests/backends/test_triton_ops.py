@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import seqpar_kernels
-from seqpar.mesh import run_in_threads
 from seqpar_kernels import contract, merging, norms, operators, patterns, wire
 from tests.support import oracle
+from tests.support.threads import run_in_threads
 
 pytest.importorskip("triton")
 from seqpar_kernels.triton_ops import loading, tiles

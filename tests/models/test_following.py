@@ -19,8 +19,8 @@ from torch import nn
 import seqpar
 from scripts import model_matrix, model_zoo
 from seqpar.comm import agreement
-from seqpar.metering import Meter
 from tests.support import models, oracle
+from tests.support.metering import Meter
 from tests.support.models import FLUX, WAN
 from tests.support.ranks import mesh_of
 

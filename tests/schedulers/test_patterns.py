@@ -10,13 +10,12 @@ import torch.distributed as dist
 import seqpar
 import seqpar_kernels
 from seqpar import patterns
-from seqpar.comm.threads import ThreadComm
-from seqpar.mesh import run_in_threads
-from seqpar.metering import Meter
 from seqpar_kernels import contract, regions, selection
 from seqpar_kernels.local import LocalKernel
 from tests.support import oracle
+from tests.support.metering import Meter
 from tests.support.ranks import mesh_of
+from tests.support.threads import ThreadComm, run_in_threads
 
 
 def test_each_pattern_means_what_it_says():

@@ -8,11 +8,10 @@ import torch
 
 import seqpar
 from seqpar.comm import Transfer
-from seqpar.comm.threads import ThreadComm
-from seqpar.mesh import run_in_threads
 from seqpar.schedulers import rounds
 from seqpar_kernels.local import LocalKernel
 from tests.support import oracle
+from tests.support.threads import ThreadComm, run_in_threads
 
 Event = collections.namedtuple("Event", "kind name size")
 

@@ -11,10 +11,10 @@ from torch.utils.flop_counter import flop_registry
 
 from seqpar.comm import Comm, Transfer
 from seqpar.generate.checkpoint import BUILT_IN
-from seqpar.metering import Meter
 from seqpar.models import fingerprint
 from seqpar.models.wan import vae as vae_module
 from seqpar.planning import vae_cost
+from tests.support.metering import Meter
 
 aten = torch.ops.aten
 CONFIGS = vae_cost.CONFIGS | {"tiny": json.loads((BUILT_IN / "vae/config.json").read_text())}

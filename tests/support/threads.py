@@ -14,7 +14,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .base import Comm, Transfer
+from seqpar.comm.base import Comm, Transfer
+from seqpar.mesh import Mesh
 
 T = TypeVar("T")
 
@@ -114,3 +115,19 @@ class ThreadComm(Comm):
 def _bytes(x: Tensor) -> Tensor:
     assert x.is_contiguous(), "buffers must be contiguous"
     return x.detach().view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
+
+
+def run_in_threads(
+    job: Callable[[Mesh], T], ulysses: int = 1, ring: int = 1, cfg: int = 1, device: str = "cpu", seed: int = 0
+) -> list[T]:
+    """`job(mesh)` on every rank of a mesh that lives inside this process."""
+    network = Network(cfg * ring * ulysses, torch.empty(0, device=device).device, seed)
+    ranks = torch.arange(network.size, device="cpu").view(1, cfg, ring, ulysses)
+
+    def rank_main(rank: int) -> T:
+        def connect(name: str, groups: list[list[int]]) -> Comm:
+            return ThreadComm(network, name, next(group for group in groups if rank in group), rank)
+
+        return job(Mesh(ranks, rank, connect))
+
+    return network.run(rank_main)

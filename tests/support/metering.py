@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from .torch_private import TorchDispatchMode, group_named, pytree
+from seqpar.torch_private import TorchDispatchMode, group_named, pytree
 
 
 class Meter(TorchDispatchMode):
