@@ -11,12 +11,12 @@ from diffusers import WanTransformer3DModel
 from seqpar import launch
 from seqpar.comm import distributed
 from seqpar.comm.agreement import share
-from seqpar.generate.checkpoint import Checkpoint
-from seqpar.generate.placement import place
-from seqpar.generate.sources import Source
-from seqpar.generate.wan import weights
-from seqpar.generate.wan.experts import Expert
 from seqpar.planning.deployment import Placement
+from seqpar.weights import denoisers
+from seqpar.weights.checkpoint import Checkpoint
+from seqpar.weights.denoiser_files import Expert
+from seqpar.weights.placement import place
+from seqpar.weights.sources import Source
 
 EXPERTS = ("transformer", "transformer_2")
 
@@ -32,7 +32,7 @@ def load(folder: str, placement: Placement) -> None:
     checkpoint, world = Checkpoint(Source("", Path(folder)), index, EXPERTS, {}, {}), distributed.world("cpu")
     share(world, None)
     before, resident = psutil.Process().memory_full_info().pss, status("VmRSS")
-    experts = [weights.open_expert(checkpoint, name, Expert(checkpoint.weights(name))).model for name in EXPERTS]
+    experts = [denoisers.open_expert(checkpoint, name, Expert(checkpoint.weights(name))).model for name in EXPERTS]
     place(experts, placement, world.device, torch.float32)
     for parameter in (p for expert in experts for p in expert.parameters()):
         parameter.sum()  # bring in the mapped pages

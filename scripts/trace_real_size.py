@@ -23,13 +23,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
-from seqpar.generate import placement
-from seqpar.generate.wan import edits, fp8
 from seqpar.models.wan.recipes import RECIPES
 from seqpar.planning.catalogue import GPUS, MODELS, TEXT_TOKENS, Model
 from seqpar.planning.deployment import Cluster, Deployment, Placement, Workload
 from seqpar.planning.fitting import MemoryFlags, MemoryPlan
 from seqpar.planning.meshes import estimate
+from seqpar.weights import edits, fp8, placement
 from tests.support.metering import Meter
 from tests.wan import vae_traces
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import seqpar_kernels
 from seqpar.cli.main import main
-from seqpar.generate.checkpoint import Checkpoint
+from seqpar.weights.checkpoint import Checkpoint
 from tests.support import wan
 from tests.support.ranks import NO_GPU
 

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from seqpar.generate.checkpoint import BUILT_IN
 from seqpar.planning import vae_cost
 from seqpar.planning.catalogue import MODELS
+from seqpar.weights.checkpoint import BUILT_IN
 
 from . import GPU
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
-from seqpar.generate.placement import place
+from seqpar.weights.placement import place
 
 from . import DEVICE, GPU
 from .attention import Section

@@ -11,13 +11,13 @@ from seqpar_kernels.errors import UsageError
 
 from .. import topology
 from ..generate import sizes
-from ..generate.checkpoint import Checkpoint
 from ..generate.wan.sizing import model_sizes
 from ..models.wan.recipes import RECIPES, Recipe, recipe_for
 from ..planning.catalogue import GPUS, MODELS, Model
 from ..planning.deployment import Cluster, Deployment, Workload
 from ..planning.fitting import PLACEMENT_FLAGS, MemoryFlags
 from ..planning.meshes import MeshEstimate, best_first
+from ..weights.checkpoint import Checkpoint
 from . import options
 
 

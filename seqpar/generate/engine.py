@@ -13,9 +13,9 @@ from torch import Tensor
 from .. import launch
 from ..comm import distributed
 from ..comm.agreement import agree, share
+from ..logs import Log
 from ..mesh import init
 from .job import Job
-from .log import Log
 from .model import Model
 from .other.runner import PipelineRunner
 from .results import Cancelled, NotWritten, Result

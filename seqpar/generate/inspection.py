@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from . import components
-from .checkpoint import Checkpoint
-from .files import Files
-from .wan import weights
-from .wan.experts import Expert
+from ..weights import components, denoisers
+from ..weights.checkpoint import Checkpoint
+from ..weights.denoiser_files import Expert
+from ..weights.files import Files
 
 
 class WeightBytes(NamedTuple):
@@ -22,7 +21,7 @@ def inspect(checkpoint: Checkpoint, experts: Mapping[str, Expert], names: Sequen
     sizes, loras = {}, 0
     for name in names:
         if name in experts:
-            edits = weights.open_expert(checkpoint, name, experts[name], Files.outlines).edits.values()
+            edits = denoisers.open_expert(checkpoint, name, experts[name], Files.outlines).edits.values()
             loras = max(loras, sum(2 * (x.down.numel() + x.up.numel()) for edit in edits for x in edit.products))
         elif checkpoint.has_weights(name):
             sizes[name] = 2 * components.check(checkpoint, name)

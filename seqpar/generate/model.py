@@ -13,14 +13,15 @@ from .. import launch, topology
 from ..models.wan.fusion import check_triton
 from ..planning.deployment import Deployment, Placement
 from ..planning.fitting import MemoryFlags
+from ..weights import denoiser_files
+from ..weights.checkpoint import Checkpoint, is_built_in
+from ..weights.denoiser_files import Expert
+from ..weights.files import Files, check_disk_space
 from . import backends, fit, require_extra
-from .checkpoint import Checkpoint, is_built_in
-from .files import Files, check_disk_space
 from .hardware import Hardware
 from .job import Job
 from .settings import Setup, flag
-from .wan import experts, sizing
-from .wan.experts import Expert
+from .wan import sizing
 
 # The starts of the settings that only Wan's loader honours.
 _WAN_ONLY = (
@@ -33,7 +34,7 @@ _WAN_ONLY = (
 class Model:
     setup: Setup
     checkpoint: Checkpoint
-    experts: dict[str, Expert]  # Wan's
+    denoiser_files: dict[str, Expert]  # Wan's
     device: str
     ranks: int
     degrees: tuple[int, int, int]  # ulysses, ring, cfg
@@ -136,7 +137,7 @@ def locate(setup: Setup) -> Model:
         raise UsageError("--step-cache skips all blocks but the first, and this model has only one")
     if setup.quantization is not None:
         require_extra("fp8")
-    files = experts.locate(setup, checkpoint) if checkpoint.is_wan else {}
+    files = denoiser_files.locate(setup, checkpoint) if checkpoint.is_wan else {}
     hardware = Hardware.detect(launch.ranks_here(ranks)) if device == "cuda" else None
     return Model(setup, checkpoint, files, device, ranks, (ulysses, ring, cfg), backend, hardware)
 

@@ -6,7 +6,7 @@ import hashlib
 import shutil
 import types
 
-from seqpar.generate.sources import Source
+from seqpar.weights.sources import Source
 
 
 class Hub:

@@ -9,8 +9,8 @@ import torch
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
 from safetensors.torch import load_file
 
-from seqpar.generate import components, libraries
-from seqpar.generate.checkpoint import BUILT_IN, Checkpoint
+from seqpar.weights import components, libraries
+from seqpar.weights.checkpoint import BUILT_IN, Checkpoint
 from tests.generate.support import generate, latents
 from tests.generate.weight_files import PARAMETERS, comfy, lora, save, stock, wans_name, words
 from tests.support import oracle, wan

@@ -15,10 +15,10 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
-from seqpar.generate import hub as client
-from seqpar.generate.checkpoint import BUILT_IN, Checkpoint
-from seqpar.generate.files import Files, check_disk_space
-from seqpar.generate.mapping import DTYPES
+from seqpar.weights import hub as client
+from seqpar.weights.checkpoint import BUILT_IN, Checkpoint
+from seqpar.weights.files import Files, check_disk_space
+from seqpar.weights.mapping import DTYPES
 
 EXPERT = "transformer/diffusion_pytorch_model.safetensors"
 HEADER = "parse_safetensors_file_metadata"

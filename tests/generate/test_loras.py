@@ -10,7 +10,7 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline
 
-from seqpar.generate.wan import edits
+from seqpar.weights import edits
 from tests.generate.support import generate, latents
 from tests.generate.weight_files import CALL, LAYERS, PARAMETERS, comfy, lora, save, scaled, stock, words
 from tests.support import oracle, wan

@@ -12,8 +12,8 @@ import torch
 
 import seqpar
 from seqpar.generate import model
-from seqpar.generate.wan import fp8
 from seqpar.generate.wan.runner import WanRunner
+from seqpar.weights import fp8
 from seqpar_kernels.operators import Fused
 from tests.generate.support import compiling, generate, latents, output
 from tests.generate.weight_files import comfy, lora, save, scaled, stock, words

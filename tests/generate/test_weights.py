@@ -5,10 +5,10 @@ import torch
 from diffusers import WanTransformer3DModel
 
 import seqpar
-from seqpar.generate.checkpoint import Checkpoint
-from seqpar.generate.placement import place, release
-from seqpar.generate.wan import weights
-from seqpar.generate.wan.experts import Expert
+from seqpar.weights import denoisers
+from seqpar.weights.checkpoint import Checkpoint
+from seqpar.weights.denoiser_files import Expert
+from seqpar.weights.placement import place, release
 from tests.support import oracle
 from tests.support.ranks import mesh_of
 
@@ -16,7 +16,7 @@ from tests.support.ranks import mesh_of
 @torch.no_grad()
 def _placed(folder, placement):
     checkpoint, generator = Checkpoint.locate(folder), torch.Generator().manual_seed(0)
-    experts = [weights.open_expert(checkpoint, x, Expert(checkpoint.weights(x))).model for x in checkpoint.experts]
+    experts = [denoisers.open_expert(checkpoint, x, Expert(checkpoint.weights(x))).model for x in checkpoint.experts]
     place(experts, placement, torch.device("cpu"), torch.bfloat16)
     x, text = (torch.randn(shape, generator=generator).bfloat16() for shape in ((1, 4, 3, 6, 10), (1, 7, 32)))
     for expert in experts:

@@ -4,9 +4,9 @@ import diffusers
 import torch
 
 import seqpar
-from seqpar.generate.checkpoint import BUILT_IN
 from seqpar.models.wan.vae import WrappedVae
 from seqpar.planning.vae_cost import peak_bytes
+from seqpar.weights.checkpoint import BUILT_IN
 
 FRAMES, HEIGHT, WIDTH = 9, 200, 96  # 25 latent rows, which two ranks share unevenly
 

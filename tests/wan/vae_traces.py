@@ -10,10 +10,10 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils.flop_counter import flop_registry
 
 from seqpar.comm import Comm, Transfer
-from seqpar.generate.checkpoint import BUILT_IN
 from seqpar.models import fingerprint
 from seqpar.models.wan import vae as vae_module
 from seqpar.planning import vae_cost
+from seqpar.weights.checkpoint import BUILT_IN
 from tests.support.metering import Meter
 
 aten = torch.ops.aten

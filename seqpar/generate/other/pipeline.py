@@ -8,8 +8,8 @@ import diffusers
 
 from seqpar_kernels.errors import UsageError
 
-from .. import components
-from ..checkpoint import Checkpoint
+from ...weights import components
+from ...weights.checkpoint import Checkpoint
 from ..settings import Request
 
 # A request's fields, by the names that pipelines give them.

@@ -9,9 +9,10 @@ from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
-from .. import components, sizes
+from ...logs import muted
+from ...weights import components
+from .. import sizes
 from ..job import Checked, Extent
-from ..log import muted
 from ..model import Model
 from ..settings import Request, flag
 from . import pipeline

@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from ...comm import Comm
+from ...logs import Log
 from ...mesh import Mesh
 from ...models import parallelize
-from .. import components, libraries, noise
+from ...weights import components, libraries
+from .. import noise
 from ..job import Job
-from ..log import Log
 from ..model import Model
 from ..results import Progress
 from ..settings import Request

@@ -6,13 +6,12 @@ import diffusers
 import torch
 from torch import nn
 
+from ...logs import Log
 from ...models.wan.vae import set_decoder_dtype
-from .. import components, libraries
-from ..checkpoint import Checkpoint
-from ..log import Log
+from ...weights import components, denoisers, fp8, libraries
+from ...weights.checkpoint import Checkpoint
+from ...weights.placement import place
 from ..model import Model
-from ..placement import place
-from . import fp8, weights
 from .step_cache import StepCache
 
 
@@ -26,7 +25,7 @@ def load_vae(model: Model) -> Any:
 
 def load_experts(model: Model, device: torch.device, log: Log) -> tuple[dict[str, Any], StepCache | None]:
     setup, merge = model.setup, model.setup.lora_merge_mode == "merge"
-    opened = {name: weights.open_expert(model.checkpoint, name, expert) for name, expert in model.experts.items()}
+    opened = {name: denoisers.open_expert(model.checkpoint, name, expert) for name, expert in model.experts.items()}
     blocks = {block: (x, index) for x in opened.values() for index, block in enumerate(x.model.blocks)}
 
     def convert(block: nn.Module) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...comm import Comm
 from ...planning.catalogue import TEXT_TOKENS
-from .. import components
+from ...weights import components
 from ..model import Model
 from ..settings import Request
 

@@ -8,12 +8,12 @@ from PIL.Image import Image
 from seqpar_kernels.errors import UsageError
 
 from ...models.wan.recipes import Recipe, recipe_for
+from ...weights.checkpoint import Checkpoint
+from ...weights.sources import Source
 from .. import sizes
-from ..checkpoint import Checkpoint
 from ..job import Checked, Extent
 from ..model import Model
 from ..settings import Request
-from ..sources import Source
 
 DEMO_PROMPT = "a red circle moving right"
 _DEMO_RECIPE = Recipe(steps=12, guidance=3.0, frames=17)

@@ -11,17 +11,18 @@ import safetensors.torch
 from torch import Tensor
 
 from ...comm import Comm
+from ...logs import Log
 from ...mesh import Mesh
 from ...models import Sparse, parallelize
 from ...models.api import Handle
 from ...models.wan.solvers import make_solver
 from ...models.wan.vae import WrappedVae
 from ...planning.fitting import MemoryPlan
-from .. import components, noise
+from ...weights import components
+from ...weights.placement import release, start_streaming
+from .. import noise
 from ..job import Job
-from ..log import Log
 from ..model import Model
-from ..placement import release, start_streaming
 from ..results import Progress
 from ..settings import Request
 from . import loading

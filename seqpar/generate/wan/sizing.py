@@ -1,7 +1,7 @@
 """A Wan checkpoint's sizes for the planner, from its configs alone."""
 
 from ...planning.catalogue import Model, TextEncoder
-from ..checkpoint import Checkpoint
+from ...weights.checkpoint import Checkpoint
 
 
 def model_sizes(checkpoint: Checkpoint) -> Model:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import seqpar
 from scripts import model_zoo
-from seqpar.generate.wan import fp8
+from seqpar.weights import fp8
 from tests.gpu import references
 from tests.gpu.inside.recording import Launches
 from tests.support import models, oracle, wan

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed import fake_pg
 
 import seqpar
-from seqpar.generate.placement import place
+from seqpar.weights.placement import place
 from tests.gpu.inside.recording import Launches
 
 TOKENS, WIDTH = 75600, 5120

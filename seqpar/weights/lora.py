@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ...models.wan.names import Names, is_wan21_only, without_prefix
-from ..files import Files
+from ..models.wan.names import Names, is_wan21_only, without_prefix
+from .denoiser_files import Lora
 from .edits import Addend, Edit, Product
-from .experts import Lora
+from .files import Files
 
 # What follows the layer's name. PEFT may put its adapter's name in the middle.
 _ROLES = {

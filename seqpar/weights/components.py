@@ -12,10 +12,10 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
+from ..logs import muted
 from . import libraries
 from .checkpoint import Checkpoint
 from .files import Files
-from .log import muted
 
 _WEIGHTLESS = re.compile("Tokenizer|Processor|FeatureExtractor|Scheduler|Guidance")
 

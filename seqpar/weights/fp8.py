@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...planning.denoiser_memory import FP8_CHUNK_TOKENS
+from ..planning.denoiser_memory import FP8_CHUNK_TOKENS
 
 _LEAST = 1e-12  # under a row's largest value, or a row of zeros would have a scale of 0
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from seqpar_kernels.errors import UsageError
 
+from ..logs import muted
 from . import hub
-from .log import muted
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

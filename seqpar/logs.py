@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..comm import Comm
+from .comm import Comm
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import diffusers
 import torch
 import transformers
 
-from .log import muted
+from ..logs import muted
 
 
 def is_ignorable(model: Any, key: str) -> bool:

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...models.wan.names import Names, without_prefix
-from .. import components, libraries
-from ..checkpoint import Checkpoint
-from ..files import Files
-from . import edits, lora
+from ..models.wan.names import Names, without_prefix
+from . import components, edits, libraries, lora
+from .checkpoint import Checkpoint
+from .denoiser_files import Expert
 from .edits import Edit
-from .experts import Expert
+from .files import Files
 
 _MARKER = re.compile(r"scaled_fp8|model_type\..*|.*\.comfy_quant")
 _WEIGHT_SCALE = re.compile(r"(.*)\.(scale_weight|weight_scale)")

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeVar
 
 from seqpar_kernels.errors import UsageError
 
-from ..checkpoint import Checkpoint
-from ..files import Files
-from ..settings import Setup, flag
+from ..generate.settings import Setup, flag
+from .checkpoint import Checkpoint
+from .files import Files
 
 T = TypeVar("T")
 
