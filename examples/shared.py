@@ -5,7 +5,7 @@ from importlib.resources import files
 import torch
 from diffusers import AutoencoderKLWan
 
-from seqpar.models.wan.recipes import recipe_for
+from seqpar.families.wan.recipes import recipe_for
 
 
 def load(pipeline_class, arguments, device):

@@ -23,7 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
-from seqpar.models.wan.recipes import RECIPES
+from seqpar.families.wan.recipes import RECIPES
 from seqpar.planning.catalogue import GPUS, MODELS, TEXT_TOKENS, Model
 from seqpar.planning.deployment import Cluster, Deployment, Placement, Workload
 from seqpar.planning.fitting import MemoryFlags, MemoryPlan

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from seqpar.planning import vae_cost
+from seqpar.families.wan.vae import cost as vae_cost
 from seqpar.planning.catalogue import MODELS
 from seqpar.weights.checkpoint import BUILT_IN
 

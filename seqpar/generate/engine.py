@@ -13,14 +13,14 @@ from torch import Tensor
 from .. import launch
 from ..comm import distributed
 from ..comm.agreement import agree, share
+from ..families.generic.runner import PipelineRunner
+from ..families.wan.runner import WanRunner
 from ..logs import Log
 from ..mesh import init
 from .job import Job
 from .model import Model
-from .other.runner import PipelineRunner
 from .results import Cancelled, NotWritten, Result
 from .settings import flag
-from .wan.runner import WanRunner
 
 _LOSSY = ("quantization", "step_cache", "sparse_attention", "wire", "vae_precision", "lora_merge_mode")
 _EXACT = (None, "fp32", "auto", "dynamic")

@@ -10,7 +10,8 @@ import torch
 from seqpar_kernels.errors import UsageError
 
 from .. import launch, topology
-from ..models.wan.fusion import check_triton
+from ..families.wan import sizing
+from ..families.wan.fusion import check_triton
 from ..planning.deployment import Deployment, Placement
 from ..planning.fitting import MemoryFlags
 from ..weights import denoiser_files
@@ -21,7 +22,6 @@ from . import backends, fit, require_extra
 from .hardware import Hardware
 from .job import Job
 from .settings import Setup, flag
-from .wan import sizing
 
 # The starts of the settings that only Wan's loader honours.
 _WAN_ONLY = (

@@ -9,12 +9,12 @@ from PIL import Image
 
 from seqpar_kernels.errors import UsageError
 
+from ..families.wan.requests import WanRules
 from . import inputs
 from .job import Job, Rules
 from .model import Model
 from .outputs import Output
 from .settings import Request, flag
-from .wan.rules import WanRules
 
 
 def new_seed() -> int:
@@ -27,7 +27,7 @@ class Resolver:
         if model.checkpoint.is_wan:
             self.rules = WanRules(model)
         else:
-            from .other.rules import PipelineRules  # which imports diffusers
+            from ..families.generic.requests import PipelineRules  # which imports diffusers
 
             self.rules = PipelineRules(model)
 

@@ -11,14 +11,14 @@ from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import requested
 
 from ..comm.agreement import share
+from ..families.wan.fusion import FusedNorms, check_triton
+from ..families.wan.sparse import Loss, Sparse, Sparsifier
+from ..families.wan.vae.parallel import WrappedVae, is_wan_vae
 from ..mesh import Mesh, check_mesh
 from ..schedulers.api import check_wire
 from . import diffusers_glue, swap, verify
 from .guidance import Guidance
 from .plan import Plan
-from .wan.fusion import FusedNorms, check_triton
-from .wan.sparse import Loss, Sparse, Sparsifier
-from .wan.vae import WrappedVae, is_wan_vae
 from .wrapped import Settings, WrappedModel
 
 _Part = WrappedModel | WrappedVae | FusedNorms

@@ -13,12 +13,12 @@ from seqpar_kernels.contract import Pattern
 from seqpar_kernels.errors import UsageError
 
 from .. import schedulers, shards
+from ..families.wan.sparse import Sparsifier
 from ..mesh import Mesh
 from .ledger import Ledger
 from .plan import Cut, Join, Keys, names
 from .running import Scope
 from .sdpa_call import SdpaCall
-from .wan.sparse import Sparsifier
 
 
 class NeedsWholeTokens(Exception):

@@ -16,6 +16,7 @@ from seqpar_kernels.selection import requested
 from .. import shards, torch_private
 from ..comm import Comm
 from ..comm.agreement import agree
+from ..families.wan.sparse import Sparsifier
 from ..mesh import Mesh
 from ..torch_private import after_backward, eager, is_compiled, pytree
 from . import consensus, diffusers_glue, generators, plans, running, swap
@@ -32,7 +33,6 @@ from .sites import Current, Site, bind
 from .stock import Inspector
 from .streams import Call, NeedsWholeTokens
 from .verify import Replay
-from .wan.sparse import Sparsifier
 
 log = logging.getLogger("seqpar")
 

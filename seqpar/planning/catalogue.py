@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import vae_cost
+from ..families.wan.vae import cost as vae_cost
 
 Shape = tuple[int, int]  # a parameter's rows, and the bytes of one row
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length

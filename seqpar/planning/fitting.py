@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, get_args
 
-from . import denoiser_memory, vae_cost
+from ..families.wan.vae import cost as vae_cost
+from . import denoiser_memory
 from .catalogue import HOST_LINK
 from .deployment import RESERVED_BYTES, Deployment, Placement, Workload
 from .step_cost import fetch_seconds, step_cost

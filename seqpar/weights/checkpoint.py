@@ -6,7 +6,7 @@ from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
-from ..models.wan.recipes import RECIPES
+from ..families.wan.recipes import RECIPES
 from .files import INDEX, Files, refuse_gguf
 from .sources import Source
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.wan.names import Names, without_prefix
+from ..families.wan.names import Names, without_prefix
 from . import components, edits, libraries, lora
 from .checkpoint import Checkpoint
 from .denoiser_files import Expert

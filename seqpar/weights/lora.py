@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..models.wan.names import Names, is_wan21_only, without_prefix
+from ..families.wan.names import Names, is_wan21_only, without_prefix
 from .denoiser_files import Lora
 from .edits import Addend, Edit, Product
 from .files import Files

@@ -18,9 +18,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
+from seqpar.families.wan import loading
+from seqpar.families.wan.runner import WanRunner
 from seqpar.generate import outputs
-from seqpar.generate.wan import loading
-from seqpar.generate.wan.runner import WanRunner
 from seqpar.weights import components
 from tests.generate.support import command, compiling, generate, latents, output
 from tests.support import oracle, wan

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import seqpar
+from seqpar.families.wan.runner import WanRunner
 from seqpar.generate import model
-from seqpar.generate.wan.runner import WanRunner
 from seqpar.weights import fp8
 from seqpar_kernels.operators import Fused
 from tests.generate.support import compiling, generate, latents, output

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from seqpar.families.wan.recipes import NEGATIVE_PROMPT
+from seqpar.families.wan.solvers import Euler
 from seqpar.generate import model
 from seqpar.generate.resolver import Resolver
 from seqpar.generate.settings import Request, Setup
-from seqpar.models.wan.recipes import NEGATIVE_PROMPT
-from seqpar.models.wan.solvers import Euler
 from tests.generate.support import command, generate, latents, output
 from tests.support import oracle, wan
 

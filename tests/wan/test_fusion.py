@@ -10,7 +10,7 @@ from diffusers.hooks import apply_first_block_cache
 
 import seqpar
 from scripts.model_zoo import randomise
-from seqpar.models.wan import block
+from seqpar.families.wan import block
 from seqpar_kernels import operators
 from tests.support import oracle
 

@@ -10,9 +10,9 @@ from torch import nn
 
 from scripts.model_zoo import randomise
 from seqpar.comm.base import Alone
-from seqpar.models.wan import vae as vae_module
-from seqpar.models.wan.vae import WrappedVae, set_decoder_dtype
-from seqpar.planning.vae_cost import CONFIGS
+from seqpar.families.wan.vae import parallel as vae_module
+from seqpar.families.wan.vae.cost import CONFIGS
+from seqpar.families.wan.vae.parallel import WrappedVae, set_decoder_dtype
 from seqpar.weights.checkpoint import BUILT_IN
 from tests.support import oracle
 from tests.support.ranks import mesh_of

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ...comm import Comm
+from ...generate.model import Model
+from ...generate.settings import Request
 from ...planning.catalogue import TEXT_TOKENS
 from ...weights import components
-from ..model import Model
-from ..settings import Request
 
 
 class Prompts:

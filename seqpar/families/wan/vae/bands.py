@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .vae_layers import RankRows
-from .vae_layout import Block, Layer, Window, layout, output_rows, windows
+from .layers import RankRows
+from .layout import Block, Layer, Window, layout, output_rows, windows
 
 _CACHED_FRAMES = 2
 

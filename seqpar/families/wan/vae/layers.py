@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS
 
-from ... import shards
-from ...comm import Comm
-from .. import swap
+from .... import shards
+from ....comm import Comm
+from ....models import swap
 
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d
 # Beside those and attention, every layer of the stock VAE treats rows apart, or in pairs that bands never part.

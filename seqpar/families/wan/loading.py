@@ -6,13 +6,13 @@ import diffusers
 import torch
 from torch import nn
 
+from ...generate.model import Model
 from ...logs import Log
-from ...models.wan.vae import set_decoder_dtype
 from ...weights import components, denoisers, fp8, libraries
 from ...weights.checkpoint import Checkpoint
 from ...weights.placement import place
-from ..model import Model
 from .step_cache import StepCache
+from .vae.parallel import set_decoder_dtype
 
 
 def load_vae(model: Model) -> Any:

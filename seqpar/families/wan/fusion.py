@@ -12,7 +12,7 @@ from seqpar_kernels.errors import UsageError
 from seqpar_kernels.optional import require
 
 from ... import torch_private
-from .. import diffusers_glue, origins
+from ...models import diffusers_glue, origins
 from . import block
 
 Forward = Callable[..., Tensor]

@@ -11,18 +11,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ..models.wan.vae_layout import (
-    DEFAULTS,
-    Block,
-    Layer,
-    Layout,
-    Stage,
-    Window,
-    layout,
-    output_rows,
-    split_rows,
-    windows,
-)
+from .layout import DEFAULTS, Block, Layer, Layout, Stage, Window, layout, output_rows, split_rows, windows
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "A14B": DEFAULTS | {"scale_factor_spatial": 8},

@@ -9,12 +9,12 @@ from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
+from ...generate import sizes
+from ...generate.job import Checked, Extent
+from ...generate.model import Model
+from ...generate.settings import Request, flag
 from ...logs import muted
 from ...weights import components
-from .. import sizes
-from ..job import Checked, Extent
-from ..model import Model
-from ..settings import Request, flag
 from . import pipeline
 
 _OURS = ("seed", "preset", "output_path", "output_file_name")  # no argument of a pipeline's

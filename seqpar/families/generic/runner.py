@@ -8,15 +8,15 @@ import numpy as np
 from torch import Tensor
 
 from ...comm import Comm
+from ...generate.job import Job
+from ...generate.model import Model
+from ...generate.results import Progress
+from ...generate.settings import Request
 from ...logs import Log
 from ...mesh import Mesh
 from ...models import parallelize
 from ...weights import components, libraries
 from .. import noise
-from ..job import Job
-from ..model import Model
-from ..results import Progress
-from ..settings import Request
 from . import pipeline
 
 

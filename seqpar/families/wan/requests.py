@@ -7,13 +7,13 @@ from PIL.Image import Image
 
 from seqpar_kernels.errors import UsageError
 
-from ...models.wan.recipes import Recipe, recipe_for
+from ...generate import sizes
+from ...generate.job import Checked, Extent
+from ...generate.model import Model
+from ...generate.settings import Request
 from ...weights.checkpoint import Checkpoint
 from ...weights.sources import Source
-from .. import sizes
-from ..job import Checked, Extent
-from ..model import Model
-from ..settings import Request
+from .recipes import Recipe, recipe_for
 
 DEMO_PROMPT = "a red circle moving right"
 _DEMO_RECIPE = Recipe(steps=12, guidance=3.0, frames=17)

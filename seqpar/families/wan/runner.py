@@ -11,23 +11,23 @@ import safetensors.torch
 from torch import Tensor
 
 from ...comm import Comm
+from ...generate.job import Job
+from ...generate.model import Model
+from ...generate.results import Progress
+from ...generate.settings import Request
 from ...logs import Log
 from ...mesh import Mesh
 from ...models import Sparse, parallelize
 from ...models.api import Handle
-from ...models.wan.solvers import make_solver
-from ...models.wan.vae import WrappedVae
 from ...planning.fitting import MemoryPlan
 from ...weights import components
 from ...weights.placement import release, start_streaming
 from .. import noise
-from ..job import Job
-from ..model import Model
-from ..results import Progress
-from ..settings import Request
 from . import loading
 from .prompts import Prompts
+from .solvers import make_solver
 from .step_cache import StepCache
+from .vae.parallel import WrappedVae
 
 
 class WanRunner:

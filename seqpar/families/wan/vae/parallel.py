@@ -13,13 +13,15 @@ from torch import Tensor, nn
 
 from seqpar_kernels.errors import UsageError
 
-from ... import shards
-from ...comm import Comm
-from ...comm.agreement import Report, agree, share
-from ...torch_private import eager
-from .. import devices, diffusers_glue, fingerprint, swap
-from ..modules import Modules
-from . import vae_bands, vae_layers, vae_layout
+from .... import shards
+from ....comm import Comm
+from ....comm.agreement import Report, agree, share
+from ....models import devices, diffusers_glue, fingerprint, swap
+from ....models.modules import Modules
+from ....torch_private import eager
+from . import bands as vae_bands
+from . import layers as vae_layers
+from . import layout as vae_layout
 
 log = logging.getLogger("seqpar")
 

@@ -8,9 +8,9 @@ import diffusers
 
 from seqpar_kernels.errors import UsageError
 
+from ...generate.settings import Request
 from ...weights import components
 from ...weights.checkpoint import Checkpoint
-from ..settings import Request
 
 # A request's fields, by the names that pipelines give them.
 ARGUMENTS = {

@@ -1,0 +1,1 @@
+"""Wan's VAE, split over ranks and into bands of rows."""
