@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(flags: argparse.Namespace) -> None:
     require_extra("video")
-    from ..generate import once
+    from ..generate import batch
 
     setup, request = model_flags.read(flags)
     if flags.prompt_path is not None and (flags.prompt is not None or flags.from_latents):
         raise UsageError("--prompt-path cannot be combined with --prompt or --from-latents")
-    once.generate(setup, request, flags.prompt_path, flags.perf_dump_path)
+    batch.generate(setup, request, flags.prompt_path, flags.perf_dump_path)

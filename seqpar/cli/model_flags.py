@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from . import options
 
 if TYPE_CHECKING:
-    from ..generate.settings import Request, Setup
+    from ..options.declarations import Request, Setup
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +78,7 @@ def add_setup(parser: argparse.ArgumentParser) -> None:
 
 
 def read(flags: argparse.Namespace) -> tuple["Setup", "Request"]:
-    from ..generate.settings import Request, Setup
+    from ..options.declarations import Request, Setup
 
     def pick(names: list[str]) -> dict[str, object]:
         return {name: value for name, value in vars(flags).items() if name in names}

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..generate.sizes import PRESETS
+from ..options.sizes import PRESETS
 
 
 def positive(text: str) -> int:

@@ -12,7 +12,7 @@ from seqpar_kernels.errors import UsageError
 from .. import topology
 from ..families.wan.recipes import RECIPES, Recipe, recipe_for
 from ..families.wan.sizing import model_sizes
-from ..generate import sizes
+from ..options import sizes
 from ..planning.catalogue import GPUS, MODELS, Model
 from ..planning.deployment import Cluster, Deployment, Workload
 from ..planning.fitting import PLACEMENT_FLAGS, MemoryFlags

@@ -17,10 +17,10 @@ from ..families.generic.runner import PipelineRunner
 from ..families.wan.runner import WanRunner
 from ..logs import Log
 from ..mesh import init
+from ..options.declarations import flag
 from .job import Job
-from .model import Model
+from .prepare import Model
 from .results import Cancelled, NotWritten, Result
-from .settings import flag
 
 _LOSSY = ("quantization", "step_cache", "sparse_attention", "wire", "vae_precision", "lora_merge_mode")
 _EXACT = (None, "fp32", "auto", "dynamic")

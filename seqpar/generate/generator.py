@@ -22,8 +22,8 @@ class Generator:
 
     def __init__(self, model_path: str | os.PathLike[str] | None = None, **options: Any) -> None:
         require_extra("video")
-        from .loaded import OnJoinedRanks, OnOwnRanks
-        from .settings import Request, Setup
+        from ..options.declarations import Request, Setup
+        from .workers.spawned import OnJoinedRanks, OnOwnRanks
 
         defaults = Request().updated({name: options.pop(name) for name in Request.names() if name in options})
         setup = Setup().updated({"model_path": model_path} | options)

@@ -16,7 +16,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from seqpar_kernels.errors import UsageError
 
-from .settings import Request
+from ..options.declarations import Request
 
 MAX_FILE_BYTES = 100 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from ..options.declarations import Request
 from ..planning.deployment import Workload
 from .outputs import Output
-from .settings import Request
 
 
 class Extent(NamedTuple):

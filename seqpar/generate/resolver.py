@@ -10,11 +10,11 @@ from PIL import Image
 from seqpar_kernels.errors import UsageError
 
 from ..families.wan.requests import WanRules
+from ..options.declarations import Request, flag
 from . import inputs
 from .job import Job, Rules
-from .model import Model
 from .outputs import Output
-from .settings import Request, flag
+from .prepare import Model
 
 
 def new_seed() -> int:

@@ -11,10 +11,10 @@ from starlette.concurrency import run_in_threadpool
 from . import bodies, errors, previews
 from .access import Access, Gate
 from .images import Images
+from .job_queue import Line
 from .limits import Limits
-from .line import Line
-from .orders import IMAGE_FIELDS, VIDEO_FIELDS, Orders
 from .records import Record
+from .request_parser import IMAGE_FIELDS, VIDEO_FIELDS, Orders
 from .videos import Videos
 
 

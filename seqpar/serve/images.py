@@ -12,10 +12,10 @@ from typing import Any
 from starlette.concurrency import run_in_threadpool
 
 from .errors import ApiError, first_line
+from .job_queue import Line, Stopped, Task
 from .limits import IMAGES_KEPT
-from .line import Line, Stopped, Task
-from .orders import Orders, count
 from .records import Ids
+from .request_parser import Orders, count
 
 _ID = re.compile(r"image_[0-9a-f]{32}")
 _WATCH_SECONDS = 0.2

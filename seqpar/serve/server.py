@@ -13,13 +13,13 @@ import uvicorn
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from ..generate.loaded import OnOwnRanks
-from ..generate.settings import Request, Setup
+from ..generate.workers.spawned import OnOwnRanks
+from ..options.declarations import Request, Setup
 from . import app
 from .access import Access, is_loopback
+from .job_queue import Line
 from .limits import Limits
-from .line import Line
-from .orders import Orders
+from .request_parser import Orders
 
 _LAST_REPLIES_SECONDS = 3
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from ..generate.results import Result
 from .errors import ApiError, first_line, invalid
-from .line import Line, Stopped, Task
-from .orders import Orders
+from .job_queue import Line, Stopped, Task
 from .records import ID, VERSION, Ids, Record, Records
+from .request_parser import Orders
 
 log = logging.getLogger("seqpar")
 

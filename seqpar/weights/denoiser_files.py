@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from seqpar_kernels.errors import UsageError
 
-from ..generate.settings import Setup, flag
+from ..options.declarations import Setup, flag
 from .checkpoint import Checkpoint
 from .files import Files
 

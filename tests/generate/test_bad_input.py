@@ -7,7 +7,7 @@ import pytest
 
 from seqpar import launch
 from seqpar.cli.main import main
-from seqpar.generate import sizes
+from seqpar.options import sizes
 
 REFUSALS = {
     "--num-gpus 4 --ulysses-degree 3": "world size 4",

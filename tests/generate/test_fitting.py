@@ -11,14 +11,14 @@ import torch
 
 from scripts import trace_real_size
 from seqpar.cli.main import main
-from seqpar.generate import model
-from seqpar.generate.fit import MemoryPolicy
-from seqpar.generate.hardware import Hardware
+from seqpar.generate import prepare
 from seqpar.generate.resolver import Resolver
-from seqpar.generate.settings import Request, Setup
+from seqpar.options.declarations import Request, Setup
 from seqpar.planning.catalogue import GPUS, MODELS
 from seqpar.planning.deployment import Deployment, Workload
 from seqpar.planning.fitting import MemoryFlags
+from seqpar.planning.hardware import Hardware
+from seqpar.planning.policy import MemoryPolicy
 from tests.support import wan
 
 AT_720P = Workload(81, 720, 1280, 40, from_image=True)
@@ -93,7 +93,7 @@ def test_ranks_plan_for_the_weakest_node():
 
 
 def on_a_4090(setup, request):
-    located = model.locate(dataclasses.replace(setup, device="cpu"))
+    located = prepare.locate(dataclasses.replace(setup, device="cpu"))
     located = dataclasses.replace(located, device="cuda", hardware=Hardware(24e9, "RTX 4090", False, 128e9, 1))
     return located.fetch([Resolver(located).job(request, writes=False)])
 

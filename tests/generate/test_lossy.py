@@ -12,7 +12,7 @@ import torch
 
 import seqpar
 from seqpar.families.wan.runner import WanRunner
-from seqpar.generate import model
+from seqpar.generate import prepare
 from seqpar.weights import fp8
 from seqpar_kernels.operators import Fused
 from tests.generate.support import compiling, generate, latents, output
@@ -24,7 +24,7 @@ with_row_scales = pytest.mark.skipif(torch.__version__ < "2.13", reason="2.11's 
 
 def _placed(placement, words):
     """CPU ranks ignore the offload flags."""
-    with mock.patch.object(model.Model, "placement", placement):
+    with mock.patch.object(prepare.Model, "placement", placement):
         generate(words)
 
 

@@ -10,9 +10,9 @@ import torch
 
 from seqpar.families.wan.recipes import NEGATIVE_PROMPT
 from seqpar.families.wan.solvers import Euler
-from seqpar.generate import model
+from seqpar.generate import prepare
 from seqpar.generate.resolver import Resolver
-from seqpar.generate.settings import Request, Setup
+from seqpar.options.declarations import Request, Setup
 from tests.generate.support import command, generate, latents, output
 from tests.support import oracle, wan
 
@@ -54,7 +54,7 @@ def test_each_recipe_equals_stock_diffusers_set_up_alike(
 
 
 def resolved(folder, **values):
-    located = model.locate(Setup(str(folder), device="cpu"))
+    located = prepare.locate(Setup(str(folder), device="cpu"))
     return Resolver(located).job(Request(prompt="x").updated(values), writes=False).request
 
 

@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from seqpar import launch
-from seqpar.generate import model, together
-from seqpar.generate.settings import Setup
+from seqpar.generate import prepare
+from seqpar.generate.workers import coordinator
+from seqpar.options.declarations import Setup
 from tests.generate.support import generate, output
 from tests.support import wan
 
@@ -31,7 +32,7 @@ def gpus(monkeypatch):
 )
 def test_the_built_in_model_takes_cpu_ranks_if_gpus_are_too_few(gpus, count, options, expected):
     gpus(count)
-    assert model.choose_ranks(Setup(num_gpus=4, **options)) == (4, expected)
+    assert prepare.choose_ranks(Setup(num_gpus=4, **options)) == (4, expected)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_the_built_in_model_takes_cpu_ranks_if_gpus_are_too_few(gpus, count, opt
 def test_a_real_model_or_a_named_device_is_refused(gpus, count, options):
     gpus(count)
     with pytest.raises(ValueError, match="GPU"):
-        model.choose_ranks(Setup(num_gpus=4, **options))
+        prepare.choose_ranks(Setup(num_gpus=4, **options))
 
 
 def test_a_hub_id_is_resolved_once_and_no_pickle_is_fetched(hub, saved, tmp_path):
@@ -64,7 +65,7 @@ def _download_slowly_on_rank_1(words):
         return work
 
     with (
-        mock.patch.object(model.Model, "fetch", lambda self, _: time.sleep(3 * torch.distributed.get_rank()) or self),
+        mock.patch.object(prepare.Model, "fetch", lambda self, _: time.sleep(3 * torch.distributed.get_rank()) or self),
         mock.patch("torch.distributed.all_to_all_single", timed),
         mock.patch.object(launch, "run"),
     ):
@@ -77,8 +78,8 @@ def test_no_collective_is_open_while_another_rank_downloads(on_ranks, tmp_path):
 
 
 def _wait_for_a_silent_rank():
-    with mock.patch.multiple(together, SILENCE_SECONDS=0.3, PULSE_SECONDS=60):
-        ranks = together.Together("cpu")
+    with mock.patch.multiple(coordinator, SILENCE_SECONDS=0.3, PULSE_SECONDS=60):
+        ranks = coordinator.Together("cpu")
         if torch.distributed.get_rank() == 0:
             with pytest.raises(RuntimeError, match="no sign of life"):
                 ranks._meet()
@@ -94,5 +95,5 @@ def test_a_rank_that_has_died_is_not_waited_for(on_ranks):
 
 def test_checking_the_headers_leaves_the_download_its_progress_bars(saved):
     transformers.utils.logging.enable_progress_bar()
-    model.locate(Setup(str(saved / "T2V"), device="cpu")).fetch([], stays=True)
+    prepare.locate(Setup(str(saved / "T2V"), device="cpu")).fetch([], stays=True)
     assert transformers.utils.logging.is_progress_bar_enabled() and logging.root.manager.disable == logging.NOTSET

@@ -7,7 +7,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from seqpar.serve.access import Access
-from seqpar.serve.line import Line, Task
+from seqpar.serve.job_queue import Line, Task
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import diffusers
 
 from seqpar_kernels.errors import UsageError
 
-from ...generate.settings import Request
+from ...options.declarations import Request
 from ...weights import components
 from ...weights.checkpoint import Checkpoint
 

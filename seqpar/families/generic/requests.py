@@ -9,11 +9,11 @@ from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
-from ...generate import sizes
 from ...generate.job import Checked, Extent
-from ...generate.model import Model
-from ...generate.settings import Request, flag
+from ...generate.prepare import Model
 from ...logs import muted
+from ...options import sizes
+from ...options.declarations import Request, flag
 from ...weights import components
 from . import pipeline
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...comm import Comm
 from ...generate.job import Job
-from ...generate.model import Model
+from ...generate.prepare import Model
 from ...generate.results import Progress
-from ...generate.settings import Request
 from ...logs import Log
 from ...mesh import Mesh
 from ...models import parallelize
+from ...options.declarations import Request
 from ...weights import components, libraries
 from .. import noise
 from . import pipeline

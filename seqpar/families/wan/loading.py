@@ -6,7 +6,7 @@ import diffusers
 import torch
 from torch import nn
 
-from ...generate.model import Model
+from ...generate.prepare import Model
 from ...logs import Log
 from ...weights import components, denoisers, fp8, libraries
 from ...weights.checkpoint import Checkpoint

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...comm import Comm
-from ...generate.model import Model
-from ...generate.settings import Request
+from ...generate.prepare import Model
+from ...options.declarations import Request
 from ...planning.catalogue import TEXT_TOKENS
 from ...weights import components
 

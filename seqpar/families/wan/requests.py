@@ -7,10 +7,10 @@ from PIL.Image import Image
 
 from seqpar_kernels.errors import UsageError
 
-from ...generate import sizes
 from ...generate.job import Checked, Extent
-from ...generate.model import Model
-from ...generate.settings import Request
+from ...generate.prepare import Model
+from ...options import sizes
+from ...options.declarations import Request
 from ...weights.checkpoint import Checkpoint
 from ...weights.sources import Source
 from .recipes import Recipe, recipe_for

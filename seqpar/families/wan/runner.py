@@ -12,13 +12,13 @@ from torch import Tensor
 
 from ...comm import Comm
 from ...generate.job import Job
-from ...generate.model import Model
+from ...generate.prepare import Model
 from ...generate.results import Progress
-from ...generate.settings import Request
 from ...logs import Log
 from ...mesh import Mesh
 from ...models import Sparse, parallelize
 from ...models.api import Handle
+from ...options.declarations import Request
 from ...planning.fitting import MemoryPlan
 from ...weights import components
 from ...weights.placement import release, start_streaming

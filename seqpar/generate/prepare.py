@@ -12,16 +12,17 @@ from seqpar_kernels.errors import UsageError
 from .. import launch, topology
 from ..families.wan import sizing
 from ..families.wan.fusion import check_triton
+from ..options.declarations import Setup, flag
+from ..planning import policy
 from ..planning.deployment import Deployment, Placement
 from ..planning.fitting import MemoryFlags
+from ..planning.hardware import Hardware
 from ..weights import denoiser_files
 from ..weights.checkpoint import Checkpoint, is_built_in
 from ..weights.denoiser_files import Expert
 from ..weights.files import Files, check_disk_space
-from . import backends, fit, require_extra
-from .hardware import Hardware
+from . import backends, require_extra
 from .job import Job
-from .settings import Setup, flag
 
 # The starts of the settings that only Wan's loader honours.
 _WAN_ONLY = (
@@ -40,7 +41,7 @@ class Model:
     degrees: tuple[int, int, int]  # ulysses, ring, cfg
     backend: str
     hardware: Hardware | None  # None on CPU
-    memory: fit.MemoryPolicy | None = None  # for Wan on GPUs, once `fetch` has chosen it
+    memory: policy.MemoryPolicy | None = None  # for Wan on GPUs, once `fetch` has chosen it
 
     @property
     def dtype(self) -> torch.dtype:
@@ -86,7 +87,7 @@ class Model:
             return self
         if not checkpoint.is_wan:
             encoders = sum(size for name, size in sizes.items() if "text_encoder" in name)
-            is_tight = fit.offloads_text_encoders(
+            is_tight = policy.offloads_text_encoders(
                 sum(sizes[name] for name in checkpoint.experts), encoders, self.hardware.gpu_bytes
             )
             offload = is_tight and (stays or setup.text_encoder_cpu_offload is None)
@@ -103,8 +104,8 @@ class Model:
             decoder_itemsize=2 if setup.vae_precision == "bf16" else 4,
         )
         flags = MemoryFlags(**{field.name: getattr(setup, field.name) for field in dataclasses.fields(MemoryFlags)})
-        policy = fit.MemoryPolicy.choose(deployment, flags, [job.workload for job in jobs], stays)
-        return dataclasses.replace(self, memory=policy)
+        chosen = policy.MemoryPolicy.choose(deployment, flags, [job.workload for job in jobs], stays)
+        return dataclasses.replace(self, memory=chosen)
 
 
 def choose_ranks(setup: Setup) -> tuple[int, str]:

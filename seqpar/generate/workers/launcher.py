@@ -17,10 +17,10 @@ import psutil
 
 from seqpar_kernels.errors import UsageError
 
-from .. import launch
-from .job import Job
-from .model import Model
-from .results import Cancelled, NotWritten
+from ... import launch
+from ..job import Job
+from ..prepare import Model
+from ..results import Cancelled, NotWritten
 
 READY, CANCEL = "ready", "cancel"
 GRACE_SECONDS = 8
@@ -40,7 +40,7 @@ def main() -> None:
     try:
         with launch.exit_on_sigterm():
             model, warm_up = own.recv()
-            preload = [f"{__package__}.engine"]
+            preload = ["seqpar.generate.engine"]
             launch.run(_serve, (model, warm_up, ranks), model.ranks, model.setup.dist_timeout, preload, model.device)
     except Exception as error:
         with contextlib.suppress(OSError):
@@ -63,7 +63,7 @@ def _end_with(caller: int) -> None:
 
 def _serve(model: Model, warm_up: Job | None, connections: list[Connection]) -> None:
     """Between jobs a rank sleeps on its socket, where nothing times out or spins. Rank 0 answers for all."""
-    from .engine import Engine
+    from ..engine import Engine
 
     caller, first = connections[int(os.environ["RANK"]) if model.ranks > 1 else 0], launch.is_first()
 

@@ -9,8 +9,8 @@ import psutil
 import torch
 
 from .. import topology
-from ..planning.catalogue import gpu_like
-from ..planning.deployment import Cluster
+from .catalogue import gpu_like
+from .deployment import Cluster
 
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from ..generate.loaded import OnOwnRanks
 from ..generate.results import Cancelled, Progress, Result
+from ..generate.workers.spawned import OnOwnRanks
 from .errors import ApiError
-from .orders import Order
+from .request_parser import Order
 
 log = logging.getLogger("seqpar")
 _WATCH_SECONDS = 1.0

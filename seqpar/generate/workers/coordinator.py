@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from PIL.Image import Image
 
-from ..comm import distributed
-from ..comm.agreement import Report, agree, share
-from .hardware import Hardware
-from .job import Job
-from .model import Model, locate
-from .resolver import new_seed
-from .settings import Request, Setup, flag
+from ...comm import distributed
+from ...comm.agreement import Report, agree, share
+from ...options.declarations import Request, Setup, flag
+from ...planning.hardware import Hardware
+from ..job import Job
+from ..prepare import Model, locate
+from ..resolver import new_seed
 
 T = TypeVar("T")
 PULSE_SECONDS = 5.0

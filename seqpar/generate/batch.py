@@ -12,12 +12,12 @@ from pathlib import Path
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
+from ..options.declarations import Request, Setup
 from . import inputs
 from .job import Job
-from .model import Model, choose_ranks, locate
+from .prepare import Model, choose_ranks, locate
 from .resolver import Resolver, new_seed
-from .settings import Request, Setup
-from .together import Together
+from .workers.coordinator import Together
 
 
 def generate(setup: Setup, request: Request, prompt_path: str | None = None, perf_dump_path: str | None = None) -> None:

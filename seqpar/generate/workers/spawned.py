@@ -11,15 +11,15 @@ import torch
 
 from seqpar_kernels.errors import UsageError
 
-from .. import launch
-from ..comm import distributed
-from .job import Job
-from .model import choose_ranks, locate
-from .ranks import Ranks
-from .resolver import Resolver
-from .results import Cancelled, Progress, Result
-from .settings import Request, Setup
-from .together import Together
+from ... import launch
+from ...comm import distributed
+from ...options.declarations import Request, Setup
+from ..job import Job
+from ..prepare import choose_ranks, locate
+from ..resolver import Resolver
+from ..results import Cancelled, Progress, Result
+from .coordinator import Together
+from .process_group import Ranks
 
 
 class OnOwnRanks:
@@ -74,7 +74,7 @@ class OnJoinedRanks:
     """Every rank makes one, and asks it for the same things in the same order. torch.distributed outlives it."""
 
     def __init__(self, setup: Setup, defaults: Request) -> None:
-        from .engine import Engine
+        from ..engine import Engine
 
         _, device = choose_ranks(setup)
         distributed.start(timedelta(seconds=setup.dist_timeout) if setup.dist_timeout else None, device=device)

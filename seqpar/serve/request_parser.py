@@ -10,8 +10,8 @@ from typing import Any
 
 from ..generate import inputs
 from ..generate.job import Job
-from ..generate.loaded import OnOwnRanks
 from ..generate.resolver import new_seed
+from ..generate.workers.spawned import OnOwnRanks
 from .errors import ApiError, invalid
 from .limits import MAX_IMAGES_A_REQUEST, Limits
 

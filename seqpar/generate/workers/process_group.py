@@ -11,11 +11,11 @@ import threading
 import weakref
 from typing import Any
 
-from .. import launch
-from . import worker
-from .job import Job
-from .model import Model
-from .results import Progress, Result
+from ... import launch
+from ..job import Job
+from ..prepare import Model
+from ..results import Progress, Result
+from . import launcher
 
 _POLL_SECONDS = 0.02
 
@@ -30,7 +30,7 @@ class Ranks:
             [
                 sys.executable,
                 "-c",
-                f"from {worker.__name__} import main; main()",
+                f"from {launcher.__name__} import main; main()",
                 str(os.getpid()),
                 *map(str, descriptors),
             ],
@@ -54,7 +54,7 @@ class Ranks:
 
     def wait_until_loaded(self) -> None:
         try:
-            while self._receive() != worker.READY:
+            while self._receive() != launcher.READY:
                 pass
         except BaseException:
             self.stop()
@@ -81,7 +81,7 @@ class Ranks:
         while True:
             try:
                 if not told and (told := cancel.is_set() or interruption is not None):
-                    self._send(self._ranks[0], worker.CANCEL)
+                    self._send(self._ranks[0], launcher.CANCEL)
                 message = self._receive()
             except KeyboardInterrupt as error:
                 if interruption is not None:
@@ -114,14 +114,14 @@ class Ranks:
         raise cause
 
 
-def _end(launcher: "subprocess.Popen[bytes]", caller: int) -> None:
+def _end(process: "subprocess.Popen[bytes]", caller: int) -> None:
     if os.getpid() != caller:  # a fork of the caller is ending
         return
     try:
-        launcher.terminate()
+        process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            launcher.wait(worker.GRACE_SECONDS)
+            process.wait(launcher.GRACE_SECONDS)
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(launcher.pid, signal.SIGKILL)  # whatever it could not end itself
-        launcher.wait()
+            os.killpg(process.pid, signal.SIGKILL)  # whatever it could not end itself
+        process.wait()

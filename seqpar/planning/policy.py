@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from ..planning import denoiser_memory, fitting
-from ..planning.deployment import Deployment, Placement, Workload
-from ..planning.fitting import PLACEMENT_FLAGS, MemoryFlags, MemoryPlan, gigabytes
-from .settings import flag
+from ..options.declarations import flag
+from . import denoiser_memory, fitting
+from .deployment import Deployment, Placement, Workload
+from .fitting import PLACEMENT_FLAGS, MemoryFlags, MemoryPlan, gigabytes
 
 _WEIGHTS_SHARE = 0.75  # of a GPU: the rest is left for the activations of a pipeline that the planner does not model
 

@@ -1,0 +1,1 @@
+"""The options of generation, each declared once."""
