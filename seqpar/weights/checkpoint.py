@@ -10,7 +10,7 @@ from ..families.wan.recipes import RECIPES
 from .files import INDEX, Files, refuse_gguf
 from .sources import Source
 
-BUILT_IN = Path(__file__).with_name("tiny_wan")
+BUILT_IN = Path(__file__).parents[1] / "generate" / "tiny_wan"
 _WAN_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
 _CONFIGS = ["model_index.json", "config.json", "*/config.json", "*/scheduler_config.json", f"*/*{INDEX}"]
 _SHORT_NAMES = {str(name).lower(): f"Wan-AI/Wan2.2-{name}-Diffusers" for name in RECIPES}
