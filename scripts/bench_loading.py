@@ -11,11 +11,11 @@ from diffusers import WanTransformer3DModel
 from seqpar import launch
 from seqpar.comm import distributed
 from seqpar.comm.agreement import share
-from seqpar.planning.deployment import Placement
+from seqpar.families.wan.names import KEY_NAMING
 from seqpar.weights import denoisers
 from seqpar.weights.checkpoint import Checkpoint
-from seqpar.weights.denoiser_files import Expert
-from seqpar.weights.placement import place
+from seqpar.weights.denoiser_files import DenoiserFiles
+from seqpar.weights.placement import Placement, place
 from seqpar.weights.sources import Source
 
 EXPERTS = ("transformer", "transformer_2")
@@ -29,10 +29,13 @@ def status(field: str) -> int:
 
 def load(folder: str, placement: Placement) -> None:
     index = dict.fromkeys(EXPERTS, ("diffusers", "WanTransformer3DModel"))
-    checkpoint, world = Checkpoint(Source("", Path(folder)), index, EXPERTS, {}, {}), distributed.world("cpu")
+    checkpoint, world = Checkpoint(Source("", Path(folder)), index, EXPERTS, {}), distributed.world("cpu")
     share(world, None)
     before, resident = psutil.Process().memory_full_info().pss, status("VmRSS")
-    experts = [denoisers.open_expert(checkpoint, name, Expert(checkpoint.weights(name))).model for name in EXPERTS]
+    experts = [
+        denoisers.map_denoiser(checkpoint, name, DenoiserFiles(checkpoint.weights(name)), KEY_NAMING).model
+        for name in EXPERTS
+    ]
     place(experts, placement, world.device, torch.float32)
     for parameter in (p for expert in experts for p in expert.parameters()):
         parameter.sum()  # bring in the mapped pages

@@ -24,11 +24,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
 from seqpar.families.wan.recipes import RECIPES
-from seqpar.planning.catalogue import GPUS, MODELS, TEXT_TOKENS, Model
-from seqpar.planning.deployment import Cluster, Deployment, Placement, Workload
+from seqpar.families.wan.sizing import OFFICIAL_SIZES
+from seqpar.planning.deployment import Cluster, Deployment, Workload
 from seqpar.planning.fitting import MemoryFlags, MemoryPlan
+from seqpar.planning.gpus import GPUS
 from seqpar.planning.meshes import estimate
+from seqpar.planning.model_sizes import TEXT_TOKENS, ModelSizes, TextEncoderSizes
 from seqpar.weights import edits, fp8, placement
+from seqpar.weights.placement import Placement
 from tests.support.metering import Meter
 from tests.wan import vae_traces
 
@@ -59,13 +62,13 @@ class Trace(NamedTuple):
 
 
 def workload(name: str) -> Workload:
-    model, recipe = MODELS[name], RECIPES[name]
-    height = 720 // model.pixels_a_token * model.pixels_a_token
+    model, recipe = OFFICIAL_SIZES[name], RECIPES[name]
+    height = 720 // model.pixels_per_token * model.pixels_per_token
     return Workload(recipe.frames, height, 1280, recipe.steps, from_image=name != "T2V-A14B")
 
 
 def deployment(job: Job) -> Deployment:
-    model, ranks = MODELS[job.model], job.ulysses * job.ring
+    model, ranks = OFFICIAL_SIZES[job.model], job.ulysses * job.ring
     model = dataclasses.replace(model, layers=job.layers or model.layers)
     cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), host_memory=HOST_BYTES)
     loras = 2 * job.lora_rank * model.layers * (18 * model.dim + 2 * model.ffn_dim)
@@ -93,17 +96,17 @@ def as_on_an_h100() -> Iterator[None]:
         yield
 
 
-def build(model: Model) -> Any:
+def build(model: ModelSizes) -> Any:
     sizes = {"in_channels": model.in_channels, "out_channels": model.out_channels, "ffn_dim": model.ffn_dim}
     return WanTransformer3DModel(num_attention_heads=model.heads, num_layers=model.layers, **sizes).eval()
 
 
 def _convert(job: Job, block: torch.nn.Module) -> None:
-    for name, layer in fp8.layers(block).items() if job.lora_rank else ():
+    for name, layer in fp8.eligible_layers(block).items() if job.lora_rank else ():
         down, up = (
             torch.empty(x).bfloat16() for x in ((job.lora_rank, layer.in_features), (layer.out_features, job.lora_rank))
         )
-        block.set_submodule(name, edits.LowRank(layer, down, up))
+        block.set_submodule(name, edits.LoraLayer(layer, down, up))
     if job.fp8:
         fp8.quantise(block, GPUS[job.gpu].fp8)
 
@@ -113,7 +116,7 @@ def _convert(job: Job, block: torch.nn.Module) -> None:
 def trace(job: Job) -> Trace:
     """One pass of one expert, with the other loaded, and with the latents that a pipeline holds in a later step."""
     model, (frames, height, width, *_) = deployment(job).model, workload(job.model)
-    grid = 1 + frames // 4, 2 * height // model.pixels_a_token, 2 * width // model.pixels_a_token
+    grid = 1 + frames // 4, 2 * height // model.pixels_per_token, 2 * width // model.pixels_per_token
     with fake_group(job.ulysses * job.ring), as_on_an_h100():
         mesh = seqpar.init(job.ulysses, job.ring, overlap=not GPUS[job.gpu].nvlink, device="cpu")
         with FakeTensorMode(allow_non_fake_inputs=True):
@@ -121,7 +124,7 @@ def trace(job: Job) -> Trace:
             placement.place(experts, job.weights, mesh.device, torch.bfloat16, convert=functools.partial(_convert, job))
             seqpar.parallelize(experts[0], mesh, fuse_norms=job.fused)
             stored = [p for expert in experts for p in expert.parameters() if not p.is_meta]
-            stored += [block.own for block in experts[0].streamer.blocks] if job.weights == "sharded" else []
+            stored += [block.local for block in experts[0].streamer.blocks] if job.weights == "sharded" else []
             with Meter(stored) as meter:
                 latents = torch.empty(1, model.in_channels, *grid)
                 held = torch.empty(4, model.out_channels, *grid)  # UniPC's history, and the other guidance pass
@@ -137,7 +140,7 @@ def trace(job: Job) -> Trace:
 @torch.no_grad()
 def trace_text_encoder(offloaded: bool) -> int:
     """Offloaded, a layer's weights count only while it runs."""
-    config = transformers.UMT5Config(**vars(Model().text_encoder), feed_forward_proj="gated-gelu")
+    config = transformers.UMT5Config(**vars(TextEncoderSizes()), feed_forward_proj="gated-gelu")
     with torch.device("meta"):
         encoder = transformers.UMT5EncoderModel(config).bfloat16().eval()
         tokens = torch.ones(1, TEXT_TOKENS, dtype=torch.long)
@@ -175,7 +178,7 @@ def planned_request(model: str, gpus: int, card: int) -> tuple[Job, MemoryPlan]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("models", nargs="*", default=list(OFFICIAL_SIZES))
     faults, worst = [], 0.0
     print("| model | GPUs | " + " | ".join(f"{card} GB" for card in CARDS) + " |\n" + "|---" * (2 + len(CARDS)) + "|")
     for model, gpus in itertools.product(parser.parse_args().models, (1, 2, 4, 8)):

@@ -1,4 +1,4 @@
-"""What a job says as it runs, and how long its stages take."""
+"""The log of a generation job, with the time that each of its stages takes."""
 
 import contextlib
 import logging
@@ -12,8 +12,8 @@ from .comm import Comm
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """For a library's warnings about what is being done on purpose."""
+def suppress_warnings() -> Iterator[None]:
+    """Hide logged warnings, for a library that would warn about something we do on purpose."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -22,8 +22,8 @@ def muted() -> Iterator[None]:
         logging.disable(before)
 
 
-class Log:
-    """Rank 0 speaks for the job."""
+class StageLog:
+    """Call it with a message to print that on rank 0. `timings` holds the seconds of each stage so far."""
 
     def __init__(self, world: Comm) -> None:
         self._world = world
@@ -31,10 +31,11 @@ class Log:
 
     def __call__(self, message: str) -> None:
         if self._world.rank == 0:
-            encoding = sys.stdout.encoding or "utf-8"  # a prompt may hold what the terminal cannot show
+            encoding = sys.stdout.encoding or "utf-8"  # a prompt may hold characters that the terminal cannot show
             print(f"seqpar: {message}".encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
     def now(self) -> float:
+        """The time, once the GPU has finished the work that is queued on it."""
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()

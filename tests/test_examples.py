@@ -13,7 +13,7 @@ from PIL import Image
 
 import seqpar_kernels
 from seqpar.cli.main import main
-from seqpar.weights.checkpoint import Checkpoint
+from seqpar.families import registry
 from tests.support import wan
 from tests.support.ranks import NO_GPU
 
@@ -58,7 +58,7 @@ def test_sage_backend_refuses_the_release_that_returns_no_lse(monkeypatch, capsy
 
 def test_train_tiny_wan(tmp_path):
     wan.torchrun(2, EXAMPLES / "train_tiny_wan.py", f"--output={tmp_path}", "--vae-steps=1", "--steps=1", "--clips=2")
-    assert Checkpoint.locate(str(tmp_path)).experts == Checkpoint.locate(None).experts
+    assert registry.locate(str(tmp_path))[0].denoisers == registry.locate(None)[0].denoisers
 
 
 def test_gpu_check(tmp_path):

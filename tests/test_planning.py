@@ -8,7 +8,7 @@ from scripts import trace_real_size
 from scripts.trace_real_size import Job
 from seqpar.cli.main import main
 from seqpar.planning import denoiser_memory
-from seqpar.planning.catalogue import TextEncoder
+from seqpar.planning.model_sizes import TextEncoderSizes
 from seqpar.planning.step_cost import step_cost
 from seqpar.topology import choose_degrees
 
@@ -50,7 +50,7 @@ def test_activations_are_within_a_tenth_for_each_kind_of_block(model, options):
 @pytest.mark.parametrize("offloaded", [False, True])
 def test_the_text_encoder_is_within_a_fiftieth(offloaded):
     traced = trace_real_size.trace_text_encoder(offloaded)
-    assert TextEncoder().peak_bytes(offloaded) == pytest.approx(traced, rel=0.02)
+    assert TextEncoderSizes().peak_bytes(offloaded) == pytest.approx(traced, rel=0.02)
 
 
 def test_a_whole_request_fits_a_card_of_16_gb_and_the_plan_is_within_a_tenth_in_every_stage():

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
+from seqpar.families.wan.checkpoints import BUILT_IN
+from seqpar.families.wan.sizing import OFFICIAL_SIZES
 from seqpar.families.wan.vae import cost as vae_cost
-from seqpar.planning.catalogue import MODELS
-from seqpar.weights.checkpoint import BUILT_IN
 
 from . import GPU
 
@@ -33,7 +33,7 @@ def write_model(name: str, folder: Path) -> None:
 
     from scripts.trace_real_size import build
 
-    model = MODELS[name]
+    model = OFFICIAL_SIZES[name]
     z_dim = model.out_channels
     statistics = {"latents_mean": [0.0] * z_dim, "latents_std": [1.0] * z_dim}
     text = transformers.UMT5Config(**vars(model.text_encoder), feed_forward_proj="gated-gelu")

@@ -113,7 +113,7 @@ def streaming() -> Section:
         seqpar.parallelize(model, share_of(1))
         jobs[placement] = call(model, 6 if GPU else 1)
     yield warm_up(jobs)
-    slices, weights = [x.own for x in model.streamer.blocks], sum(p.nbytes for p in model.blocks.parameters())
+    slices, weights = [x.local for x in model.streamer.blocks], sum(p.nbytes for p in model.blocks.parameters())
     room = torch.empty_like(slices[0], device=DEVICE)
     yield {
         "ms": race(jobs, runs=3),

@@ -8,8 +8,9 @@ from seqpar_kernels.errors import UsageError
 
 from .. import launch
 from ..bench import PATTERNS, Workload, bench_meshes
-from ..generate import backends
-from .options import add_backend, add_device, add_json, positive
+from ..options import backends
+from ..options.declarations import LoadOptions
+from .flags import add, add_json, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,21 +24,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, default=1, help="CPU threads a rank (default: 1)")
     parser.add_argument("--pattern", choices=[*PATTERNS, "all"], help="time this too, against dense attention")
     parser.add_argument("--keep", type=float, help="the share of the scores that a pattern keeps (default: 0.25)")
-    add_device(parser)
-    add_backend(parser)
+    add(parser, LoadOptions.options()["device"])
+    add(parser, LoadOptions.options()["attention_backend"])
     add_json(parser)
 
 
-def main(flags: argparse.Namespace) -> None:
-    if flags.keep is not None and not (flags.pattern and 0 < flags.keep <= 1):
-        raise UsageError(f"--keep needs --pattern, and must be over 0 and at most 1; got {flags.keep}")
-    gpus = 0 if flags.device == "cpu" else torch.cuda.device_count()
-    ranks = launch.world_size(flags.num_gpus, default=gpus or 2)
-    device = launch.choose_device(flags.device, ranks)
+def main(arguments: argparse.Namespace) -> None:
+    if arguments.keep is not None and not (arguments.pattern and 0 < arguments.keep <= 1):
+        raise UsageError(f"--keep needs --pattern, and must be over 0 and at most 1; got {arguments.keep}")
+    gpus = 0 if arguments.device == "cpu" else torch.cuda.device_count()
+    ranks = launch.world_size(arguments.num_gpus, default=gpus or 2)
+    device = launch.choose_device(arguments.device, ranks)
     tokens, heads = (75600, 40) if device == "cuda" else (4096, 8)
-    shape = flags.batch, flags.tokens or tokens, flags.heads or heads, flags.head_dim
-    dtype = flags.dtype or ("bfloat16" if device == "cuda" else "float32")
-    backend = backends.resolve(flags.attention_backend, device, getattr(torch, dtype), flags.head_dim)
-    patterns = {None: (), "all": PATTERNS}.get(flags.pattern, (flags.pattern,))
-    work = Workload(*shape, dtype, backend, flags.runs, flags.threads, device, patterns, flags.keep or 0.25)
-    launch.run(bench_meshes, (work, flags.json), ranks, device=device)
+    shape = arguments.batch, arguments.tokens or tokens, arguments.heads or heads, arguments.head_dim
+    dtype = arguments.dtype or ("bfloat16" if device == "cuda" else "float32")
+    backend = backends.resolve(arguments.attention_backend, device, getattr(torch, dtype), arguments.head_dim)
+    patterns = {None: (), "all": PATTERNS}.get(arguments.pattern, (arguments.pattern,))
+    work = Workload(*shape, dtype, backend, arguments.runs, arguments.threads, device, patterns, arguments.keep or 0.25)
+    launch.run(bench_meshes, (work, arguments.json), ranks, device=device)

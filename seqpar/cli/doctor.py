@@ -11,6 +11,7 @@ from seqpar_kernels import contract, selection
 
 from .. import launch, topology
 
+# Environment variables that cost speed, with their values and their effects.
 _HARMFUL = {
     ("NCCL_P2P_DISABLE", "1"): "GPUs exchange data through host memory",
     ("NCCL_SHM_DISABLE", "1"): "GPUs without peer access exchange data through sockets",
@@ -22,10 +23,10 @@ _HARMFUL = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """The command has no arguments."""
 
 
-def main(flags: argparse.Namespace) -> None:
+def main(arguments: argparse.Namespace) -> None:
     packages = ("seqpar", "torch", "triton", "diffusers", "transformers")
     print(", ".join([f"Python {platform.python_version()}", *(f"{name} {version_of(name)}" for name in packages)]))
     cuda = torch.cuda.is_available()
@@ -55,7 +56,7 @@ def main(flags: argparse.Namespace) -> None:
 
 
 def _status(backend: selection.Backend, case: contract.Case) -> str:
-    """Loaded even where it could not run, so that a broken install is named on any machine."""
+    """The backend is imported even where it could not run, so that a broken install shows on any machine."""
     reasons = [backend.refusal(case)]
     if backend.name == "fa3_hub":
         return reasons[0] or "downloaded when first named"

@@ -10,16 +10,20 @@ from typing import Any, NoReturn
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from . import bench, doctor, generate, plan, serve, spellings
+from . import bench, doctor, generate, plan, serve, suggestions
+
+_EPILOG = "If a flag is given twice, the last value is used. The exceptions are the LoRA flags, which make lists."
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and suggests a flag in place of an unknown one."""
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         flags, unknown = super().parse_known_args(args, namespace)
         if unknown:
             known = re.findall(r"--[\w-]+", self.format_usage())
             words = [word for word in unknown if word.startswith("--")] or unknown
-            self.error(". ".join(spellings.advice(word, known) for word in words))
+            self.error("; ".join(suggestions.advice(word, known) for word in words))
         return flags, unknown
 
     def error(self, message: str) -> NoReturn:
@@ -31,7 +35,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"seqpar {doctor.version_of('seqpar')}")
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, command in {"generate": generate, "serve": serve, "plan": plan, "bench": bench, "doctor": doctor}.items():
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        subparser = commands.add_parser(
+            name, help=command.__doc__, description=command.__doc__, epilog=_EPILOG, allow_abbrev=False
+        )
         command.add_arguments(subparser)
         subparser.set_defaults(command=command.main)
     return parser.parse_args(argv)
@@ -49,6 +55,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         rank = f"rank {os.environ['RANK']}: " if launch.under_torchrun() and not isinstance(error, UsageError) else ""
         print(f"seqpar: error: {rank}{launch.describe(error)}", file=sys.stderr, flush=True)
         if rank:
-            os._exit(1)  # at once: an orderly exit could wait for the other ranks
+            os._exit(1)  # an orderly exit could wait for the other ranks for ever
         return 2 if isinstance(error, UsageError) else 1
     return 0

@@ -1,68 +1,75 @@
 """Say which mesh to run a Wan job on, with no GPU and no weights."""
 
 import argparse
-import dataclasses
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 from seqpar_kernels.errors import UsageError
 
 from .. import topology
+from ..families import registry
+from ..families.wan import checkpoints
 from ..families.wan.recipes import RECIPES, Recipe, recipe_for
-from ..families.wan.sizing import model_sizes
+from ..families.wan.sizing import OFFICIAL_SIZES, model_sizes
 from ..options import sizes
-from ..planning.catalogue import GPUS, MODELS, Model
+from ..options.declarations import GROUPS, LoadOptions, Request
+from ..options.spelling import flag
 from ..planning.deployment import Cluster, Deployment, Workload
-from ..planning.fitting import PLACEMENT_FLAGS, MemoryFlags
+from ..planning.fitting import PLACEMENT_OPTIONS, MemoryFlags
+from ..planning.gpus import GPUS
 from ..planning.meshes import MeshEstimate, best_first
-from ..weights.checkpoint import Checkpoint
-from . import options
+from ..planning.model_sizes import ModelSizes
+from . import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model-path", default="I2V-A14B", help=f"{', '.join(MODELS)}, a hub id or a folder")
-    options.add_size(parser)
-    parser.add_argument("--num-inference-steps", type=options.positive, help="default: as generate's")
-    parser.add_argument("--guidance-scale", type=float, help="1 turns guidance off, which halves the passes")
-    options.add_quantization(parser)
-    parser.add_argument("--num-gpus", type=options.positive, default=4)
+    declared = Request.options() | LoadOptions.options()
+    parser.add_argument("--model-path", default="I2V-A14B", help=f"{', '.join(OFFICIAL_SIZES)}, a hub id or a folder")
+    for name in ("preset", "height", "width", "num_frames", "guidance_scale", "quantization"):
+        flags.add(parser, declared[name])
+    parser.add_argument("--num-inference-steps", type=flags.positive, help="default: the same as in generate")
+    parser.add_argument("--num-gpus", type=flags.positive, default=4)
     parser.add_argument("--gpu", type=str.lower, choices=GPUS, default="h100")
-    parser.add_argument("--gpus-per-node", type=options.positive, default=8)
-    parser.add_argument("--network-gbps", type=float, default=200, help="between nodes, a GPU's share in Gb/s")
-    options.add_json(parser)
-    options.add_memory(parser)
+    parser.add_argument("--gpus-per-node", type=flags.positive, default=8)
+    parser.add_argument("--network-gbps", type=float, default=200, help="each GPU's share of the network between nodes")
+    flags.add_json(parser)
+    group = parser.add_argument_group("memory", GROUPS["memory"])
+    for name in vars(MemoryFlags()):
+        flags.add(group, declared[name])
 
 
-def main(flags: argparse.Namespace) -> None:
-    for name, value in (("--network-gbps", flags.network_gbps), ("--max-gpu-memory", flags.max_gpu_memory)):
+def main(arguments: argparse.Namespace) -> None:
+    for name, value in (("--network-gbps", arguments.network_gbps), ("--max-gpu-memory", arguments.max_gpu_memory)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"{name} must be positive, got {value}")
-    model, recipe = _model(flags.model_path)
-    frames = recipe.frames if flags.num_frames is None else flags.num_frames
-    preset = sizes.PRESETS[flags.preset or "720p"]
-    height, width = sizes.video_size(flags.height, flags.width, preset, None, model.pixels_a_token)
-    tokens = math.prod(sizes.token_grid(frames, height, width, model.frames_a_token, model.pixels_a_token))
-    steps, guided = flags.num_inference_steps or recipe.steps, flags.guidance_scale is None or flags.guidance_scale > 1
+    model, recipe = _model(arguments.model_path)
+    frames = recipe.frames if arguments.num_frames is None else arguments.num_frames
+    preset = sizes.PRESETS[arguments.preset or "720p"]
+    height, width = sizes.video_size(arguments.height, arguments.width, preset, None, model.pixels_per_token)
+    tokens = math.prod(sizes.token_grid(frames, height, width, model.frames_per_token, model.pixels_per_token))
+    steps, guided = (
+        arguments.num_inference_steps or recipe.steps,
+        arguments.guidance_scale is None or arguments.guidance_scale > 1,
+    )
     takes_image = model.in_channels > model.out_channels or model.per_token_timesteps
-    per_node = min(flags.gpus_per_node, flags.num_gpus)
-    cluster = Cluster(GPUS[flags.gpu], flags.num_gpus, per_node, flags.network_gbps * 1e9 / 8)
-    memory = MemoryFlags(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(MemoryFlags)})
-    fp8, budget = flags.quantization == "fp8", memory.budget(cluster.gpu.memory)
+    per_node = min(arguments.gpus_per_node, arguments.num_gpus)
+    cluster = Cluster(GPUS[arguments.gpu], arguments.num_gpus, per_node, arguments.network_gbps * 1e9 / 8)
+    memory = MemoryFlags.of(arguments)
+    fp8, budget = arguments.quantization == "fp8", memory.budget(cluster.gpu.memory)
     workload = Workload(frames, height, width, steps, guided, takes_image)
     rows = best_first(Deployment(model, cluster, fp8=fp8), workload, memory)
     default = (*topology.choose_degrees(cluster.gpus, per_node=per_node, heads=model.heads), 1)
 
-    first = rows[0].memory
-    best = _flags(rows[0], memory) if first.fits else None
-    if flags.json:
-        job = {"model": flags.model_path, "width": width, "height": height, "frames": frames, "tokens": tokens}
-        job |= {"gpu": flags.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided, "fp8": fp8}
+    first, cards = rows[0].memory, f"{cluster.gpus} x {arguments.gpu}"
+    best = _generate_flags(rows[0], memory) if first.fits else None
+    if arguments.json:
+        job = {"model": arguments.model_path, "width": width, "height": height, "frames": frames, "tokens": tokens}
+        job |= {"gpu": arguments.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided, "fp8": fp8}
         job |= {"modelled": True, "budget": int(budget), "vae_seconds": first.vae_seconds}
         print(json.dumps(job | {"meshes": list(map(_as_json, rows)), "best": best}, indent=2))
         return
-    print(f"{flags.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cluster.gpus} x {flags.gpu}")
+    print(f"{arguments.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cards}")
     kind = f"{'guided' if guided else 'unguided'} step in {'fp8' if fp8 else 'bf16'}"
     print(f"All figures are modelled. Traffic is what one GPU sends in one {kind}.")
     print(f"A video is {steps} steps and {first.vae_seconds:.1f} s in the VAE, once the model is loaded.")
@@ -81,14 +88,14 @@ def main(flags: argparse.Namespace) -> None:
     print(f"\nbest: {best}" if best else "\nNothing fits: use more GPUs, or a smaller video.")
 
 
-def _model(name: str) -> tuple[Model, Recipe]:
-    known = [key for key in MODELS if name.lower() in (key.lower(), f"wan-ai/wan2.2-{key}-diffusers".lower())]
-    if known and not Path(name).is_dir():
-        return MODELS[known[0]], RECIPES[known[0]]
-    checkpoint = Checkpoint.locate(name)
-    if not checkpoint.is_wan:
-        raise UsageError(f"--model-path holds a {checkpoint.index.get('_class_name')}; plan knows only Wan")
-    return model_sizes(checkpoint), recipe_for(checkpoint.index, checkpoint.transformer)
+def _model(path: str) -> tuple[ModelSizes, Recipe]:
+    """The official models are known by name, so that planning for them needs no network."""
+    if (name := checkpoints.official_name(path)) is not None:
+        return OFFICIAL_SIZES[name], RECIPES[name]
+    checkpoint, _ = registry.locate(path)
+    if not checkpoints.is_wan(checkpoint):
+        raise UsageError(f"--model-path holds a {checkpoint.pipeline_name}; plan knows only Wan")
+    return model_sizes(checkpoint), recipe_for(checkpoint.index, checkpoint.denoiser_config)
 
 
 def _as_json(row: MeshEstimate) -> dict[str, Any]:
@@ -103,11 +110,11 @@ def _as_json(row: MeshEstimate) -> dict[str, Any]:
     }
 
 
-def _flags(row: MeshEstimate, memory: MemoryFlags) -> str:
+def _generate_flags(row: MeshEstimate, memory: MemoryFlags) -> str:
     mesh = row.deployment
     words = [f"--num-gpus {mesh.cluster.gpus} --ulysses-degree {mesh.ulysses} --ring-degree {mesh.ring}"]
     words += ["--enable-cfg-parallel"] if mesh.cfg > 1 else []
-    words += [PLACEMENT_FLAGS[row.memory.placement]]
+    words += [flag(switch)] if (switch := PLACEMENT_OPTIONS.get(row.memory.placement)) else []
     words += ["--quantization fp8"] if mesh.fp8 else []
     words += [] if memory.max_gpu_memory is None else [f"--max-gpu-memory {memory.max_gpu_memory:g}"]
-    return " ".join(filter(None, words))
+    return " ".join(words)

@@ -1,1 +1,1 @@
-"""What is particular to each family of models."""
+"""Families of models. `base.py` defines what generation needs of one, and `registry.py` finds a checkpoint's."""

@@ -1,16 +1,4 @@
-"""Generating video: a `Setup` is checked into a `Model`, a `Request` into a `Job`, and each rank's `Engine` runs it.
+"""Generate video and images. `prepare.py` checks the options and the requests, and each rank's `Engine` runs the jobs.
 
-The checks import no diffusers until they reach the weights, so most mistakes are refused quickly.
+The checks import diffusers only when they reach the weights, so most mistakes are refused quickly.
 """
-
-import importlib.util
-
-from seqpar_kernels.errors import UsageError
-
-_VIDEO = ("diffusers", "transformers", "accelerate", "av", "PIL", "psutil", "safetensors")
-_EXTRAS = {"video": _VIDEO, "fp8": ("torchao",), "serve": (*_VIDEO, "fastapi", "uvicorn", "python_multipart")}
-
-
-def require_extra(extra: str) -> None:
-    if missing := [name for name in _EXTRAS[extra] if importlib.util.find_spec(name) is None]:
-        raise UsageError(f"this needs {', '.join(missing)}: install seqpar with its `{extra}` extra")

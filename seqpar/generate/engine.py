@@ -1,4 +1,4 @@
-"""One rank's part of generating: the model is loaded once, and then runs jobs."""
+"""One rank's part in generating: load the model once, and then run jobs."""
 
 import resource
 import sys
@@ -6,56 +6,51 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import launch
 from ..comm import distributed
 from ..comm.agreement import agree, share
-from ..families.generic.runner import PipelineRunner
-from ..families.wan.runner import WanRunner
-from ..logs import Log
+from ..families.base import Frames, LoadConfig
+from ..logs import StageLog
 from ..mesh import init
-from ..options.declarations import flag
+from ..options.declarations import LoadOptions
+from ..options.spelling import spell
 from .job import Job
-from .prepare import Model
-from .results import Cancelled, NotWritten, Result
+from .results import Cancelled, Result, SaveFailed
 
-_LOSSY = ("quantization", "step_cache", "sparse_attention", "wire", "vae_precision", "lora_merge_mode")
-_EXACT = (None, "fp32", "auto", "dynamic")
-_GPU_ONLY = (
-    "max_gpu_memory",
-    "text_encoder_cpu_offload",
-    "dit_cpu_offload",
-    "dit_layerwise_offload",
-    "vae_cpu_offload",
-    "pin_cpu_memory",
-)
+
+def start_ranks(main: Callable[..., None], config: LoadConfig, *arguments: object) -> None:
+    """Run `main(config, *arguments)` on every rank, and return when all have."""
+    preload = [__name__, *config.family.modules_to_preload]
+    launch.run(main, (config, *arguments), config.ranks, config.options.dist_timeout, preload, config.device)
 
 
 class Engine:
     """Every rank makes one, and gives it the same jobs in the same order."""
 
     @torch.no_grad()
-    def __init__(self, model: Model, only: Sequence[Job] | None = None) -> None:
-        """If `only` these jobs will come, each part is freed after its last use. Otherwise all stay loaded."""
-        self._model, self._stays = model, only is None
-        mesh = init(*model.degrees, timeout=model.setup.dist_timeout, device=model.device)
-        self._world = distributed.world(model.device)
-        self.log = Log(self._world)
-        self._announce()
-        self._runner = (WanRunner if model.checkpoint.is_wan else PipelineRunner)(
-            model, mesh, self._world, self.log, only
-        )
+    def __init__(self, config: LoadConfig, jobs: Sequence[Job]) -> None:
+        """`jobs` are all that will run, or the default job of a model that stays loaded. Warm-up uses the first."""
+        self._config = config
+        mesh = init(*config.degrees, timeout=config.options.dist_timeout, device=config.device)
+        self._world = distributed.world(config.device)
+        self.log = StageLog(self._world)
+        with config.spelling.active():
+            self._log_options()
+            self._runner = config.family.load(config, mesh, self.log, jobs)
+        if config.options.warmup and not jobs[0].request.from_latents:
+            with self.log.stage("warm-up"):
+                self._runner.warm_up(jobs[0])
 
     @torch.no_grad()
-    def run(self, job: Job, watch: Callable[[int, int], bool] = lambda *_: False) -> Result:
-        """`watch` is told the progress after each step. If it answers True on any rank, all raise `Cancelled`."""
+    def run(self, job: Job, should_cancel: Callable[[int, int], bool] = lambda *_: False) -> Result:
+        """`should_cancel` is given the progress after each step. If it is true on any rank, all raise `Cancelled`."""
 
         def progress(done: int, steps: int) -> None:
-            if self._stays:
-                vote = int(watch(done, steps))
+            if self._config.stays_loaded:  # no other can be cancelled, so it is spared the collective
+                vote = int(should_cancel(done, steps))
                 if any(votes[0] for votes in agree(self._world, "a step", lambda: ({}, [vote]))):
                     raise Cancelled(f"cancelled after {done} of {steps} steps")
 
@@ -63,28 +58,24 @@ class Engine:
         log.timings = {}
         for note in [] if job.request.from_latents else [*job.notes, f"seed: {seed}"]:
             log(note)
-        frames, latents = self._runner.make(job, progress)
+        save_latents = job.output.save_recovery_latents if self._world.rank == 0 else lambda _: None
+        frames, latents = self._runner.run(job, progress, save_latents)
         outcome = {} if frames is None else self._save(job, frames, latents)
         outcome = share(self._world, outcome | {"timings": log.timings | {"total": log.now() - start}})[0]
         if "error" in outcome:
-            raise NotWritten(outcome["error"])
+            raise SaveFailed(outcome["error"])
         return Result(Path(outcome["path"]), seed, outcome["timings"])
 
-    @torch.no_grad()
-    def warm_up(self, job: Job) -> None:
-        with self.log.stage("warm-up"):
-            self._runner.warm_up(job)
-
-    def meet(self) -> None:
+    def barrier(self) -> None:
         share(self._world, None)
 
     def peak_memory(self) -> int:
-        """Bytes on the fullest rank: of its GPU, or resident on the host."""
+        """The peak in bytes of the rank that has used the most: of its GPU, or for CPU ranks of the host."""
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return max(share(self._world, torch.cuda.max_memory_allocated() if self._model.device == "cuda" else resident))
+        return max(share(self._world, torch.cuda.max_memory_allocated() if self._config.device == "cuda" else resident))
 
-    def _save(self, job: Job, frames: np.ndarray, latents: Tensor | None) -> dict[str, Any]:
-        """The "path", or an "error"."""
+    def _save(self, job: Job, frames: Frames, latents: Tensor | None) -> dict[str, Any]:
+        """Returns the file's "path", or an "error" for all the ranks to raise."""
         output, request = job.output, job.request
         try:
             with self.log.stage("writing"):
@@ -92,36 +83,31 @@ class Engine:
             if request.save_latents and latents is not None:
                 self.log(f"saved {output.write_latents(latents, path)}")
         except OSError as error:
-            rescued = self._rescue(job, frames, latents)
-            return {"error": f"{output.folder} cannot be written to: {error.strerror}{rescued}"}
-        output.drop_latents()
+            message = f"{output.folder} cannot be written to: {error.strerror}"
+            if self._runner.can_decode_saved_latents and latents is not None:  # they are far smaller than the result
+                output.save_recovery_latents(latents)
+            elif (elsewhere := output.write_to_fallback(frames, request.fps)) is not None:
+                message += f"; the result is at {elsewhere}"
+            return {"error": message}
+        output.remove_recovery_latents()
         self.log(f"saved {path}")
         return {"path": str(path)}
 
-    def _rescue(self, job: Job, frames: np.ndarray, latents: Tensor | None) -> str:
-        """Wan's latents are small, and can be decoded again. Of another model, only the result itself is of use."""
-        if self._model.checkpoint.is_wan and latents is not None:
-            job.output.keep_latents(latents)
-            return ""
-        path = job.output.write_elsewhere(frames, job.request.fps)
-        return "" if path is None else f"; the result is at {path}"
-
-    def _announce(self) -> None:
-        model, setup, log = self._model, self._model.setup, self.log
-        if model.checkpoint.built_in:
-            log("no --model-path, so this is the small built-in Wan2.2 model, which knows only prompts of the form")
-            log("  'a red|green|blue|yellow circle|square moving left|right|up|down'")
-        if setup.device is None and model.device == "cpu" and (reason := launch.why_on_cpu(model.ranks)):
+    def _log_options(self) -> None:
+        config, options, log = self._config, self._config.options, self.log
+        if options.device is None and config.device == "cpu" and (reason := launch.why_on_cpu(config.ranks)):
             log(reason)
-        log("mesh: ulysses {} x ring {} x cfg {}, on {}".format(*model.degrees, model.device))
-        if setup.attention_backend == "fa":
-            log(f"--attention-backend fa: {'no flash-attn serves, so ' * (model.backend == 'auto')}{model.backend}")
-        if setup.text_encoder_cpu_offload and model.device == "cuda" and not model.checkpoint.is_wan:
-            log("memory: text encoders on the host")
-        if lossy := [f"{flag(name)} {x}" for name in _LOSSY if (x := getattr(setup, name)) not in _EXACT]:
-            log(f"lossy: {', '.join(lossy)}")
-        idle = [flag(name) for name in _GPU_ONLY if getattr(setup, name)]
-        if idle and model.device != "cuda":
-            log(f"{', '.join(idle)}: no effect on CPU")
-        elif setup.pin_cpu_memory and model.placement in ("resident", "sharded"):
-            log("--pin-cpu-memory: no effect, as only offloaded transformer weights are pinned")
+        log("mesh: ulysses {} x ring {} x cfg {}, on {}".format(*config.degrees, config.device))
+        if options.attention_backend == "fa":
+            found = "no flash-attn can run here, so auto" if config.backend == "auto" else config.backend
+            log(f"{spell('attention_backend', 'fa')}: {found}")
+        given, declared = options.given(), LoadOptions.options()
+        lossy = {name: x for name, x in given.items() if declared[name].group == "lossy speed-ups" and x != "fp32"}
+        lossy |= {"lora_merge_mode": "merge"} if options.lora_merge_mode == "merge" else {}
+        if lossy:
+            log(f"lossy: {', '.join(spell(name, value) for name, value in lossy.items())}")
+        memory = [name for name, value in given.items() if value and declared[name].group == "memory"]
+        if config.device != "cuda" and (unused := [spell(name) for name in memory if name != "use_fsdp_inference"]):
+            log(f"{', '.join(unused)}: no effect on CPU")
+        elif options.pin_cpu_memory and config.placement in ("resident", "sharded"):
+            log(f"{spell('pin_cpu_memory')}: no effect, as only offloaded transformer weights are pinned")

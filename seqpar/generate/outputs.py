@@ -1,4 +1,4 @@
-"""Where results go: videos appear whole or not at all, and finished latents outlive a failed decode."""
+"""Save results. A file appears whole or not at all, and the latents are kept until their video is safely saved."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 from torch import Tensor
 
-from seqpar_kernels.errors import UsageError
+from ..options.spelling import OptionError, spell
 
 _MEDIA = (".mp4", ".gif", ".webm", ".avi", ".mov", ".mkv", ".png", ".jpg", ".jpeg", ".webp")
 _BT709 = 1
@@ -35,9 +35,9 @@ class Output:
     folder: Path
     stem: str
     suffix: str
-    replaces: bool  # a name that the user gave replaces a file; one from the prompt never does
-    token: str  # marks this job's temporary files
-    refuges: tuple[Path, ...]  # for finished work that the folder will not take
+    overwrites: bool  # a name that the user gave replaces an existing file; a name from the prompt never does
+    token: str  # a random string in the names of this job's temporary files
+    fallback_folders: tuple[Path, ...]  # for finished work, if `folder` cannot be written to
 
     @staticmethod
     def of(output_path: str, file_name: str | None, prompt: str, suffixes: list[str], number: int | None) -> "Output":
@@ -50,12 +50,12 @@ class Output:
             if target.suffix.lower() in suffixes:
                 stem, suffix = target.stem, target.suffix.lower()
             elif target.suffix.lower() in _MEDIA:
-                raise UsageError(f"--output-file-name {file_name!r} must end in {' or '.join(suffixes)}")
+                raise OptionError("output_file_name", f"{file_name!r} must end in {' or '.join(suffixes)}")
             if not file_name or len(os.fsencode(stem)) > 200:
-                raise UsageError(f"--output-file-name must have 1 to 200 characters, got {file_name!r}")
+                raise OptionError("output_file_name", f"must have 1 to 200 characters, got {file_name!r}")
         stem += "" if number is None else f"_{number:03}"
-        refuges = Path(tempfile.gettempdir()), Path(os.path.expanduser("~/.cache/seqpar"))
-        return Output(folder.absolute(), stem, suffix, file_name is not None, secrets.token_hex(4), refuges)
+        fallback_folders = Path(tempfile.gettempdir()), Path(os.path.expanduser("~/.cache/seqpar"))
+        return Output(folder.absolute(), stem, suffix, file_name is not None, secrets.token_hex(4), fallback_folders)
 
     @property
     def target(self) -> Path:
@@ -66,76 +66,79 @@ class Output:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
-            raise UsageError(f"--output-path {str(self.folder)!r} is not a writable folder: {error.strerror}") from None
-        if self.replaces and self.target.is_dir():
-            raise UsageError(f"--output-file-name: {str(self.target)!r} is a folder")
+            raise OptionError(
+                "output_path", f"{str(self.folder)!r} is not a writable folder: {error.strerror}"
+            ) from None
+        if self.overwrites and self.target.is_dir():
+            raise OptionError("output_file_name", f": {str(self.target)!r} is a folder")
 
-    def keep_latents(self, latents: Tensor) -> Path | None:
-        """In the folder, or wherever else there is room. None if there is none, which must not stop the decoding."""
-        for path in self._places if self.kept_latents() is None else ():
+    def save_recovery_latents(self, latents: Tensor) -> Path | None:
+        """Save them in the first folder that has room. If none has, return None, so that decoding can still go on."""
+        for path in self._recovery_paths if self.find_recovery_latents() is None else ():
             with contextlib.suppress(OSError):
-                self._write(path.parent, lambda partial: partial.write_bytes(_serialised(latents))).replace(path)
+                self._write_partial(path.parent, lambda partial: partial.write_bytes(_serialised(latents))).replace(
+                    path
+                )
                 break
-        return self.kept_latents()
+        return self.find_recovery_latents()
 
-    def kept_latents(self) -> Path | None:
-        return next((path for path in self._places if os.path.isfile(path)), None)
+    def find_recovery_latents(self) -> Path | None:
+        return next((path for path in self._recovery_paths if os.path.isfile(path)), None)
 
-    def drop_latents(self) -> None:
-        if (path := self.kept_latents()) is not None:
+    def remove_recovery_latents(self) -> None:
+        if (path := self.find_recovery_latents()) is not None:
             path.unlink(missing_ok=True)
 
     def write_latents(self, latents: Tensor, video: Path) -> Path:
-        partial = self._write(self.folder, lambda partial: partial.write_bytes(_serialised(latents)))
+        partial = self._write_partial(self.folder, lambda partial: partial.write_bytes(_serialised(latents)))
         return partial.replace(video.with_suffix(".latents.safetensors"))
 
     def write(self, frames: np.ndarray, fps: float | None) -> Path:
         """`frames` are uint8 (frames, height, width, 3)."""
         if self.suffix == ".png":
-            partial = self._write(self.folder, lambda partial: Image.fromarray(frames[0]).save(partial, "PNG"))
+            partial = self._write_partial(self.folder, lambda partial: Image.fromarray(frames[0]).save(partial, "PNG"))
         else:
-            partial = self._write(self.folder, lambda partial: _encode(partial, frames, fps or 16))
-        return partial.replace(self.target if self.replaces else self._claim())
+            partial = self._write_partial(self.folder, lambda partial: _encode(partial, frames, fps or 16))
+        return partial.replace(self.target if self.overwrites else self._claim_unused_name())
 
-    def write_elsewhere(self, frames: np.ndarray, fps: float | None) -> Path | None:
-        for folder in self.refuges:
+    def write_to_fallback(self, frames: np.ndarray, fps: float | None) -> Path | None:
+        for folder in self.fallback_folders:
             with contextlib.suppress(OSError):
-                return dataclasses.replace(self, folder=folder, replaces=False).write(frames, fps)
+                return dataclasses.replace(self, folder=folder, overwrites=False).write(frames, fps)
         return None
 
-    def after_failure(self) -> str | None:
-        """Removes what is half written, and says how to finish from what is whole."""
-        self._sweep()
-        if (path := self.kept_latents()) is None:
+    def clean_up_after_failure(self) -> str | None:
+        """Remove partial files. If the latents were saved, return a message that says how to finish from them."""
+        self._remove_partial_files()
+        if (path := self.find_recovery_latents()) is None:
             return None
-        return f"the latents are kept; to finish, run again with --from-latents {shlex.quote(str(path))}"
+        return f"the latents are kept; to finish, run again with {spell('from_latents')} {shlex.quote(str(path))}"
 
-    def _sweep(self) -> None:
-        """Remove what is half written."""
-        for path in self._places:
+    def _remove_partial_files(self) -> None:
+        for path in self._recovery_paths:
             with contextlib.suppress(OSError):
-                (path.parent / self._partial).unlink()
+                (path.parent / self._partial_name).unlink()
 
-    def _write(self, folder: Path, write: Callable[[Path], object]) -> Path:
-        """Under a temporary name."""
+    def _write_partial(self, folder: Path, write: Callable[[Path], object]) -> Path:
+        """Call `write` with a temporary path in `folder`, and return that path."""
         try:
             folder.mkdir(parents=True, exist_ok=True)  # again: it may have been removed since it was checked
-            write(folder / self._partial)
+            write(folder / self._partial_name)
         except BaseException:
-            self._sweep()
+            self._remove_partial_files()
             raise
-        return folder / self._partial
+        return folder / self._partial_name
 
     @property
-    def _places(self) -> list[Path]:
+    def _recovery_paths(self) -> list[Path]:
         name = f"{self.stem}.{self.token}.latents.safetensors"
-        return [folder / name for folder in (self.folder, *self.refuges)]
+        return [folder / name for folder in (self.folder, *self.fallback_folders)]
 
     @property
-    def _partial(self) -> str:
+    def _partial_name(self) -> str:
         return f".{self.stem}.{self.token}.part"
 
-    def _claim(self) -> Path:
+    def _claim_unused_name(self) -> Path:
         for number in itertools.count(1):
             path = self.target if number == 1 else self.folder / f"{self.stem}-{number}{self.suffix}"
             with contextlib.suppress(FileExistsError):

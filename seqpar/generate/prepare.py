@@ -1,155 +1,138 @@
-"""From a `Setup` to a `Model`: checked against its configs and this machine, before any weights are fetched."""
+"""The one sequence that comes before any rank loads a model: check everything, decide what fits, and download."""
 
 import dataclasses
-import importlib.util
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import torch
-
-from seqpar_kernels.errors import UsageError
+from PIL.Image import Image
 
 from .. import launch, topology
-from ..families.wan import sizing
-from ..families.wan.fusion import check_triton
-from ..options.declarations import Setup, flag
-from ..planning import policy
-from ..planning.deployment import Deployment, Placement
-from ..planning.fitting import MemoryFlags
+from ..families import registry
+from ..families.base import LoadConfig, compute_dtype
+from ..options import backends, spelling
+from ..options.declarations import LoadOptions, Request
+from ..options.spelling import OptionError, spell
 from ..planning.hardware import Hardware
-from ..weights import denoiser_files
-from ..weights.checkpoint import Checkpoint, is_built_in
-from ..weights.denoiser_files import Expert
-from ..weights.files import Files, check_disk_space
-from . import backends, require_extra
+from ..weights.files import check_disk_space
+from .coordinator import Coordinator
 from .job import Job
+from .resolver import Resolver, new_seed
 
-# The starts of the settings that only Wan's loader honours.
-_WAN_ONLY = (
-    *("lora", "transformer_weights", "quantization", "step_cache", "sparse"),
-    *("use_fsdp", "dit_", "vae_", "pin_", "max_gpu_memory"),
-)
+MakeJobs = Callable[[Resolver, int], list[Job]]
+"""Given the resolver and a seed for the requests that have none, which is the same on every rank."""
 
 
 @dataclass(frozen=True)
-class Model:
-    setup: Setup
-    checkpoint: Checkpoint
-    denoiser_files: dict[str, Expert]  # Wan's
-    device: str
-    ranks: int
-    degrees: tuple[int, int, int]  # ulysses, ring, cfg
-    backend: str
-    hardware: Hardware | None  # None on CPU
-    memory: policy.MemoryPolicy | None = None  # for Wan on GPUs, once `fetch` has chosen it
+class PreparedModel:
+    config: LoadConfig
+    resolver: Resolver
+    jobs: list[Job]  # all the jobs of a run, or the default job of a model that stays loaded
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return _dtype(self.device)
+    def resolve(self, make_request: Callable[[], Request], coordinator: Coordinator) -> Job:
+        """A further job for a model that stays loaded. It is refused if it cannot fit."""
 
-    @property
-    def placement(self) -> Placement:
-        if self.memory is not None:
-            return self.memory.placement
-        return "sharded" if self.setup.use_fsdp_inference else "resident"
+        def make_jobs(resolver: Resolver, seed: int) -> list[Job]:
+            job = resolver.job(make_request(), seed)
+            if self.config.memory is not None:
+                self.config.memory.check(job.workload)
+            return [job]
 
-    def fetch(self, jobs: Sequence[Job], stays: bool = False) -> "Model":
-        """Download what is missing, once it is known to be whole and to fit, and decide where the weights go.
-
-        `jobs` are all those of a run, or the default request of a model that `stays` loaded.
-        """
-        checkpoint = self.checkpoint
-        names = ["vae"] if not stays and all(job.request.from_latents for job in jobs) else checkpoint.components
-        files: list[Files] = []
-        for name in filter(checkpoint.has_weights, names):
-            files += self.experts[name].files if name in self.experts else [checkpoint.weights(name)]
-        if checkpoint.built_in and all(x.source == checkpoint.source for x in files):
-            return self._fitted(jobs, stays, {}, 0)  # it is known to be whole, which spares an import of diffusers
-        from .inspection import inspect
-
-        small = [name for name in names if not checkpoint.has_weights(name)]
-        checkpoint.source.fetch(
-            [], [f"{name}/*.{kind}" for name in small for kind in ("json", "txt", "model", "jinja")]
-        )
-        model = self._fitted(jobs, stays, *inspect(checkpoint, self.experts, names))
-        check_disk_space(files)
-        for each in dict.fromkeys(files):
-            each.fetch()
-        return model
-
-    def check_fits(self, job: Job) -> None:
-        if self.memory is not None:
-            self.memory.check(job.workload)
-
-    def _fitted(self, jobs: Sequence[Job], stays: bool, sizes: dict[str, int], lora_bytes: int) -> "Model":
-        setup, checkpoint = self.setup, self.checkpoint
-        if self.hardware is None:
-            return self
-        if not checkpoint.is_wan:
-            encoders = sum(size for name, size in sizes.items() if "text_encoder" in name)
-            is_tight = policy.offloads_text_encoders(
-                sum(sizes[name] for name in checkpoint.experts), encoders, self.hardware.gpu_bytes
-            )
-            offload = is_tight and (stays or setup.text_encoder_cpu_offload is None)
-            return dataclasses.replace(self, setup=setup.updated({"text_encoder_cpu_offload": offload or None}))
-        has_triton = importlib.util.find_spec("triton") is not None
-        deployment = Deployment(
-            sizing.model_sizes(checkpoint),
-            self.hardware.cluster(self.ranks),
-            *self.degrees,
-            fp8=setup.quantization == "fp8",
-            fused=setup.enable_torch_compile or (has_triton and setup.fuse_norms is not False),
-            step_cache=setup.step_cache is not None,
-            lora_bytes=0 if setup.lora_merge_mode == "merge" else lora_bytes,
-            decoder_itemsize=2 if setup.vae_precision == "bf16" else 4,
-        )
-        flags = MemoryFlags(**{field.name: getattr(setup, field.name) for field in dataclasses.fields(MemoryFlags)})
-        chosen = policy.MemoryPolicy.choose(deployment, flags, [job.workload for job in jobs], stays)
-        return dataclasses.replace(self, memory=chosen)
+        return _resolve(self.resolver, make_jobs, coordinator)[0]
 
 
-def choose_ranks(setup: Setup) -> tuple[int, str]:
-    """How many, and on which device."""
-    ranks = launch.world_size(setup.num_gpus)
-    return ranks, launch.choose_device(setup.device, ranks, small=is_built_in(setup.model_path))
+def prepare(options: LoadOptions, make_jobs: MakeJobs, stays_loaded: bool, coordinator: Coordinator) -> PreparedModel:
+    config = coordinator.run(lambda: configure(options, stays_loaded), _config_fields)
+    if config.hardware is not None:
+        nodes = (Hardware(*node) for node in coordinator.all_gather(config.hardware))
+        config = dataclasses.replace(config, hardware=Hardware.weakest(nodes))
+    resolver = coordinator.run(lambda: Resolver(config, saves_results=launch.is_first()))
+    jobs = _resolve(resolver, make_jobs, coordinator)
+    fitted = coordinator.run(lambda: fit_and_download(config, jobs), lambda x: {"the memory plan": x.memory})
+    return PreparedModel(fitted, resolver, jobs)
 
 
-def locate(setup: Setup) -> Model:
-    ranks, device = choose_ranks(setup)
-    cfg = 2 if setup.enable_cfg_parallel else 1
-    given = ranks, setup.ulysses_degree, setup.ring_degree, cfg
-    _check_mesh(setup, *given)  # before the hub is asked
-    checkpoint = Checkpoint.locate(setup.model_path, setup.revision)
-    wans = [name for name, value in setup.given().items() if name.startswith(_WAN_ONLY) and value is not False]
-    if wans and not checkpoint.is_wan:
-        raise UsageError(f"{flag(wans[0])} is for Wan, and the model is a {checkpoint.index.get('_class_name')}")
-    config = checkpoint.transformer
-    heads, head_dim = (
-        x if isinstance(x := config.get(name), int) else None for name in ("num_attention_heads", "attention_head_dim")
-    )
+def choose_ranks(options: LoadOptions) -> tuple[int, str]:
+    """How many ranks there are, and their type of device."""
+    ranks = launch.world_size(options.num_gpus)
+    return ranks, launch.choose_device(options.device, ranks, registry.is_built_in(options.model_path))
+
+
+def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
+    """Check the options against the model's configs and this machine. No weights are downloaded."""
+    ranks, device = choose_ranks(options)
+    cfg = 2 if options.enable_cfg_parallel else 1
+    _check_mesh(options, ranks, cfg)  # first, since it needs nothing from the hub
+    checkpoint, family = registry.locate(options.model_path, options.revision)
+    family.check_options(options, checkpoint)
+    sizes = (checkpoint.denoiser_config.get(name) for name in ("num_attention_heads", "attention_head_dim"))
+    heads, head_dim = (size if isinstance(size, int) else None for size in sizes)  # a UNet's may be lists
     per_node = topology.ranks_per_node() if launch.already_started() else ranks
-    ulysses, ring = topology.choose_degrees(*given, per_node=per_node, heads=heads)
-    backend = backends.resolve(setup.attention_backend, device, _dtype(device), head_dim or 128)
-    if setup.fuse_norms:
-        if not checkpoint.is_wan:
-            raise UsageError("--fuse-norms is for Wan; --enable-torch-compile fuses any model's")
-        check_triton("--fuse-norms")
-    if setup.step_cache is not None and config.get("num_layers", 40) < 2:
-        raise UsageError("--step-cache skips all blocks but the first, and this model has only one")
-    if setup.quantization is not None:
-        require_extra("fp8")
-    files = denoiser_files.locate(setup, checkpoint) if checkpoint.is_wan else {}
-    hardware = Hardware.detect(launch.ranks_here(ranks)) if device == "cuda" else None
-    return Model(setup, checkpoint, files, device, ranks, (ulysses, ring, cfg), backend, hardware)
+    degrees = ranks, options.ulysses_degree, options.ring_degree, cfg
+    return LoadConfig(
+        options,
+        family,
+        checkpoint,
+        family.denoiser_files(options, checkpoint),
+        device,
+        (*topology.choose_degrees(*degrees, per_node=per_node, heads=heads), cfg),
+        backends.resolve(options.attention_backend, device, compute_dtype(device), head_dim or 128),
+        stays_loaded,
+        spelling.current(),
+        Hardware.detect(launch.ranks_here(ranks)) if device == "cuda" else None,
+    )
 
 
-def _dtype(device: str) -> torch.dtype:
-    return torch.bfloat16 if device == "cuda" else torch.float32
+def fit_and_download(config: LoadConfig, jobs: Sequence[Job]) -> LoadConfig:
+    """The weights are downloaded only once their headers have been checked and they are known to fit."""
+    checkpoint = config.checkpoint
+    only_decodes = not config.stays_loaded and all(job.request.from_latents for job in jobs)
+    components = ["vae"] if only_decodes else checkpoint.components
+    small = [name for name in components if not checkpoint.has_weights(name)]
+    checkpoint.source.fetch([], [f"{name}/*.{kind}" for name in small for kind in ("json", "txt", "model", "jinja")])
+    files = []
+    for name in filter(checkpoint.has_weights, components):
+        files += config.denoiser_files[name].all_files if name in config.denoiser_files else [checkpoint.weights(name)]
+    sizes = config.family.check_weights(config, components)
+    if config.hardware is not None:
+        config = config.family.fit(config, jobs, sizes)
+    check_disk_space(files)
+    for each in dict.fromkeys(files):
+        each.fetch()
+    return config
 
 
-def _check_mesh(setup: Setup, ranks: int, ulysses: int | None, ring: int | None, cfg: int) -> None:
-    topology.choose_degrees(ranks, ulysses, ring, cfg)
-    if setup.tp_size != 1:
-        raise UsageError("--tp-size must be 1; to divide the weights between GPUs, add --use-fsdp-inference")
-    if setup.sp_degree is not None and setup.sp_degree * cfg != ranks:
-        raise UsageError(f"--sp-degree {setup.sp_degree} needs --num-gpus {setup.sp_degree * cfg}, got {ranks}")
+def _check_mesh(options: LoadOptions, ranks: int, cfg: int) -> None:
+    topology.choose_degrees(ranks, options.ulysses_degree, options.ring_degree, cfg)
+    if options.tp_size != 1:
+        raise OptionError(
+            "tp_size", f"must be 1; to divide the weights between GPUs, add {spell('use_fsdp_inference')}"
+        )
+    if (degree := options.sp_degree) is not None and degree * cfg != ranks:
+        raise OptionError("sp_degree", f"{degree} needs {spell('num_gpus', degree * cfg)}, got {ranks}")
+
+
+def _resolve(resolver: Resolver, make_jobs: MakeJobs, coordinator: Coordinator) -> list[Job]:
+    def fields(jobs: list[Job]) -> dict[str, object]:
+        every = repr([_comparable(job.request) for job in jobs]).encode()
+        return _comparable(jobs[0].request) | {"the requests' digest": hashlib.sha256(every).hexdigest()[:16]}
+
+    seed = coordinator.all_gather(new_seed())[0]
+    return coordinator.run(lambda: make_jobs(resolver, seed), fields)
+
+
+def _config_fields(config: LoadConfig) -> dict[str, object]:
+    return _comparable(config.options) | {"mesh": config.degrees, spell("revision"): config.checkpoint.source.commit}
+
+
+def _comparable(options: LoadOptions | Request) -> dict[str, Any]:
+    """What must be equal on every node. Paths may differ, but the images that they hold may not."""
+    fields = {}
+    for name, value in vars(options).items():
+        if isinstance(value, Image):
+            value = f"an image with digest {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
+        elif "path" in name or name == "from_latents":
+            value = f"given {len(value) if isinstance(value, tuple) else int(bool(value))} times"
+        fields[spell(name)] = value
+    return fields

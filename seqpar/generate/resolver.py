@@ -1,20 +1,21 @@
-"""From a `Request` to a `Job`. Whatever can be refused is refused here, before any rank starts on it."""
+"""Turn requests into jobs. Whatever can be refused is refused here, before any rank starts on it."""
 
+import collections
 import dataclasses
 import functools
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 
 from PIL import Image
 
 from seqpar_kernels.errors import UsageError
 
-from ..families.wan.requests import WanRules
-from ..options.declarations import Request, flag
+from ..families.base import LoadConfig
+from ..options.declarations import Request
 from . import inputs
-from .job import Job, Rules
+from .inputs import SourcedRequest
+from .job import Job
 from .outputs import Output
-from .prepare import Model
 
 
 def new_seed() -> int:
@@ -22,53 +23,45 @@ def new_seed() -> int:
 
 
 class Resolver:
-    def __init__(self, model: Model) -> None:
-        self.rules: Rules
-        if model.checkpoint.is_wan:
-            self.rules = WanRules(model)
-        else:
-            from ..families.generic.requests import PipelineRules  # which imports diffusers
+    """`seed`, in each method, is for the requests that have none."""
 
-            self.rules = PipelineRules(model)
+    def __init__(self, config: LoadConfig, saves_results: bool) -> None:
+        """`saves_results` is whether this process, or the ranks that it starts, will write the files."""
+        self.checker, self._saves_results = config.family.request_checker(config), saves_results
 
-    def jobs(self, requests: Mapping[str, Request], seed: int, writes: bool = True) -> list[Job]:
-        """`requests` are by where they come from, which starts a refusal. Several are numbered, unless named apart.
+    def job(self, request: Request, seed: int) -> Job:
+        return self.jobs([SourcedRequest(request)], seed)[0]
 
-        `seed` is for those that have none, and `writes` is whether this process saves them.
-        """
-        load_image = functools.cache(inputs.load_image)  # it may be a URL or a pipe
-        names = [(request.output_path, request.output_file_name) for request in requests.values()]
-        jobs = []
-        for number, (where, request) in enumerate(requests.items(), 1):
-            named_apart = request.output_file_name is not None and names.count(names[number - 1]) == 1
-            try:
-                jobs.append(self._job(request, seed, load_image, None if named_apart or len(names) == 1 else number))
-                if writes:
+    def jobs(self, requests: Sequence[SourcedRequest], seed: int) -> list[Job]:
+        """If there are several, their files are numbered, except for those that have a file name of their own."""
+        load_image = functools.cache(inputs.load_image)  # a URL or a pipe should be read only once
+        names = [(each.request.output_path, each.request.output_file_name) for each in requests]
+        uses, jobs = collections.Counter(names), []
+        for number, (each, name) in enumerate(zip(requests, names), 1):
+            is_numbered = len(requests) > 1 and (name[1] is None or uses[name] > 1)
+            with each.errors_located():
+                jobs.append(self._job(each.request, seed, load_image, number if is_numbered else None))
+                if self._saves_results:
                     jobs[-1].output.check_writable()
-            except UsageError as error:
-                raise UsageError(f"{where}{error}") from None
-        targets = [job.output.target for job in jobs if job.output.replaces]
-        if twice := [target for target in targets if targets.count(target) > 1]:
-            raise UsageError(f"two of the requests would both be saved as {twice[0]}")
+        for target, count in collections.Counter(job.output.target for job in jobs if job.output.overwrites).items():
+            if count > 1:
+                raise UsageError(f"two of the requests would both be saved as {target}")
         return jobs
 
-    def job(self, request: Request, writes: bool = True) -> Job:
-        return self.jobs({"": request}, new_seed(), writes)[0]
-
-    def sample(self, defaults: Request) -> Job:
-        """A request that says as little as it can: to check `defaults` with, and to warm up on."""
-        image = Image.new("RGB", (832, 480)) if self.rules.needs_image else None
-        return self.job(Request("a sample", image_path=image).updated(defaults.given()), writes=False)
+    def default_job(self, defaults: Request, seed: int) -> Job:
+        """A job that adds as little as it can to `defaults`. It serves to check them, to plan memory and to warm up."""
+        image = Image.new("RGB", (832, 480)) if self.checker.needs_image else None
+        return self._job(Request("a sample", image_path=image).updated(defaults.given()), seed, inputs.load_image, None)
 
     def _job(self, request: Request, seed: int, load: Callable[[str, str], Image.Image], number: int | None) -> Job:
-        given = {name: getattr(request, name) for name in ("image_path", "last_image_path")}
         images = {
-            name: load(x, flag(name)) if isinstance(x, str) else inputs.to_rgb(x)
-            for name, x in given.items()
-            if x is not None
+            name: load(image, name) if isinstance(image, str) else inputs.to_rgb(image)
+            for name in ("image_path", "last_image_path")
+            if (image := getattr(request, name)) is not None
         }
         seed = seed if request.seed is None else request.seed
-        request, extent, notes = self.rules.check(dataclasses.replace(request, seed=seed).updated(images))
-        suffixes = [".mp4"] * self.rules.makes_video + [".png"] * (extent.frames == 1)
+        checked = self.checker.check(dataclasses.replace(request, seed=seed).updated(images))
+        request, suffixes = checked.request, [".mp4"] if self.checker.makes_video else []
+        suffixes += [".png"] if checked.size.frames == 1 else []
         output = Output.of(request.output_path, request.output_file_name, request.prompt or "", suffixes, number)
-        return Job(request, extent, notes, output)
+        return Job(request, checked.size, checked.notes, output)

@@ -1,163 +1,134 @@
-"""What a user says: one value for what is fixed at load, and one for a request. Fields are named as the flags are."""
+"""Every option of generation: those that are fixed when a model is loaded, and those of one request.
 
-import dataclasses
-import functools
-import numbers
-import os
-import re
-import types
-import typing
-from collections.abc import Callable, Mapping
+To add an option, add a field here and use it. Its flag, its keyword and its key in JSON Lines follow from the field,
+and so does a field of the server's requests if `http` is set.
+"""
+
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
-from PIL.Image import Image
+from .option import ImageInput
+from .option_set import OptionSet, option
 
-from seqpar_kernels.errors import UsageError
-
-S = TypeVar("S", bound="_Settings")
-
-_RANGES = {
-    "num_inference_steps": (1, 1000),
-    "fps": (0.1, 240),
-    "seed": (0, 2**63 - 1),
-    "guidance_scale": (0, 1000),
-    "guidance_scale_2": (0, 1000),
-    "true_cfg_scale": (0, 1000),
-    "flow_shift": (0.01, 100),
-    "boundary_ratio": (0, 1),
-    "lora_scale": (-100, 100),
-    "lora_scale_2": (-100, 100),
-    "step_cache": (0, 1000),
-    "sparse_attention": (0.001, 1),
-    "max_gpu_memory": (1e-9, 10**6),
-    "dist_timeout": (1, 10**7),
+GROUPS = {
+    "what to generate": None,
+    "sampling": "For Wan's three official models, the defaults are those of its makers.",
+    "weights": None,
+    "LoRAs": (
+        "Repeat --lora-path to stack LoRAs. They apply to both experts unless --lora-path-2 is given. Then the two "
+        "flags make separate lists, so a LoRA that is meant for both experts must be given to both flags."
+    ),
+    "ranks": None,
+    "speed": None,
+    "memory": "With none of these flags, seqpar chooses what fits. A switch that is set to false is never chosen.",
+    "lossy speed-ups": None,
+    "output": None,
 }
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Image: "an image"}
+"""The headings of `--help`, in order, each with its description."""
 
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-@dataclass(frozen=True)
-class _Settings:
-    @classmethod
-    def names(cls) -> list[str]:
-        return list(_annotations(cls))
-
-    def updated(self: S, values: Mapping[str, Any]) -> S:
-        """With `values`, each checked for its name, type and range. None changes nothing."""
-        annotations = _annotations(type(self))
-        if unknown := [name for name in values if name not in annotations]:
-            raise UsageError(f"{unknown[0]!r} is not a setting here; those are {', '.join(annotations)}")
-        given = {name: _checked(name, x, annotations[name]) for name, x in values.items() if x is not None}
-        return dataclasses.replace(self, **given)
-
-    def given(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
-        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        return {field.name: value for field, value in values if value != field.default}
+_SCALE, _LORA_SCALE = (0, 1000), (-100, 100)
 
 
 @dataclass(frozen=True)
-class Setup(_Settings):
-    model_path: str | None = None
-    revision: str | None = None
-    transformer_weights_path: str | None = None
-    transformer_weights_path_2: str | None = None
-    lora_path: tuple[str, ...] = ()
-    lora_path_2: tuple[str, ...] = ()
-    lora_weight_name: tuple[str, ...] = ()
-    lora_weight_name_2: tuple[str, ...] = ()
-    lora_scale: tuple[float, ...] = ()
-    lora_scale_2: tuple[float, ...] = ()
-    lora_merge_mode: Literal["auto", "dynamic", "merge"] = "auto"
+class LoadOptions(OptionSet):
+    """The options that are fixed when a model is loaded."""
 
-    device: Literal["cpu", "cuda"] | None = None
-    num_gpus: int | None = None
-    ulysses_degree: int | None = None
-    ring_degree: int | None = None
-    sp_degree: int | None = None
-    tp_size: int = 1
-    enable_cfg_parallel: bool = False
-    dist_timeout: float | None = None
+    model_path: str | None = option("a hub id or a diffusers folder (default: a small built-in model)", "weights")
+    revision: str | None = option("the branch, tag or commit of a hub id", "weights")
+    transformer_weights_path: str | None = option("a safetensors file that replaces the high-noise expert", "weights")
+    transformer_weights_path_2: str | None = option("a safetensors file that replaces the low-noise expert", "weights")
 
-    attention_backend: str = "auto"
-    enable_torch_compile: bool = False
-    warmup: bool = False
-    fuse_norms: bool | None = None
-    quantization: Literal["fp8"] | None = None
-    step_cache: float | None = None
-    sparse_attention: float | None = None
-    wire: Literal["fp8"] | None = None
-    vae_precision: Literal["fp32", "bf16"] | None = None
+    lora_path: tuple[str, ...] = option("a safetensors file, a folder, or HUB_ID[/FILE]", "LoRAs", ())
+    lora_weight_name: tuple[str, ...] = option("the file to take from that folder or repository", "LoRAs", ())
+    lora_scale: tuple[float, ...] = option(
+        "the strength: give one for all the LoRAs, or one for each (default: 1)", "LoRAs", (), limits=_LORA_SCALE
+    )
+    lora_path_2: tuple[str, ...] = option("a LoRA in the low-noise expert's own list", "LoRAs", ())
+    lora_weight_name_2: tuple[str, ...] = option("as --lora-weight-name, for the low-noise expert", "LoRAs", ())
+    lora_scale_2: tuple[float, ...] = option(
+        "as --lora-scale, for the low-noise expert", "LoRAs", (), limits=_LORA_SCALE
+    )
+    lora_merge_mode: Literal["auto", "dynamic", "merge"] = option(
+        "merge is faster, but rounds the LoRAs into the weights; the other modes keep them separate", "LoRAs", "auto"
+    )
 
-    max_gpu_memory: float | None = None
-    use_fsdp_inference: bool | None = None
-    dit_cpu_offload: bool | None = None
-    dit_layerwise_offload: bool | None = None
-    text_encoder_cpu_offload: bool | None = None
-    vae_cpu_offload: bool | None = None
-    pin_cpu_memory: bool = False
+    device: Literal["cpu", "cuda"] | None = option("where the ranks run (default: on GPUs, if there are any)", "ranks")
+    num_gpus: int | None = option("how many ranks to start, on GPUs or on CPU", "ranks")
+    ulysses_degree: int | None = option("how many ranks share the heads, through all-to-all", "ranks")
+    ring_degree: int | None = option("how many ranks pass keys and values around a ring", "ranks")
+    sp_degree: int | None = option("the product of those two degrees, which is only checked", "ranks")
+    tp_size: int = option("must be 1, since there is no tensor parallelism", "ranks", 1)
+    enable_cfg_parallel: bool = option("run the two guidance passes on the two halves of the ranks", "ranks", False)
+    dist_timeout: float | None = option("seconds after which a stalled rank ends the job", "ranks", limits=(1, 10**7))
+
+    attention_backend: str = option("`seqpar doctor` lists the backends (default: auto)", "speed", "auto")
+    enable_torch_compile: bool = option("compile the transformer's blocks", "speed", False)
+    warmup: bool = option("first run one step of each expert, so that the timings leave out compiling", "speed", False)
+    fuse_norms: bool | None = option("run norms, RoPE and modulation in Triton kernels (default: on GPUs)", "speed")
+
+    max_gpu_memory: float | None = option(
+        "the most that seqpar's tensors may take on each GPU, in 10^9 bytes (default: the card's memory less 2)",
+        "memory",
+        limits=(1e-9, 10**6),
+        metavar="GB",
+    )
+    use_fsdp_inference: bool | None = option("shard the transformers' weights over the ranks", "memory")
+    dit_cpu_offload: bool | None = option("keep the idle expert on the host", "memory")
+    dit_layerwise_offload: bool | None = option("stream the transformers' blocks from the host", "memory")
+    text_encoder_cpu_offload: bool | None = option("stream the text encoder from the host", "memory")
+    vae_cpu_offload: bool | None = option("keep the VAE on the host while denoising", "memory")
+    pin_cpu_memory: bool = option("pin the offloaded transformer weights, for faster copies", "memory", False)
+
+    quantization: Literal["fp8"] | None = option(
+        "run the blocks' linear layers in fp8, which halves their memory and is faster", "lossy speed-ups"
+    )
+    step_cache: float | None = option(
+        "skip the rest of a step if its first block's output has changed by less than this share, such as 0.05",
+        "lossy speed-ups",
+        limits=(0, 1000),
+        metavar="THRESHOLD",
+    )
+    sparse_attention: float | None = option(
+        "attend to this share of the key tiles, such as 0.25", "lossy speed-ups", limits=(0.001, 1), metavar="SHARE"
+    )
+    wire: Literal["fp8"] | None = option("send attention's tensors in 8 bits, at half the traffic", "lossy speed-ups")
+    vae_precision: Literal["fp32", "bf16"] | None = option("the decoder's dtype (default: fp32)", "lossy speed-ups")
 
 
 @dataclass(frozen=True)
-class Request(_Settings):
-    """None leaves a field to the model."""
+class Request(OptionSet):
+    """The options of one video or image. Where one is None, the model's default applies."""
 
-    prompt: str | None = None
-    negative_prompt: str | None = None
-    image_path: str | Image | None = None
-    last_image_path: str | Image | None = None
-    from_latents: str | None = None
+    prompt: str | None = option("what to show", "what to generate", http="any")
+    image_path: ImageInput = option("the first frame: a file or an http(s) URL", "what to generate")
+    last_image_path: ImageInput = option("the last frame: a file or an http(s) URL", "what to generate")
+    seed: int | None = option(
+        "default: a random seed, which is printed", "what to generate", limits=(0, 2**63 - 1), http="any"
+    )
+    from_latents: str | None = option("only decode the latents that an earlier run saved", "what to generate")
 
-    preset: Literal["480p", "720p"] | None = None
-    height: int | None = None
-    width: int | None = None
-    num_frames: int | None = None
-    fps: float | None = None
+    preset: Literal["480p", "720p"] | None = option("a standard size", "sampling")
+    height: int | None = option("in pixels; it overrides --480p and --720p", "sampling", http="any")
+    width: int | None = option("in pixels; it overrides --480p and --720p", "sampling", http="any")
+    num_frames: int | None = option("for Wan, 4n + 1 (default: 81, or 121 for TI2V-5B)", "sampling", http="video")
+    fps: float | None = option("the frame rate at which the video plays", "sampling", limits=(0.1, 240), http="video")
+    num_inference_steps: int | None = option("the number of denoising steps", "sampling", limits=(1, 1000), http="any")
+    negative_prompt: str | None = option("what guidance steers away from", "sampling", http="any")
+    guidance_scale: float | None = option(
+        "given alone, it applies to both experts; 1 turns guidance off", "sampling", limits=_SCALE, http="any"
+    )
+    guidance_scale_2: float | None = option("the low-noise expert's guidance", "sampling", limits=_SCALE, http="any")
+    true_cfg_scale: float | None = option(
+        "the guidance of Flux, Qwen-Image and HunyuanVideo", "sampling", limits=_SCALE, http="any"
+    )
+    scheduler: Literal["unipc", "euler"] | None = option("euler is for distilled models", "sampling", http="any")
+    flow_shift: float | None = option(
+        "a higher shift spends more of the steps at high noise", "sampling", limits=(0.01, 100), http="any"
+    )
+    boundary_ratio: float | None = option(
+        "the noise level at which the second expert takes over", "sampling", limits=(0, 1), http="any"
+    )
 
-    seed: int | None = None
-    num_inference_steps: int | None = None
-    guidance_scale: float | None = None
-    guidance_scale_2: float | None = None
-    true_cfg_scale: float | None = None
-    scheduler: Literal["unipc", "euler"] | None = None
-    flow_shift: float | None = None
-    boundary_ratio: float | None = None
-
-    output_path: str = "outputs"
-    output_file_name: str | None = None
-    save_latents: bool = False
-
-
-_annotations: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
-
-
-def _checked(name: str, value: Any, annotation: Any) -> Any:
-    if typing.get_origin(annotation) is tuple:  # a flag that can be repeated
-        values = value if isinstance(value, list | tuple) else [value]
-        return tuple(_checked(name, x, typing.get_args(annotation)[0]) for x in values)
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    kinds = typing.get_args(annotation) if is_union else (annotation,)
-    if typing.get_origin(kinds[0]) is Literal:
-        if not (isinstance(value, str) and value in typing.get_args(kinds[0])):
-            raise UsageError(f"{flag(name)} must be {' or '.join(typing.get_args(kinds[0]))}, got {value!r:.80}")
-        return value
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's numbers too
-        value = int(value) if isinstance(value, numbers.Integral) else float(value)
-    if int in kinds and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # as pandas writes them
-        value = int(value)
-    accepted = (*kinds, int) if float in kinds else kinds
-    if not isinstance(value, accepted) or (isinstance(value, bool) and bool not in kinds):
-        raise UsageError(f"{flag(name)} must be {_KINDS[kinds[0]]}, got {value!r:.80}")
-    if name in _RANGES and not _RANGES[name][0] <= value <= _RANGES[name][1]:
-        raise UsageError(f"{flag(name)} must be from {_RANGES[name][0]} to {_RANGES[name][1]}, got {value}")
-    if isinstance(value, str) and "\0" in value:
-        raise UsageError(f"{flag(name)} holds a NUL character")
-    if name.endswith("prompt") and re.search("[\\ud800-\\udfff]", str(value)):  # a tokenizer would raise
-        raise UsageError(f"{flag(name)} is not valid Unicode")
-    return float(value) if float in kinds else value
+    output_path: str = option("the folder for the results (default: outputs)", "output", "outputs")
+    output_file_name: str | None = option("default: a name from the prompt, which never replaces a file", "output")
+    save_latents: bool = option("keep the final latents beside the video", "output", False)

@@ -1,1 +1,1 @@
-"""`seqpar plan`: what a Wan job costs on each mesh, by arithmetic alone."""
+"""The planner: what a request costs in memory, traffic and time on each mesh, and what must be where for it to fit."""

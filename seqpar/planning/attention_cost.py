@@ -45,18 +45,19 @@ class AttentionCost:
         return rows[post.leg] * self.head_dim * self.itemsize
 
     def sent_bytes(self) -> tuple[int, int]:
-        """By Ulysses, and by the ring."""
+        """The bytes that Ulysses sends, and those that the ring sends."""
         posts = [step.posted for step in self.schedule.forward if isinstance(step, Wait)]
         ring = sum(self._bytes(post) for post in posts if post.leg == "keys")
         return sum(map(self._bytes, posts)) - ring, ring
 
     def copied_bytes(self) -> int:
-        """Read and written by the passes that no transfer hides: packing, unpacking, and the ring's merge."""
-        packing, merging = 8 if self.ulysses > 1 else 4 * (self.ring > 1), (self.ring + 1) * (self.ring > 1)
+        """The bytes that packing, unpacking and the ring's merge read and write. No transfer overlaps these."""
+        ring_packing, merging = (4, self.ring + 1) if self.ring > 1 else (0, 0)
+        packing = 8 if self.ulysses > 1 else ring_packing
         return self.lengths[0] * self.heads * self.head_dim * self.itemsize * (packing + merging)
 
     def buffer_bytes(self) -> int:
-        """The most that the scheduler holds beside its inputs and output."""
+        """The most memory that the scheduler holds beside its inputs and its output."""
         rounds, ulysses = self.schedule.rounds, self.ulysses
         chunk = sum(self.lengths[:ulysses]) * len(rounds[0][0].q) * self.head_dim * self.itemsize
         gathered = 2 * (self.ring > 1) if ulysses == 1 else 3 if len(rounds) == 1 else 9
@@ -64,7 +65,7 @@ class AttentionCost:
         return int(chunk * (gathered + max(sending, min(self.ring, Merger.HELD) + 2 * (self.ring > 1))))
 
     def seconds(self, flops: float, ulysses_link: float, ring_link: float, one_link: bool) -> float:
-        """At `flops` a second and these bytes a second. With `one_link`, both kinds of transfer share it."""
+        """Simulate the schedule, given FLOP/s and each link's bytes/s. With `one_link`, the transfers share a link."""
         now, free = 0.0, [0.0, 0.0]  # when each link is free
         ends: dict[Post, float] = {}
         for step in self.schedule.forward:

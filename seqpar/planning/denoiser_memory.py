@@ -1,10 +1,10 @@
 """The GPU memory of Wan's transformers, on the rank that has the most tokens. Traces on fake tensors test it."""
 
-from .catalogue import TEXT_TOKENS, slice_bytes
-from .deployment import Deployment, Placement, Workload
-
-STREAMING_SLOTS = 3  # with two, a copy from unpinned memory would hold up the host until the GPU had nothing to do
-FP8_CHUNK_TOKENS = 8192  # how many tokens an uncompiled fp8 layer quantises at a time
+from ..weights.fp8 import FP8_CHUNK_TOKENS
+from ..weights.placement import Placement
+from ..weights.streaming import STREAMING_SLOTS
+from .deployment import Deployment, Workload
+from .model_sizes import TEXT_TOKENS, slice_bytes
 
 
 def idle_weight_bytes(deployment: Deployment, placement: Placement) -> int:

@@ -2,25 +2,19 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .attention_cost import AttentionCost
-from .catalogue import Gpu, Model, slice_bytes
+from .gpus import Gpu
+from .model_sizes import ModelSizes, slice_bytes
 
 RESERVED_BYTES = 2e9  # of each GPU, for CUDA's and NCCL's own memory and for fragmentation
-
-Placement = Literal["resident", "sharded", "parked", "streamed"]
-"""Where the weights of the transformers' blocks are kept.
-
-resident: every rank has every expert on its device.
-sharded: each has a slice of every block on its device, and gathers a block just before it runs.
-parked: the slices are on the host, and the expert in use stays whole on the device until the other is needed.
-streamed: the slices are on the host, and each block is fetched while the one before runs.
-"""
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """`gpus` cards of one kind, with `per_node` of them in each machine."""
+
     gpu: Gpu
     gpus: int
     per_node: int
@@ -48,7 +42,7 @@ class Workload(NamedTuple):
 class Deployment:
     """A model on a mesh of GPUs, with the settings that change its memory or its time."""
 
-    model: Model
+    model: ModelSizes
     cluster: Cluster
     ulysses: int = 1
     ring: int = 1

@@ -8,20 +8,20 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, get_args
 
-from ..families.wan.vae import cost as vae_cost
+from ..weights.placement import Placement
 from . import denoiser_memory
-from .catalogue import HOST_LINK
-from .deployment import RESERVED_BYTES, Deployment, Placement, Workload
+from .deployment import RESERVED_BYTES, Deployment, Workload
+from .gpus import HOST_LINK
+from .model_sizes import VaeStage
 from .step_cost import fetch_seconds, step_cost
 
 T = TypeVar("T")
 
 PLACEMENTS: tuple[Placement, ...] = get_args(Placement)  # the simplest first
-PLACEMENT_FLAGS: dict[Placement, str] = {
-    "resident": "",
-    "sharded": "--use-fsdp-inference",
-    "parked": "--dit-cpu-offload",
-    "streamed": "--dit-layerwise-offload",
+PLACEMENT_OPTIONS: dict[Placement, str] = {  # the switch that forces each placement but the first
+    "sharded": "use_fsdp_inference",
+    "parked": "dit_cpu_offload",
+    "streamed": "dit_layerwise_offload",
 }
 TIE = 1.03  # modelled times within this ratio count as equal, and the simpler choice is taken
 _VAE_SHARE = 0.06  # of the bf16 matmul rate, in float32: SGLang reports 3.67 s for 81 frames of 720p on 4 H100s
@@ -38,6 +38,11 @@ class MemoryFlags:
     dit_layerwise_offload: bool | None = None
     text_encoder_cpu_offload: bool | None = None
     vae_cpu_offload: bool | None = None
+
+    @staticmethod
+    def of(options: object) -> "MemoryFlags":
+        """Read them from the attributes of the same names."""
+        return MemoryFlags(**{name: getattr(options, name) for name in vars(MemoryFlags())})
 
     def budget(self, card_bytes: float) -> float:
         """The bytes that our tensors may take on a GPU."""
@@ -156,7 +161,7 @@ def _plan(
 ) -> MemoryPlan:
     model, cluster, denoises = deployment.model, deployment.cluster, workload.steps > 0
     transformers = denoiser_memory.idle_weight_bytes(deployment, placement)
-    text_encoder, vae = model.text_encoder.weight_bytes, vae_cost.weight_bytes(model.vae, deployment.decoder_itemsize)
+    text_encoder, vae = model.text_encoder.weight_bytes, model.vae.weight_bytes(deployment.decoder_itemsize)
     idle_text_encoder = text_encoder if keeps_text_encoder and not offload_text else 0
     idle_vae = 0 if offload_vae else vae
     stages, seconds, encode = {}, 0.0, _VaeRun(1, 0, 0.0)
@@ -198,15 +203,17 @@ class _VaeRun(NamedTuple):
     seconds: float
 
 
-def _run_vae(deployment: Deployment, stage: vae_cost.Stage, workload: Workload, room: float) -> _VaeRun:
+def _run_vae(deployment: Deployment, stage: VaeStage, workload: Workload, room: float) -> _VaeRun:
     """In the fewest bands that fit in `room` bytes, or else in those that take the least memory."""
     model, cluster, encodes = deployment.model, deployment.cluster, stage == "encode"
     frames = 1 if encodes and model.per_token_timesteps else workload.frames  # TI2V encodes the image alone
-    video = model.vae, stage, frames, workload.height, workload.width, cluster.gpus
+    video, itemsize = (frames, workload.height, workload.width), 4 if encodes else deployment.decoder_itemsize
     peaks = {}
-    for bands in vae_cost.band_choices(model.vae, stage, workload.height, cluster.gpus):
-        peaks[bands] = vae_cost.peak_bytes(*video, bands, 4 if encodes else deployment.decoder_itemsize)
+    for bands in model.vae.band_choices(stage, workload.height, cluster.gpus):
+        peaks[bands] = model.vae.peak_bytes(stage, video, cluster.gpus, bands, itemsize)
         if peaks[bands] <= room:
             break
     bands = min(peaks, key=peaks.__getitem__)
-    return _VaeRun(bands, peaks[bands], vae_cost.flop(*video, bands) / (_VAE_SHARE * cluster.gpu.matmul))
+    return _VaeRun(
+        bands, peaks[bands], model.vae.flop(stage, video, cluster.gpus, bands) / (_VAE_SHARE * cluster.gpu.matmul)
+    )

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from .. import topology
-from .catalogue import gpu_like
 from .deployment import Cluster
+from .gpus import gpu_like
 
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -42,5 +41,7 @@ class Hardware(NamedTuple):
 
 
 def _host_bytes() -> int:
+    import psutil  # it is not installed with the library alone
+
     limits = [int(text) for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
     return min([psutil.virtual_memory().total, *limits])

@@ -8,17 +8,18 @@ from dataclasses import dataclass
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from ..options.declarations import flag
+from ..options.spelling import spell
+from ..weights.placement import Placement
 from . import denoiser_memory, fitting
-from .deployment import Deployment, Placement, Workload
-from .fitting import PLACEMENT_FLAGS, MemoryFlags, MemoryPlan, gigabytes
+from .deployment import Deployment, Workload
+from .fitting import PLACEMENT_OPTIONS, MemoryFlags, MemoryPlan, gigabytes
 
 _WEIGHTS_SHARE = 0.75  # of a GPU: the rest is left for the activations of a pipeline that the planner does not model
 
 
 @dataclass(frozen=True)
 class MemoryPolicy:
-    """How a Wan model is kept within its GPUs. Every rank holds an equal one, so all choose alike for each request."""
+    """How a model is kept within its GPUs. Every rank holds an equal one, so all choose alike for each request."""
 
     deployment: Deployment
     flags: MemoryFlags
@@ -92,27 +93,30 @@ class MemoryPolicy:
             plan = fitting.plan_request(deployment, placement, workload, flags, self.stays_loaded, is_last)
             return plan if plan.fits else None
 
-        cures = ["ask for less with --num-frames, --height or --width"]
+        remedies = [f"ask for less with {spell('num_frames')}, {spell('height')} or {spell('width')}"]
         if unforced := fitted(deployment, free):
-            given = [flag(name) for name, x in vars(self.flags).items() if x is not None and name != "max_gpu_memory"]
-            switch = PLACEMENT_FLAGS[unforced.placement]
-            instead = f", which lets seqpar choose {switch}" if switch and unforced.placement != plan.placement else ""
-            cures.append(f"leave out {' and '.join(given)}{instead}")
+            given = [spell(name) for name, x in vars(self.flags).items() if x is not None and name != "max_gpu_memory"]
+            switch = PLACEMENT_OPTIONS.get(unforced.placement)
+            instead = (
+                f", which lets seqpar choose {spell(switch)}" if switch and unforced.placement != plan.placement else ""
+            )
+            remedies.append(f"leave out {' and '.join(given)}{instead}")
         if plan.fits_host and plan.gpu_bytes <= cluster.gpu.memory:
-            cures.append(f"pass --max-gpu-memory {1.01 * plan.gpu_bytes / 1e9:.3g}")
+            enough = float(f"{1.01 * plan.gpu_bytes / 1e9:.3g}")
+            remedies.append(f"pass {spell('max_gpu_memory', enough)}")
         for factor in () if unforced else (2, 4, 8):
             gpus = factor * cluster.gpus
             more = dataclasses.replace(cluster, gpus=gpus, per_node=max(cluster.per_node, min(gpus, 8)))
             if fitted(dataclasses.replace(deployment, cluster=more, ulysses=factor * deployment.ulysses), free):
-                cures.append(f"use --num-gpus {gpus}")
+                remedies.append(f"use {spell('num_gpus', gpus)}")
                 break
         if not unforced and fitted(dataclasses.replace(deployment, fp8=True), free):
-            cures.append("add --quantization fp8, which is lossy")
-        return ", or ".join(cures)
+            remedies.append(f"add {spell('quantization', 'fp8')}, which is lossy")
+        return ", or ".join(remedies)
 
 
 def offloads_text_encoders(denoisers: int, text_encoders: int, gpu_bytes: int) -> bool:
-    """For a pipeline other than Wan's, from the bytes of its weights. Refuses one whose denoisers cannot load."""
+    """Decide from the weights' bytes alone, for a pipeline with no cost model. Refuses denoisers that cannot load."""
     if denoisers > gpu_bytes:
         raise UsageError(f"the weights need {gigabytes(denoisers)} GB on each GPU, which has {gigabytes(gpu_bytes)}")
     return denoisers + text_encoders > _WEIGHTS_SHARE * gpu_bytes

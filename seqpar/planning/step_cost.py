@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
-from .catalogue import HOST_LINK, TEXT_TOKENS
-from .deployment import Deployment, Placement, Workload
+from ..weights.placement import Placement
+from .deployment import Deployment, Workload
+from .gpus import HOST_LINK
+from .model_sizes import TEXT_TOKENS
 
 _FP8_SPEEDUP = 1.5  # of the linear layers, net of quantising their inputs: what published runs of Wan imply
 

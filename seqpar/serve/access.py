@@ -24,7 +24,7 @@ class Access:
 
     @property
     def is_local(self) -> bool:
-        """Whether being on this machine is all that admits a client."""
+        """Whether there is no key, so that only clients on this machine are admitted."""
         return self.api_key is None and not self.allow_unauthenticated
 
     def refusal(self, headers: Headers) -> ApiError | None:
@@ -50,8 +50,8 @@ def _names_loopback(url: str) -> bool:
         return False
 
 
-class Gate:
-    """Stands before every route, so that no body is read from a stranger."""
+class AccessMiddleware:
+    """Checks access before any route runs, so that no body is read from a client who is not allowed in."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes."""
 
 import time
 from pathlib import Path
@@ -8,36 +8,38 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.concurrency import run_in_threadpool
 
+from ..options.option import Option
 from . import bodies, errors, previews
-from .access import Access, Gate
-from .images import Images
-from .job_queue import Line
+from .access import Access, AccessMiddleware
+from .fields import CONTENT_QUERY, IMAGE_FIELDS, LIST_QUERY, VIDEO_FIELDS
+from .images import ImageJobs
+from .job_queue import JobQueue
 from .limits import Limits
 from .records import Record
-from .request_parser import IMAGE_FIELDS, VIDEO_FIELDS, Orders
-from .videos import Videos
+from .request_parser import RequestParser
+from .videos import VideoJobs
 
 
 def _poll_after(record: Record) -> dict[str, str]:
-    """The client would wait a second, which is long beside a short job."""
+    """The header that tells OpenAI's client when to poll again. Its default, a second, is long for a short job."""
     age = time.time() - record["created_at"]
     return {"openai-poll-after-ms": str(250 if record["status"] == "queued" else int(min(max(25, 20 * age), 1000)))}
 
 
-def create(orders: Orders, line: Line, folder: Path, name: str, access: Access, limits: Limits) -> FastAPI:
-    """`name` is the served model's."""
-    videos, images = Videos(folder, orders, line, limits.max_kept), Images(folder, orders, line)
+def create(parser: RequestParser, queue: JobQueue, folder: Path, name: str, access: Access, limits: Limits) -> FastAPI:
+    """`name` is the model's name, as clients see it, and `folder` keeps the jobs."""
+    videos, images = VideoJobs(folder, parser, queue, limits.max_kept), ImageJobs(folder, parser, queue)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "seqpar"}
     app = FastAPI(openapi_url=None)
-    app.add_middleware(Gate, access=access)
+    app.add_middleware(AccessMiddleware, access=access)
     errors.install(app)
 
-    def query(request: Request, **kinds: type) -> dict[str, Any]:
-        return bodies.checked(request.query_params.multi_items(), kinds, limits)
+    def query(request: Request, known: dict[str, Option] | None = None) -> dict[str, Any]:
+        return bodies.checked(request.query_params.multi_items(), known or {}, limits)
 
     @app.get("/health")
     async def health() -> Response:
-        return JSONResponse({"status": line.state, "queued": len(line)}, 503 if line.state == "down" else 200)
+        return JSONResponse({"status": queue.state, "queued": len(queue)}, 503 if queue.state == "down" else 200)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -56,7 +58,7 @@ def create(orders: Orders, line: Line, folder: Path, name: str, access: Access, 
 
     @app.get("/v1/videos")
     async def list_videos(request: Request) -> Response:
-        return JSONResponse(videos.page(**query(request, after=str, limit=int, order=str)))
+        return JSONResponse(videos.page(**query(request, LIST_QUERY)))
 
     @app.get("/v1/videos/{id}")
     async def retrieve_video(id: str, request: Request) -> Response:
@@ -71,11 +73,9 @@ def create(orders: Orders, line: Line, folder: Path, name: str, access: Access, 
 
     @app.get("/v1/videos/{id}/content")
     def video_content(id: str, request: Request) -> Response:
-        variant, path = query(request, variant=str).get("variant", "video"), videos.content(id)
+        variant, path = query(request, CONTENT_QUERY).get("variant", "video"), videos.content(id)
         if variant == "video":
             return FileResponse(path, media_type="video/mp4", filename=path.name)
-        if variant not in previews.FORMATS:
-            raise errors.invalid("variant", f"must be video, {' or '.join(previews.FORMATS)}")
         return Response(previews.preview(path, variant), media_type=f"image/{previews.FORMATS[variant]}")
 
     @app.post("/v1/images/generations")

@@ -1,6 +1,5 @@
-"""Refusals, in the form that OpenAI's client reads."""
+"""Errors, in the form that OpenAI's client reads."""
 
-import re
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,6 +8,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from seqpar_kernels.errors import UsageError
+
+from ..options.spelling import OptionError
 
 
 class ApiError(Exception):
@@ -19,7 +20,7 @@ class ApiError(Exception):
     def response(self) -> JSONResponse:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        # Unasked, the client would try twice more, which delays a refusal and could make a second job.
+        # By default the client would retry twice, which delays the error and could create a second job.
         headers = {"x-should-retry": "false"} | ({"www-authenticate": "Bearer"} if self.status == 401 else {})
         return JSONResponse({"error": error}, self.status, headers)
 
@@ -28,23 +29,17 @@ def invalid(param: str, complaint: str) -> ApiError:
     return ApiError(400, "invalid_value", f"{param} {complaint}", param)
 
 
-def from_usage(error: UsageError) -> ApiError:
-    """With the fields' names for the flags'."""
-    text = str(error).replace(" or --prompt-path", "").replace("--image-path", "--input-reference")
-    flags = re.compile(r"--([a-z][\w-]*)")
-    names = [name.replace("-", "_") for name in flags.findall(text)]
-    return ApiError(400, "invalid_value", flags.sub(lambda x: x[1].replace("-", "_"), text), next(iter(names), None))
-
-
 def first_line(error: BaseException) -> str:
     """A failure's cause, without the traceback and the paths that follow it."""
     return str(error).partition("\n")[0] or type(error).__name__
 
 
 def install(app: FastAPI) -> None:
+    """Make the app answer every exception in that form."""
+
     def answer(_: Request, error: Any) -> JSONResponse:
         if isinstance(error, UsageError):
-            error = from_usage(error)
+            error = ApiError(400, "invalid_value", str(error), error.spelt if isinstance(error, OptionError) else None)
         elif isinstance(error, HTTPException):
             error = ApiError(
                 error.status_code, "not_found" if error.status_code == 404 else "bad_request", error.detail

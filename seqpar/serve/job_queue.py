@@ -7,34 +7,37 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from ..generate.results import Cancelled, Progress, Result
-from ..generate.workers.spawned import OnOwnRanks
+from ..families.base import ProgressCallback
+from ..generate.results import Cancelled, Result
+from ..generate.workers.spawned import SpawnedWorkers
 from .errors import ApiError
-from .request_parser import Order
+from .request_parser import PendingJob
 
 log = logging.getLogger("seqpar")
-_WATCH_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 
-class Stopped(Exception):
+class ServerStopped(Exception):
     def __init__(self) -> None:
         super().__init__("the server stopped before this job was done")
 
 
 @dataclass(eq=False)
-class Task:
-    order: Order
-    progress: Progress = lambda *_: None  # told (0, steps) too, as the job starts
+class QueueEntry:
+    """A job in the queue, with the means to follow it and to cancel it."""
+
+    pending: PendingJob
+    progress: ProgressCallback = lambda *_: None  # it is also called with (0, steps) when the job starts
     cancel: threading.Event = field(default_factory=threading.Event)
     outcome: "Future[Result]" = field(default_factory=Future)
 
 
-class Line:
-    """`state` is "ok", "restarting", or "down" once the ranks have failed to start; the next job then tries again."""
+class JobQueue:
+    """`state` is "ok", "restarting" or "down". It is down if the ranks failed to start; the next job tries again."""
 
-    def __init__(self, model: OnOwnRanks, limit: int) -> None:
-        self._model, self._limit = model, limit
-        self._waiting: collections.deque[Task] = collections.deque()
+    def __init__(self, workers: SpawnedWorkers, limit: int) -> None:
+        self._workers, self._limit = workers, limit
+        self._waiting: collections.deque[QueueEntry] = collections.deque()
         self._changed, self._closed = threading.Condition(), False
         self.state = "ok"
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -49,61 +52,61 @@ class Line:
         if len(self) + count > self._limit:
             raise ApiError(429, "queue_full", f"the queue holds at most {self._limit} jobs; try again later")
 
-    def add(self, tasks: Sequence[Task]) -> None:
+    def add(self, entries: Sequence[QueueEntry]) -> None:
         with self._changed:
-            self.check_room(len(tasks))
-            self._waiting.extend(tasks)
+            self.check_room(len(entries))
+            self._waiting.extend(entries)
             self._changed.notify()
 
-    def cancel(self, task: Task) -> None:
-        """One that waits ends now, and one that runs after its step."""
-        task.cancel.set()
+    def cancel(self, entry: QueueEntry) -> None:
+        """Cancel a job. A queued job ends at once; a running job ends after its current step."""
+        entry.cancel.set()
         with self._changed:
-            if task not in self._waiting:
+            if entry not in self._waiting:
                 return
-            self._waiting.remove(task)
-        task.outcome.set_exception(Cancelled("cancelled while it waited"))
+            self._waiting.remove(entry)
+        entry.outcome.set_exception(Cancelled("cancelled while it waited"))
 
     def close(self) -> None:
         with self._changed:
             self._closed, waiting = True, list(self._waiting)
             self._waiting.clear()
             self._changed.notify()
-        self._model.close()
+        self._workers.close()
         self._thread.join()
-        for task in waiting:
-            task.outcome.set_exception(Stopped())
+        for entry in waiting:
+            entry.outcome.set_exception(ServerStopped())
 
     def _work(self) -> None:
         while not self._closed:
-            if self.state != "down" and not self._model.alive:
+            if self.state != "down" and not self._workers.alive:
                 self._restart()
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closed, _WATCH_SECONDS)
-                if not self._waiting or (self.state == "ok" and not self._model.alive):
+                self._changed.wait_for(lambda: self._waiting or self._closed, _POLL_SECONDS)
+                if not self._waiting or (self.state == "ok" and not self._workers.alive):
                     continue
-                task = self._waiting.popleft()
-            self._run(task)
-            del task  # and its upload, while the server is idle
+                entry = self._waiting.popleft()
+            self._run(entry)
+            del entry  # so that its upload is freed while the server is idle
 
-    def _run(self, task: Task) -> None:
+    def _run(self, entry: QueueEntry) -> None:
         try:
-            task.progress(0, task.order.waiting.extent.steps)
-            self._model.start()
+            entry.progress(0, entry.pending.without_image.size.steps)
+            self._workers.start()
             self.state = "ok"
-            result = self._model.run(task.order.job(), task.progress, task.cancel)
+            result = self._workers.run(entry.pending.job(), entry.progress, entry.cancel)
         except Exception as error:
             if not (self._closed or isinstance(error, Cancelled)):
-                log.error("seqpar: %s failed: %s", task.order.waiting.output.stem, error)
-            task.outcome.set_exception(Stopped() if self._closed else error)
+                log.error("seqpar: %s failed: %s", entry.pending.without_image.output.stem, error)
+            entry.outcome.set_exception(ServerStopped() if self._closed else error)
         else:
-            task.outcome.set_result(result)
+            entry.outcome.set_result(result)
 
     def _restart(self) -> None:
         self.state = "restarting"
         try:
             log.warning("seqpar: the ranks have ended; starting them again")
-            self._model.start()
+            self._workers.start()
             self.state = "ok"
         except Exception as error:
             self.state = "down"

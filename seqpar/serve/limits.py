@@ -1,16 +1,23 @@
-"""How much a server takes. Each field is a flag of `seqpar serve`, with its help."""
+"""The limits of a server. Each field of `Limits` is a flag of `seqpar serve`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
-MAX_IMAGES_A_REQUEST = 10
-IMAGES_KEPT = 256  # those handed out by URL; the oldest make room
+from ..options.option_set import OptionSet, option
+
+MAX_IMAGES_PER_REQUEST = 10
+IMAGES_KEPT = 256  # of those that were handed out by URL; the oldest are deleted first
+
+
+def _limit(default: int, what: str) -> Any:
+    return option(f"the most {what} (default: {default})", default=default, limits=(1, 2**63 - 1))
 
 
 @dataclass(frozen=True)
-class Limits:
-    max_queued: int = field(default=32, metadata={"help": "jobs that wait, beside the one that runs"})
-    max_kept: int = field(default=1000, metadata={"help": "video jobs on disk; at the limit, clients must delete some"})
-    max_upload_mib: int = field(default=20, metadata={"help": "a request's body"})
-    max_prompt_chars: int = field(default=4000, metadata={"help": "a prompt, or any other text"})
-    max_pixels: int = field(default=1280 * 720 * 161, metadata={"help": "width x height x frames"})
-    max_steps: int = field(default=200, metadata={"help": "denoising steps"})
+class Limits(OptionSet):
+    max_queued: int = _limit(32, "jobs that may wait, beside the one that runs")
+    max_kept: int = _limit(1000, "video jobs on disk, after which clients must delete some")
+    max_upload_mib: int = _limit(20, "MiB in a request's body")
+    max_prompt_chars: int = _limit(4000, "characters in a prompt, or in any other text")
+    max_pixels: int = _limit(1280 * 720 * 161, "pixels in a result: width x height x frames")
+    max_steps: int = _limit(200, "denoising steps")

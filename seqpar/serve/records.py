@@ -1,4 +1,4 @@
-"""Video jobs on disk: ID.json is the record that clients see, and ID.mp4 the video. Neither is ever half there."""
+"""Video jobs on disk: ID.json is the record that clients see, and ID.mp4 the video. Both are written atomically."""
 
 import contextlib
 import json
@@ -16,8 +16,8 @@ ID = re.compile(r"video_[0-9a-f]{32}")
 Record = dict[str, Any]
 
 
-class Ids:
-    """They sort by age, so paging can go on after one that has been deleted."""
+class IdGenerator:
+    """Makes ids that sort by age, so that a listing can continue after an id whose job has been deleted."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix, self._last, self._lock = prefix, 0, threading.Lock()
@@ -28,7 +28,7 @@ class Ids:
             return f"{self._prefix}_{self._last:016x}{secrets.token_hex(8)}"
 
 
-class Records:
+class RecordStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         for path in folder.glob(".video_*.part"):  # left by a server that was killed
@@ -65,6 +65,6 @@ class Records:
             raise
 
     def remove(self, id: str) -> None:
-        """The record, the video, and any latents that a failed decode has left."""
+        """Delete the record, the video, and any latents that a failed decode has left."""
         for path in list(self.folder.glob(f"{id}.*")):
             path.unlink(missing_ok=True)

@@ -13,36 +13,36 @@ import uvicorn
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from ..generate.workers.spawned import OnOwnRanks
-from ..options.declarations import Request, Setup
+from ..generate.workers.spawned import SpawnedWorkers
+from ..options.declarations import LoadOptions, Request
 from . import app
 from .access import Access, is_loopback
-from .job_queue import Line
+from .job_queue import JobQueue
 from .limits import Limits
-from .request_parser import Orders
+from .request_parser import RequestParser
 
 _LAST_REPLIES_SECONDS = 3
 
 
 def serve(
-    setup: Setup, defaults: Request, address: tuple[str, int], name: str | None, access: Access, limits: Limits
+    options: LoadOptions, defaults: Request, address: tuple[str, int], name: str | None, access: Access, limits: Limits
 ) -> None:
     """Jobs are kept in `defaults.output_path`."""
     if launch.already_started():
         raise UsageError("serve starts its own ranks, so that it can start them again; use --num-gpus, not torchrun")
-    folder, name = Path(defaults.output_path).expanduser().absolute(), name or setup.model_path or "built-in"
+    folder, name = Path(defaults.output_path).expanduser().absolute(), name or options.model_path or "built-in"
     with (
-        _bound(*address, access) as listener,
-        _owning(folder),
-        contextlib.closing(OnOwnRanks(setup, defaults)) as model,
-        contextlib.closing(Line(model, limits.max_queued)) as line,
+        _bound_socket(*address, access) as listener,
+        _locked_folder(folder),
+        contextlib.closing(SpawnedWorkers(options, defaults)) as workers,
+        contextlib.closing(JobQueue(workers, limits.max_queued)) as queue,
     ):
-        routes = app.create(Orders(model, limits), line, folder, name, access, limits)
+        routes = app.create(RequestParser(workers, limits), queue, folder, name, access, limits)
         config = uvicorn.Config(routes, log_level="warning", timeout_graceful_shutdown=_LAST_REPLIES_SECONDS)
         listener.listen()
         host, port = listener.getsockname()[:2]
         print(f"seqpar: serving {name} on http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
-        _Server(config, line.close).run([listener])
+        _Server(config, queue.close).run([listener])
 
 
 class _Server(uvicorn.Server):
@@ -56,14 +56,14 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.contextmanager
-def _bound(host: str, port: int, access: Access) -> Iterator[socket.socket]:
-    """It does not listen yet: until the model has loaded, a client is refused rather than kept waiting."""
+def _bound_socket(host: str, port: int, access: Access) -> Iterator[socket.socket]:
+    """The socket does not listen yet, so that clients are refused, not kept waiting, while the model loads."""
     if not 0 <= port < 2**16:
         raise UsageError(f"--port must be from 0 to 65535, got {port}")
     if access.is_local and not is_loopback(host):
         raise UsageError(f"--host {host} lets others in; add --api-key, or --allow-unauthenticated if that is meant")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:  # asyncio sets NODELAY by that
+    with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:  # asyncio needs it for NODELAY
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             listener.bind((host, port))
@@ -73,8 +73,8 @@ def _bound(host: str, port: int, access: Access) -> Iterator[socket.socket]:
 
 
 @contextlib.contextmanager
-def _owning(folder: Path) -> Iterator[None]:
-    """A second server would take this one's unfinished jobs for those of one that had died."""
+def _locked_folder(folder: Path) -> Iterator[None]:
+    """Lock the folder. A second server there would mark this one's unfinished jobs as failed."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""The life of a video job: queued, in progress, and then completed or failed, until it is deleted."""
+"""Video jobs. Each is queued, in progress, and then completed or failed, and is kept until a client deletes it."""
 
 import functools
 import logging
@@ -11,30 +11,30 @@ from typing import Any
 
 from ..generate.results import Result
 from .errors import ApiError, first_line, invalid
-from .job_queue import Line, Stopped, Task
-from .records import ID, VERSION, Ids, Record, Records
-from .request_parser import Orders
+from .job_queue import JobQueue, QueueEntry, ServerStopped
+from .records import ID, VERSION, IdGenerator, Record, RecordStore
+from .request_parser import RequestParser
 
 log = logging.getLogger("seqpar")
 
 
-class Videos:
-    """A record is replaced, never changed, so one that has been handed out stays consistent."""
+class VideoJobs:
+    """A job's record is replaced and never changed in place, so a record that a route is sending stays consistent."""
 
-    def __init__(self, folder: Path, orders: Orders, line: Line, limit: int) -> None:
-        self._disk, self._orders, self._line, self._limit = Records(folder), orders, line, limit
-        self._ids, self._lock = Ids("video"), threading.RLock()
-        self._records = self._disk.read_all()
-        self._tasks: dict[str, Task] = {}
+    def __init__(self, folder: Path, parser: RequestParser, queue: JobQueue, limit: int) -> None:
+        self._store, self._parser, self._queue, self._limit = RecordStore(folder), parser, queue, limit
+        self._ids, self._lock = IdGenerator("video"), threading.RLock()
+        self._records = self._store.read_all()
+        self._entries: dict[str, QueueEntry] = {}
         for id, record in list(self._records.items()):
-            if record["status"] in ("queued", "in_progress"):  # its server was killed, perhaps just after the video
-                self._end(id, _COMPLETED if self._disk.video(id).exists() else _failed(Stopped()))
+            if record["status"] in ("queued", "in_progress"):  # the server was killed, perhaps after saving it
+                self._record_end(id, _COMPLETED if self._store.video(id).exists() else _failed(ServerStopped()))
 
     def create(self, fields: Mapping[str, Any], served_name: str) -> Record:
         self._check_room()  # before the work of decoding an upload, and again after it
         id = self._ids.new()
-        order = self._orders.video(fields, self._disk.video(id))
-        request, (height, width, frames, steps) = order.waiting.request, order.waiting.extent
+        pending = self._parser.video(fields, self._store.video(id))
+        request, (height, width, frames, steps) = pending.without_image.request, pending.without_image.size
         seconds = (
             frames / (request.fps or 1) if "num_frames" in fields or "seconds" not in fields else fields["seconds"]
         )
@@ -48,17 +48,17 @@ class Videos:
             "user": fields.get("user"),
         }
         record |= {"seed": request.seed, "num_frames": frames, "fps": request.fps, "num_inference_steps": steps}
-        task = Task(order, functools.partial(self._progress, id))
-        task.outcome.add_done_callback(functools.partial(self._finish, id))
+        entry = QueueEntry(pending, functools.partial(self._progress, id))
+        entry.outcome.add_done_callback(functools.partial(self._finish, id))
         with self._lock:
             self._check_room()
-            self._disk.write(record)
+            self._store.write(record)
             try:
-                self._line.add([task])
+                self._queue.add([entry])
             except ApiError:
-                self._disk.remove(id)
+                self._store.remove(id)
                 raise
-            self._records[id], self._tasks[id] = record, task
+            self._records[id], self._entries[id] = record, entry
         return record
 
     def get(self, id: str) -> Record:
@@ -67,10 +67,6 @@ class Videos:
         return record
 
     def page(self, after: str | None = None, limit: int = 20, order: str = "desc") -> dict[str, Any]:
-        if not 0 <= limit <= 100:
-            raise invalid("limit", "must be from 0 to 100")
-        if order not in ("asc", "desc"):
-            raise invalid("order", "must be asc or desc")
         if after is not None and not ID.fullmatch(after):
             raise invalid("after", "must be the id of a video")
         records = self._records.copy()
@@ -82,20 +78,20 @@ class Videos:
     def content(self, id: str) -> Path:
         if (status := self.get(id)["status"]) != "completed":
             raise ApiError(404, "not_ready", f"that video has no content, as its status is {status}")
-        if not (path := self._disk.video(id)).exists():
+        if not (path := self._store.video(id)).exists():
             raise ApiError(404, "not_found", "that video's file has been removed from the server")
         return path
 
     def delete(self, id: str) -> None:
         with self._lock:
             self.get(id)
-            self._disk.remove(id)
+            self._store.remove(id)
             del self._records[id]
-            if id in self._tasks:
-                self._line.cancel(self._tasks[id])
+            if id in self._entries:
+                self._queue.cancel(self._entries[id])
 
     def _check_room(self) -> None:
-        self._line.check_room(1)
+        self._queue.check_room(1)
         if len(self._records) >= self._limit:
             raise ApiError(429, "storage_full", f"the server keeps at most {self._limit} video jobs; delete some")
 
@@ -106,18 +102,18 @@ class Videos:
 
     def _finish(self, id: str, outcome: "Future[Result]") -> None:
         with self._lock:
-            del self._tasks[id]
+            del self._entries[id]
             if id not in self._records:  # deleted, perhaps too late to cancel
-                self._disk.remove(id)
+                self._store.remove(id)
             elif (error := outcome.exception()) is None:
-                self._end(id, _COMPLETED | {"timings": outcome.result().timings})
+                self._record_end(id, _COMPLETED | {"timings": outcome.result().timings})
             else:
-                self._end(id, _COMPLETED if self._disk.video(id).exists() else _failed(error))
+                self._record_end(id, _COMPLETED if self._store.video(id).exists() else _failed(error))
 
-    def _end(self, id: str, changes: Record) -> None:
+    def _record_end(self, id: str, changes: Record) -> None:
         record = self._records[id] | changes | {"completed_at": int(time.time())}
         try:
-            self._disk.write(record)
+            self._store.write(record)
         except OSError as error:
             log.error("seqpar: the record of %s could not be saved: %s", id, error)
         self._records[id] = record
@@ -127,5 +123,5 @@ _COMPLETED: Record = {"status": "completed", "progress": 100}
 
 
 def _failed(error: BaseException) -> Record:
-    code = "server_stopped" if isinstance(error, Stopped) else "generation_failed"
+    code = "server_stopped" if isinstance(error, ServerStopped) else "generation_failed"
     return {"status": "failed", "error": {"code": code, "message": first_line(error)}}

@@ -1,129 +1,89 @@
-"""A model in diffusers' folder format: where it is, and what its configs say. Reads no weights."""
+"""A pipeline in diffusers' folder format: where it is, and what its configs say. No weights are read here."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seqpar_kernels.errors import UsageError
-
-from ..families.wan.recipes import RECIPES
-from .files import INDEX, Files, refuse_gguf
+from ..options.spelling import OptionError, spell
+from .files import INDEX, WeightFiles, refuse_gguf
 from .sources import Source
 
-BUILT_IN = Path(__file__).parents[1] / "generate" / "tiny_wan"
-_WAN_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
 _CONFIGS = ["model_index.json", "config.json", "*/config.json", "*/scheduler_config.json", f"*/*{INDEX}"]
-_SHORT_NAMES = {str(name).lower(): f"Wan-AI/Wan2.2-{name}-Diffusers" for name in RECIPES}
-_WEIGHTLESS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
-_MAKERS_FILES = ("high_noise_model", "low_noise_model", "models_t5_umt5-xxl-enc-bf16.pth", "Wan2.2_VAE.pth")
-
-
-def is_built_in(model_path: str | Path | None) -> bool:
-    return model_path is None or Path(model_path).expanduser().resolve() == BUILT_IN.resolve()
+_WITHOUT_WEIGHTS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     source: Source
-    index: dict[str, Any]
-    experts: tuple[str, ...]
-    transformer: dict[str, Any]
-    vae: dict[str, Any]  # Wan's only, as is all that is worked out from it
+    index: dict[str, Any]  # model_index.json
+    denoisers: tuple[str, ...]  # the components that are transformers or UNets
+    denoiser_config: dict[str, Any]  # of the first of them
 
     @staticmethod
-    def locate(model_path: str | None, revision: str | None = None) -> "Checkpoint":
-        source = _source(model_path, revision)
-        folder = source.folder
-        index = _index(source)
-        experts = tuple(name for name in ("transformer", "transformer_2", "unet") if name in _components(index))
-        if not experts:
-            raise UsageError(f"--model-path: {folder / 'model_index.json'} names no transformer")
-        configs = [source.read_json(f"{name}/config.json") for name in experts]
+    def read(source: Source) -> "Checkpoint":
+        index = _read_index(source)
+        denoisers = tuple(name for name in ("transformer", "transformer_2", "unet") if name in _components(index))
+        if not denoisers:
+            raise source.error(f"{source.folder / 'model_index.json'} names no transformer")
+        configs = [source.read_json(f"{name}/config.json") for name in denoisers]
         if any(config.get("quantization_config") for config in configs):
-            raise UsageError(
-                "--model-path holds quantised weights; load them with diffusers and use seqpar.parallelize"
-            )
-        vae = source.read_json("vae/config.json") if index.get("_class_name") in _WAN_PIPELINES else {}
-        return Checkpoint(source, index, experts, configs[0], vae)
-
-    @property
-    def is_wan(self) -> bool:
-        return self.index.get("_class_name") in _WAN_PIPELINES
+            advice = "load them with diffusers and use seqpar.parallelize"
+            raise OptionError("model_path", f"holds quantised weights; {advice}")
+        return Checkpoint(source, index, denoisers, configs[0])
 
     @property
     def folder(self) -> Path:
         return self.source.folder
 
     @property
+    def pipeline_name(self) -> Any:
+        return self.index.get("_class_name")
+
+    @property
     def components(self) -> list[str]:
         return _components(self.index)
 
     def has_weights(self, component: str) -> bool:
-        return not any(word in component for word in _WEIGHTLESS)
+        return not any(word in component for word in _WITHOUT_WEIGHTS)
 
     def config(self, component: str) -> dict[str, Any]:
-        return self.source.read_json(f"{component}/{'scheduler_' * (component == 'scheduler')}config.json")
+        name = "scheduler_config.json" if component == "scheduler" else "config.json"
+        return self.source.read_json(f"{component}/{name}")
 
-    def weights(self, component: str) -> Files:
-        """Safetensors only: we unpickle nothing."""
+    def weights(self, component: str) -> WeightFiles:
+        """The component's safetensors files. Pickled weights are never used."""
         stem = f"{component}/{'model' if self.index[component][0] == 'transformers' else 'diffusion_pytorch_model'}"
         if (self.folder / f"{stem}{INDEX}").exists():
-            return Files.indexed(self.source, f"{stem}{INDEX}")
-        return Files(self.source, (f"{stem}.safetensors",))
+            return WeightFiles.from_index(self.source, f"{stem}{INDEX}")
+        return WeightFiles(self.source, (f"{stem}.safetensors",))
 
-    @property
-    def built_in(self) -> bool:
-        return is_built_in(self.folder)
 
-    @property
-    def needs_image(self) -> bool:
-        return bool(self.transformer.get("in_channels", 16) != self.vae.get("z_dim", 16))
-
-    @property
-    def takes_image(self) -> bool:
-        return self.needs_image or bool(self.index.get("expand_timesteps"))
-
-    @property
-    def pixels_a_token(self) -> int:
-        """Along one side. The height and the width must be multiples of it."""
-        return int((self.vae.get("scale_factor_spatial") or 8) * self.transformer.get("patch_size", (1, 2, 2))[1])
-
-    @property
-    def frames_a_token(self) -> int:
-        return int(self.vae.get("scale_factor_temporal") or 4)
+def find_source(model_path: str, revision: str | None) -> Source:
+    """The folder or the hub repository that `model_path` names. A repository's configs are downloaded."""
+    folder = Path(model_path).expanduser()
+    if model_path and folder.is_dir():
+        if revision is not None:
+            raise OptionError("revision", f"is for a hub id, and the model is the folder {folder}")
+        return Source("model_path", folder.resolve())
+    refuse_gguf("model_path", model_path)
+    if folder.exists() or model_path.endswith(".safetensors"):
+        raise OptionError(
+            "model_path",
+            f"{model_path!r} must be a folder in diffusers' format, or a hub id; "
+            f"to use a transformer from a single file, give it as {spell('transformer_weights_path')} as well",
+        )
+    return Source.on_hub("model_path", model_path, revision, _CONFIGS)
 
 
 def _components(index: dict[str, Any]) -> list[str]:
-    """An index gives each as [library, class]."""
+    """The index gives each component as [library, class], and one that is absent as [null, null]."""
     pairs = {name: entry for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
     return [name for name, (library, _) in pairs.items() if isinstance(library, str) and not name.startswith("_")]
 
 
-def _source(model_path: str | None, revision: str | None) -> Source:
-    folder = BUILT_IN if model_path is None else Path(model_path).expanduser()
-    if model_path is not None and not (model_path and folder.is_dir()):
-        refuse_gguf("--model-path", model_path)
-        if folder.exists() or model_path.endswith(".safetensors"):
-            raise UsageError(
-                f"--model-path {model_path!r} must be a folder in diffusers' format, or a hub id; "
-                "an expert in one file goes beside that, as --transformer-weights-path"
-            )
-        return Source.on_hub("--model-path", _SHORT_NAMES.get(model_path.lower(), model_path), revision, _CONFIGS)
-    if revision is not None:
-        raise UsageError(f"--revision is for a hub id, and the model is the folder {folder}")
-    return Source("--model-path", folder.resolve())
-
-
-def _index(source: Source) -> dict[str, Any]:
-    folder = source.folder
-    if (folder / "model_index.json").exists():
-        return source.read_json("model_index.json")
-    one_expert = (folder / "config.json").exists() and source.read_json("config.json").get("_class_name") == "WanModel"
-    if one_expert or any((folder / name).exists() for name in _MAKERS_FILES):
-        raise UsageError(
-            "--model-path is in Wan-AI's own layout; pass its conversion to diffusers' format, "
-            "such as Wan-AI/Wan2.2-T2V-A14B-Diffusers, and any experts of your own as --transformer-weights-path"
-        )
-    for name in source.names() if source.hub_id else (path.name for path in folder.glob("*.gguf")):
-        refuse_gguf("--model-path", name)
-    raise UsageError(f"--model-path must be in diffusers' format, but there is no {folder / 'model_index.json'}")
+def _read_index(source: Source) -> dict[str, Any]:
+    if (path := source.folder / "model_index.json").exists():
+        return source.read_json(path.name)
+    for name in source.names() if source.hub_id else (file.name for file in source.folder.glob("*.gguf")):
+        refuse_gguf("model_path", name)
+    raise OptionError("model_path", f"must be in diffusers' format, but there is no {path}")

@@ -1,4 +1,4 @@
-"""What is done to an expert's parameters as it loads: fp8 scales, and the changes that LoRAs make."""
+"""The changes that are made to a denoiser's parameters as it loads: an fp8 file's scales, and its LoRAs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Addend(NamedTuple):
+class DenseDelta(NamedTuple):
+    """Adds `factor * tensor` to a parameter."""
+
     tensor: Tensor
     factor: float | Tensor
 
 
-class Product(NamedTuple):
+class LowRankDelta(NamedTuple):
     """Adds `factor * up @ down` to a weight, which is seen as (outputs, inputs)."""
 
     down: Tensor
@@ -23,16 +25,16 @@ class Product(NamedTuple):
 
 
 @dataclass
-class Edit:
-    """Of one parameter. The tensors are still in their files."""
+class ParameterEdit:
+    """All the changes to one parameter. The tensors are still memory-mapped from their files."""
 
-    scale: Tensor | None = None  # one for all, or one a row
-    addends: list[Addend] = field(default_factory=list)
-    products: list[Product] = field(default_factory=list)
+    scale: Tensor | None = None  # one for the whole tensor, or one for each row
+    dense: list[DenseDelta] = field(default_factory=list)
+    low_rank: list[LowRankDelta] = field(default_factory=list)
 
 
-class LowRank(nn.Module):
-    """A layer with all its LoRAs beside it, as one pair of matrices. Added to 16-bit weights, they would be rounded."""
+class LoraLayer(nn.Module):
+    """A layer with its unmerged LoRAs, joined into one pair of matrices. Merging into 16 bits would round them."""
 
     def __init__(self, base_layer: nn.Module, down: Tensor, up: Tensor) -> None:
         super().__init__()
@@ -47,25 +49,28 @@ class LowRank(nn.Module):
         return layer(x).add_(F.linear(F.linear(x, self.down), self.up))  # in place, to save a copy of the result
 
 
-def apply(module: nn.Module, edits: Mapping[str, Edit], merge: bool, dtype: torch.dtype | None = None) -> None:
-    """Each sum is made in float32 on its parameter's device, and rounded once: to `dtype`, or to the parameter's."""
-    apart = {}
+def apply(module: nn.Module, edits: Mapping[str, ParameterEdit], merge: bool, dtype: torch.dtype | None = None) -> None:
+    """Make the edits in float32 on each parameter's device, and round once, to `dtype` or to the parameter's own.
+
+    Unless `merge` is set, a layer with low-rank deltas is wrapped in a `LoraLayer`.
+    """
+    lora_layers = {}
     for name, edit in edits.items():
         path, _, leaf = name.rpartition(".")
         layer: Any = module.get_submodule(path)
         old = getattr(layer, leaf)
-        wanted, addends = dtype or old.dtype, [x.to(old.device).float() * factor for x, factor in edit.addends]
-        if edit.products:
-            down = torch.cat([x.down.to(old.device).float() for x in edit.products])
-            up = torch.cat([x.up.to(old.device).float() * x.factor for x in edit.products], 1)
+        wanted, addends = dtype or old.dtype, [x.to(old.device).float() * factor for x, factor in edit.dense]
+        if edit.low_rank:
+            down = torch.cat([x.down.to(old.device).float() for x in edit.low_rank])
+            up = torch.cat([x.up.to(old.device).float() * x.factor for x in edit.low_rank], 1)
             if merge:
                 addends.append((up @ down).view_as(old))
             else:
-                apart[path] = LowRank(layer, down.to(wanted), up.to(wanted))
+                lora_layers[path] = LoraLayer(layer, down.to(wanted), up.to(wanted))
         if addends or edit.scale is not None:
             new = old.float()
             if edit.scale is not None:
                 new = new * edit.scale.to(old.device).float().view(-1, *[1] * (old.ndim - 1))
             layer.register_parameter(leaf, nn.Parameter(sum(addends, new).to(wanted), requires_grad=False))
-    for path, wrapped in apart.items():
+    for path, wrapped in lora_layers.items():
         module.set_submodule(path, wrapped)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
+from ..options.spelling import OptionError, spell
 from .mapping import DTYPES, map_tensors
 from .sources import Header, Source
 
@@ -20,42 +21,46 @@ INDEX = ".safetensors.index.json"
 
 
 @dataclass(frozen=True)
-class Files:
+class WeightFiles:
     source: Source
     names: tuple[str, ...]
 
     @staticmethod
-    def locate(flag: str, given: str, name: str | None = None) -> "Files":
-        """`given` is a file, a folder or a hub id, which a path inside it may follow. `name` is such a path too."""
+    def locate(option: str, given: str, name: str | None = None) -> "WeightFiles":
+        """`given` is a file, a folder, or a hub id with an optional path after it. `name` is a path inside `given`."""
         if not given:
-            raise UsageError(f"{flag} is empty")
-        refuse_gguf(flag, name or given)
+            raise OptionError(option, "is empty")
+        refuse_gguf(option, name or given)
         path, (owner, _, rest) = Path(given).expanduser(), given.partition("/")
         repository, _, inside = rest.partition("/")
         if path.is_dir():
-            source, inside = Source(flag, path.absolute()), ""
+            source, inside = Source(option, path.absolute()), ""
         elif path.exists() or (given.endswith(".safetensors") and (not inside or Path(owner).expanduser().is_dir())):
             if name not in (None, path.name):
-                raise UsageError(f"{flag} {given!r} is a file already, so {name!r} cannot be looked for in it")
-            return Files(Source(flag, path.absolute().parent), (path.name,))
+                raise OptionError(option, f"{given!r} is a file already, so {name!r} cannot be looked for in it")
+            return WeightFiles(Source(option, path.absolute().parent), (path.name,))
         else:
-            source = Source.on_hub(flag, f"{owner}/{repository}" if owner and rest else given, None, [])
+            source = Source.on_hub(option, f"{owner}/{repository}" if owner and rest else given, None, [])
         inside = posixpath.join(inside, name or "").strip("/")
-        return Files(source, (inside,)) if inside.endswith(".safetensors") else _the_one_in(source, inside, given)
+        return (
+            WeightFiles(source, (inside,))
+            if inside.endswith(".safetensors")
+            else _only_weights_in(source, inside, given)
+        )
 
     @staticmethod
-    def indexed(source: Source, index: str) -> "Files":
+    def from_index(source: Source, index: str) -> "WeightFiles":
         shards = sorted(set(source.read_json(index).get("weight_map", {}).values()))
         if not shards:
-            raise UsageError(f"{source.flag}: {source.folder / index} lists no weights")
-        return Files(source, tuple(posixpath.join(posixpath.dirname(index), name) for name in shards))
+            raise source.error(f"{source.folder / index} lists no weights")
+        return WeightFiles(source, tuple(posixpath.join(posixpath.dirname(index), name) for name in shards))
 
     def __str__(self) -> str:
         name = self.names[0] if len(self.names) == 1 else posixpath.dirname(self.names[0])
         return posixpath.join(self.source.hub_id or str(self.source.folder), name)
 
-    def refusal(self, reason: str) -> UsageError:
-        return UsageError(f"{self.source.flag} {self}: {reason}")
+    def error(self, reason: str) -> OptionError:
+        return OptionError(self.source.option, f"{self}: {reason}")
 
     def fetch(self) -> None:
         self.source.fetch(self.names)
@@ -65,20 +70,20 @@ class Files:
         for name in self.names:
             header = self.source.header(name)
             if repeated := merged.tensors.keys() & header.tensors.keys():
-                raise self.refusal(f"{min(repeated)} is in two of its files")
+                raise self.error(f"{min(repeated)} is in two of its files")
             merged.tensors.update(header.tensors)
             merged.metadata.update(header.metadata)
         return merged
 
-    def outlines(self) -> dict[str, Tensor]:
-        """Its tensors without their data, from the headers. A dtype that is not read comes as int8."""
+    def meta_tensors(self) -> dict[str, Tensor]:
+        """Its tensors on the meta device, from the headers. A dtype that is not read comes as int8."""
         return {
             key: torch.empty(shape, dtype=DTYPES.get(dtype, torch.int8), device="meta")
             for key, (dtype, shape) in self.header().tensors.items()
         }
 
-    def mapped(self) -> dict[str, Tensor]:
-        """Nothing is read until it is used, and all ranks share the pages.
+    def map_tensors(self) -> dict[str, Tensor]:
+        """Its tensors, memory-mapped: nothing is read until it is used, and all ranks share the pages.
 
         Each tensor has a mapping of its own, which ends once the tensor has been cast, moved or sharded.
         """
@@ -86,7 +91,7 @@ class Files:
         return {key: x for name in self.names for key, x in map_tensors(self.source.folder / name).items()}
 
 
-def check_disk_space(files: Sequence[Files]) -> None:
+def check_disk_space(files: Sequence[WeightFiles]) -> None:
     """Refuse a download that the disk of the hub's cache has no room for. What the cache holds is not counted."""
     missing: dict[Source, set[str]] = collections.defaultdict(set)
     for each in files:
@@ -115,26 +120,28 @@ def _downloaded_bytes(blob: Path) -> int:
     return blob.stat().st_size if blob.exists() else max(sizes)
 
 
-def refuse_gguf(flag: str, name: str) -> None:
+def refuse_gguf(option: str, name: str) -> None:
     if name.lower().endswith(".gguf"):
-        raise UsageError(
-            f"{flag}: GGUF is not read ({name}); pass a safetensors file in 16 bits or scaled fp8 as "
-            "--transformer-weights-path, and add --quantization fp8 to save memory"
+        raise OptionError(
+            option,
+            f": GGUF is not read ({name}); pass a safetensors file in 16 bits or scaled fp8 as "
+            f"{spell('transformer_weights_path')}, and add {spell('quantization', 'fp8')} to save memory",
         )
 
 
-def _the_one_in(source: Source, folder: str, given: str) -> Files:
+def _only_weights_in(source: Source, folder: str, given: str) -> WeightFiles:
+    """The one set of weights in `folder` of the source, or else beneath it. None, or several, is an error."""
     below = [name for name in source.names() if not folder or name.startswith(f"{folder}/")]
     beside = [name for name in below if posixpath.dirname(name) == folder]
     if len(indexes := [name for name in beside if name.endswith(INDEX)]) == 1:
         source.fetch(indexes)
-        return Files.indexed(source, indexes[0])
+        return WeightFiles.from_index(source, indexes[0])
     nearest, every = ([name for name in names if name.endswith(".safetensors")] for names in (beside, below))
     if len(found := nearest or every) == 1:
-        return Files(source, (found[0],))
+        return WeightFiles(source, (found[0],))
     if not found:
         for name in below:
-            refuse_gguf(source.flag, name)
-        raise UsageError(f"{source.flag} {given!r} holds no safetensors file{f' in {folder}' * bool(folder)}")
-    listing = ", ".join(every[:8]) + ", ..." * (len(every) > 8)
-    raise UsageError(f"{source.flag} {given!r} holds {len(every)} safetensors files; add one to the path: {listing}")
+            refuse_gguf(source.option, name)
+        raise OptionError(source.option, f"{given!r} holds no safetensors file{f' in {folder}' if folder else ''}")
+    listing = ", ".join(every[:8]) + (", ..." if len(every) > 8 else "")
+    raise OptionError(source.option, f"{given!r} holds {len(every)} safetensors files; add one to the path: {listing}")

@@ -1,4 +1,4 @@
-"""`--quantization fp8`: a block's linear layers through torchao."""
+"""fp8 quantisation of a block's linear layers, through torchao."""
 
 from typing import Any
 
@@ -6,61 +6,60 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..planning.denoiser_memory import FP8_CHUNK_TOKENS
+FP8_CHUNK_TOKENS = 8192  # how many tokens an uncompiled layer quantises at a time
+_MIN_AMAX = 1e-12  # a floor on each row's largest value; without it, a row of zeros would get a scale of 0
 
-_LEAST = 1e-12  # under a row's largest value, or a row of zeros would have a scale of 0
 
-
-def has_products(device: torch.device) -> bool:
+def has_fp8_matmul(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 class Fp8Linear(nn.Module):
     """Weights and inputs take a scale for each row, so a token's result does not depend on its shard.
 
-    The parameters are plain tensors, which can be sharded and streamed as torchao's own cannot.
+    The parameters are plain tensors, because torchao's tensor subclass cannot be sharded or streamed.
     """
 
-    def __init__(self, layer: nn.Linear, inputs_too: bool) -> None:
+    def __init__(self, layer: nn.Linear, quantise_inputs: bool) -> None:
         from torchao.quantization import Float8Tensor
 
         super().__init__()
-        weight = Float8Tensor.from_hp(layer.weight.detach(), **_by_row())
-        self.rounded, self.scale = (nn.Parameter(x, requires_grad=False) for x in (weight.qdata, weight.scale))
-        self.bias, self.inputs_too = layer.bias, inputs_too
+        weight = Float8Tensor.from_hp(layer.weight.detach(), **_rowwise_options())
+        self.qweight, self.scale = (nn.Parameter(x, requires_grad=False) for x in (weight.qdata, weight.scale))
+        self.bias, self.quantise_inputs = layer.bias, quantise_inputs
 
     def forward(self, x: Tensor) -> Tensor:
         """Uncompiled, torchao quantises its input through three float32 copies, so it gets the tokens in chunks."""
-        in_chunks = self.inputs_too and x.ndim > 1 and not torch.compiler.is_compiling()
+        in_chunks = self.quantise_inputs and x.ndim > 1 and not torch.compiler.is_compiling()
         chunks = x.split(FP8_CHUNK_TOKENS, -2) if in_chunks else [x]
-        results = [_linear(chunk, self.rounded, self.scale, self.bias, self.inputs_too) for chunk in chunks]
+        results = [_linear(chunk, self.qweight, self.scale, self.bias, self.quantise_inputs) for chunk in chunks]
         return results[0] if len(results) == 1 else torch.cat(results, -2)
 
 
-def _by_row() -> dict[str, Any]:
+def _rowwise_options() -> dict[str, Any]:
     from torchao.quantization import PerRow
 
-    return {"float8_dtype": torch.float8_e4m3fn, "granularity": PerRow(), "hp_value_lb": _LEAST}
+    return {"float8_dtype": torch.float8_e4m3fn, "granularity": PerRow(), "hp_value_lb": _MIN_AMAX}
 
 
 @torch.compiler.allow_in_graph  # dynamo would break its graph at the constructor; the later stages trace through it
-def _linear(x: Tensor, rounded: Tensor, scale: Tensor, bias: Tensor | None, inputs_too: bool) -> Tensor:
+def _linear(x: Tensor, qweight: Tensor, scale: Tensor, bias: Tensor | None, quantise_inputs: bool) -> Tensor:
     from torchao.float8.inference import Float8MMConfig
     from torchao.quantization import Float8Tensor
     from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
-    inputs = QuantizeTensorToFloat8Kwargs(**_by_row()) if inputs_too else None
-    weight = Float8Tensor(rounded, scale, [1, x.shape[-1]], Float8MMConfig(use_fast_accum=True), inputs, dtype=x.dtype)
+    inputs = QuantizeTensorToFloat8Kwargs(**_rowwise_options()) if quantise_inputs else None
+    weight = Float8Tensor(qweight, scale, [1, x.shape[-1]], Float8MMConfig(use_fast_accum=True), inputs, dtype=x.dtype)
     return F.linear(x, weight, bias)
 
 
-def layers(block: nn.Module) -> dict[str, nn.Linear]:
-    """Those of a size that fp8 products take."""
+def eligible_layers(block: nn.Module) -> dict[str, nn.Linear]:
+    """The linear layers whose sizes an fp8 matmul accepts."""
     linear = {name: x for name, x in block.named_modules() if isinstance(x, nn.Linear)}
     return {name: x for name, x in linear.items() if not (x.in_features % 16 or x.out_features % 16)}
 
 
-def quantise(block: nn.Module, inputs_too: bool = True) -> None:
-    """Rounding the inputs gains nothing on a device with no fp8 products. There each weight is expanded when used."""
-    for name, layer in layers(block).items():
-        block.set_submodule(name, Fp8Linear(layer, inputs_too))
+def quantise(block: nn.Module, quantise_inputs: bool = True) -> None:
+    """On a device with no fp8 matmul, leave `quantise_inputs` off: each weight is then dequantised when it is used."""
+    for name, layer in eligible_layers(block).items():
+        block.set_submodule(name, Fp8Linear(layer, quantise_inputs))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from seqpar_kernels.errors import UsageError
+from ..options.spelling import OptionError
 
 T = TypeVar("T")
 
@@ -18,8 +18,8 @@ _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _TRANSIENT_ERRORS = ("ReadTimeout", "ReadError", "RemoteProtocolError")
 
 
-def ask(flag: str, what: str, request: Callable[[], T]) -> T:
-    """`request()`, repeated after a failure that may pass. Any other failure is a `UsageError` that names `flag`."""
+def with_retries(option: str, what: str, request: Callable[[], T]) -> T:
+    """Call `request`, and again after a failure that may be transient. Any other failure is blamed on `option`."""
     attempts = itertools.count()
     while True:
         try:
@@ -29,15 +29,15 @@ def ask(flag: str, what: str, request: Callable[[], T]) -> T:
             reason = f"{type(error).__name__}: {first_line}"
             seconds = _seconds_to_wait(error, attempt)
             if seconds is None or seconds > _LONGEST_WAIT_SECONDS or attempt == RETRIES:
-                raise UsageError(
-                    f"{flag} {what!r} is not on this machine, and the hub did not give it ({reason})"
+                raise OptionError(
+                    option, f"{what!r} is not on this machine, and the hub did not give it ({reason})"
                 ) from None
         print(f"seqpar: asking the hub for {what} again in {seconds} s ({reason})", file=sys.stderr, flush=True)
         time.sleep(seconds)
 
 
 def _seconds_to_wait(error: BaseException, attempt: int) -> int | None:
-    """None if the same request would only fail again."""
+    """How long to wait before the next attempt, or None if the same request would only fail again."""
     from huggingface_hub.utils import parse_ratelimit_headers
 
     error = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error  # "not in the cache"

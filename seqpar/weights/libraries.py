@@ -1,4 +1,4 @@
-"""diffusers and transformers, imported without their chatter, and the private names that loading needs of them."""
+"""Import diffusers and transformers without their warnings, and wrap the private names of theirs that loading needs."""
 
 import contextlib
 import re
@@ -9,7 +9,7 @@ import diffusers
 import torch
 import transformers
 
-from ..logs import muted
+from ..logs import suppress_warnings
 
 
 def is_ignorable(model: Any, key: str) -> bool:
@@ -18,17 +18,17 @@ def is_ignorable(model: Any, key: str) -> bool:
 
 
 def rename_old_keys(model: Any, tensors: dict[str, torch.Tensor]) -> None:
-    """As diffusers does when it loads a VAE that an early release saved."""
+    """Rename keys in place, as diffusers does when it loads a VAE that an early release saved."""
     model._fix_state_dict_keys_on_load(tensors)
 
 
 def running_on(pipeline_class: type, device: torch.device) -> type:
-    """diffusers infers a pipeline's device from its weights, which may be on the host."""
+    """A subclass that computes on `device`. diffusers would infer it from the weights, which may be on the host."""
     return type(pipeline_class.__name__, (pipeline_class,), {"_execution_device": device})
 
 
 def compile_blocks(model: Any) -> None:
-    """Or the whole model, if its class does not say which blocks repeat."""
+    """Compile each repeated block, or the whole model if its class does not say which blocks repeat."""
     if model._repeated_blocks:
         model.compile_repeated_blocks(dynamic=False)
     else:
@@ -37,7 +37,7 @@ def compile_blocks(model: Any) -> None:
 
 @contextlib.contextmanager
 def no_progress_bars() -> Iterator[None]:
-    """Only for a while, as transformers' switch is also that of the hub's downloads. Warnings are still shown."""
+    """Hide loading bars for a while only, because transformers' switch also hides the progress of downloads."""
     switches = [x.utils.logging for x in (diffusers, transformers) if x.utils.logging.is_progress_bar_enabled()]
     for switch in switches:
         switch.disable_progress_bar()
@@ -49,5 +49,5 @@ def no_progress_bars() -> Iterator[None]:
 
 
 # On import they report each optional package that is missing, and torchao each kernel library that it cannot load.
-with muted():
-    _ = transformers.PreTrainedModel, diffusers.WanPipeline, diffusers.WanImageToVideoPipeline
+with suppress_warnings():
+    _ = transformers.PreTrainedModel, diffusers.DiffusionPipeline, diffusers.AutoencoderKL

@@ -1,4 +1,4 @@
-"""Read a LoRA in any of the namings in use. Each tensor is applied, or the run stops and names it."""
+"""Read a LoRA, however its trainer named the keys. Each tensor is applied, or an error names it."""
 
 import collections
 import json
@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..families.wan.names import Names, is_wan21_only, without_prefix
+from ..options.spelling import spell
 from .denoiser_files import Lora
-from .edits import Addend, Edit, Product
-from .files import Files
+from .edits import DenseDelta, LowRankDelta, ParameterEdit
+from .files import WeightFiles
+from .naming import KeyNaming, ParameterIndex, without_prefix
 
-# What follows the layer's name. PEFT may put its adapter's name in the middle.
+# The end of a key, after the layer's name, says what role its tensor has. PEFT may insert its adapter's name there.
 _ROLES = {
     "down": r"(lora_A|lora[._]down)(\.\w+)?\.weight|lora_A|lora_down",
     "up": r"(lora_B|lora[._]up)(\.\w+)?\.weight|lora_B|lora_up",
@@ -26,90 +27,95 @@ _ROLES = {
     "diff_m": r"diff_m",
 }
 _KEY = re.compile(rf"(?P<layer>.+?)\.(?:{'|'.join(f'(?P<{role}>{pattern})' for role, pattern in _ROLES.items())})")
-# The parameter of the layer that a role changes. A modulation table is a parameter itself, and no layer.
+# The parameter of the layer that a role changes. A modulation table is itself a parameter, with no layer around it.
 _TARGETS = {"diff": (".weight", ""), "diff_b": (".bias",), "up_bias": (".bias",), "diff_m": (".modulation", "")}
 
 
-def read(
-    lora: Lora, tensors: Mapping[str, Tensor], parameters: Mapping[str, Tensor], edits: MutableMapping[str, Edit]
+def add_edits(
+    lora: Lora,
+    tensors: Mapping[str, Tensor],
+    parameters: Mapping[str, Tensor],
+    naming: KeyNaming,
+    edits: MutableMapping[str, ParameterEdit],
 ) -> list[str]:
-    """Adds the file's `tensors` to `edits`, and returns the keys that were skipped. No data is needed or touched."""
-    files, names, config = lora.files, Names(parameters), _config(lora.files)
-    layers, skipped = _by_layer(files, tensors, names)
+    """Add a LoRA's `tensors` to `edits`, and return the keys that were skipped. Meta tensors will do."""
+    files, names, config = lora.files, ParameterIndex(parameters, naming), _peft_config(lora.files)
+    layers, skipped = _group_by_layer(files, tensors, names, naming)
     for weight, keys in layers.items():
         factor = lora.scale
         if low_rank := {role: key for role, key in keys.items() if role in ("down", "up", "up_bias")}:
             if not {"down", "up"} <= low_rank.keys():
-                raise files.refusal(f"{min(low_rank.values())} lacks the other half of its low-rank pair")
-            down, up = _pair(files, keys, tensors, parameters[weight])
-            factor = lora.scale * _strength(files, keys, tensors, len(down), config)
-            edits.setdefault(weight, Edit()).products.append(Product(down, up, factor))
+                raise files.error(f"{min(low_rank.values())} lacks the other half of its low-rank pair")
+            down, up = _low_rank_pair(files, keys, tensors, parameters[weight])
+            factor = lora.scale * _alpha_over_rank(files, keys, tensors, len(down), config)
+            edits.setdefault(weight, ParameterEdit()).low_rank.append(LowRankDelta(down, up, factor))
         elif "alpha" in keys:
-            raise files.refusal(f"{keys['alpha']} has no low-rank pair to scale")
+            raise files.error(f"{keys['alpha']} has no low-rank pair to scale")
         for role in keys.keys() & _TARGETS.keys():
-            name, tensor = _parameter(names, keys[role]), tensors[keys[role]]
+            name, tensor = _target_parameter(names, keys[role]), tensors[keys[role]]
             assert name is not None
             if tensor.squeeze().shape != (target := parameters[name]).squeeze().shape:
-                raise files.refusal(f"{keys[role]} is {tuple(tensor.shape)}, but {name} is {tuple(target.shape)}")
-            addend = Addend(tensor.reshape(target.shape), factor if role == "up_bias" else lora.scale)
-            edits.setdefault(name, Edit()).addends.append(addend)
+                raise files.error(f"{keys[role]} is {tuple(tensor.shape)}, but {name} is {tuple(target.shape)}")
+            addend = DenseDelta(tensor.reshape(target.shape), factor if role == "up_bias" else lora.scale)
+            edits.setdefault(name, ParameterEdit()).dense.append(addend)
     return skipped
 
 
-def _split(key: str) -> tuple[str, str] | None:
-    """(layer, role)."""
+def _layer_and_role(key: str) -> tuple[str, str] | None:
     match = _KEY.fullmatch(key)
     return None if match is None else (match["layer"], str(match.lastgroup))
 
 
-def _parameter(names: Names, key: str) -> str | None:
-    layer, role = _split(key) or ("", "")
+def _target_parameter(names: ParameterIndex, key: str) -> str | None:
+    layer, role = _layer_and_role(key) or ("", "")
     return next(filter(None, (names.find(layer + end) for end in _TARGETS.get(role, (".weight",)))), None)
 
 
-def _by_layer(files: Files, tensors: Mapping[str, Tensor], names: Names) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """The keys by their layer's weight and their role, and those of layers that Wan2.2 has dropped."""
+def _group_by_layer(
+    files: WeightFiles, tensors: Mapping[str, Tensor], names: ParameterIndex, naming: KeyNaming
+) -> tuple[dict[str, dict[str, str]], list[str]]:
+    """The keys by the name of their layer's weight and by their role, and the keys that are skipped."""
     layers: dict[str, dict[str, str]] = collections.defaultdict(dict)
     skipped = []
     for key, tensor in sorted(tensors.items()):
         if "dora_scale" in key or "lora_magnitude_vector" in key:
-            raise files.refusal(f"{key} makes it a DoRA, which is not applied; merge it into the weights first")
-        if (parts := _split(key)) is None:
-            raise files.refusal(f"{key} is no part of a LoRA; a whole expert goes in --transformer-weights-path")
-        if (name := _parameter(names, key)) is None:
-            if not is_wan21_only(key):
-                raise files.refusal(f"{key} is for a layer that this model lacks")
+            raise files.error(f"{key} makes it a DoRA, which is not applied; merge it into the weights first")
+        if (parts := _layer_and_role(key)) is None:
+            raise files.error(f"{key} is no part of a LoRA; a whole expert goes in {spell('transformer_weights_path')}")
+        if (name := _target_parameter(names, key)) is None:
+            if not naming.is_optional(key):
+                raise files.error(f"{key} is for a layer that this model lacks")
             skipped.append(key)
             continue
         if parts[1] != "alpha" and not tensor.is_floating_point():
-            raise files.refusal(f"{key} is quantised in a way that is not read")
+            raise files.error(f"{key} is quantised in a way that is not read")
         if (other := layers[re.sub(r"bias$", "weight", name)].setdefault(parts[1], key)) != key:
-            raise files.refusal(f"{other} and {key} are for the same place; save one adapter in a file")
+            raise files.error(f"{other} and {key} are for the same place; save one adapter in a file")
     if not layers:
-        raise files.refusal("none of its tensors is for a layer of this model")
+        raise files.error("none of its tensors is for a layer of this model")
     return layers, skipped
 
 
-def _pair(
-    files: Files, keys: Mapping[str, str], tensors: Mapping[str, Tensor], weight: Tensor
+def _low_rank_pair(
+    files: WeightFiles, keys: Mapping[str, str], tensors: Mapping[str, Tensor], weight: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """(rank, inputs) and (outputs, rank)."""
+    """The down and up matrices, as (rank, inputs) and (outputs, rank)."""
     down, up = tensors[keys["down"]], tensors[keys["up"]]
     if min(down.ndim, up.ndim, weight.ndim) > 1 and len(down):
         down, up = down.flatten(1), up.flatten(1)
         if (len(up), down.shape[1]) == weight.flatten(1).shape and up.shape[1] == len(down):
             return down, up
     shapes = " and ".join(f"{keys[role]} is {tuple(tensors[keys[role]].shape)}" for role in ("down", "up"))
-    raise files.refusal(f"{shapes}, which do not fit this model's {tuple(weight.shape)}")
+    raise files.error(f"{shapes}, which do not fit this model's {tuple(weight.shape)}")
 
 
-def _strength(
-    files: Files, keys: Mapping[str, str], tensors: Mapping[str, Tensor], rank: int, config: Mapping[str, Any]
+def _alpha_over_rank(
+    files: WeightFiles, keys: Mapping[str, str], tensors: Mapping[str, Tensor], rank: int, config: Mapping[str, Any]
 ) -> Any:
-    """alpha / rank, with alpha from a tensor, or else from PEFT's config. With neither, 1."""
+    """alpha comes from a tensor in the file, or else from PEFT's config. If there is neither, the result is 1."""
     if "alpha" in keys:
         if tensors[keys["alpha"]].numel() != 1:
-            raise files.refusal(f"{keys['alpha']} must be one number")
+            raise files.error(f"{keys['alpha']} must be one number")
         alpha: Any = tensors[keys["alpha"]].float().reshape(())
     elif "lora_alpha" in config:
         layer, patterns = without_prefix(_KEY.sub(r"\g<layer>", keys["down"])), config.get("alpha_pattern") or {}
@@ -120,19 +126,19 @@ def _strength(
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _config(files: Files) -> dict[str, Any]:
-    """PEFT's: diffusers keeps it in the file's header, and PEFT in a file beside it."""
+def _peft_config(files: WeightFiles) -> dict[str, Any]:
+    """diffusers keeps this config in the file's header, and PEFT in a file beside it."""
     config: dict[str, Any] = {}
     folder, name = posixpath.split(files.names[0])
     if (text := files.header().metadata.get("lora_adapter_metadata")) is not None:
         try:
             config = {key.removeprefix("transformer."): value for key, value in json.loads(text).items()}
         except (ValueError, AttributeError):
-            raise files.refusal("the lora_adapter_metadata in its header is damaged") from None
+            raise files.error("the lora_adapter_metadata in its header is damaged") from None
     elif name == "adapter_model.safetensors":
         files.source.fetch([beside := posixpath.join(folder, "adapter_config.json")])
         if (files.source.folder / beside).exists():
             config = files.source.read_json(beside)
     if str(start := config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
-        raise files.refusal(f"it was trained with init_lora_weights={start}, on changed weights; have PEFT convert it")
+        raise files.error(f"it was trained with init_lora_weights={start}, on changed weights; have PEFT convert it")
     return config

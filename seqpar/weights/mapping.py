@@ -37,7 +37,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def map_tensors(path: Path) -> dict[str, Tensor]:
-    """Of a file whose header has been checked. A write to a tensor does not reach the file."""
+    """The tensors of a file whose header has been checked. A write to a tensor does not reach the file."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)

@@ -1,70 +1,85 @@
-"""Leave the experts' weights where the flags say: resident, sharded or on the host."""
+"""Put the denoisers' weights where they are to be kept: whole on the device, sharded over the ranks, or on the host."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from ..comm import distributed
-from ..planning.denoiser_memory import STREAMING_SLOTS
-from ..planning.deployment import Placement
-from .streaming import Streamer
+from .streaming import STREAMING_SLOTS, Streamer
+
+Placement = Literal["resident", "sharded", "parked", "streamed"]
+"""Where the weights of the denoisers' blocks are kept.
+
+resident: every rank has every denoiser on its device.
+sharded: each rank has a slice of every block on its device, and a block is gathered just before it runs.
+parked: the slices are on the host, and the denoiser in use stays whole on the device until another is needed.
+streamed: the slices are on the host, and each block is fetched while the one before it runs.
+"""
+
+
+def repeated_blocks(model: Any) -> dict[str, nn.Module]:
+    """The transformer blocks, by path. A diffusers model names their classes in `_repeated_blocks`."""
+    return {path: module for path, module in model.named_modules() if type(module).__name__ in model._repeated_blocks}
 
 
 def place(
-    experts: list[Any],
+    denoisers: list[Any],
     placement: Placement,
     device: torch.device,
     dtype: torch.dtype,
     pin_memory: bool = False,
     convert: Callable[[nn.Module], None] | None = None,
 ) -> None:
-    """`convert` may change each block in place, once it is cast and on the device. The outer layers stay resident."""
+    """Cast and move the weights, one block at a time. The layers outside the blocks always stay on the device.
+
+    `convert` may change each block in place, once it is cast and on the device.
+    """
     streamer = None
     if placement != "resident":
-        slots = max(len(expert.blocks) for expert in experts) if placement == "parked" else STREAMING_SLOTS
+        slots = max(len(repeated_blocks(model)) for model in denoisers) if placement == "parked" else STREAMING_SLOTS
         streamer = Streamer(distributed.world(device.type), placement != "sharded", pin_memory, slots)
-    for expert in experts:
-        expert.requires_grad_(False)
-        keep, taken = set(expert._keep_in_fp32_modules), []
-        for index, block in enumerate(expert.blocks):
-            for name, module in block.named_modules():
-                _move(module, name, keep, device, dtype)
+    for model in denoisers:
+        model.requires_grad_(False)
+        float32_names, blocks, sharded = set(model._keep_in_fp32_modules or ()), repeated_blocks(model), []
+        for index, block in enumerate(blocks.values()):
+            for path, module in block.named_modules():
+                _move(module, path, float32_names, device, dtype)
             if convert is not None:
                 convert(block)
             if streamer is not None:
-                taken.append((block, streamer.take(block, index)))
-        for name, module in expert.named_modules():
-            if not name.startswith("blocks"):
-                _move(module, name, keep, device, dtype)
+                sharded.append((block, streamer.shard_block(block, index)))
+        inside = tuple(f"{path}." for path in blocks)
+        for path, module in model.named_modules():
+            if not f"{path}.".startswith(inside):
+                _move(module, path, float32_names, device, dtype)
         if streamer is not None:
-            streamer.attach(expert, taken)
-            expert.streamer = streamer
+            streamer.attach(model, sharded)
 
 
-def start_streaming(experts: list[Any], device: torch.device, pin_memory: bool) -> None:
-    """Move the blocks of experts that are already placed to the host, and stream them from now on."""
-    if hasattr(experts[0], "streamer"):
-        experts[0].streamer.stream_from_host()
+def start_streaming(denoisers: list[Any], device: torch.device, pin_memory: bool) -> None:
+    """Move the blocks of denoisers that are already placed to the host, and stream them from now on."""
+    if hasattr(denoisers[0], "streamer"):
+        denoisers[0].streamer.stream_from_host()
         return
     streamer = Streamer(distributed.world(device.type), True, pin_memory, STREAMING_SLOTS)
-    for expert in experts:
-        streamer.attach(expert, [(block, streamer.take(block, index)) for index, block in enumerate(expert.blocks)])
-        expert.streamer = streamer
+    for model in denoisers:
+        blocks = repeated_blocks(model).values()
+        streamer.attach(model, [(block, streamer.shard_block(block, index)) for index, block in enumerate(blocks)])
 
 
-def release(experts: list[Any]) -> None:
-    """Free the room that gathered weights take, until an expert next runs."""
-    for expert in experts:
-        if hasattr(expert, "streamer"):
-            expert.streamer.release()
+def release(denoisers: list[Any]) -> None:
+    """Free the device memory that holds gathered blocks, until a denoiser next runs."""
+    for model in denoisers:
+        if hasattr(model, "streamer"):
+            model.streamer.release()
 
 
-def _move(module: nn.Module, path: str, keep: set[str], device: torch.device, dtype: torch.dtype) -> None:
-    """As diffusers loads it: the modules and parameters named in `keep` stay float32."""
+def _move(module: nn.Module, path: str, float32_names: set[str], device: torch.device, dtype: torch.dtype) -> None:
+    """Move the module's own tensors. As in diffusers, modules and parameters in `float32_names` stay float32."""
     for name, parameter in list(module.named_parameters(recurse=False)):
-        wanted = torch.float32 if keep & {*path.split("."), name} else dtype
+        wanted = torch.float32 if float32_names & {*path.split("."), name} else dtype
         module.register_parameter(name, nn.Parameter(parameter.to(device, wanted), requires_grad=False))
     for name, buffer in list(module.named_buffers(recurse=False)):
         setattr(module, name, buffer.to(device))

@@ -1,4 +1,4 @@
-"""Where files come from: a folder here, or a hub repository at one commit. Headers are read without the weights."""
+"""Where files come from: a local folder, or a hub repository at one commit. A header is read without its weights."""
 
 import contextlib
 import functools
@@ -13,100 +13,106 @@ from typing import Any, NamedTuple
 
 from seqpar_kernels.errors import UsageError
 
-from ..logs import muted
+from ..logs import suppress_warnings
+from ..options.spelling import OptionError
 from . import hub
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
 
 
 class Header(NamedTuple):
-    tensors: dict[str, Entry]
+    """What the start of a safetensors file says about its contents."""
+
+    tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Source:
-    flag: str  # the one that named it
-    folder: Path  # of a repository, its snapshot in the hub's cache, which is named after the commit
+    option: str  # the option through which the user named it
+    folder: Path  # for a repository, its snapshot in the hub's cache, which is named after the commit
     hub_id: str | None = None
 
     @staticmethod
-    def on_hub(flag: str, hub_id: str, revision: str | None, small_files: list[str]) -> "Source":
-        """Resolves `revision`, once: a branch can move before the weights are fetched."""
+    def on_hub(option: str, hub_id: str, revision: str | None, small_files: list[str]) -> "Source":
+        """Download `small_files`, and pin `revision` to a commit: a branch can move before the weights are fetched."""
         if not HUB_ID.fullmatch(hub_id):
-            raise UsageError(f"{flag} {hub_id!r} is neither on this machine nor a hub id")
-        with muted():  # it warns if no file is asked for
-            return Source(flag, _download(flag, hub_id, revision, small_files), hub_id)
+            raise OptionError(option, f"{hub_id!r} is neither on this machine nor a hub id")
+        with suppress_warnings():  # it warns if no file is asked for
+            return Source(option, _download(option, hub_id, revision, small_files), hub_id)
 
     @property
     def commit(self) -> str | None:
         return None if self.hub_id is None else self.folder.name
 
+    def error(self, reason: str) -> OptionError:
+        return OptionError(self.option, f": {reason}")
+
     def names(self) -> list[str]:
-        """Of all its files. Where the hub cannot be reached, of those that were fetched before."""
+        """The paths of all its files. If the hub cannot be reached, they are those that were downloaded before."""
         if self.hub_id is not None:
             import huggingface_hub
 
             request = functools.partial(huggingface_hub.list_repo_files, self.hub_id, revision=self.commit)
             with contextlib.suppress(UsageError):
-                return sorted(hub.ask(self.flag, self.hub_id, request))
+                return sorted(hub.with_retries(self.option, self.hub_id, request))
         return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Of a file that has been fetched."""
+        """The JSON object in a file that is already on this machine."""
         try:
             content = json.loads((self.folder / name).read_bytes())
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise UsageError(f"{self.flag}: {self.folder / name} cannot be read: {reason}") from None
+            raise self.error(f"{self.folder / name} cannot be read: {reason}") from None
         if not isinstance(content, dict):
-            raise UsageError(f"{self.flag}: {self.folder / name} holds no JSON object")
+            raise self.error(f"{self.folder / name} holds no JSON object")
         return content
 
     def fetch(self, names: Iterable[str], patterns: Iterable[str] = ()) -> None:
         if self.hub_id is not None:
-            _download(self.flag, self.hub_id, self.commit, [*map(glob.escape, names), *patterns])
+            _download(self.option, self.hub_id, self.commit, [*map(glob.escape, names), *patterns])
 
     def header(self, name: str) -> Header:
-        """Of a safetensors file, whether or not it has been fetched."""
+        """The header of a safetensors file, whether or not the file has been downloaded."""
         import safetensors
 
         path = self.folder / name
         if self.hub_id is not None and not path.exists():
             return self._header_on_hub(self.hub_id, name)
         if not path.is_file():
-            raise UsageError(f"{self.flag}: there is no {path}; only safetensors weights are loaded")
+            raise self.error(f"there is no {path}; only safetensors weights are loaded")
         try:
             # For "pt" it would map the whole file as writable, which Linux refuses if the host has less memory.
             with safetensors.safe_open(path, "numpy") as file:
                 parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-                tensors = {key: Entry(x.get_dtype(), tuple(x.get_shape())) for key, x in parts.items()}
+                tensors = {key: TensorInfo(x.get_dtype(), tuple(x.get_shape())) for key, x in parts.items()}
                 return Header(tensors, file.metadata() or {})
         except (OSError, safetensors.SafetensorError) as error:
-            raise UsageError(f"{self.flag}: {path} is damaged, or is not a safetensors file: {error}") from None
+            raise self.error(f"{path} is damaged, or is not a safetensors file: {error}") from None
 
     def _header_on_hub(self, hub_id: str, name: str) -> Header:
-        """It is kept in the repository's cache, so that of a machine's ranks and runs only the first asks for it."""
+        """The header is cached on disk, so that only the first rank or run on a machine asks the hub for it."""
         import huggingface_hub
 
         def read() -> Any:
-            kept = self._cache / "seqpar_headers" / self.folder.name / f"{urllib.parse.quote(name, safe='')}.json"
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            with huggingface_hub.utils.WeakFileLock(kept.with_suffix(".lock")):
+            cached = self._cache / "seqpar_headers" / self.folder.name / f"{urllib.parse.quote(name, safe='')}.json"
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with huggingface_hub.utils.WeakFileLock(cached.with_suffix(".lock")):
                 with contextlib.suppress(FileNotFoundError, ValueError):  # a run that was killed may leave half of it
-                    return json.loads(kept.read_bytes())
+                    return json.loads(cached.read_bytes())
                 found = huggingface_hub.parse_safetensors_file_metadata(hub_id, name, revision=self.commit)
                 header = {key: (x.dtype, x.shape) for key, x in found.tensors.items()}, found.metadata or {}
-                kept.write_text(json.dumps(header))
+                cached.write_text(json.dumps(header))
                 return header
 
-        tensors, metadata = hub.ask(self.flag, f"{hub_id}/{name}", read)
-        return Header({key: Entry(dtype, tuple(shape)) for key, (dtype, shape) in tensors.items()}, metadata)
+        tensors, metadata = hub.with_retries(self.option, f"{hub_id}/{name}", read)
+        return Header({key: TensorInfo(dtype, tuple(shape)) for key, (dtype, shape) in tensors.items()}, metadata)
 
     def blobs(self, names: Iterable[str]) -> dict[Path, int]:
         """Where the cache keeps the contents of these files of a repository, and their sizes. Commits share blobs."""
@@ -114,7 +120,7 @@ class Source:
 
         assert self.hub_id is not None
         request = functools.partial(huggingface_hub.get_paths_info, self.hub_id, sorted(names), revision=self.commit)
-        files: list[Any] = hub.ask(self.flag, self.hub_id, request)
+        files: list[Any] = hub.with_retries(self.option, self.hub_id, request)
         return {self._cache / "blobs" / (x.lfs.sha256 if x.lfs else x.blob_id): x.size for x in files}
 
     @property
@@ -123,8 +129,10 @@ class Source:
         return self.folder.parents[1]
 
 
-def _download(flag: str, hub_id: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(option: str, hub_id: str, revision: str | None, patterns: list[str]) -> Path:
     """The snapshot's folder, once it holds the files that match."""
     from huggingface_hub import snapshot_download
 
-    return Path(hub.ask(flag, hub_id, lambda: snapshot_download(hub_id, revision=revision, allow_patterns=patterns)))
+    return Path(
+        hub.with_retries(option, hub_id, lambda: snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+    )

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from scripts.model_zoo import randomise
-from seqpar.weights.checkpoint import BUILT_IN
+from seqpar.families.wan.checkpoints import BUILT_IN
 
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 8}
 LANGUAGE = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 64}

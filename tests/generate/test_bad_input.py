@@ -82,11 +82,11 @@ def test_refused(flags, saved, tmp_path, refusal):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"prompt": "a", "steps": 3}', "line 3: 'steps' is not a setting"),
-        ('{"prompt": "a", "model_path": "x"}', "line 3: 'model_path' is not a setting"),
-        ('{"prompt": "a", "seed": "3"}', "line 3: --seed must be a whole number"),
-        ('{"prompt": "a", "num_frames": 8}', "line 3: --num-frames"),
-        ('{"prompt": "\\ud800"}', "line 3: --prompt is not valid Unicode"),
+        ('{"prompt": "a", "steps": 3}', "line 3: 'steps' is not an option"),
+        ('{"prompt": "a", "model_path": "x"}', "line 3: 'model_path' is not an option"),
+        ('{"prompt": "a", "seed": "3"}', "line 3: seed must be a whole number"),
+        ('{"prompt": "a", "num_frames": 8}', "line 3: num_frames"),
+        ('{"prompt": "\\ud800"}', "line 3: prompt is not valid Unicode"),
         ('{"prompt": "a",', "line 3: it must be one whole JSON object"),
         ('{"prompt": "a", "output_file_name": "x.mp4"}', "both be saved as"),
     ],
@@ -137,6 +137,8 @@ def test_720p(height, width, image, multiple, expected):
         ("--dit_fsdp", "--use-fsdp-inference"),
         ("--use_parallel_vae", "not needed"),
         ("--lora-paths x", "did you mean --lora-path"),
+        ("--vae-path x --dp-size 2", "--vae-path is not supported: .*; --dp-size is not supported"),
+        ("--pp-size 2", r"argument --pp-size \(see"),
         ("stray", "argument stray"),
     ],
 )

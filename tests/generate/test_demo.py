@@ -6,7 +6,7 @@ import diffusers
 import numpy as np
 import torch
 
-from seqpar.weights.checkpoint import BUILT_IN
+from seqpar.families.wan.checkpoints import BUILT_IN
 
 COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "blue": (0, 0, 1), "yellow": (1, 1, 0)}
 DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}

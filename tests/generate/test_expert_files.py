@@ -9,8 +9,9 @@ import torch
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
 from safetensors.torch import load_file
 
+from seqpar.families import registry
+from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.weights import components, libraries
-from seqpar.weights.checkpoint import BUILT_IN, Checkpoint
 from tests.generate.support import generate, latents
 from tests.generate.weight_files import PARAMETERS, comfy, lora, save, stock, wans_name, words
 from tests.support import oracle, wan
@@ -150,7 +151,7 @@ def test_tied_copies_and_keys_that_the_class_ignores_are_allowed(tmp_path):
 
 
 def test_the_built_in_model_is_whole_though_a_run_does_not_check_it():
-    checkpoint = Checkpoint.locate(None)
+    checkpoint = registry.locate(None)[0]
     assert all(components.check(checkpoint, name) for name in filter(checkpoint.has_weights, checkpoint.components))
 
 

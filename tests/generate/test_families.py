@@ -13,7 +13,7 @@ from PIL import Image
 
 from seqpar.generate import outputs, prepare
 from seqpar.generate.resolver import Resolver
-from seqpar.options.declarations import Request, Setup
+from seqpar.options.declarations import LoadOptions, Request
 from tests.generate import families
 from tests.generate.support import generate, latents
 from tests.support import oracle, wan
@@ -73,8 +73,8 @@ def test_two_ranks_equal_stock_diffusers_with_its_defaults(family, folder_of, on
 
 @pytest.mark.parametrize(("family", "extent"), [("flux", (512, 512, 1, 28)), ("hunyuan_video", (720, 1280, 129, 50))])
 def test_the_defaults_are_the_pipelines_own(family, extent, folder_of):
-    resolver = Resolver(prepare.locate(Setup(str(folder_of(family)), device="cpu")))
-    assert resolver.job(Request("a cat"), writes=False).extent == extent
+    resolver = Resolver(prepare.configure(LoadOptions(str(folder_of(family)), device="cpu")), saves_results=False)
+    assert resolver.job(Request("a cat"), seed=0).size == extent
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,13 @@ import torch
 
 from scripts import trace_real_size
 from seqpar.cli.main import main
+from seqpar.families.wan.sizing import OFFICIAL_SIZES
 from seqpar.generate import prepare
 from seqpar.generate.resolver import Resolver
-from seqpar.options.declarations import Request, Setup
-from seqpar.planning.catalogue import GPUS, MODELS
+from seqpar.options.declarations import LoadOptions, Request
 from seqpar.planning.deployment import Deployment, Workload
 from seqpar.planning.fitting import MemoryFlags
+from seqpar.planning.gpus import GPUS
 from seqpar.planning.hardware import Hardware
 from seqpar.planning.policy import MemoryPolicy
 from tests.support import wan
@@ -26,11 +27,11 @@ AT_720P = Workload(81, 720, 1280, 40, from_image=True)
 
 def policy(gpu="rtx4090", gpus=1, name="I2V-A14B", workload=AT_720P, stays=False, host=128e9, loras=0, **flags):
     cluster = Hardware(GPUS[gpu].memory, gpu, GPUS[gpu].nvlink, host, gpus).cluster(gpus)
-    deployment = Deployment(MODELS[name], cluster, gpus, lora_bytes=loras)
+    deployment = Deployment(OFFICIAL_SIZES[name], cluster, gpus, lora_bytes=loras)
     return MemoryPolicy.choose(deployment, MemoryFlags(**flags), [workload], stays)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", OFFICIAL_SIZES)
 def test_every_official_model_fits_every_card_and_takes_the_placement_that_plan_prints(name, capsys):
     for gpu, gpus in itertools.product(trace_real_size.CARDS.values(), (1, 2, 4, 8)):
         assert main(["plan", f"--model-path={name}", f"--gpu={gpu}", f"--num-gpus={gpus}", "--json"]) == 0
@@ -92,20 +93,20 @@ def test_ranks_plan_for_the_weakest_node():
     assert Hardware.weakest(nodes) == Hardware(24, "RTX 4090", False, 64, 4)
 
 
-def on_a_4090(setup, request):
-    located = prepare.locate(dataclasses.replace(setup, device="cpu"))
-    located = dataclasses.replace(located, device="cuda", hardware=Hardware(24e9, "RTX 4090", False, 128e9, 1))
-    return located.fetch([Resolver(located).job(request, writes=False)])
+def on_a_4090(options, request):
+    config = prepare.configure(dataclasses.replace(options, device="cpu"))
+    config = dataclasses.replace(config, device="cuda", hardware=Hardware(24e9, "RTX 4090", False, 128e9, 1))
+    return prepare.fit_and_download(config, [Resolver(config, saves_results=False).job(request, seed=0)])
 
 
 def test_what_cannot_fit_is_refused_before_the_download(hub, saved):
     hub.repositories["some/model"] = saved / "T2V"
     with pytest.raises(ValueError, match="pass --max-gpu-memory"):
-        on_a_4090(Setup("some/model", max_gpu_memory=1e-3), Request(wan.PROMPT))
+        on_a_4090(LoadOptions("some/model", max_gpu_memory=1e-3), Request(wan.PROMPT))
     assert not hub.weights
 
 
 def test_saved_latents_are_planned_at_their_own_size(tmp_path):
     safetensors.torch.save_file({"latents": torch.zeros(1, 4, 3, 100, 200)}, path := tmp_path / "latents.safetensors")
     with pytest.raises(ValueError, match=r"9 frames at 1600x800 needs .* decode stage"):
-        on_a_4090(Setup(max_gpu_memory=1e-2), Request(from_latents=str(path)))
+        on_a_4090(LoadOptions(max_gpu_memory=1e-2), Request(from_latents=str(path)))

@@ -18,10 +18,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
-from seqpar.families.wan import loading
 from seqpar.families.wan.runner import WanRunner
 from seqpar.generate import outputs
-from seqpar.weights import components
+from seqpar.weights import components, denoisers
 from tests.generate.support import command, compiling, generate, latents, output
 from tests.support import oracle, wan
 
@@ -131,7 +130,7 @@ def test_a_lora_reaches_both_sharded_experts_and_a_prompt_file_loads_once(on_ran
 def _count_loads(words):
     with (
         mock.patch.object(components, "load", wraps=components.load) as parts,
-        mock.patch.object(loading, "load_experts", wraps=loading.load_experts) as experts,
+        mock.patch.object(denoisers, "load", wraps=denoisers.load) as experts,
     ):
         generate(words)
     return sum(call.args[1] == "text_encoder" for call in parts.call_args_list), experts.call_count

@@ -87,9 +87,9 @@ def test_a_script_needs_no_main_guard_and_its_death_leaves_no_process(tmp_path):
 
 def _joined(folder):
     with seqpar.Generator(device="cpu", warmup=True, output_path=folder, save_latents=True, **SMALL) as model:
-        with pytest.raises(ValueError, match=r"--num-frames.*rank 1"):
+        with pytest.raises(ValueError, match=r"num_frames.*rank 1"):
             model.generate(wan.PROMPT, num_frames=5 + dist.get_rank())
-        with pytest.raises(ValueError, match="--prompt is"):
+        with pytest.raises(ValueError, match=": prompt is"):
             model.generate(f"prompt {dist.get_rank()}")
         with pytest.raises(ZeroDivisionError if dist.get_rank() == 1 else seqpar.Cancelled):
             model.generate(wan.PROMPT, progress=lambda *_: 1 / (1 - dist.get_rank()))

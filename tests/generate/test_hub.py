@@ -15,9 +15,10 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
+from seqpar.families import registry
+from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.weights import hub as client
-from seqpar.weights.checkpoint import BUILT_IN, Checkpoint
-from seqpar.weights.files import Files, check_disk_space
+from seqpar.weights.files import WeightFiles, check_disk_space
 from seqpar.weights.mapping import DTYPES
 
 EXPERT = "transformer/diffusion_pytorch_model.safetensors"
@@ -45,7 +46,7 @@ def waits(hub, monkeypatch):
 
 
 def get_an_expert():
-    files = Files.locate("--transformer-weights-path", "some/model/transformer")
+    files = WeightFiles.locate("transformer_weights_path", "some/model/transformer")
     files.header()
     check_disk_space([files])
     files.fetch()
@@ -61,7 +62,7 @@ def test_every_request_outlasts_failures_that_pass(hub, waits, function, capsys)
         not_in_the_cache(status(502)),
         type("ReadTimeout", (Exception,), {})(),
     ]
-    assert get_an_expert().mapped().keys() == load_file(BUILT_IN / EXPERT).keys()
+    assert get_an_expert().map_tensors().keys() == load_file(BUILT_IN / EXPERT).keys()
     assert waits == [1, 7, 41, 8, 16] and "again in 7 s" in capsys.readouterr().err
 
 
@@ -85,12 +86,12 @@ def test_a_machines_ranks_ask_for_a_header_once(hub):
     hub.repositories["some/model"] = BUILT_IN
 
     def read_as_a_rank(_):
-        return Checkpoint.locate("some/model", "decaf").weights("transformer").header()
+        return registry.locate("some/model", "decaf")[0].weights("transformer").header()
 
-    Checkpoint.locate("some/model", "decaf")
+    registry.locate("some/model", "decaf")
     with concurrent.futures.ThreadPoolExecutor(4) as ranks:
         headers = list(ranks.map(read_as_a_rank, range(4)))
-    assert headers == [Checkpoint.locate(None).weights("transformer").header()] * 4 and hub.requests[HEADER] == 1
+    assert headers == [registry.locate(None)[0].weights("transformer").header()] * 4 and hub.requests[HEADER] == 1
     (kept,) = hub.cache.glob("*/seqpar_headers/decaf/*.json")
     kept.write_text(kept.read_text()[:100])
     assert read_as_a_rank(0) == headers[0]
@@ -103,9 +104,9 @@ def test_a_download_is_held_against_the_disk_less_what_is_in_the_cache(hub, monk
     def fits(free):
         """At a new commit each time, and with one file named twice."""
         monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=free))
-        files = [Checkpoint.locate("some/model").weights("transformer") for _ in range(2)]
+        files = [registry.locate("some/model")[0].weights("transformer") for _ in range(2)]
         try:
-            check_disk_space([*files, Checkpoint.locate(None).weights("vae")])
+            check_disk_space([*files, registry.locate(None)[0].weights("vae")])
         except ValueError as error:
             assert "HF_HUB_CACHE" in str(error) and str(hub.cache) in str(error)
             return False
@@ -114,7 +115,7 @@ def test_a_download_is_held_against_the_disk_less_what_is_in_the_cache(hub, monk
     assert fits(size) and not fits(size - 1) and not hub.weights
     hub.blob("some/model", EXPERT).with_suffix(".incomplete").write_bytes(bytes(1000))
     assert fits(size - 1000) and not fits(size - 1001)
-    Checkpoint.locate("some/model").weights("transformer").fetch()
+    registry.locate("some/model")[0].weights("transformer").fetch()
     assert fits(0)
 
 
@@ -123,9 +124,9 @@ def test_the_planners_name_for_a_model_is_its_hub_id_unless_a_folder_has_it(hub,
     hub_id = f"Wan-AI/Wan2.2-{name.upper()}-Diffusers"
     hub.repositories[hub_id] = BUILT_IN
     monkeypatch.chdir(tmp_path)
-    assert Checkpoint.locate(name).source.hub_id == hub_id
+    assert registry.locate(name)[0].source.hub_id == hub_id
     (tmp_path / name).symlink_to(BUILT_IN)
-    assert Checkpoint.locate(name).source.hub_id is None
+    assert registry.locate(name)[0].source.hub_id is None
 
 
 def test_the_version(capsys):
@@ -140,14 +141,14 @@ def write_by_hand(path, header, data=b"", misaligned=False):
     text += b" " * (-len(text) % 8 + misaligned)
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
     os.truncate(path, 8 + len(text) + max(entry["data_offsets"][1] for entry in header.values()))
-    return Files.locate("--transformer-weights-path", str(path))
+    return WeightFiles.locate("transformer_weights_path", str(path))
 
 
 def test_mapped_tensors_equal_the_librarys_and_leave_the_file_alone(tmp_path):
     tensors = {name: (torch.rand(33, 67) * 100).to(dtype) for name, dtype in DTYPES.items()}
     tensors |= {"scalar": torch.tensor(3.0), "empty": torch.zeros(0, 4)}
     save_file(tensors, path := tmp_path / "x.safetensors", {"a": "b"})
-    before, found = path.read_bytes(), Files.locate("--lora-path", str(path)).mapped()
+    before, found = path.read_bytes(), WeightFiles.locate("lora_path", str(path)).map_tensors()
     assert found.keys() == tensors.keys()
     assert all(
         found[key].dtype == x.dtype and torch.equal(found[key].double(), x.double()) for key, x in tensors.items()
@@ -157,7 +158,7 @@ def test_mapped_tensors_equal_the_librarys_and_leave_the_file_alone(tmp_path):
 
     entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
     odd = write_by_hand(tmp_path / "odd.safetensors", {"x": entry}, torch.ones(2).numpy().tobytes(), misaligned=True)
-    x = odd.mapped()["x"]
+    x = odd.map_tensors()["x"]
     assert x.tolist() == [1, 1] and x.data_ptr() % 4 == 0
 
 
@@ -178,7 +179,7 @@ def test_a_file_larger_than_the_hosts_memory_is_mapped_once_and_a_tensor_at_a_ti
         return round(sum(int(end, 16) - int(start, 16) for start, end in (x.split("-") for x in ranges)) / size)
 
     descriptors = psutil.Process().num_fds()
-    tensors = files.mapped()
+    tensors = files.map_tensors()
     assert mapped_tensors() == count and psutil.Process().num_fds() <= descriptors
     view = tensors["blocks.1.weight"][-4:]
     del tensors

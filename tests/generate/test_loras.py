@@ -109,10 +109,10 @@ def test_apart_from_16_bit_weights_a_small_change_survives_and_merged_it_is_roun
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(256, 256, bias=False).bfloat16(), torch.randn(64, 256)
     weight, down, up = layer.weight.detach().float(), torch.randn(4, 256), torch.randn(256, 4)
-    change = edits.Product(down, up, 0.01 * weight.std() / (up @ down).std())
+    change = edits.LowRankDelta(down, up, 0.01 * weight.std() / (up @ down).std())
     errors = []
     for merge in (False, True):
-        edits.apply(model := torch.nn.Sequential(layer), {"0.weight": edits.Edit(products=[change])}, merge)
+        edits.apply(model := torch.nn.Sequential(layer), {"0.weight": edits.ParameterEdit(low_rank=[change])}, merge)
         expected = x @ (up @ down * change.factor).T
         errors.append(((model.float()(x) - x @ weight.T - expected).norm() / expected.norm()).item())
         layer.bfloat16()

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import seqpar
+from seqpar.families.base import LoadConfig
 from seqpar.families.wan.runner import WanRunner
-from seqpar.generate import prepare
 from seqpar.weights import fp8
 from seqpar_kernels.operators import Fused
 from tests.generate.support import compiling, generate, latents, output
@@ -24,12 +24,12 @@ with_row_scales = pytest.mark.skipif(torch.__version__ < "2.13", reason="2.11's 
 
 def _placed(placement, words):
     """CPU ranks ignore the offload flags."""
-    with mock.patch.object(prepare.Model, "placement", placement):
+    with mock.patch.object(LoadConfig, "placement", placement):
         generate(words)
 
 
 def _as_on_hopper(run, *arguments):
-    with mock.patch.object(fp8, "has_products", lambda _: True):
+    with mock.patch.object(fp8, "has_fp8_matmul", lambda _: True):
         return run(*arguments)
 
 
@@ -68,7 +68,7 @@ def test_fp8_products_with_sharded_and_compiled_blocks(on_ranks, tmp_path):
     exact, errors, forward = stock(scaled(deltas, 3)), [], fp8.Fp8Linear.forward
 
     def measured(layer, x):
-        with_exact_inputs = torch.nn.functional.linear(x, layer.rounded.float() * layer.scale, layer.bias)
+        with_exact_inputs = torch.nn.functional.linear(x, layer.qweight.float() * layer.scale, layer.bias)
         errors.append(oracle.relative_l2(found := forward(layer, x), with_exact_inputs))
         return found
 
@@ -104,11 +104,11 @@ def test_an_fp8_product_treats_tokens_apart_and_takes_rows_of_zeros():
     assert errors[0] == 0 and 0.005 < errors[3] < 0.06
 
 
-@pytest.mark.parametrize("inputs_too", [pytest.param(True, marks=with_row_scales), False])
+@pytest.mark.parametrize("quantise_inputs", [pytest.param(True, marks=with_row_scales), False])
 @torch.no_grad()
-def test_an_fp8_layer_compiles_into_one_graph(inputs_too):
+def test_an_fp8_layer_compiles_into_one_graph(quantise_inputs):
     block, x = torch.nn.Sequential(torch.nn.Linear(16, 32)), torch.randn(1, 5, 16)
-    fp8.quantise(block, inputs_too)
+    fp8.quantise(block, quantise_inputs)
     assert torch.allclose(torch.compile(block, backend="aot_eager", fullgraph=True)(x), block(x), atol=1e-6)
 
 
@@ -178,4 +178,4 @@ def test_an_fp8_layer_takes_its_tokens_in_chunks_and_keeps_their_order(tokens, m
     monkeypatch.setattr(fp8, "FP8_CHUNK_TOKENS", 8)
     monkeypatch.setattr(fp8, "_linear", lambda x, *_: seen.append(x.shape[1]) or 2 * x)
     x = torch.randn(2, tokens, 16)
-    assert torch.equal(fp8.Fp8Linear(torch.nn.Linear(16, 16), inputs_too=True)(x), 2 * x) and max(seen) <= 8
+    assert torch.equal(fp8.Fp8Linear(torch.nn.Linear(16, 16), quantise_inputs=True)(x), 2 * x) and max(seen) <= 8

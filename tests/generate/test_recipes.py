@@ -12,7 +12,7 @@ from seqpar.families.wan.recipes import NEGATIVE_PROMPT
 from seqpar.families.wan.solvers import Euler
 from seqpar.generate import prepare
 from seqpar.generate.resolver import Resolver
-from seqpar.options.declarations import Request, Setup
+from seqpar.options.declarations import LoadOptions, Request
 from tests.generate.support import command, generate, latents, output
 from tests.support import oracle, wan
 
@@ -54,8 +54,8 @@ def test_each_recipe_equals_stock_diffusers_set_up_alike(
 
 
 def resolved(folder, **values):
-    located = prepare.locate(Setup(str(folder), device="cpu"))
-    return Resolver(located).job(Request(prompt="x").updated(values), writes=False).request
+    located = prepare.configure(LoadOptions(str(folder), device="cpu"))
+    return Resolver(located, saves_results=False).job(Request(prompt="x").updated(values), seed=0).request
 
 
 def test_a_given_guidance_scale_is_for_both_experts_and_1_drops_the_negative_prompt(official):

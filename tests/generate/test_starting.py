@@ -10,9 +10,8 @@ import torch
 import transformers
 
 from seqpar import launch
-from seqpar.generate import prepare
-from seqpar.generate.workers import coordinator
-from seqpar.options.declarations import Setup
+from seqpar.generate import coordinator, prepare
+from seqpar.options.declarations import LoadOptions
 from tests.generate.support import generate, output
 from tests.support import wan
 
@@ -32,7 +31,7 @@ def gpus(monkeypatch):
 )
 def test_the_built_in_model_takes_cpu_ranks_if_gpus_are_too_few(gpus, count, options, expected):
     gpus(count)
-    assert prepare.choose_ranks(Setup(num_gpus=4, **options)) == (4, expected)
+    assert prepare.choose_ranks(LoadOptions(num_gpus=4, **options)) == (4, expected)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +40,7 @@ def test_the_built_in_model_takes_cpu_ranks_if_gpus_are_too_few(gpus, count, opt
 def test_a_real_model_or_a_named_device_is_refused(gpus, count, options):
     gpus(count)
     with pytest.raises(ValueError, match="GPU"):
-        prepare.choose_ranks(Setup(num_gpus=4, **options))
+        prepare.choose_ranks(LoadOptions(num_gpus=4, **options))
 
 
 def test_a_hub_id_is_resolved_once_and_no_pickle_is_fetched(hub, saved, tmp_path):
@@ -55,37 +54,45 @@ def test_a_hub_id_is_resolved_once_and_no_pickle_is_fetched(hub, saved, tmp_path
     assert hub.weights and all(name.endswith(".safetensors") for name in hub.weights)
 
 
-def _download_slowly_on_rank_1(words):
-    waits, share = [], torch.distributed.all_to_all_single
+def _download_slowly_on_rank_1(words, folder):
+    """Rank 1's download ends only once rank 0 waits at the store. Had rank 0 entered a collective, it never would."""
+    waiting, counts = folder / "rank 0 is waiting", coordinator.RankCoordinator._heartbeat_counts
+    downloaded, rank = [], torch.distributed.get_rank()
 
-    def timed(*args, **kwargs):
-        start = time.monotonic()
-        (work := share(*args, **kwargs)).wait()
-        waits.append(time.monotonic() - start)
-        return work
+    def download(config, jobs):
+        deadline = time.monotonic() + 120  # only so that a failure does not hang
+        while rank == 1 and not waiting.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        downloaded.append(waiting.exists())
+        return config
+
+    def announce_waiting(self):
+        if rank == 0 and downloaded:
+            waiting.touch()
+        return counts(self)
 
     with (
-        mock.patch.object(prepare.Model, "fetch", lambda self, _: time.sleep(3 * torch.distributed.get_rank()) or self),
-        mock.patch("torch.distributed.all_to_all_single", timed),
+        mock.patch.object(prepare, "fit_and_download", download),
+        mock.patch.object(coordinator.RankCoordinator, "_heartbeat_counts", announce_waiting),
         mock.patch.object(launch, "run"),
     ):
         generate(words)
-    return max(waits)
+    return downloaded
 
 
 def test_no_collective_is_open_while_another_rank_downloads(on_ranks, tmp_path):
-    assert max(on_ranks(2, _download_slowly_on_rank_1, ["generate", *output(tmp_path)])) < 2
+    assert on_ranks(2, _download_slowly_on_rank_1, ["generate", *output(tmp_path)], tmp_path) == [[False], [True]]
 
 
 def _wait_for_a_silent_rank():
-    with mock.patch.multiple(coordinator, SILENCE_SECONDS=0.3, PULSE_SECONDS=60):
-        ranks = coordinator.Together("cpu")
+    with mock.patch.multiple(coordinator, SILENCE_SECONDS=0.3, HEARTBEAT_SECONDS=60):
+        ranks = coordinator.RankCoordinator("cpu")
         if torch.distributed.get_rank() == 0:
             with pytest.raises(RuntimeError, match="no sign of life"):
-                ranks._meet()
+                ranks._barrier()
         torch.distributed.barrier()
         if torch.distributed.get_rank() == 1:
-            ranks._meet()
+            ranks._barrier()
         ranks.close()
 
 
@@ -95,5 +102,5 @@ def test_a_rank_that_has_died_is_not_waited_for(on_ranks):
 
 def test_checking_the_headers_leaves_the_download_its_progress_bars(saved):
     transformers.utils.logging.enable_progress_bar()
-    prepare.locate(Setup(str(saved / "T2V"), device="cpu")).fetch([], stays=True)
+    prepare.fit_and_download(prepare.configure(LoadOptions(str(saved / "T2V"), device="cpu"), stays_loaded=True), [])
     assert transformers.utils.logging.is_progress_bar_enabled() and logging.root.manager.disable == logging.NOTSET

@@ -5,9 +5,10 @@ import torch
 from diffusers import WanTransformer3DModel
 
 import seqpar
+from seqpar.families import registry
+from seqpar.families.wan.names import KEY_NAMING
 from seqpar.weights import denoisers
-from seqpar.weights.checkpoint import Checkpoint
-from seqpar.weights.denoiser_files import Expert
+from seqpar.weights.denoiser_files import DenoiserFiles
 from seqpar.weights.placement import place, release
 from tests.support import oracle
 from tests.support.ranks import mesh_of
@@ -15,15 +16,18 @@ from tests.support.ranks import mesh_of
 
 @torch.no_grad()
 def _placed(folder, placement):
-    checkpoint, generator = Checkpoint.locate(folder), torch.Generator().manual_seed(0)
-    experts = [denoisers.open_expert(checkpoint, x, Expert(checkpoint.weights(x))).model for x in checkpoint.experts]
+    checkpoint, generator = registry.locate(folder)[0], torch.Generator().manual_seed(0)
+    experts = [
+        denoisers.map_denoiser(checkpoint, x, DenoiserFiles(checkpoint.weights(x)), KEY_NAMING).model
+        for x in checkpoint.denoisers
+    ]
     place(experts, placement, torch.device("cpu"), torch.bfloat16)
     x, text = (torch.randn(shape, generator=generator).bfloat16() for shape in ((1, 4, 3, 6, 10), (1, 7, 32)))
     for expert in experts:
         seqpar.parallelize(expert, mesh_of(2, 1))
     for active in (0, 1, 1, 0):
         stock = WanTransformer3DModel.from_pretrained(
-            f"{folder}/{checkpoint.experts[active]}", torch_dtype=torch.bfloat16
+            f"{folder}/{checkpoint.denoisers[active]}", torch_dtype=torch.bfloat16
         )
         seqpar.parallelize(stock, mesh_of(2, 1))
         found, expected = (model(x, torch.ones(1), text).sample for model in (experts[active], stock))
@@ -32,7 +36,7 @@ def _placed(folder, placement):
         assert {p.is_meta for p in experts[active].blocks.parameters()} == {placement != "resident"}
     if placement != "resident":
         whole = sum(p.nbytes for expert in experts for p in expert.blocks.parameters())
-        assert whole <= 2 * sum(block.own.nbytes for block in experts[0].streamer.blocks) <= 1.1 * whole
+        assert whole <= 2 * sum(block.local.nbytes for block in experts[0].streamer.blocks) <= 1.1 * whole
     release(experts)
     assert oracle.max_error(experts[0](x, torch.ones(1), text).sample, expected) == 0
 

@@ -3,7 +3,7 @@
 import diffusers
 import torch
 
-from seqpar.weights.checkpoint import BUILT_IN
+from seqpar.families.wan.checkpoints import BUILT_IN
 from tests.support import oracle
 
 

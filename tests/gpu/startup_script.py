@@ -35,7 +35,7 @@ def error_over(mesh, tokens, **options):
 def pipeline(dtype=torch.float32):
     from diffusers import WanPipeline
 
-    from seqpar.weights.checkpoint import BUILT_IN
+    from seqpar.families.wan.checkpoints import BUILT_IN
 
     return WanPipeline.from_pretrained(BUILT_IN, torch_dtype=dtype)
 

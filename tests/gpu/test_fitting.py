@@ -31,4 +31,4 @@ def test_a_loaded_model_makes_room_for_a_larger_request_and_refuses_one_that_can
     assert small_again["peak"] < large["peak"]
     for run in found["requests"]:
         assert run["peak"] <= 35e6 and run["largest difference"] <= 1
-    assert re.search(r"1024x1024 needs \S+ GB on each GPU .* pass --max-gpu-memory", found["refusal"])
+    assert re.search(r"1024x1024 needs \S+ GB on each GPU .* pass max_gpu_memory=", found["refusal"])

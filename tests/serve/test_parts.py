@@ -7,7 +7,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from seqpar.serve.access import Access
-from seqpar.serve.job_queue import Line, Task
+from seqpar.serve.job_queue import JobQueue, QueueEntry
 
 
 @pytest.mark.parametrize(
@@ -47,12 +47,12 @@ class Flaky:
 
 
 def test_ranks_that_fail_to_start_fail_one_job_at_a_time_and_never_loop():
-    waiting = types.SimpleNamespace(extent=types.SimpleNamespace(steps=1), output=types.SimpleNamespace(stem="x"))
-    tasks = [Task(types.SimpleNamespace(waiting=waiting, job=lambda: "made")) for _ in range(2)]
-    line = Line(model := Flaky(), limit=2)
+    waiting = types.SimpleNamespace(size=types.SimpleNamespace(steps=1), output=types.SimpleNamespace(stem="x"))
+    tasks = [QueueEntry(types.SimpleNamespace(without_image=waiting, job=lambda: "made")) for _ in range(2)]
+    queue = JobQueue(model := Flaky(), limit=2)
     assert model.tried.wait(10)
-    line.add(tasks[:1])
-    assert "out of memory" in str(tasks[0].outcome.exception(10)) and (line.state, model.starts) == ("down", 2)
-    line.add(tasks[1:])
-    assert tasks[1].outcome.result(10) == "made" and (line.state, model.starts) == ("ok", 3)
-    line.close()
+    queue.add(tasks[:1])
+    assert "out of memory" in str(tasks[0].outcome.exception(10)) and (queue.state, model.starts) == ("down", 2)
+    queue.add(tasks[1:])
+    assert tasks[1].outcome.result(10) == "made" and (queue.state, model.starts) == ("ok", 3)
+    queue.close()

@@ -3,7 +3,11 @@
 import base64
 import io
 import json
+import os
+import re
+import shutil
 import socket
+import subprocess
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -61,7 +65,13 @@ def post(server, body, path="/v1/videos"):
 
 
 def test_its_video_equals_generates_for_the_same_seed(server, on_ranks, tmp_path):
-    extra = QUICK | {"fps": 8, "negative_prompt": "red", "guidance_scale": 2.5, "guidance_scale_2": 2}
+    extra = QUICK | {
+        "fps": 8,
+        "negative_prompt": "red",
+        "guidance_scale": 2.5,
+        "guidance_scale_2": 2,
+        "scheduler": "euler",
+    }
     video = server.client.videos.create_and_poll(
         prompt=wan.PROMPT, model="sora-2", size="48x32", input_reference=("../x.png", png()), extra_body=extra
     )
@@ -160,6 +170,7 @@ def test_every_route_but_health_needs_the_key(server):
         ({"num_inference_steps": 901}, "num_inference_steps"),
         ({"seed": 1.5}, "seed"),
         ({"seed": True}, "seed"),
+        ({"scheduler": "ddim"}, "scheduler"),
         ({"guidance_scale": 1, "negative_prompt": "x"}, "negative_prompt"),
     ],
     ids=lambda value: ascii(value)[:50],
@@ -273,3 +284,12 @@ def test_what_is_refused_before_the_model_loads(flags, message, tmp_path, capsys
         words = "--device=cpu", "--port=0", f"--output-path={tmp_path}", flags.format(taken=taken.getsockname()[1])
         assert main(["serve", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(shutil.which("curl") is None, reason="curl is not installed")
+def test_the_manuals_curl_lines_save_the_video(server, tmp_path):
+    pages = "README.md", "docs/serving.md"
+    (lines,) = {re.search(r"^id=\$\(curl.*\n.*", (wan.ROOT / page).read_text(), re.M)[0] for page in pages}
+    lines = lines.replace("localhost:30000", server.url).replace("curl ", f'curl -H "Authorization: Bearer {KEY}" ')
+    subprocess.run(["sh", "-ec", lines], cwd=tmp_path, check=True, env=os.environ | {"no_proxy": "127.0.0.1"})
+    assert wan.frames(tmp_path / "video.mp4").shape[1:] == (80, 80, 3)

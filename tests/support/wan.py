@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 
 from scripts.model_zoo import randomise
-from seqpar.weights.checkpoint import BUILT_IN
+from seqpar.families.wan.checkpoints import BUILT_IN
 from tests.support.ranks import NO_GPU
 
 ROOT = Path(__file__).parents[2]

@@ -10,10 +10,10 @@ from torch import nn
 
 from scripts.model_zoo import randomise
 from seqpar.comm.base import Alone
+from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.families.wan.vae import parallel as vae_module
 from seqpar.families.wan.vae.cost import CONFIGS
 from seqpar.families.wan.vae.parallel import WrappedVae, set_decoder_dtype
-from seqpar.weights.checkpoint import BUILT_IN
 from tests.support import oracle
 from tests.support.ranks import mesh_of
 

@@ -1,1 +1,1 @@
-"""Generating with any other of diffusers' image and video pipelines, called as it is."""
+"""The family of every diffusers image or video pipeline that has no family of its own. It is called as it is."""

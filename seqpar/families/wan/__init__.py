@@ -1,1 +1,1 @@
-"""Generating with Wan: its requests, its experts' files, and its stages on a rank."""
+"""The Wan family: its defaults, its key names, its stages, and its fused block, sparse attention and VAE."""

@@ -1,15 +1,11 @@
-"""The names of a Wan transformer's parameters: diffusers', the makers', and either with underscores for dots."""
+"""The names of a Wan transformer's parameters in its makers' own code, which many weights files and LoRAs use."""
 
 import re
-from collections.abc import Iterable
 
-# What trainers and front ends put before a name.
-_PREFIX = re.compile(
-    r"^((base_model|model|diffusion_model|transformer|pipe|dit|module|_orig_mod)\.|lora_(unet|transformer)_+)*"
-)
+from ...weights.naming import KeyNaming, without_prefix
 
-# From diffusers' name to the makers', applied in order.
-_MAKERS = {
+# Substitutions that turn diffusers' name into the makers', applied in order.
+_RENAMES = {
     r"^scale_shift_table": "head.modulation",
     r"scale_shift_table": "modulation",
     r"^proj_out": "head.head",
@@ -33,26 +29,15 @@ _MAKERS = {
 _IMAGE_BRANCH = re.compile(r"[._]([kv]_img|add_[kv]_proj|norm_added_[qk])([._]|$)|^img_emb|image_embedder")
 
 
-def without_prefix(key: str) -> str:
-    return _PREFIX.sub("", key)
+def _original_name(name: str) -> str:
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
-def is_wan21_only(key: str) -> bool:
+def _is_wan21_only(key: str) -> bool:
     """Wan2.1's image-to-video model attends to a CLIP embedding of the image. Wan2.2 has none of those layers."""
     return _IMAGE_BRANCH.search(without_prefix(key)) is not None
 
 
-class Names:
-    def __init__(self, parameters: Iterable[str]) -> None:
-        """`parameters` are a model's, as diffusers names them."""
-        self._known = {alias.replace(".", "_"): name for name in parameters for alias in (name, _makers_name(name))}
-
-    def find(self, key: str) -> str | None:
-        """The parameter that a file means by `key`."""
-        return self._known.get(without_prefix(key).replace(".", "_"))
-
-
-def _makers_name(name: str) -> str:
-    for pattern, replacement in _MAKERS.items():
-        name = re.sub(pattern, replacement, name)
-    return name
+KEY_NAMING = KeyNaming(_original_name, _is_wan21_only, "layers that only Wan2.1 has")

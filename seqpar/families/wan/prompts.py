@@ -1,4 +1,4 @@
-"""Rank 0 holds the text encoder, and all ranks get its embeddings."""
+"""Encode prompts on rank 0, which alone holds the text encoder, and broadcast the embeddings."""
 
 import functools
 import gc
@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 
 from ...comm import Comm
-from ...generate.prepare import Model
 from ...options.declarations import Request
-from ...planning.catalogue import TEXT_TOKENS
+from ...planning.model_sizes import TEXT_TOKENS
 from ...weights import components
+from ..base import LoadConfig
 
 
-class Prompts:
-    def __init__(self, model: Model, world: Comm) -> None:
+class PromptEncoder:
+    def __init__(self, config: LoadConfig, world: Comm) -> None:
         """The text encoder is loaded on the host, until `place_encoder` is called."""
-        self._model, self._world = model, world
+        self._config, self._world = config, world
         self._pipeline: Any = None
         self._is_offloaded = False
         self._encode: Callable[[str], Tensor]
         if world.rank > 0:
-            shape = 1, TEXT_TOKENS, model.checkpoint.transformer.get("text_dim", 4096)
+            shape = 1, TEXT_TOKENS, config.checkpoint.denoiser_config.get("text_dim", 4096)
             self._encode = lambda _: torch.empty(shape)
             return
-        encoder = components.load(model.checkpoint, "text_encoder", model.dtype)
-        tokenizer = components.load(model.checkpoint, "tokenizer")
+        encoder = components.load(config.checkpoint, "text_encoder", config.dtype)
+        tokenizer = components.load(config.checkpoint, "tokenizer")
         self._pipeline = diffusers.WanPipeline(tokenizer, encoder, vae=None, scheduler=None)
         self._encode = functools.lru_cache(4)(self._run_encoder)  # the negative prompt seldom changes
 
@@ -46,10 +46,10 @@ class Prompts:
             self._pipeline = None
             gc.collect()
 
-    def share(self, request: Request) -> dict[str, Tensor]:
-        """As the pipeline's arguments."""
+    def embeddings(self, request: Request) -> dict[str, Tensor]:
+        """The request's embeddings on every rank, as keyword arguments for the pipeline."""
         return {
-            name: self._world.broadcast(self._encode(text).to(self._world.device, self._model.dtype))
+            name: self._world.broadcast(self._encode(text).to(self._world.device, self._config.dtype))
             for name, text in _texts(request).items()
         }
 
@@ -59,6 +59,6 @@ class Prompts:
 
 
 def _texts(request: Request) -> dict[str, str]:
-    """By the pipeline's argument. There is no negative prompt without guidance."""
+    """The prompts, by the pipeline's argument for each one's embedding. Only a guided request has a negative prompt."""
     texts = {"prompt_embeds": request.prompt, "negative_prompt_embeds": request.negative_prompt}
     return {name: text for name, text in texts.items() if text is not None}

@@ -18,7 +18,7 @@ _PUBLISHED_SHIFT = 3.0  # what diffusers' conversion script writes, whatever the
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are those of diffusers' pipelines."""
+    """The sampling settings for a model. The fields' defaults are those of diffusers' pipelines."""
 
     name: str | None = None
     steps: int = 50
@@ -30,7 +30,7 @@ class Recipe:
     frames: int = 81
 
     def shift_for(self, scheduler: Mapping[str, Any]) -> float | None:
-        """The shift to set in this scheduler's config. None if it is not the published one, and so is the user's."""
+        """The shift to set in this scheduler's config, or None if the user has changed the published config."""
         unipc = scheduler.get("_class_name") == "UniPCMultistepScheduler"
         return self.shift if unipc and scheduler.get("flow_shift") == _PUBLISHED_SHIFT else None
 
@@ -45,7 +45,7 @@ RECIPES = {recipe.name: recipe for recipe in _OFFICIAL.values()}
 
 
 def recipe_for(index: Mapping[str, Any], transformer: Mapping[str, Any]) -> Recipe:
-    """From a pipeline's config and its transformer's."""
+    """Recognise an official model by its pipeline's config and its transformer's. Any other gets the defaults."""
     experts = sum(bool((index.get(name) or [None])[0]) for name in ("transformer", "transformer_2"))
     key = experts, index.get("boundary_ratio"), bool(index.get("expand_timesteps")), transformer.get("in_channels", 16)
     return _OFFICIAL.get(key, Recipe())

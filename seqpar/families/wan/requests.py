@@ -1,129 +1,119 @@
-"""What a Wan model takes, and its defaults."""
+"""Check a request against a Wan model, and fill in the model's defaults."""
 
 import dataclasses
 from pathlib import Path
 
-from PIL.Image import Image
-
-from seqpar_kernels.errors import UsageError
-
-from ...generate.job import Checked, Extent
-from ...generate.prepare import Model
 from ...options import sizes
 from ...options.declarations import Request
-from ...weights.checkpoint import Checkpoint
+from ...options.spelling import OptionError, spell
 from ...weights.sources import Source
+from ..base import CheckedRequest, LoadConfig, RequestSize
+from .checkpoints import WanConfigs, is_built_in
 from .recipes import Recipe, recipe_for
 
-DEMO_PROMPT = "a red circle moving right"
+_DEMO_PROMPT = "a red circle moving right"
 _DEMO_RECIPE = Recipe(steps=12, guidance=3.0, frames=17)
+_DEMO_SIZE = 80, 80
 
 
-class WanRules:
+class WanRequestChecker:
     makes_video = True
 
-    def __init__(self, model: Model) -> None:
-        self._model, checkpoint = model, model.checkpoint
-        self._recipe = _DEMO_RECIPE if checkpoint.built_in else recipe_for(checkpoint.index, checkpoint.transformer)
-        self.needs_image, self.frames_a_token = checkpoint.needs_image, checkpoint.frames_a_token
+    def __init__(self, config: LoadConfig) -> None:
+        self._checkpoint, self._cfg_parallel = config.checkpoint, config.options.enable_cfg_parallel
+        self._configs = configs = WanConfigs.of(config.checkpoint)
+        self._is_built_in = is_built_in(config.checkpoint.folder)
+        self._recipe = _DEMO_RECIPE if self._is_built_in else recipe_for(configs.index, configs.transformer)
+        self.needs_image, self.frames_per_token = configs.needs_image, configs.frames_per_token
         self.fps: float = self._recipe.fps
 
-    def check(self, request: Request) -> Checked:
-        checkpoint, recipe, image = self._model.checkpoint, self._recipe, request.image_path
-        assert not isinstance(image, str)
-        if request.prompt is None and not (checkpoint.built_in or request.from_latents):
-            raise UsageError("--prompt or --prompt-path is required")
+    def check(self, request: Request) -> CheckedRequest:
+        recipe, saved_size = self._recipe, None
+        if request.prompt is None and not (self._is_built_in or request.from_latents):
+            raise OptionError("prompt", "is required")
         if request.true_cfg_scale is not None:
-            raise UsageError("--true-cfg-scale is not one of Wan's settings; its --guidance-scale is that")
+            raise OptionError("true_cfg_scale", f"is not one of Wan's settings; use {spell('guidance_scale')}")
         if request.from_latents:
-            path, saved_size = _latents_file(request.from_latents, checkpoint)
+            path, saved_size = self._read_latents_header(request.from_latents)
             request = dataclasses.replace(request, from_latents=path)
-        _check_image(checkpoint, request, image)
-        if request.last_image_path is not None:
-            _check_last_image(checkpoint, request)
+        self._check_images(request)
 
         frames = recipe.frames if request.num_frames is None else request.num_frames
         steps = request.num_inference_steps or recipe.steps
-        prompt = "" if request.from_latents else DEMO_PROMPT
+        prompt = "" if request.from_latents else _DEMO_PROMPT
         request = Request(prompt, num_frames=frames, fps=self.fps, num_inference_steps=steps).updated(request.given())
-        request = _with_size(request, checkpoint, image)
-        request = _with_guidance(request, self._model, recipe)
-        request = _with_schedule(request, checkpoint, recipe)
+        height, width = self._size(request, frames)
+        request = self._with_schedule(self._with_guidance(dataclasses.replace(request, height=height, width=width)))
         notes = [f"the defaults are Wan's own for {recipe.name}"] if recipe.name else []
-        size = saved_size if request.from_latents else (request.height or 0, request.width or 0, frames)
-        return Checked(request, Extent(*size, steps), notes)
+        return CheckedRequest(request, RequestSize(*(saved_size or (height, width, frames)), steps), notes)
 
+    def _read_latents_header(self, given: str) -> tuple[str, tuple[int, int, int]]:
+        """The file's absolute path, and the height, width and frames of the video that it decodes to."""
+        path, configs = Path(given).expanduser().absolute(), self._configs
+        latents = Source("from_latents", path.parent).header(path.name).tensors.get("latents")
+        if latents is None or len(latents.shape) != 5 or latents.shape[:2] != (1, configs.latent_channels):
+            raise OptionError("from_latents", f"{given!r} holds no latents of this model's VAE")
+        (frames, rows, columns), scale = latents.shape[2:], configs.pixels_per_latent
+        return str(path), (rows * scale, columns * scale, (frames - 1) * configs.frames_per_token + 1)
 
-def _latents_file(given: str, checkpoint: Checkpoint) -> tuple[str, tuple[int, int, int]]:
-    """The file's absolute path, and the height, width and frames of the video that it decodes to."""
-    path = Path(given).expanduser().absolute()
-    entry = Source("--from-latents", path.parent).header(path.name).tensors.get("latents")
-    if entry is None or len(entry.shape) != 5 or entry.shape[:2] != (1, checkpoint.vae.get("z_dim", 16)):
-        raise UsageError(f"--from-latents {given!r} holds no latents of this model's VAE")
-    (frames, rows, columns), scale = entry.shape[2:], checkpoint.vae.get("scale_factor_spatial") or 8
-    return str(path), (rows * scale, columns * scale, (frames - 1) * checkpoint.frames_a_token + 1)
+    def _check_images(self, request: Request) -> None:
+        configs = self._configs
+        if request.image_path is None and configs.needs_image and not request.from_latents:
+            raise OptionError("image_path", "is required: this model is image-to-video")
+        if request.image_path is not None and not (configs.needs_image or configs.per_token_timesteps):
+            raise OptionError("image_path", "cannot be used: this model is text-to-video only")
+        if request.last_image_path is None:
+            return
+        # Wan2.1 also embeds the images with CLIP, and only its first-and-last-frame model has positions for two.
+        embeds_one_image = configs.transformer.get("image_dim") and not configs.transformer.get("pos_embed_seq_len")
+        if not configs.needs_image or configs.per_token_timesteps or embeds_one_image:
+            raise OptionError("last_image_path", "cannot be used: this model would ignore it. I2V-A14B takes one")
+        if request.num_frames == 1:
+            raise OptionError("last_image_path", "needs more than one frame")
 
+    def _size(self, request: Request, frames: int) -> tuple[int, int]:
+        configs, image = self._configs, request.image_path
+        preset = sizes.PRESETS[request.preset or ("720p" if configs.per_token_timesteps else "480p")]
+        if self._is_built_in and request.preset is None:
+            preset = _DEMO_SIZE
+        shape = None if image is None else (image.height, image.width)
+        height, width = sizes.video_size(request.height, request.width, preset, shape, configs.pixels_per_token)
+        grid = sizes.token_grid(frames, height, width, configs.frames_per_token, configs.pixels_per_token)
+        limit = configs.transformer.get("rope_max_seq_len", 1024)
+        for name, tokens in zip(("num_frames", "height", "width"), grid):
+            if tokens > limit and not request.from_latents:
+                raise OptionError(name, f"gives {tokens} tokens along its axis, and the model takes at most {limit}")
+        for name, side in (("height", height), ("width", width)):
+            if side % 16:  # diffusers' pipelines ask for this, whatever the VAE
+                raise OptionError(name, f"must be a multiple of 16, got {side}")
+        return height, width
 
-def _check_last_image(checkpoint: Checkpoint, request: Request) -> None:
-    config = checkpoint.transformer
-    # Of Wan2.1's models, which also see the images through CLIP, only the one made for two has places for both.
-    sees_one_image = config.get("image_dim") and not config.get("pos_embed_seq_len")
-    if not checkpoint.needs_image or checkpoint.index.get("expand_timesteps") or sees_one_image:
-        raise UsageError("--last-image-path cannot be used: this model would ignore it. I2V-A14B takes one")
-    if request.num_frames == 1:
-        raise UsageError("--last-image-path needs more than one frame")
+    def _with_guidance(self, request: Request) -> Request:
+        recipe, scale = self._recipe, request.guidance_scale
+        has_boundary = self._configs.index.get("boundary_ratio") is not None or request.boundary_ratio is not None
+        if request.guidance_scale_2 is not None and not has_boundary:
+            raise OptionError("guidance_scale_2", "is for a second expert, and this model has only one")
+        if scale is None or scale > 1:
+            defaults = Request(negative_prompt=recipe.negative_prompt)
+            if scale is None:  # a scale that is given alone applies to both experts
+                defaults = defaults.updated({"guidance_scale": recipe.guidance, "guidance_scale_2": recipe.guidance_2})
+            return defaults.updated(request.given())
+        # diffusers turns guidance on or off for both experts according to the first scale.
+        if self._cfg_parallel:
+            raise OptionError("guidance_scale", f"must be above 1, since {spell('enable_cfg_parallel')} needs guidance")
+        if request.negative_prompt or (request.guidance_scale_2 or 0) > 1:
+            name = "negative_prompt" if request.negative_prompt else "guidance_scale_2"
+            raise OptionError(name, f"needs guidance, which {spell('guidance_scale', scale)} turns off; set it above 1")
+        return dataclasses.replace(request, negative_prompt=None)
 
-
-def _check_image(checkpoint: Checkpoint, request: Request, image: Image | None) -> None:
-    if image is None and checkpoint.needs_image and not request.from_latents:
-        raise UsageError("--image-path is required: this model is image-to-video")
-    if image is not None and not checkpoint.takes_image:
-        raise UsageError("--image-path cannot be used: this model is text-to-video only")
-
-
-def _with_size(request: Request, checkpoint: Checkpoint, image: Image | None) -> Request:
-    preset = sizes.PRESETS[request.preset or ("720p" if checkpoint.index.get("expand_timesteps") else "480p")]
-    if checkpoint.built_in and request.preset is None:
-        preset = (80, 80)
-    shape = None if image is None else (image.height, image.width)
-    height, width = sizes.video_size(request.height, request.width, preset, shape, checkpoint.pixels_a_token)
-    assert request.num_frames is not None
-    grid = sizes.token_grid(request.num_frames, height, width, checkpoint.frames_a_token, checkpoint.pixels_a_token)
-    if max(grid) > (limit := checkpoint.transformer.get("rope_max_seq_len", 1024)) and not request.from_latents:
-        raise UsageError(f"--num-frames, --height and --width give {grid} tokens, and the model takes {limit} a side")
-    if height % 16 or width % 16:  # the pipelines' own rule, whatever the VAE
-        raise UsageError(f"--height and --width must be multiples of 16, got {height} and {width}")
-    return dataclasses.replace(request, height=height, width=width)
-
-
-def _with_guidance(request: Request, model: Model, recipe: Recipe) -> Request:
-    has_boundary = model.checkpoint.index.get("boundary_ratio") is not None or request.boundary_ratio is not None
-    if request.guidance_scale_2 is not None and not has_boundary:
-        raise UsageError("--guidance-scale-2 is for a second expert, and this model has one")
-    defaults = Request(guidance_scale=recipe.guidance, guidance_scale_2=recipe.guidance_2)
-    if (scale := request.guidance_scale) is not None:
-        defaults = Request()  # given alone, it is for both experts
-    if scale is None or scale > 1:
-        return dataclasses.replace(defaults, negative_prompt=recipe.negative_prompt).updated(request.given())
-    # diffusers switches guidance on or off for both experts by the first scale.
-    needing = {
-        "--enable-cfg-parallel": model.setup.enable_cfg_parallel,
-        "--negative-prompt": request.negative_prompt,
-        "--guidance-scale-2": (request.guidance_scale_2 or 0) > 1,
-    }
-    for name, given in needing.items():
-        if given:
-            raise UsageError(f"{name} needs guidance, which --guidance-scale {scale} turns off; set it above 1")
-    return dataclasses.replace(request, negative_prompt=None)
-
-
-def _with_schedule(request: Request, checkpoint: Checkpoint, recipe: Recipe) -> Request:
-    if request.boundary_ratio is not None and len(checkpoint.experts) < 2:
-        raise UsageError("--boundary-ratio divides the steps between two experts, and this model has one")
-    config = checkpoint.config("scheduler")
-    if request.flow_shift is None:
-        return dataclasses.replace(request, flow_shift=recipe.shift_for(config))
-    shifts = config.get("use_flow_sigmas", "shift" in config) and not config.get("use_dynamic_shifting")
-    if request.scheduler is None and not shifts:
-        raise UsageError(f"--flow-shift: this model's {config.get('_class_name')} has no fixed shift; add --scheduler")
-    return request
+    def _with_schedule(self, request: Request) -> Request:
+        if request.boundary_ratio is not None and len(self._checkpoint.denoisers) < 2:
+            raise OptionError("boundary_ratio", "divides the steps between two experts, and this model has only one")
+        config = self._checkpoint.config("scheduler")
+        if request.flow_shift is None:
+            return dataclasses.replace(request, flow_shift=self._recipe.shift_for(config))
+        has_fixed_shift = config.get("use_flow_sigmas", "shift" in config) and not config.get("use_dynamic_shifting")
+        if request.scheduler is None and not has_fixed_shift:
+            kind = config.get("_class_name")
+            raise OptionError("flow_shift", f": this model's {kind} has no fixed shift; add {spell('scheduler')}")
+        return request

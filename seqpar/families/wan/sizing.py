@@ -1,19 +1,62 @@
-"""A Wan checkpoint's sizes for the planner, from its configs alone."""
+"""The sizes of Wan's models for the planner, from their configs alone."""
 
-from ...planning.catalogue import Model, TextEncoder
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...planning.model_sizes import ModelSizes, TextEncoderSizes, VaeStage
 from ...weights.checkpoint import Checkpoint
+from .checkpoints import WanConfigs
+from .vae import cost
 
 
-def model_sizes(checkpoint: Checkpoint) -> Model:
+@dataclass(frozen=True)
+class WanVaeCost:
+    """The planner's `VaeCost`, for the VAE with this config."""
+
+    config: Mapping[str, Any]
+
+    def weight_bytes(self, decoder_itemsize: int) -> int:
+        return cost.weight_bytes(self.config, decoder_itemsize)
+
+    def band_choices(self, stage: VaeStage, height: int, ranks: int) -> list[int]:
+        return cost.band_choices(self.config, stage, height, ranks)
+
+    def peak_bytes(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> int:
+        return cost.peak_bytes(self.config, stage, *video, ranks, bands, itemsize)
+
+    def flop(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int) -> float:
+        return cost.flop(self.config, stage, *video, ranks, bands)
+
+
+OFFICIAL_SIZES = {
+    "T2V-A14B": ModelSizes(WanVaeCost(cost.CONFIGS["A14B"])),
+    "I2V-A14B": ModelSizes(WanVaeCost(cost.CONFIGS["A14B"]), in_channels=36),
+    "TI2V-5B": ModelSizes(
+        WanVaeCost(cost.CONFIGS["5B"]),
+        layers=30,
+        heads=24,
+        ffn_dim=14336,
+        in_channels=48,
+        out_channels=48,
+        experts=1,
+        pixels_per_token=32,
+        per_token_timesteps=True,
+    ),
+}
+
+
+def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
+    configs = WanConfigs.of(checkpoint)
     image_encoder = checkpoint.config("image_encoder") if "image_encoder" in checkpoint.components else {}
     width, inner, layers = (image_encoder.get(x, 0) for x in ("hidden_size", "intermediate_size", "num_hidden_layers"))
-    return Model.from_config(
-        checkpoint.transformer,
-        experts=len(checkpoint.experts),
-        pixels_a_token=checkpoint.pixels_a_token,
-        frames_a_token=checkpoint.frames_a_token,
-        per_token_timesteps=bool(checkpoint.index.get("expand_timesteps")),
+    return ModelSizes.from_config(
+        configs.transformer,
+        experts=len(checkpoint.denoisers),
+        pixels_per_token=configs.pixels_per_token,
+        frames_per_token=configs.frames_per_token,
+        per_token_timesteps=configs.per_token_timesteps,
         image_encoder_bytes=4 * layers * width * (4 * width + 2 * inner),  # Wan2.1's CLIP, in float32
-        vae=checkpoint.vae,
-        text_encoder=TextEncoder.from_config(checkpoint.config("text_encoder")),
+        vae=WanVaeCost(configs.vae),
+        text_encoder=TextEncoderSizes.from_config(checkpoint.config("text_encoder")),
     )

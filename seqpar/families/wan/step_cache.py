@@ -1,4 +1,4 @@
-"""`--step-cache`: diffusers' first-block cache on each expert, and a count of the steps that it skips."""
+"""Turn on diffusers' first-block cache for each expert, and record the steps that it skips."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ from diffusers.hooks import HookRegistry
 from ...comm import Comm
 from ...comm.agreement import share
 
-_PASSES = {"cond": "", "uncond": " with the negative prompt"}  # by Wan's pipelines' names, each with its own state
+_PASSES = {"cond": "", "uncond": " with the negative prompt"}  # the pipelines' name for each pass, and the log's
 
 
 class StepCache:
@@ -22,19 +22,19 @@ class StepCache:
             self._states[expert] = hook.state_manager
 
     def reset(self) -> None:
-        """Before each video. The pipeline's own reset comes at its end, which one that is cancelled never reaches."""
+        """Call it before each video. The pipeline resets the cache only at its end, which cancelling skips."""
         self._skipped = {name: [] for name in _PASSES}
         for states in self._states.values():
             states.reset()
 
-    def note(self, expert: Any, step: int) -> None:
+    def record_step(self, expert: Any, step: int) -> None:
         for name, skipped in self._skipped.items():
             with expert.cache_context(name):
                 if not self._states[expert].get_state().should_compute:
                     skipped.append(step)
 
     def report(self, world: Comm, steps: int, guided: bool) -> list[str]:
-        """Under CFG parallel a rank has seen only one of the passes."""
+        """Lines for the log. It gathers from all the ranks, since under CFG parallel each has seen only one pass."""
         ranks, lines = share(world, self._skipped), []
         for name in _PASSES if guided else ["cond"]:
             skipped = sorted({step for theirs in ranks for step in theirs[name]})

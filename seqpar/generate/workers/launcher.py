@@ -1,7 +1,7 @@
 """The processes behind a model that stays loaded: a launcher, and the ranks that it starts.
 
-The launcher is a program of its own, so nothing imports the caller's script again, and it ends all that it started.
-It and each rank talk to the caller over a socket pair, which no other process can reach.
+The launcher is a separate program, so that multiprocessing never imports the caller's script again. It ends every
+process that it started. The launcher and each rank talk to the caller over a socket pair that nothing else can reach.
 """
 
 import contextlib
@@ -18,30 +18,30 @@ import psutil
 from seqpar_kernels.errors import UsageError
 
 from ... import launch
+from ...families.base import LoadConfig
+from ..engine import Engine, start_ranks
 from ..job import Job
-from ..prepare import Model
-from ..results import Cancelled, NotWritten
+from ..results import Cancelled, SaveFailed
 
 READY, CANCEL = "ready", "cancel"
 GRACE_SECONDS = 8
 
 
-class Step(NamedTuple):
+class StepDone(NamedTuple):
     done: int
     steps: int
 
 
 def main() -> None:
-    """The arguments are the caller's process id, and the descriptors of this one's socket and of each rank's."""
+    """The arguments are the caller's process id, the descriptor of the launcher's socket, and those of the ranks'."""
     caller, *descriptors = map(int, sys.argv[1:])
     connections: list[Connection] = list(map(Connection, descriptors))
     own, *ranks = connections
-    threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
+    threading.Thread(target=_exit_when_orphaned, args=(caller,), daemon=True).start()
     try:
         with launch.exit_on_sigterm():
-            model, warm_up = own.recv()
-            preload = ["seqpar.generate.engine"]
-            launch.run(_serve, (model, warm_up, ranks), model.ranks, model.setup.dist_timeout, preload, model.device)
+            config, default_jobs = own.recv()
+            start_ranks(_serve, config, default_jobs, ranks)
     except Exception as error:
         with contextlib.suppress(OSError):
             own.send((UsageError if isinstance(error, UsageError) else launch.JobFailed)(launch.describe(error)))
@@ -53,36 +53,32 @@ def main() -> None:
         psutil.wait_procs(helpers, timeout=1)
 
 
-def _end_with(caller: int) -> None:
+def _exit_when_orphaned(caller: int) -> None:
     while os.getppid() == caller:
         time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
-    os.killpg(0, signal.SIGKILL)  # this group, which the caller made for us
+    os.killpg(0, signal.SIGKILL)  # our own process group, which the caller created
 
 
-def _serve(model: Model, warm_up: Job | None, connections: list[Connection]) -> None:
-    """Between jobs a rank sleeps on its socket, where nothing times out or spins. Rank 0 answers for all."""
-    from ..engine import Engine
+def _serve(config: LoadConfig, default_jobs: list[Job], connections: list[Connection]) -> None:
+    """Run jobs for ever. Between them a rank sleeps on its socket, where nothing times out. Only rank 0 replies."""
+    caller, is_first = connections[int(os.environ["RANK"]) if config.ranks > 1 else 0], launch.is_first()
 
-    caller, first = connections[int(os.environ["RANK"]) if model.ranks > 1 else 0], launch.is_first()
-
-    def tell(message: object) -> None:
-        if first:
+    def send_to_caller(message: object) -> None:
+        if is_first:
             caller.send(message)
 
-    def watch(done: int, steps: int) -> bool:
-        tell(Step(done, steps))
-        return first and caller.poll() and caller.recv() == CANCEL
+    def should_cancel(done: int, steps: int) -> bool:
+        send_to_caller(StepDone(done, steps))
+        return is_first and caller.poll() and caller.recv() == CANCEL
 
-    engine = Engine(model)
-    if warm_up is not None:
-        engine.warm_up(warm_up)
-    engine.meet()
-    tell(READY)
+    engine = Engine(config, default_jobs)
+    engine.barrier()
+    send_to_caller(READY)
     while True:
-        if (job := caller.recv()) != CANCEL:  # or it came too late
+        if (job := caller.recv()) != CANCEL:  # a cancellation can arrive after its job has ended
             try:
-                tell(engine.run(job, watch))
-            except (Cancelled, NotWritten) as error:
-                tell(error)
+                send_to_caller(engine.run(job, should_cancel))
+            except (Cancelled, SaveFailed) as error:
+                send_to_caller(error)

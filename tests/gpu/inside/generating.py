@@ -78,7 +78,7 @@ def test_an_fp8_layer_uses_fp8_products_where_the_gpu_has_them(mesh):
     block = torch.nn.Sequential(torch.nn.Linear(64, 32)).to(mesh.device, torch.bfloat16)
     x = torch.randn(1, 45, 64).to(mesh.device, torch.bfloat16)
     exact = block(x)
-    fp8.quantise(block, fp8.has_products(mesh.device))
+    fp8.quantise(block, fp8.has_fp8_matmul(mesh.device))
     with Launches() as launches:
         found = block(x)
     assert any("scaled_mm" in name for name in launches.names()) == (torch.cuda.get_device_capability() >= (8, 9))

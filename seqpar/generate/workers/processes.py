@@ -1,4 +1,4 @@
-"""The caller's end of the processes in `worker`."""
+"""Start the launcher and its ranks (see `launcher.py`), send them jobs, and wait for the results."""
 
 import contextlib
 import multiprocessing
@@ -12,19 +12,19 @@ import weakref
 from typing import Any
 
 from ... import launch
+from ...families.base import LoadConfig, ProgressCallback
 from ..job import Job
-from ..prepare import Model
-from ..results import Progress, Result
+from ..results import Result
 from . import launcher
 
 _POLL_SECONDS = 0.02
 
 
-class Ranks:
-    """One life of the ranks. `stop` may come from any thread; all else from one at a time."""
+class WorkerProcesses:
+    """The processes from one start until they end. Any thread may call `stop`; the rest needs one thread at a time."""
 
-    def __init__(self, model: Model, warm_up: Job | None) -> None:
-        (self._launcher, *self._ranks), theirs = zip(*(multiprocessing.Pipe() for _ in range(1 + model.ranks)))
+    def __init__(self, config: LoadConfig, default_jobs: list[Job]) -> None:
+        (self._launcher, *self._ranks), theirs = zip(*(multiprocessing.Pipe() for _ in range(1 + config.ranks)))
         descriptors = [end.fileno() for end in theirs]
         self._process = subprocess.Popen(
             [
@@ -37,12 +37,15 @@ class Ranks:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
-            start_new_session=True,  # Ctrl-C is for the caller to answer
+            start_new_session=True,  # so that Ctrl-C reaches only the caller
         )
-        self._finalise, self._stopping = weakref.finalize(self, _end, self._process, os.getpid()), threading.Lock()
+        self._finalise, self._stopping = (
+            weakref.finalize(self, _terminate, self._process, os.getpid()),
+            threading.Lock(),
+        )
         for end in theirs:
             end.close()
-        self._send(self._launcher, (model, warm_up))
+        self._send(self._launcher, (config, default_jobs))
 
     @property
     def alive(self) -> bool:
@@ -60,12 +63,12 @@ class Ranks:
             self.stop()
             raise
 
-    def run(self, job: Job, progress: Progress, cancel: threading.Event) -> Result:
+    def run(self, job: Job, progress: ProgressCallback, cancel: threading.Event) -> Result:
         try:
             for rank in self._ranks:
                 self._send(rank, job)
-            outcome, interruption = self._follow(progress, cancel)
-        except BaseException:  # the ranks have failed, or where they stand is not known
+            outcome, interruption = self._wait_for_result(progress, cancel)
+        except BaseException:  # the ranks have failed, or their state is unknown
             self.stop()
             raise
         if interruption is not None:
@@ -74,13 +77,15 @@ class Ranks:
             raise outcome
         return outcome
 
-    def _follow(self, progress: Progress, cancel: threading.Event) -> tuple[Result | Exception, BaseException | None]:
-        """Ctrl-C, or an error in `progress`, cancels the job and so keeps the model loaded. A second one does not."""
+    def _wait_for_result(
+        self, progress: ProgressCallback, cancel: threading.Event
+    ) -> tuple[Result | Exception, BaseException | None]:
+        """Returns the outcome, and any Ctrl-C or error in `progress` that cancelled the job. A second Ctrl-C raises."""
         interruption: BaseException | None = None
-        told = False
+        cancel_sent = False
         while True:
             try:
-                if not told and (told := cancel.is_set() or interruption is not None):
+                if not cancel_sent and (cancel_sent := cancel.is_set() or interruption is not None):
                     self._send(self._ranks[0], launcher.CANCEL)
                 message = self._receive()
             except KeyboardInterrupt as error:
@@ -96,7 +101,7 @@ class Ranks:
                     interruption = error
 
     def _send(self, connection: Any, message: object) -> None:
-        with contextlib.suppress(OSError):  # it has gone, and the launcher will say why
+        with contextlib.suppress(OSError):  # the process has ended, and the launcher will say why
             connection.send(message)
 
     def _receive(self) -> Any:
@@ -114,8 +119,8 @@ class Ranks:
         raise cause
 
 
-def _end(process: "subprocess.Popen[bytes]", caller: int) -> None:
-    if os.getpid() != caller:  # a fork of the caller is ending
+def _terminate(process: "subprocess.Popen[bytes]", caller: int) -> None:
+    if os.getpid() != caller:  # this is a forked child of the caller, which does not own the ranks
         return
     try:
         process.terminate()
@@ -123,5 +128,5 @@ def _end(process: "subprocess.Popen[bytes]", caller: int) -> None:
             process.wait(launcher.GRACE_SECONDS)
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)  # whatever it could not end itself
+            os.killpg(process.pid, signal.SIGKILL)  # any process that the launcher could not end
         process.wait()

@@ -1,0 +1,13 @@
+"""Say which of seqpar's extras a feature needs, before an import fails."""
+
+import importlib.util
+
+from seqpar_kernels.errors import UsageError
+
+_VIDEO = ("diffusers", "transformers", "accelerate", "av", "PIL", "psutil", "pydantic", "safetensors")
+_EXTRAS = {"video": _VIDEO, "fp8": ("torchao",), "serve": (*_VIDEO, "fastapi", "uvicorn", "python_multipart")}
+
+
+def require_extra(extra: str) -> None:
+    if missing := [name for name in _EXTRAS[extra] if importlib.util.find_spec(name) is None]:
+        raise UsageError(f"this needs {', '.join(missing)}: install seqpar with its `{extra}` extra")

@@ -1,0 +1,91 @@
+"""One option, and the check of a value for it. pydantic is imported only when a value is checked."""
+
+import contextlib
+import functools
+import json
+import numbers
+import os
+import re
+import typing
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from .spelling import OptionError
+
+ImageInput = Annotated[Any, "image"]
+"""The type of an option that takes a path, a URL or a Pillow image. It avoids importing Pillow."""
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", bytes: "an uploaded file"}
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    group: str  # the heading that it has in `--help`
+    limits: tuple[float, float] | None = None  # the least and the greatest value
+    http: Literal["any", "video"] | None = None  # the requests in which a client of the server may set it
+    metavar: str | None = None
+    # The rest is read from the dataclass's field.
+    name: str = ""
+    default: Any = None
+    kind: Any = str  # the type of one value: bool, int, float, str, bytes, a Literal or ImageInput
+    repeatable: bool = False
+
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+
+    def validate(self, value: Any) -> Any:
+        """`value` as this option's type, or an `OptionError`. Text is not taken for a number."""
+        if self.repeatable:
+            return tuple(map(self._validate_one, value if isinstance(value, list | tuple) else [value]))
+        return self._validate_one(value)
+
+    def parse(self, value: Any) -> Any:
+        """As `validate`, but text may stand for a number or a boolean, since an HTML form holds only text."""
+        if isinstance(value, str) and (type(self.choices[0]) if self.choices else self.kind) in (bool, int, float):
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        return self.validate(value)
+
+    def _validate_one(self, value: Any) -> Any:
+        import pydantic
+
+        try:
+            value = self._adapter.validate_python(_as_builtin(value, self.kind), strict=True)
+        except pydantic.ValidationError as error:
+            if self.limits is not None and "_than_equal" in error.errors()[0]["type"]:
+                expected = "from {} to {}".format(*self.limits)
+            else:
+                choices = (str(choice).lower() for choice in self.choices)
+                expected = " or ".join(choices) or _KINDS.get(self.kind, "a path, a URL or a Pillow image")
+            raise OptionError(self.name, f"must be {expected}, got {value!r:.80}") from None
+        if isinstance(value, str) and "\0" in value:
+            raise OptionError(self.name, "holds a NUL character")
+        if self.name.endswith("prompt") and re.search("[\\ud800-\\udfff]", value):  # a tokenizer would raise
+            raise OptionError(self.name, "is not valid Unicode")
+        return value
+
+    @functools.cached_property
+    def _adapter(self) -> Any:
+        import pydantic
+        from PIL.Image import Image
+
+        instance_of: Any = pydantic.InstanceOf
+        # pydantic's own `str` refuses the surrogates by which Python reads a file name that is not UTF-8.
+        kind = {str: instance_of[str], ImageInput: instance_of[str] | instance_of[Image]}.get(self.kind, self.kind)
+        least, greatest = self.limits or (None, None)
+        annotated: Any = Annotated[kind, pydantic.Field(ge=least, le=greatest)]
+        return pydantic.TypeAdapter(annotated)
+
+
+def _as_builtin(value: Any, kind: Any) -> Any:
+    """Paths become text and NumPy's numbers become Python's. pandas writes a whole number as 5.0, which is taken."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    is_whole = isinstance(value, numbers.Integral) or (
+        kind is int and float(value).is_integer() and abs(float(value)) < 2**53
+    )
+    return int(value) if is_whole else float(value)  # type: ignore[call-overload]
