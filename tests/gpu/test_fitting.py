@@ -1,4 +1,4 @@
-"""Requests stay inside `--max-gpu-memory`. A real GPU adds its libraries' workspaces, which dwarf these small models."""
+"""Requests stay inside `--max-gpu-memory`. A real GPU adds its libraries' workspaces, which dwarf these models."""
 
 import json
 import re
