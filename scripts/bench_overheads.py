@@ -1,4 +1,4 @@
-"""What a call costs beside its kernel, on a fake process group: host time, live bytes, and the fp8 wire's error."""
+"""Measure a call's overheads on a fake process group: host time, live bytes, and the error of the fp8 wire."""
 
 import argparse
 import functools

@@ -1,4 +1,4 @@
-"""seqpar beside diffusers, yunchang (xDiT's engine), cache-dit and ParaAttention: one run, one kernel, one input.
+"""Compare seqpar with diffusers, yunchang (xDiT's engine), cache-dit and ParaAttention, on one kernel and input.
 
 See scripts/peers.py for what to install, and scripts/links.py for the slow link. Every output is checked.
 """
@@ -94,7 +94,7 @@ def measure(world: Comm, kind: str, tokens: int, runs: int, only_floor: bool = F
 
 
 def report(result: dict[str, Any]) -> None:
-    """Times are (minimum, median) pairs. A Wan step has no floor, and is set against the fastest."""
+    """Print a table of (minimum, median) times. A Wan step has no compute-only baseline, so the fastest is used."""
     rows = result["rows"]
     floor = result["floor"] or [min(row["seconds"][which] for row in rows.values()) for which in (0, 1)]
     print(f"\n{result['kind']}, {result['tokens']} tokens, {result['link']}, {result['runs']} runs:", end=" ")

@@ -1,7 +1,7 @@
-"""What sparse attention loses on real pretrained attention: DINOv2's, on a photograph cut into over 4,096 patches.
+"""Measure the error of sparse attention on a pretrained model: DINOv2, on a photograph of over 4,096 patches.
 
-Every layer's q, k and v come from the dense model, so the figures are each attention's own, over all its rows.
-A picture has no first frame, so only the neighbours, and the tile with the class token, always stay.
+Every layer's q, k and v come from the dense model, so errors do not accumulate across layers. All rows are measured. A
+picture has no first frame, so only the neighbouring tiles and the class token's tile are always kept.
 """
 
 import argparse

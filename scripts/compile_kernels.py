@@ -53,7 +53,7 @@ def jobs(everything: bool) -> Iterator[Attention | Pass]:
 
 
 def _runs_by_default(job: Attention, first_candidate: bool) -> bool:
-    """The tests make this run, so it takes only bfloat16 at Wan's head size, and the walks that matter most."""
+    """The tests use the default run, so it compiles only bfloat16 at Wan's head size, with the main kinds of mask."""
     if (job.dtype, job.dim, job.resume) != (torch.bfloat16, kernel_launches.DIM, False):
         return False
     if job.kernel == "forward" and job.walk == "dense":
@@ -62,7 +62,7 @@ def _runs_by_default(job: Attention, first_candidate: bool) -> bool:
 
 
 def is_held_to_the_bound(job: Attention) -> bool:
-    """A smaller tile does less work for each load, and a key mask beside tiles is applied at every step."""
+    """The instruction bound exempts small tiles, which do less work for each load, and a key mask with a tile map."""
     shape = job.kernel, job.dtype, job.dim, job.tile.rows
     return shape == ("forward", torch.bfloat16, kernel_launches.DIM, 128) and "mask" not in job.walk
 
@@ -88,7 +88,7 @@ def attention_faults(job: Attention, ptx: str, loops: list[cubin.Loop]) -> Itera
 
 
 def check(job: Attention | Pass) -> tuple[str, list[str]]:
-    """A line that describes the compiled kernel, and what is wrong with it."""
+    """Compile one kernel, and return a line that describes it with a list of its faults."""
     try:
         compiled = job.compile()
     except Exception as error:

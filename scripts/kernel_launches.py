@@ -23,7 +23,7 @@ from seqpar_kernels.wire import fp8_bytes
 TOKENS, HEADS, DIM = 75600, 40, 128
 MAP_TILE = 128  # the size of a tile in the map of sparse attention
 
-# A key mask reaches the kernels as a band, except beside tiles.
+# The kinds of mask to compile. A key mask reaches the kernels as a band, unless there is also a tile map.
 WALKS = ("dense", "band", "tiles", "tiles, band, mask", "small tiles")
 
 
@@ -52,6 +52,8 @@ def _compiling(arch: int, wanted: Callable[[JITFunction, dict[str, Any]], bool])
 
 
 class Attention(NamedTuple):
+    """One variant of an attention kernel to compile."""
+
     kernel: str  # forward, dq, dk or dv
     arch: int
     dtype: torch.dtype
@@ -98,7 +100,7 @@ class Attention(NamedTuple):
 
 
 def _passes() -> dict[str, Callable[[], object]]:
-    """A launch of each of the other kernels, as one rank of 8 makes it."""
+    """Return a function for each kernel other than attention, which launches it as one rank of 8 would."""
     tokens, width, count = TOKENS // 8, HEADS * DIM, triton.cdiv(TOKENS, MAP_TILE)
     heads, lse = _empty(1, tokens, HEADS, DIM), _empty(1, HEADS, tokens, dtype=torch.float32)
     x, modulation = _empty(1, tokens, width), _empty(1, 1, width, dtype=torch.float32)
@@ -120,6 +122,8 @@ PASSES = _passes()
 
 
 class Pass(NamedTuple):
+    """One of the kernels other than attention, to compile for one GPU."""
+
     kernel: str  # a key of PASSES
     arch: int
 

@@ -23,7 +23,7 @@ from seqpar.comm import Comm, distributed
 
 @contextlib.contextmanager
 def namespaces(ranks: int, bits_a_second: float) -> Iterator[list[list[str]]]:
-    """The command prefix for each rank."""
+    """Create the rate-limited namespaces, and yield the command prefix that runs each rank in its own."""
     switch, *hosts = [f"seqpar-{os.getpid()}-{name}" for name in ("switch", *range(ranks))]
     # 2 ms of traffic, but room for one of TCP's 64 kB packets: splitting those would take a tenth of each rank's core.
     burst = max(72_000, int(bits_a_second / 8 * 0.002))
@@ -97,7 +97,7 @@ def serve(work: Callable[..., Any]) -> bool:
 
 
 def transfers_alone(world: Comm, sent_bytes: int) -> Callable[[], None]:
-    """Each rank sends the next `sent_bytes`. Not by all-to-all, in which gloo's directions take turns."""
+    """Return a function that sends `sent_bytes` to the next rank. gloo's all-to-all would serialise the directions."""
     send, receive = torch.zeros(2, sent_bytes, dtype=torch.uint8, device=world.device)
     return lambda: world.exchange(
         {(world.rank + 1) % world.size: send}, {(world.rank - 1) % world.size: receive}

@@ -1,4 +1,4 @@
-"""Time contenders against each other on all ranks."""
+"""`seqpar bench`, and the timing of several functions against each other on all ranks."""
 
 import functools
 import json
@@ -23,7 +23,7 @@ PATTERNS = ("window", "packed", "block-causal", "tiles")
 
 
 class Timing(NamedTuple):
-    """Seconds of the slowest rank. On a shared machine the minimum goes to whoever met a quiet moment."""
+    """The slowest rank's time in seconds. On a shared machine the minimum is noisy, so the median is kept too."""
 
     minimum: float
     median: float
@@ -33,7 +33,7 @@ def race(contenders: Mapping[str, Callable[[], object]], comm: Comm, runs: int) 
     """Time each contender `runs` times, interleaved in shuffled order."""
     names, order = list(contenders), random.Random(0)
     times = torch.zeros(1, 1 + runs, len(names), dtype=torch.float64)
-    for run in range(1 + runs):  # the first warms up
+    for run in range(1 + runs):  # the first run is a warm-up
         for index in order.sample(range(len(names)), len(names)):
             comm.sum(torch.zeros(1, device=comm.device)).item()  # a barrier
             start = time.perf_counter()
@@ -48,7 +48,10 @@ def race(contenders: Mapping[str, Callable[[], object]], comm: Comm, runs: int) 
 def without_communication(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, comm: Comm, backend: str
 ) -> dict[str, Callable[[], Any]]:
-    """This rank's share of the work as one kernel call, split by queries and by heads. The faster is the floor."""
+    """Return this rank's share of the work as one kernel call, in two variants: split by queries, and by heads.
+
+    The faster of the two is the baseline that a parallel schedule is compared with.
+    """
     attend = functools.partial(seqpar_kernels.attention, backend=backend)
     by_heads = [x.tensor_split(comm.size, 2)[comm.rank].contiguous() for x in (q, k, v)]
     return {
@@ -58,10 +61,13 @@ def without_communication(
 
 
 def pop_floor(seconds: dict[str, Timing]) -> Timing:
+    """Remove the timings of `without_communication` from `seconds`, and return the best of them."""
     return Timing(*map(min, zip(*(seconds.pop(name) for name in list(seconds) if name.startswith(ALONE)))))
 
 
 class Workload(NamedTuple):
+    """The settings of one `seqpar bench` run. The first four fields are the shape of q, k and v."""
+
     batch: int
     tokens: int
     heads: int
@@ -76,7 +82,7 @@ class Workload(NamedTuple):
 
 
 def sample_pattern(name: str, work: Workload, device: torch.device) -> tuple[Pattern, float]:
-    """One of `PATTERNS` that keeps about `work.keep` of the scores, and the share that it does keep."""
+    """Build the named pattern to keep about `work.keep` of the scores, and return it with the fraction it keeps."""
     n, keep = work.tokens, work.keep
 
     def with_share(pattern: Pattern) -> tuple[Pattern, float]:
@@ -94,12 +100,13 @@ def sample_pattern(name: str, work: Workload, device: torch.device) -> tuple[Pat
         return min(map(with_share, windows), key=lambda found: abs(found[1] - keep))
     sizes = torch.tensor([len(tile) for tile in torch.arange(n).split(128)], dtype=torch.float64)
     order = torch.rand(1, work.heads, len(sizes), len(sizes), generator=torch.Generator().manual_seed(0)).argsort()
-    kept = order < max(1, round(keep * len(sizes)))  # at random, and as many in each row
+    # Every row keeps the same number of tiles, chosen at random.
+    kept = order < max(1, round(keep * len(sizes)))
     return patterns.tiles(kept.to(device)), (kept * sizes.outer(sizes)).sum().item() / (work.heads * n**2)
 
 
 def bench_meshes(work: Workload, as_json: bool) -> None:
-    """Attention on every mesh of this job's ranks: dense, and under each pattern."""
+    """Time attention on every mesh of this job's ranks, dense and with each pattern, and print the results on rank 0."""
     world, backend = distributed.world(work.device), work.backend
     cuda = world.device.type == "cuda"
     torch.set_num_threads(work.threads)

@@ -29,11 +29,11 @@ _GRACE_SECONDS = 5
 
 
 class JobFailed(RuntimeError):
-    """A rank raised or died. The message is the first cause."""
+    """A rank raised an exception or died. The message describes the first failure."""
 
 
 def world_size(num_gpus: int | None, default: int = 1) -> int:
-    """The job's ranks, from torchrun's environment or from --num-gpus."""
+    """Return the job's number of ranks, from torchrun's environment or from --num-gpus."""
     if num_gpus is not None and num_gpus < 1:
         raise UsageError(f"--num-gpus must be at least 1, got {num_gpus}")
     if not already_started():
@@ -49,24 +49,27 @@ def under_torchrun() -> bool:
 
 
 def already_started() -> bool:
-    """Whether this process is one of the job's ranks, started by torchrun or by the user's own launcher."""
+    """Return whether this process is already a rank, started by torchrun or by the user's own launcher."""
     return under_torchrun() or (dist.is_initialized() and dist.get_world_size() > 1)
 
 
 def is_first() -> bool:
-    """Whether this process is rank 0, or the one that will start the ranks."""
+    """Return whether this process is rank 0, or is the launcher that will start the ranks."""
     return dist.get_rank() == 0 if dist.is_initialized() else not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def ranks_here(ranks: int) -> int:
-    """How many of the job's `ranks` are on this machine."""
+    """Return how many of the job's `ranks` run on this machine."""
     if not already_started():
         return ranks
     return topology.ranks_per_node() or int(os.environ.get("LOCAL_RANK", 0)) + 1
 
 
 def choose_device(asked: str | None, ranks: int, small: bool = False) -> str:
-    """The ranks take GPUs if there are any. If there are too few that work, a `small` job takes CPU ranks."""
+    """Return "cuda" or "cpu" for the job's ranks.
+
+    The default is "cuda" if the machine has GPUs. A `small` job falls back to the CPU if too few of them work.
+    """
     if already_started() and dist.is_initialized():
         return distributed.world(asked).device.type
     if asked == "cpu":
@@ -85,7 +88,7 @@ def choose_device(asked: str | None, ranks: int, small: bool = False) -> str:
 
 
 def driver_problem() -> str | None:
-    """torch counts GPUs through NVML, which also answers where CUDA itself cannot start."""
+    """Return a message if torch sees a GPU but cannot start CUDA. It counts GPUs through NVML, which works even then."""
     if not torch.cuda.device_count() or torch.cuda.is_available():
         return None
     return (
@@ -95,7 +98,7 @@ def driver_problem() -> str | None:
 
 
 def why_on_cpu(ranks: int) -> str | None:
-    """For the log of a job to which `choose_device` gave CPU ranks unasked. None on a machine with no GPU."""
+    """Explain, for the log, why `choose_device` fell back to the CPU. Return None on a machine with no GPU."""
     if (problem := driver_problem()) is not None:
         return f"the ranks run on CPU, because {problem}"
     gpus = torch.cuda.device_count()
@@ -104,10 +107,10 @@ def why_on_cpu(ranks: int) -> str | None:
 
 @contextlib.contextmanager
 def joined(timeout: float | None, device: str | None) -> Iterator[None]:
-    """This process as a rank. torch.distributed ends with the block, unless it had been started before."""
+    """Start torch.distributed in this process, and end it after the block unless it was already running."""
     ours = not dist.is_initialized()
     distributed.start(_duration(timeout), device=device)
-    yield  # not after an error: an orderly end would wait for the other ranks
+    yield  # there is no cleanup after an error, because an orderly shutdown would wait for the other ranks
     if ours:
         distributed.finish()
 
@@ -124,7 +127,9 @@ def run(
     preload: Sequence[str] = (),
     device: str | None = None,
 ) -> None:
-    """`job(*args)` on `ranks` ranks, with torch.distributed started; in this process if there is one, or torchrun.
+    """Run `job(*args)` on `ranks` ranks, with torch.distributed started.
+
+    The job runs in this process if there is only one rank, or if this process is already a rank, as under torchrun.
 
     The ranks meet through a file and talk over loopback, so no port can collide or be reached from outside.
     CPU ranks fork from a server that has imported `preload`, which spares each the seconds that imports take.
@@ -150,23 +155,24 @@ def run(
 
 
 def _wait(processes: list[Any], folder: Path) -> str | None:
+    """Wait until all ranks finish or one fails. Return a description of the first failure, or None."""
     while running := [process for process in processes if process.exitcode is None]:
         if any(process.exitcode for process in processes):
             break
         multiprocessing.connection.wait([process.sentinel for process in running])
     if not any(process.exitcode for process in processes):
         return None
-    time.sleep(0.3)  # a rank's death can be seen by its peers before it is seen here
+    time.sleep(0.3)  # the other ranks may notice that a rank died before this process does
     reports = sorted(folder.glob("*.error"))
     for rank, process in enumerate(processes):
-        # A rank that left no report died first: the reports are of lost connections.
+        # A rank that failed without writing a report died first. The others' reports are only about lost connections.
         if (code := process.exitcode) and not any(path.stem.endswith(f"-{rank}") for path in reports):
             return f"rank {rank} {ending(code)}"
     return reports[0].read_text()
 
 
 def ending(code: int) -> str:
-    """How a process ended, from its exit code."""
+    """Describe how a process ended, given its exit code."""
     if code >= 0:
         return f"exited with code {code}"
     return f"was killed by {signal.Signals(-code).name}" + ", perhaps out of memory" * (code == -signal.SIGKILL)
@@ -192,7 +198,8 @@ def _rank_main(
     timeout: float | None,
     device: str,
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole terminal; the launcher answers it
+    # Ctrl-C reaches every process in the terminal, and only the launcher should handle it
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -207,7 +214,7 @@ def _rank_main(
         cause = describe(error) if isinstance(error, UsageError) else f"rank {rank} failed: {describe(error)}"
         (folder / f"{time.time_ns()}-{rank}.error").write_text(cause)
         sys.stdout.flush()
-        os._exit(1)  # at once: an orderly exit could wait for the other ranks
+        os._exit(1)  # exit immediately, since an orderly exit could wait for the other ranks
 
 
 def _exit_with_launcher() -> None:
@@ -218,7 +225,7 @@ def _exit_with_launcher() -> None:
 
 
 def describe(error: BaseException) -> str:
-    """One line for a user's mistake; for anything else, its traceback too."""
+    """Format an error: one line for a user's mistake, and the message with its traceback for anything else."""
     if isinstance(error, UsageError | JobFailed) and not os.environ.get("SEQPAR_DEBUG"):
         return str(error) if isinstance(error, JobFailed) else " ".join(str(error).split())
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"
@@ -236,5 +243,5 @@ def _handling(signals: Sequence[int], handler: Any) -> Iterator[None]:
 
 
 def exit_on_sigterm() -> contextlib.AbstractContextManager[None]:
-    """SIGTERM unwinds like Ctrl-C, so that ranks are stopped and temporary files removed."""
+    """Turn SIGTERM into SystemExit inside the block, so that ranks are stopped and temporary files are removed."""
     return _handling([signal.SIGTERM], lambda number, _: sys.exit(128 + number))

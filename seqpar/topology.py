@@ -1,4 +1,4 @@
-"""Which degrees suit which links."""
+"""Choose the parallel degrees that suit the links between the GPUs."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ def choose_degrees(
     per_node: int | None = None,
     heads: int | None = None,
 ) -> tuple[int, int]:
-    """`(ulysses, ring)` for `world` ranks, with None filled in.
+    """Validate the degrees for `world` ranks and return `(ulysses, ring)`, choosing any that is None.
 
     Ulysses sends the fewest bytes but needs every link at once, so it takes the ranks of one node, and the ring, whose
     one transfer a step hides under compute, crosses nodes. A degree that does not divide `heads` leaves ranks idle.
@@ -44,7 +44,7 @@ def ranks_per_node() -> int | None:
 
 @functools.cache
 def has_nvlink() -> bool:
-    """Whether NCCL can use NVLink on this machine. In doubt, no: needless overlap costs little."""
+    """Return whether NCCL can use NVLink here. If that is unknown the answer is no, as needless overlap costs little."""
     if os.environ.get("NCCL_P2P_DISABLE") == "1":
         return False
     try:

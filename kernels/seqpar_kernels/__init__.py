@@ -1,4 +1,4 @@
-"""Attention on one device. Every backend returns `(out, lse)`, and such parts merge exactly."""
+"""Attention on one device. Every backend returns `(out, lse)`, so results over different keys merge exactly."""
 
 from . import patterns
 from .api import attention

@@ -1,4 +1,4 @@
-"""`attention` on one device."""
+"""The public `attention` function for one device, with its forward and backward passes."""
 
 from torch import Tensor
 
@@ -24,7 +24,7 @@ def attention(
     pattern: Pattern | None = None,
     **not_offered: object,
 ) -> Part:
-    """Softmax attention as `(out, lse)`, differentiable through both.
+    """Compute softmax attention and return `(out, lse)`. Gradients flow through both.
 
     q, k, v: (batch, tokens, heads, head_dim). k and v may have fewer heads, and v another head size.
     scale: defaults to head_dim ** -0.5.
@@ -41,6 +41,7 @@ def attention(
 
 
 def _block(inputs: Inputs, options: Options) -> Block:
+    """Describe the whole call as one block of queries and keys."""
     (q, k, v, key_mask, _, keep), rule = inputs, options.rule
     if not rule.ordered:
         return Block(q, k, v, key_mask)

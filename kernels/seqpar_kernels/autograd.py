@@ -1,4 +1,4 @@
-"""Make an attention function and its hand-written backward differentiable, and opaque to torch.compile."""
+"""Wrap an attention function and its hand-written backward pass for autograd and for torch.compile."""
 
 import functools
 from collections.abc import Callable
@@ -18,12 +18,13 @@ _OPTIONS = "float scale, bool causal, str? kind, SymInt[] numbers, str backend, 
 
 
 def _flatten(inputs: Inputs, options: Options) -> tuple[Any, ...]:
-    """As the plain values that a torch operator takes."""
+    """Convert a call's arguments to the tensors and plain values that a torch operator accepts."""
     scale, (causal, kind, numbers), *rest = options
     return *inputs, scale, causal, kind, list(numbers), *rest
 
 
 def _unflatten(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Rebuild `(inputs, options, *further arguments)` from the result of `_flatten`."""
     scale, causal, kind, numbers, *rest = values[6:]
     return Inputs(*values[:6]), Options(scale, Rule(causal, kind, tuple(numbers)), *rest[:3]), *rest[3:]
 
@@ -31,7 +32,9 @@ def _unflatten(values: tuple[Any, ...]) -> tuple[Any, ...]:
 def attention_op(
     name: str, forward: Callable[..., Part], backward: Callable[..., list[Tensor]], more: str = ""
 ) -> Callable[..., Part]:
-    """Returns `op(inputs, options, *more)`, where `more` is the schema of any further arguments.
+    """Register the custom op `name` and return a differentiable function `op(inputs, options, *more)`.
+
+    The string `more` is the schema of any further arguments. The two given functions are called as follows.
 
     forward(inputs, options, *more) -> (out, lse), both contiguous
     backward(upstream, inputs, options, *more) -> [dq, dk, dv], and dsinks if there are sinks
@@ -61,7 +64,7 @@ def attention_op(
         def forward(ctx: Any, *values: Any) -> Part:
             output = flat_forward(*values)
             _save(ctx, values, output)
-            ctx.set_materialize_grads(False)  # an unused lse then costs nothing
+            ctx.set_materialize_grads(False)  # an unused lse then gets None, not a tensor of zeros
             return output
 
         @staticmethod

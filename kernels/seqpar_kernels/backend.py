@@ -1,4 +1,4 @@
-"""What a backend is: a statement of what it serves, and a way to load its kernels."""
+"""The description of a backend: which calls it supports, and how to load its kernels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +11,13 @@ from .contract import FLOATS, Case, Grads, Part
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """What a kernel does by itself. A case outside the first group of fields is refused; the rest are bridged."""
+    """What a backend's kernel supports natively.
 
-    devices: tuple[str, ...] | None = None  # None: any
+    A call that needs more than the fields from `devices` to `causal_with_mask` allow is refused. The remaining fields
+    describe gaps that seqpar fills, by splitting the call, repeating heads or padding.
+    """
+
+    devices: tuple[str, ...] | None = None  # None allows every device type
     dtypes: tuple[torch.dtype, ...] = FLOATS
     archs: range | None = None  # CUDA compute capabilities, as 90 for sm90
     max_head_dim: int | None = None
@@ -21,47 +25,60 @@ class Capabilities:
     key_mask: bool = False
     causal_with_mask: bool = False
 
-    # The kinds of pattern that it serves by itself. Any other is cut into plain calls, with masked edges by `sdpa`.
+    # The kinds of pattern that the kernel supports natively. Any other pattern is split into dense and causal calls,
+    # and `sdpa` computes the parts that need a mask.
     patterns: tuple[Literal["window", "packed", "block_causal", "tiles"], ...] = ()
-    gqa: bool = False  # if not, k and v are repeated
+    gqa: bool = False  # if False, seqpar repeats the heads of k and v
     dim_multiple: int = 1  # head sizes are padded with zeros to a multiple of this
-    any_value_dim: bool = False  # if not, q, k and v are padded to one head size,
-    native_dims: tuple[tuple[int, int, int], ...] = ()  # except at these (arch, head_dim, value_dim)
+    any_value_dim: bool = False  # if False, q, k and v are padded to one head size
+    # Each (arch, head_dim, value_dim) that is exempt from that padding.
+    native_dims: tuple[tuple[int, int, int], ...] = ()
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """A backend's entry points. They get no empty tensor, no surplus causal queries and a last stride of 1.
+    """A backend's entry points.
 
-    forward(q, k, v, *, scale, causal, key_mask) -> (out, lse); rows that see no key may hold anything.
-    backward(dout, q, k, v, out, lse, *, scale, causal, key_mask) -> (dq, dk, dv); lse is finite and contiguous.
+    They never receive an empty tensor, or more queries than keys in a causal call. The last stride is always 1.
 
-    For the kinds of pattern that a backend declares, and never with a key mask, both may get one more keyword:
-    window=(left, right), aligned bottom-right; sequences=(q_ends, k_ends), tuples from 0 that hold for every row of
-    the batch; or keep, the map of tiles of 128.
+    `forward(q, k, v, *, scale, causal, key_mask)` returns `(out, lse)`. Rows that see no key may hold any value.
+    `backward(dout, q, k, v, out, lse, *, scale, causal, key_mask)` returns `(dq, dk, dv)`. Its lse is finite and
+    contiguous.
+
+    If the backend declares a kind of pattern, both functions may receive one of these keywords, but never together with
+        a key mask:
+    window: (left, right), aligned bottom-right.
+    sequences: (q_ends, k_ends), tuples that start at 0 and apply to every row of the batch.
+    keep: the tile map, for tiles of 128 tokens.
     """
 
     forward: Callable[..., Part]
     backward: Callable[..., Grads] | None = None
-    # A fused backend's forward also takes `running`, a float32 part that it updates in place, and gives (0, -inf)
-    # for rows that see no key; its backward also takes `dlse`. Both take any `band` and `tiles` of a region.
+    # Whether the kernels also do the merging. If so, `forward` accepts `running`, a float32 `(out, lse)` that it
+    # updates in place, and returns (0, -inf) for rows that see no key; `backward` accepts `dlse`; and both accept any
+    # `band` and `tiles` of a `Region`.
     fused: bool = False
-    beside_transfers: "Kernels | None" = None  # the same, leaving room on the GPU for NCCL
+    # A variant of these kernels that leaves some SMs free for NCCL.
+    beside_transfers: "Kernels | None" = None
 
 
 @dataclass(frozen=True)
 class Backend:
+    """One attention implementation, with the rules that decide when it can run and when `auto` picks it."""
+
     name: str
     capabilities: Capabilities
-    load: Callable[[], Kernels]  # raises ImportError with the reason
+    load: Callable[[], Kernels]  # raises ImportError, with the reason, if the library is unusable
     backward: bool = True
-    auto: Callable[[Case], bool] = lambda case: True  # may `auto` pick it?
-    limit: Callable[[Case], str | None] = lambda case: None  # a limit that depends on the release or the GPU
-    proof: Callable[[Kernels, Case], bool] = lambda kernels, case: True  # what `auto` asks before it trusts it
-    last_resort: bool = False  # `auto` may give it a pattern that it must cut into many calls
+    auto: Callable[[Case], bool] = lambda case: True  # whether `auto` may pick it for this case
+    # Returns any reason, specific to the library's release or the GPU, why the case cannot run.
+    limit: Callable[[Case], str | None] = lambda case: None
+    # A numerical check that must pass before `auto` picks the backend.
+    proof: Callable[[Kernels, Case], bool] = lambda kernels, case: True
+    last_resort: bool = False  # whether `auto` may pick it for a pattern that must be split into many calls
 
     def passed_over(self, case: Case) -> str | None:
-        """Why `auto` leaves it, though it could serve."""
+        """Return why `auto` skips this backend although it supports `case`, or None if `auto` may pick it."""
         if not self.auto(case):
             return "it runs here only when named"
         native = case.pattern in self.capabilities.patterns and (self.capabilities.causal_with_mask or not case.masked)
@@ -70,7 +87,7 @@ class Backend:
         return None
 
     def refusal(self, case: Case) -> str | None:
-        """Why this backend cannot serve `case`, judged without importing anything."""
+        """Return why this backend cannot run `case`, or None if it can. The kernels are not loaded."""
         can = self.capabilities
         if can.devices is not None and case.device not in can.devices:
             return f"it runs on {' or '.join(can.devices)}, and q is on {case.device}"

@@ -1,4 +1,4 @@
-"""What attention takes and returns, and the checks on it.
+"""The types that attention takes and returns, and the validation of a call's arguments.
 
 q, k, v and out are (batch, tokens, heads, head_dim); lse is (batch, heads, q_tokens), a natural log with the scale
 included. A query that sees no key has out = 0 and lse = -inf.
@@ -18,7 +18,7 @@ from .errors import UsageError
 from .regions import Rule
 
 Part = tuple[Tensor, Tensor]
-"""`(out, lse)`: the summary of attention over some of the keys."""
+"""A partial result `(out, lse)`: attention over a subset of the keys."""
 
 Grads = tuple[Tensor, Tensor, Tensor]
 
@@ -28,7 +28,9 @@ FLOATS = (*HALF, torch.float32, torch.float64)
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
-    """Made by the functions in `patterns`."""
+    """A description of which keys each query sees. The functions in `patterns` create it, and `numbers` holds their
+    arguments.
+    """
 
     kind: str
     numbers: tuple[int, ...]
@@ -36,28 +38,28 @@ class Pattern:
 
 
 class Inputs(NamedTuple):
-    """A call's tensors."""
+    """The tensor arguments of an attention call."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     key_mask: Tensor | None = None
     sinks: Tensor | None = None
-    keep: Tensor | None = None  # the map of a `tiles` pattern
+    keep: Tensor | None = None  # the tile map of a `tiles` pattern
 
 
 class Options(NamedTuple):
-    """The rest of a call, once checked."""
+    """The validated arguments of an attention call that are not tensors."""
 
-    scale: float  # positive
+    scale: float  # always positive
     rule: Rule = Rule()
     backend: str = "auto"
     return_lse: bool = True
-    training: bool = False  # a backward pass will follow
+    training: bool = False  # whether a backward pass will follow
 
 
 class Upstream(NamedTuple):
-    """What a backward pass starts from: the result over all keys and sinks, and its gradients."""
+    """The input of a backward pass: the final `(out, lse)`, over all keys and sinks, and the gradients of both."""
 
     dout: Tensor
     dlse: Tensor | None
@@ -66,7 +68,10 @@ class Upstream(NamedTuple):
 
 
 class Case(NamedTuple):
-    """All that decides which backends can serve a call. Token counts do not, so every rank chooses alike."""
+    """The properties of a call that decide which backends can run it.
+
+    Token counts are not among them, so every rank chooses the same backend.
+    """
 
     device: str
     arch: int | None  # CUDA compute capability, as 90 for sm90
@@ -76,7 +81,7 @@ class Case(NamedTuple):
     causal: bool = False
     masked: bool = False
     backward: bool = False
-    pattern: str | None = None  # its kind
+    pattern: str | None = None  # the kind of pattern, such as "window"
 
 
 def describe(inputs: Inputs, options: Options) -> Case:
@@ -86,6 +91,7 @@ def describe(inputs: Inputs, options: Options) -> Case:
 
 @functools.cache
 def placement(device: torch.device) -> tuple[str, int | None]:
+    """Return the device's type and its CUDA compute capability (90 for sm90), which is None without a GPU."""
     if device.type != "cuda" or not torch.cuda.is_available():  # fake CUDA tensors exist without a GPU
         return device.type, None
     major, minor = torch.cuda.get_device_capability(device)
@@ -93,7 +99,7 @@ def placement(device: torch.device) -> tuple[str, int | None]:
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of lse and of every running sum."""
+    """Return the dtype of lse and of every running sum, for inputs of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -120,7 +126,7 @@ _OURS = {
 
 
 def refuse_options(options: Mapping[str, object]) -> None:
-    """Other libraries' keywords, each with what stands for it here."""
+    """Raise for keywords that seqpar does not support, and name our equivalent of other libraries' keywords."""
     names = [name for name, x in options.items() if not (name == "dropout_p" and isinstance(x, int | float) and x == 0)]
     if names:
         reasons = (f"{name}: not offered; {_OURS.get(name, 'see the signature for what is')}" for name in sorted(names))
@@ -135,7 +141,10 @@ def checked(
     return_lse: bool = True,
     pattern: Pattern | None = None,
 ) -> tuple[Inputs, Options]:
-    """A user's call, ready to run once `check_fit` has seen the whole sequence's lengths."""
+    """Validate a user's arguments and return them in the form that the kernels take.
+
+    The caller must still call `check_pattern_fits` once it knows the length of the whole sequence.
+    """
     check_inputs(inputs)
     if scale is not None and not (isinstance(scale, numbers.Real) and -math.inf < float(scale) < math.inf):
         raise UsageError(f"scale must be a finite number or None, got {show(scale)}")
@@ -151,7 +160,7 @@ def checked(
 
 
 def check_fit(inputs: Inputs, rule: Rule, queries: int, keys: int) -> None:
-    """That the pattern is for a sequence of these lengths."""
+    """Raise unless the pattern fits a sequence with this many queries and keys."""
     if rule.kind == "packed" and not rule.numbers[-1] == queries == keys:
         raise UsageError(f"cu_seqlens ends at {rule.numbers[-1]}, but there are {queries} queries and {keys} keys")
     if (keep := inputs.keep) is not None:
@@ -165,6 +174,7 @@ def check_fit(inputs: Inputs, rule: Rule, queries: int, keys: int) -> None:
 
 
 def check_inputs(inputs: Inputs) -> None:
+    """Raise unless the tensors have matching shapes, dtypes and devices."""
     q, k, v, key_mask, sinks, _ = inputs
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor) or x.ndim != 4:
@@ -197,7 +207,10 @@ def check_inputs(inputs: Inputs) -> None:
 
 
 def _positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
-    """Kernels scale their -inf masks too, so a scale of 0 or less gives NaN: move its sign into q."""
+    """Return an equivalent q and a positive scale.
+
+    Kernels multiply their -inf masks by the scale too, so a scale of 0 or less would give NaN.
+    """
     if scale is None:
         return q, q.shape[3] ** -0.5
     if scale > 0:
@@ -206,4 +219,5 @@ def _positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
 
 
 def show(x: object) -> str:
+    """Describe a value briefly, for an error message."""
     return f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else repr(x)[:80]

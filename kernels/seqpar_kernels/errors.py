@@ -1,5 +1,5 @@
-"""The error for a user's mistake."""
+"""The exception that reports a user's mistake."""
 
 
 class UsageError(ValueError):
-    """A bad argument, file or model. Its message is all that the command line shows; other errors keep a traceback."""
+    """A bad argument, file or model. The command line prints only its message, whereas other errors get a traceback."""

@@ -27,7 +27,7 @@ def attention_with_kvcache(
     backend: str = "auto",
     **not_offered: object,
 ) -> Part:
-    """`attention` over the first `cache_seqlens` tokens of each row of the cache; the rest is never read.
+    """Attend to the first `cache_seqlens` tokens of each row of the cache. The other slots are never read.
 
     k_cache, v_cache: (batch, capacity, heads, head_dim).
     cache_seqlens: one length, or one a row. It is read on the host, and not advanced.
@@ -39,7 +39,8 @@ def attention_with_kvcache(
         contract.check_inputs(Inputs(q, k_cache, v_cache, key_mask, sinks))
     except UsageError as error:
         raise UsageError(f"{error} (k is k_cache, v is v_cache)") from None
-    contract.checked(Inputs(q, k_cache, v_cache), scale, causal)  # before the cache is written
+    # Validate everything before the cache is written.
+    contract.checked(Inputs(q, k_cache, v_cache), scale, causal)
     new = _new_tokens(q, k_cache, v_cache, k, v)
     lengths = _lengths(cache_seqlens, q.shape[0], k_cache.shape[1] - new)
 
@@ -66,6 +67,7 @@ def attention_with_kvcache(
 
 
 def _new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v: Tensor | None) -> int:
+    """Validate the new keys and values, and return how many tokens they hold."""
     if k is None and v is None:
         return 0
     if k is None or v is None:
@@ -78,6 +80,7 @@ def _new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v
 
 
 def _lengths(cache_seqlens: int | Sequence[int] | Tensor, batch: int, room: int) -> list[int]:
+    """Validate `cache_seqlens` and return one length for each row of the batch."""
     given = cache_seqlens.tolist() if isinstance(cache_seqlens, Tensor) else cache_seqlens
     lengths = list(given) if isinstance(given, Sequence) else [given] * batch
     if len(lengths) != batch or not all(type(n) is int and 0 <= n <= room for n in lengths):

@@ -1,4 +1,4 @@
-"""Run one backend on one block of queries and keys, bridging the gap between its kernels and the contract."""
+"""Run one backend on one block of queries and keys, and adapt the inputs and outputs to what its kernels support."""
 
 import functools
 import itertools
@@ -22,7 +22,7 @@ _LOT = 64  # pieces that are made together
 
 
 class Block(NamedTuple):
-    """Some queries, some keys, and which of their scores count. With no region, all that the mask leaves."""
+    """A block of queries and keys. Only the scores in `region` count; None means all that `key_mask` allows."""
 
     q: Tensor
     k: Tensor
@@ -33,20 +33,20 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class LocalKernel:
-    """A loaded backend, fixed to one case. Nothing here is differentiable: callers own the backward pass."""
+    """A loaded backend, set up for one `Case`. Its methods do not use autograd: callers run `backward` themselves."""
 
     name: str
     capabilities: Capabilities
     kernels: Kernels
     case: Case
     scale: float
-    for_edges: Callable[[], "LocalKernel"]  # one that takes a mask of (batch, queries, keys)
+    for_edges: Callable[[], "LocalKernel"]  # returns a kernel that accepts a mask of (batch, queries, keys)
 
     def forward(self, block: Block, merger: Merger, more: bool = False) -> None:
-        """Add the block's part to `merger`. `more` says that further keys will follow."""
+        """Attend to the block and add the result to `merger`. `more` says that further keys will follow."""
         first, pieces = _in_lots(self._pieces(block))
         if self.kernels.fused and (more or len(first) > 1 or not merger.empty):
-            for piece in pieces:  # each is of the whole block, and merges itself
+            for piece in pieces:  # each call gets the whole block, and merges its result in place
                 self._call(block, piece, merger.running())
             return
         for (batch, rows, heads), group in itertools.groupby(pieces, lambda x: (x.batch, x.rows, x.heads)):
@@ -61,9 +61,10 @@ class LocalKernel:
                 accumulate((_by_query(out, where), _by_row(lse, where)), parts)
 
     def backward(self, block: Block, upstream: Upstream) -> Grads:
-        """The block's share of the gradients."""
+        """Return this block's contribution to dq, dk and dv."""
         dout, dlse, out, lse = upstream
-        lse = lse.masked_fill(lse == -math.inf, 0)  # kernels give NaN for -inf; those rows have no weight anyway
+        # Kernels give NaN for an lse of -inf, and those rows have no attention weights anyway.
+        lse = lse.masked_fill(lse == -math.inf, 0)
 
         def differentiate(piece: Piece) -> Grads:
             kernel, cut = self._keys_of(_rows_of(block, piece), piece)
@@ -83,7 +84,7 @@ class LocalKernel:
         return dq, dk, dv
 
     def _pieces(self, block: Block) -> Iterator[Piece]:
-        """None is empty: that kills some kernels, process and all."""
+        """Yield the kernel calls that cover the block. None is empty, since empty tensors crash some kernels."""
         q, k, _, key_mask, region = block
         if q.numel() == 0 or k.numel() == 0:
             return
@@ -94,7 +95,7 @@ class LocalKernel:
             yield from Cutter(self.capabilities, self.kernels.fused, masked, self.case.device, *tokens).pieces(region)
 
     def _keys_of(self, block: Block, piece: Piece) -> tuple["LocalKernel", Block]:
-        """The block cut to the piece's keys, and the kernel that takes it."""
+        """Narrow the block to the call's keys, and return the kernel that must run it with the narrowed block."""
         q, k, v, mask, _ = block
         if piece.keys is not ALL:
             k, v, mask = (
@@ -115,18 +116,21 @@ class LocalKernel:
         return kernel._call(cut, piece, None)
 
     def _call(self, block: Block, piece: Piece, running: Part | None) -> Part:
+        """Run the forward kernel once. A kernel that merges accumulates into `running`, if that is given."""
         (q, k, v), keywords, value_dim = self._fit(block), self._keywords(block, piece), block.v.shape[3]
         if running is not None:
             return self.kernels.forward(q, k, v, running=running, **keywords)
         out, lse = self._checked(self.kernels.forward(q, k, v, **keywords), q, v)
         if out.shape[3] != value_dim:
             out = out[..., :value_dim]
-        # Kernels mark a row with no key by 0, +inf or NaN, and 0 is also a legal lse: ask the mask instead.
+        # Kernels mark a row that sees no key with an lse of 0, +inf or NaN. Since 0 is also a valid lse, such rows are
+        # found from the mask instead.
         if not self.kernels.fused and (seen := _rows_with_keys(block, piece, self.case.masked)) is not None:
             out, lse = out.masked_fill_(per_row(~seen), 0), lse.masked_fill(~seen, -math.inf)
         return out, lse
 
     def _checked(self, part: Part, q: Tensor, v: Tensor) -> Part:
+        """Check the shapes that the backend returned, and cast lse to the accumulation dtype."""
         batch, tokens, heads, _ = q.shape
         shapes = ((batch, tokens, heads, v.shape[3]), (batch, heads, tokens))
         if not isinstance(part, tuple) or tuple([getattr(x, "shape", None) for x in part]) != shapes:
@@ -135,6 +139,7 @@ class LocalKernel:
         return out, lse if lse.dtype == wide(q.dtype) else lse.to(wide(q.dtype))
 
     def _differentiate(self, block: Block, piece: Piece, upstream: Upstream) -> Grads:
+        """Run the backward kernel for one call, and undo any padding and repetition of heads."""
         backward, (dout, dlse, out, lse) = self.kernels.backward, upstream
         assert backward is not None  # selection refuses such a backend before the forward pass
         kv_heads, head_dim, value_dim = block.k.shape[2], block.k.shape[3], block.v.shape[3]
@@ -155,7 +160,7 @@ class LocalKernel:
         return dq[..., :head_dim], dk[..., :head_dim], dv[..., :value_dim]
 
     def _fit(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
-        """Head counts and sizes that the kernel takes. Zero columns change no score and no kept output."""
+        """Return q, k and v with the head counts and sizes that the kernel needs. Zero padding changes no result."""
         (q, k, v), (head_dim, value_dim) = block[:3], self._dims
         if not self.capabilities.gqa and k.shape[2] != q.shape[2]:
             k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
@@ -163,6 +168,7 @@ class LocalKernel:
 
     @functools.cached_property
     def _dims(self) -> tuple[int, int]:
+        """The padded head sizes of q and k, and of v."""
         can, case = self.capabilities, self.case
         head_dim, value_dim = (dim + -dim % can.dim_multiple for dim in (case.head_dim, case.value_dim))
         if not can.any_value_dim and (case.arch, head_dim, value_dim) not in can.native_dims:
@@ -180,19 +186,19 @@ def _in_lots(pieces: Iterator[Piece]) -> tuple[list[Piece], Iterator[Piece]]:
 def _pad(x: Tensor, dim: int) -> Tensor:
     if x.shape[3] != dim:
         x = F.pad(x, (0, dim - x.shape[3]))
-    # Kernels assume a last stride of 1 without checking. A GPU's need rows that start on 16 bytes, and a CPU's round
-    # differently without them, so that the backward pass would not find the forward's scores again.
+    # Kernels assume a last stride of 1 without checking. GPU kernels also need rows aligned to 16 bytes. CPU kernels
+    # round differently on misaligned rows, so the backward pass would not reproduce the forward's scores.
     batch, token, head, last = x.stride()
     misaligned = math.gcd(x.storage_offset(), batch, token, head) * x.itemsize % 16
     return x.clone(memory_format=torch.contiguous_format) if misaligned or last != 1 else x
 
 
 def _rows_with_keys(block: Block, piece: Piece, masked: bool) -> Tensor | None:
-    """bool, broadcasting to (batch, heads, queries); None if every row has one."""
+    """Return which rows see a key, as a bool tensor that broadcasts to (batch, heads, queries), or None if all do."""
     mask, queries = block.key_mask, block.q.shape[1]
     if (keep := piece.keywords.get("keep")) is not None:
         return keep.any(3).repeat_interleave(NATIVE_TILE, 2)[:, :, :queries]
-    if mask is None or not masked:  # an edge by itself leaves every row a key
+    if mask is None or not masked:  # a pattern's edge mask alone leaves every row at least one key
         return None
     if mask.ndim == 3:
         return mask.any(2)[:, None]
@@ -200,15 +206,17 @@ def _rows_with_keys(block: Block, piece: Piece, masked: bool) -> Tensor | None:
 
 
 def _by_query(x: Tensor, piece: Piece) -> Tensor:
+    """Select the call's part of a tensor that is laid out like q: (batch, tokens, heads, dim)."""
     return x if piece.rows is piece.batch is piece.heads is ALL else x[piece.batch, piece.rows, piece.heads]
 
 
 def _by_row(x: Tensor, piece: Piece) -> Tensor:
+    """Select the call's part of a tensor that is laid out like lse: (batch, heads, tokens)."""
     return x[piece.batch, piece.heads, piece.rows]
 
 
 def _rows_of(block: Block, piece: Piece) -> Block:
-    """The block cut to the piece's batch, queries and heads."""
+    """Narrow the block to the call's batch rows, queries and heads."""
     q, k, v, mask, _ = block
     if piece.batch is not ALL or piece.heads is not ALL:
         k, v = (x[piece.batch, :, _kv_heads(block, piece)] for x in (k, v))

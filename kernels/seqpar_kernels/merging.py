@@ -1,4 +1,4 @@
-"""The algebra of parts: online-softmax merges, and sinks as one more part."""
+"""Merging of partial results by online softmax. Attention sinks are merged as one more partial result."""
 
 import functools
 import itertools
@@ -15,9 +15,9 @@ from .operators import Fused, define, noise, on_gpu
 
 
 def merge(*parts: Part) -> Part:
-    """Attention over the union of disjoint sets of keys, from each set's `(out, lse)`.
+    """Merge the `(out, lse)` of disjoint sets of keys into attention over all of those keys.
 
-    Sums in float32 and casts once, to the widest dtype among the parts. Differentiable.
+    The sum is computed in float32 and cast once, to the widest dtype among the parts. It is differentiable.
     """
     _check_parts(parts)
     dtype = functools.reduce(torch.promote_types, (out.dtype for out, _ in parts))
@@ -50,12 +50,12 @@ def _check_parts(parts: tuple[Part, ...]) -> None:
 
 
 def per_row(x: Tensor) -> Tensor:
-    """(batch, heads, tokens) as (batch, tokens, heads, 1), to broadcast against out."""
+    """View a (batch, heads, tokens) tensor as (batch, tokens, heads, 1), so that it broadcasts against out."""
     return x.transpose(1, 2).unsqueeze(3)
 
 
 def nothing(q: Tensor, dim: int) -> Part:
-    """The part for no keys at all."""
+    """Return the result of attending to no keys: out is 0 and lse is -inf."""
     batch, tokens, heads, _ = q.shape
     dtype = wide(q.dtype)
     out = q.new_zeros(batch, tokens, heads, dim, dtype=dtype)
@@ -63,9 +63,10 @@ def nothing(q: Tensor, dim: int) -> Part:
 
 
 class Merger:
-    """Collects the parts of one block of queries. Not differentiable.
+    """Collects and merges the partial results for one block of queries. It is not differentiable.
 
-    On a GPU up to HELD parts wait and merge in one pass, which moves a quarter of the bytes of one merge after another.
+    On a GPU, up to `HELD` results are kept and then merged by one kernel, which moves a quarter of the bytes that
+    merging them one at a time would.
     """
 
     HELD = 8
@@ -85,11 +86,12 @@ class Merger:
             self.running()
 
     def running(self) -> Part:
-        """All so far as one wide part, into which more may be merged in place."""
+        """Merge everything so far into one result in the accumulation dtype, which callers may update in place."""
         self._parts = [self.result(wide(self._q.dtype))]
         return self._parts[0]
 
     def result(self, dtype: torch.dtype) -> Part:
+        """Merge everything so far, and return it with out in `dtype`."""
         q, parts = self._q, self._parts
         if len(parts) < 2:
             out, lse = parts[0] if parts else nothing(q, self._dim)
@@ -103,16 +105,16 @@ class Merger:
 
 
 def accumulate(running: Part, parts: Iterator[Part]) -> None:
-    """Merge `parts` into a wide part, in place."""
+    """Merge `parts` into `running` in place. `running` must be in the accumulation dtype."""
     while some := list(itertools.islice(parts, Merger.HELD)):
         outs, lses = zip(running, *some)
         (_merge_into if on_gpu(outs[1]) else merge_into)(list(outs), list(lses), *running)
 
 
 def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> None:
-    """The result goes to `out` and `lse`, which may be the first part."""
+    """Merge the partial results and write to `out` and `lse`, which may be the tensors of the first one."""
     logs = functools.reduce(torch.logaddexp, lses)
-    # NaN only where no part saw a key, and every out is 0.
+    # The softmax is NaN only in rows where no part saw a key, and there every out is 0.
     first, *weights = torch.stack(lses).softmax(0).nan_to_num_(0.0).transpose(2, 3).unsqueeze(4)
     total = outs[0].to(lse.dtype, copy=outs[0] is not out).mul_(first)
     for more, weight in zip(outs[1:], weights):
@@ -135,12 +137,12 @@ _merge_into = define(
 
 
 def _share(lse: Tensor, other: Tensor) -> Tensor:
-    """The softmax weight of `lse` beside `other`, per row. It is NaN only where both are -inf and any will do."""
+    """Return each row's softmax weight of `lse` against `other`. Where both are -inf, out is 0 and any weight will do."""
     return per_row((lse - other).sigmoid_().nan_to_num_(0.0))
 
 
 def finish(merger: Merger, dtype: torch.dtype, sinks: Tensor | None) -> Part:
-    """The result over all keys, and the part `(0, sinks)`."""
+    """Return the final `(out, lse)`: all that `merger` holds, merged with the sinks, which count as `(0, sinks)`."""
     if sinks is None:
         return merger.result(dtype)
     out, lse = merger.running()
@@ -149,7 +151,7 @@ def finish(merger: Merger, dtype: torch.dtype, sinks: Tensor | None) -> Part:
 
 
 def sinks_grad(upstream: Upstream, sinks: Tensor) -> Tensor:
-    """The gradient of `sinks` from these queries, in lse's dtype."""
+    """Return these queries' contribution to the gradient of `sinks`, in lse's dtype."""
     dout, dlse, out, lse = upstream
     pull = -row_delta(dout, dlse, out)
     weight = (sinks.to(lse.dtype)[:, None] - lse.masked_fill(lse == -math.inf, 0)).exp()
@@ -157,6 +159,6 @@ def sinks_grad(upstream: Upstream, sinks: Tensor) -> Tensor:
 
 
 def row_delta(dout: Tensor, dlse: Tensor | None, out: Tensor) -> Tensor:
-    """The (batch, heads, tokens) term in the score gradient `P * (dP - delta)`."""
+    """Return delta, of shape (batch, heads, tokens), for the gradient of the scores `P * (dP - delta)`."""
     delta = (dout.to(wide(out.dtype)) * out).sum(3).transpose(1, 2)
     return delta if dlse is None else delta - dlse

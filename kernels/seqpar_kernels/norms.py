@@ -1,7 +1,7 @@
-"""What a DiT block does to each token between its matmuls, as operators of one pass each. Inference only.
+"""Fused operators for the norms and residuals between a DiT block's matmuls. They are for inference only.
 
-x and update are (batch, tokens, width). gate, gain and shift broadcast against x. Sums are float32.
-Call them as `torch.ops.seqpar.<name>`; the functions here are their plain forms.
+x and update are (batch, tokens, width). gate, gain and shift broadcast against x. Sums are computed in float32. Call
+the operators as `torch.ops.seqpar.<name>`; the functions here are their plain torch implementations.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ _SAMPLE_TOKENS = 5
 
 
 def rms_norm_rope(x: Tensor, weight: Tensor, eps: float, cos: Tensor | None, sin: Tensor | None) -> Tensor:
-    """RMSNorm across the heads, then RoPE on neighbouring columns. cos, sin: (1, tokens, 1, head_dim)."""
+    """Apply RMSNorm across all heads, then RoPE to neighbouring columns. cos and sin are (1, tokens, 1, head_dim)."""
     normed = F.rms_norm(x.float(), x.shape[2:], weight.float(), eps).to(x.dtype).contiguous()
     if cos is None or sin is None:
         return normed
@@ -36,12 +36,14 @@ def gated_residual(x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
 def residual_norm(
     x: Tensor, update: Tensor, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """The residual sum, and its modulated norm."""
+    """Return the gated residual sum and its modulated layer norm."""
     total = gated_residual(x, update, gate)
     return total, layer_norm_modulate(total, gain, shift, eps)
 
 
 def _sample(*args: Any) -> tuple[Any, ...]:
+    """Make small random arguments like `args`, for a kernel's self-test."""
+
     def small(x: Tensor, seed: int) -> Tensor:
         shape = (1, min(x.shape[1], _SAMPLE_TOKENS), *x.shape[2:]) if x.ndim > 2 else x.shape
         return noise(x, *shape, seed=seed)
@@ -67,7 +69,10 @@ for _plain, _schema, _fake in (
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """With GELU's tanh form, which cuBLAS applies as it writes the product. On a CPU that operator has the other."""
+    """Apply a linear layer and the tanh approximation of GELU, which cuBLAS fuses into the matmul.
+
+    On a CPU the fused operator computes the exact GELU instead, so it is not used there.
+    """
     if not x.is_cuda:
         return F.gelu(F.linear(x, weight, bias), approximate="tanh")
     return torch.ops.aten._addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).unflatten(0, x.shape[:2])

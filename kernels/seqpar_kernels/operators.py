@@ -1,4 +1,4 @@
-"""Our Triton kernels as torch operators, each of which proves itself on the user's GPU before it is trusted."""
+"""Register our Triton kernels as torch operators, and test each on the user's GPU before its first use."""
 
 import logging
 import os
@@ -16,13 +16,15 @@ from .optional import require
 
 log = logging.getLogger("seqpar")
 
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # relative L2, against plain operations
+# The largest relative L2 error that a kernel may have against plain torch operations.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
-# For an operator that communicates, makes the host wait or keeps state in Python. A CUDA graph would replay its
-# kernels without any of that, so `torch.compile(mode="reduce-overhead")` must run it between graphs.
+# The tags for an operator that communicates, synchronises with the host or keeps state in Python. A CUDA graph would
+# replay its kernels without any of that, so `torch.compile(mode="reduce-overhead")` must run it between graphs.
 OUTSIDE_CUDA_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 
-launching = threading.RLock()  # for ranks that are threads: Triton's interpreter and autotuner keep global state
+# Triton's interpreter and autotuner keep global state, so threads must launch kernels one at a time.
+launching = threading.RLock()
 
 _library = torch.library.Library("seqpar", "FRAGMENT")
 _proved: set[tuple[str, Hashable]] = set()
@@ -34,7 +36,7 @@ def interpreted() -> bool:
 
 
 def on_gpu(x: Tensor) -> bool:
-    """Whether `x` is on a GPU, and of a dtype, that our Triton kernels are for."""
+    """Return whether our Triton kernels support the device and dtype of `x`."""
     device, arch = contract.placement(x.device)
     return device == "cuda" and (arch or 80) >= 80 and x.dtype in TOLERANCE
 
@@ -42,7 +44,7 @@ def on_gpu(x: Tensor) -> bool:
 def define(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
 ) -> Callable[..., Any]:
-    """An operator with no backward pass, at a fraction of `torch.library.custom_op`'s host time."""
+    """Define an operator with no backward pass. A call takes a fraction of `torch.library.custom_op`'s host time."""
     name = _library.define(schema, tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"seqpar::{name}", fake, lib=_library)
@@ -50,9 +52,12 @@ def define(
 
 
 def proves(name: str, variant: Hashable, check: Callable[[], None]) -> bool:
-    """Whether `check` passed, the first time that it was asked for this variant. One failure rules the kernel out."""
+    """Run `check` once for each variant of a kernel, and return whether the kernel may be used.
+
+    One failure disables every variant of that kernel for the rest of the process.
+    """
     if name not in _failed and (name, variant) not in _proved:
-        # A new thread has none of the caller's modes: fake tensors, autocast, a profiler's counts.
+        # A new thread inherits none of the caller's modes, such as fake tensors, autocast or a profiler.
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(check).exception()
         if error is None:
@@ -63,7 +68,7 @@ def proves(name: str, variant: Hashable, check: Callable[[], None]) -> bool:
 
 
 def _rule_out(name: str, error: BaseException) -> None:
-    if isinstance(error, torch.OutOfMemoryError):  # no fault of the kernel's
+    if isinstance(error, torch.OutOfMemoryError):  # running out of memory is not the kernel's fault
         raise error
     _failed.add(name)
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
@@ -78,16 +83,17 @@ def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: tor
 
 
 def noise(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
-    """Leaves torch's own generators alone."""
+    """Return random values with the device and dtype of `like`, without advancing torch's global generators."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape or like.shape, generator=generator, device="cpu").to(like.device, like.dtype)
 
 
 @dataclass(frozen=True)
 class Fused:
-    """`triton_ops.<module>.<plain's name>` where it works, and `plain` elsewhere.
+    """An operator that runs a Triton kernel where that works, and the torch function `plain` elsewhere.
 
-    `sample` makes small arguments like the real ones. What both write into them, and return, must agree.
+    The kernel is the function of the same name in `triton_ops.<module>`. For its self-test, `sample` makes small
+    arguments like the real ones. Both implementations must return the same values and write the same values in place.
     """
 
     module: str
@@ -103,7 +109,8 @@ class Fused:
                 if proves(name, variant, lambda: self._check(args)):
                     try:
                         return self._kernel(*args)
-                    except Exception as error:  # these sizes can need a compilation that the sample did not
+                    # The real sizes may need a compilation that the self-test did not.
+                    except Exception as error:
                         _rule_out(name, error)
         return self.plain(*args)
 

@@ -1,14 +1,15 @@
-"""Import a library that may be missing or broken."""
+"""Access to libraries and private torch operators that may be missing or broken."""
 
 import importlib
 import sys
 from types import ModuleType
 
-_failures: dict[str, str] = {}  # a failed import can take seconds, and `auto` asks on every call
+# Failed imports are remembered, because one can take seconds and `auto` asks on every call.
+_failures: dict[str, str] = {}
 
 
 def require(name: str) -> ModuleType:
-    """The module, or an ImportError that tells a missing library from one that is installed but broken."""
+    """Import the module, or raise an ImportError that says whether it is missing or installed but broken."""
     if name in sys.modules or name not in _failures:
         try:
             return importlib.import_module(name)

@@ -1,4 +1,4 @@
-"""Which keys each query sees, by position in the whole sequence. Pass one as `attention(..., pattern=)`.
+"""Patterns say which keys each query sees, by position in the whole sequence. Pass one to `attention(pattern=)`.
 
 With fewer queries than keys, `window` and `block_causal` align bottom-right, as `causal` does.
 """
@@ -18,14 +18,15 @@ __all__ = ["block_causal", "packed", "tiles", "window"]
 
 
 def window(left: int | None, right: int | None) -> Pattern:
-    """Query i sees the keys from i - left to i + right. None is no limit."""
+    """A sliding window: query i sees the keys from i - left to i + right. None means no limit on that side."""
     return Pattern("window", (_limit("left", left, 0), _limit("right", right, 0)))
 
 
 def packed(cu_seqlens: Sequence[int] | Tensor) -> Pattern:
-    """Sequences end to end, each seeing itself alone: 0, and then where each ends. Some may be empty.
+    """Packed sequences, each of which attends only to itself.
 
-    A tensor is read on the host, here.
+    `cu_seqlens` holds 0 and then the end of each sequence. Sequences may be empty. A tensor is copied to the host when
+    this function is called.
     """
     ends = cu_seqlens.tolist() if hasattr(cu_seqlens, "tolist") else cu_seqlens
     if not (isinstance(ends, Sequence) and ends and all(map(_is_integer, ends))):
@@ -38,15 +39,19 @@ def packed(cu_seqlens: Sequence[int] | Tensor) -> Pattern:
 
 
 def block_causal(size: int, window: int | None = None, sink: int = 0) -> Pattern:
-    """A query sees its own block of `size` tokens and earlier ones.
+    """Block-causal attention: a query sees its own block of `size` tokens and the earlier blocks.
 
-    Of those, only the last `window` blocks, its own among them, and the first `sink`.
+    With `window`, it sees only the last `window` blocks, including its own, and the first `sink` blocks.
     """
     return Pattern("block_causal", (_count("size", size, 1), _limit("window", window, 1), _count("sink", sink, 0)))
 
 
 def tiles(keep: Tensor, size: int = 128) -> Pattern:
-    """keep: bool (batch or 1, q's heads or 1, q tiles, k tiles), over tiles of `size` tokens. The last may be short."""
+    """Block-sparse attention: only the scores in the tiles that `keep` marks are computed.
+
+    `keep` is a bool tensor of (batch or 1, q's heads or 1, q tiles, k tiles). A tile has `size` tokens on each side,
+    except that the last one may be shorter.
+    """
     if not (isinstance(keep, Tensor) and keep.dtype == torch.bool and keep.ndim == 4):
         raise UsageError(f"keep must be a bool tensor of (batch or 1, heads or 1, q tiles, k tiles), got {show(keep)}")
     return Pattern("tiles", (_count("size", size, 1), 1), keep)

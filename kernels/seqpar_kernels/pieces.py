@@ -1,4 +1,4 @@
-"""Cut a region into calls that a backend's kernel can make. What is empty gets none."""
+"""Split a `Region` into kernel calls that a backend supports. Areas in which no score counts get no call."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,24 +11,30 @@ from torch import Tensor
 from .backend import Capabilities
 from .regions import ALL, Band, Patch, Region, Tiles, clipped
 
-NATIVE_TILE = 128  # the one size of tile that other people's kernels are given
+NATIVE_TILE = 128  # the only tile size that third-party kernels are given
 _CPU_COPIED_KEYS = 1024  # the most scattered keys that a CPU copies together: more would leave its cache
 _STRIP, _TALL_STRIP = 64, 768  # rows of a window for one call; torch's CPU kernel reaches full speed at the latter
 
 
 class Piece(NamedTuple):
+    """One kernel call: the slices of a block that it covers, and the arguments that it needs."""
+
     rows: slice = ALL
     keys: slice | Tensor = ALL
     causal: bool = False
-    keywords: Mapping[str, Any] = MappingProxyType({})  # for a kernel that serves a pattern by itself
-    edge: Patch | None = None  # these keys need a mask, which no backend's kernel takes
+    # The extra arguments for a kernel that supports the pattern natively.
+    keywords: Mapping[str, Any] = MappingProxyType({})
+    # Set if the call needs a mask for each query, which only `sdpa` and `reference` accept.
+    edge: Patch | None = None
     batch: slice = ALL
     heads: slice = ALL
 
 
 class Cutter(NamedTuple):
+    """Splits the region of a block of `rows` queries and `keys` keys into the calls that one backend supports."""
+
     can: Capabilities
-    walks: bool  # the kernel takes any band, and any tiles
+    walks: bool  # whether the kernel accepts any band and any tile map, as our Triton kernel does
     masked: bool
     device: str
     rows: int
@@ -76,11 +82,12 @@ class Cutter(NamedTuple):
             yield self._piece(patch)
         elif patch.causal and self._has_causal and (self.can.causal == "bottom-right" or len(rows) == len(keys)):
             yield self._piece(patch, causal=True)
-        elif patch.causal and self._has_causal:  # a top-left kernel is given squares
+        elif patch.causal and self._has_causal:  # a kernel that aligns top-left can only be given squares
             yield from self._patch(patch.cut(keys=keys[: -len(rows)]))
             yield from self._patch(patch.cut(keys=keys[-len(rows) :]))
         elif patch.corners[1] and patch.window[1] and (not patch.corners[0] or patch.window[1] >= len(keys)):
-            # The rows above are then causal. FA2 would ignore a limit that is as large as the count of keys.
+            # After this split the upper rows are causal. FA2 would ignore a window limit as large as the number of
+            # keys.
             yield from self._patch(patch.cut(range(rows.start, last_diagonal_row)))
             yield from self._patch(patch.cut(range(last_diagonal_row, rows.stop)))
         elif self._serves("window"):
@@ -89,7 +96,7 @@ class Cutter(NamedTuple):
             yield from self._strips(patch)
 
     def _strips(self, patch: Patch) -> Iterator[Piece]:
-        """A strip of rows is a rectangle between two edges, whose waste grows with its height."""
+        """Cover a window in strips of rows. Each strip is a dense rectangle with a masked edge on either side."""
         width = patch.area // len(patch.rows)
         height = _TALL_STRIP if width > 2.5 * _TALL_STRIP else max(width // 4 // _STRIP, 1) * _STRIP
         for start in patch.rows[::height]:
@@ -106,14 +113,15 @@ class Cutter(NamedTuple):
                     yield from self._patch(part) if plain else [self._piece(part, edge=part)]
 
     def _tiles(self, patch: Patch, tiles: Tiles) -> Iterator[Piece]:
-        """A call for each map and run of alike rows, on its kept keys."""
+        """Yield one call, on the kept keys, for each head's map and each run of identical rows in it."""
         places = torch.arange(self.keys, device=tiles.keep.device)
         for batch, heads, one in tiles.maps():
             for strip, spans in tiles.strips(one, patch):
                 clear = strip.keys.stop if strip.full else strip.keys.stop - strip.corners[1] - 1
                 for keys in self._together(clipped(spans, range(clear)), places):
                     yield Piece(slice(strip.rows.start, strip.rows.stop), keys, batch=batch, heads=heads)
-                for span in clipped(spans, range(clear, self.keys)):  # the diagonal's keys make a square
+                # The keys on the diagonal form a causal square.
+                for span in clipped(spans, range(clear, self.keys)):
                     yield from (piece._replace(batch=batch, heads=heads) for piece in self._patch(strip.cut(keys=span)))
 
     def _together(self, spans: list[range], places: Tensor) -> Sequence[slice | Tensor]:
@@ -131,7 +139,7 @@ class Cutter(NamedTuple):
 
 
 def _sequences(band: Band) -> list[list[Patch]]:
-    """Runs of patches that lie corner to corner, and are all full or all causal."""
+    """Group the rectangles into runs that one varlen call can take: corner to corner, and all dense or all causal."""
     runs: list[list[Patch]] = []
     for patch in band:
         above = runs[-1][-1] if runs else None
@@ -144,7 +152,7 @@ def _sequences(band: Band) -> list[list[Patch]]:
 
 
 def edge_mask(patch: Patch, device: torch.device) -> Tensor:
-    """bool (1, the patch's rows, its keys)."""
+    """Return the rectangle's mask, a bool tensor of (1, rows, keys)."""
     shift = patch.keys.start - patch.rows.start
     ones = torch.ones(1, len(patch.rows), len(patch.keys), dtype=torch.bool, device=device)
     return ones.tril_(patch.high - shift).triu_(patch.low - shift)

@@ -1,7 +1,7 @@
-"""The geometry of patterns: for these queries and these keys, which scores count. No tensor of scores is made.
+"""The geometry of patterns: which scores count for given queries and keys, computed without building a mask.
 
-Every pattern but `tiles` is a few rectangles, each cut by two diagonals. That form survives taking every n-th query
-and key, so it describes a ring's blocks as well as the whole sequence.
+Every pattern except `tiles` is a few rectangles, each cut by two diagonals. It still has that form after taking every
+n-th query and key, so the same types describe a ring's blocks and the whole sequence.
 """
 
 import bisect
@@ -17,7 +17,7 @@ ALL = slice(None)
 
 
 class Patch(NamedTuple):
-    """Row i sees key j where low <= j - i <= high. Made by `of`, every row sees a key and every key is seen."""
+    """A rectangle of scores cut by two diagonals: row i sees key j if low <= j - i <= high."""
 
     rows: range
     keys: range
@@ -26,6 +26,7 @@ class Patch(NamedTuple):
 
     @staticmethod
     def of(rows: range, keys: range, low: int = -NO_LIMIT, high: int = NO_LIMIT) -> "Patch | None":
+        """Return the smallest such rectangle, in which every row and key is used, or None if no score counts."""
         if not rows or not keys or low > high:
             return None
         rows = range(max(rows.start, keys.start - high), min(rows.stop, keys.stop - low))
@@ -36,7 +37,7 @@ class Patch(NamedTuple):
 
     @property
     def corners(self) -> tuple[int, int]:
-        """The sides of the triangles that are cut off, below and above."""
+        """The side lengths of the triangles that the diagonals cut off at the bottom left and at the top right."""
         return self.low - (self.keys[0] - self.rows[-1]), self.keys[-1] - self.rows[0] - self.high
 
     @property
@@ -49,7 +50,7 @@ class Patch(NamedTuple):
 
     @property
     def window(self) -> tuple[int, int]:
-        """(left, right) about the diagonal through the bottom right corner. Neither is negative."""
+        """The window (left, right) around the diagonal through the bottom right corner. Neither is negative."""
         diagonal = self.keys.stop - self.rows.stop
         return diagonal - self.low, self.high - diagonal
 
@@ -58,34 +59,40 @@ class Patch(NamedTuple):
         return not self.full and self.corners[0] == 0 and self.window[1] == 0
 
     def cut(self, rows: range | None = None, keys: range | None = None) -> "Patch | None":
+        """Return the part that lies within these rows and keys, or None if that is empty."""
         return Patch.of(_overlap(self.rows, rows), _overlap(self.keys, keys), self.low, self.high)
 
 
 Band = tuple[Patch, ...]
-"""Patches in the order of their rows, which they do not share. A later row's keys neither start nor end earlier."""
+"""Rectangles in the order of their rows, with no row in common. A later row's keys never start or end earlier."""
 
 
 class Tiles(NamedTuple):
+    """The map of a `tiles` pattern, or the part of it that covers one block."""
+
     keep: Tensor  # bool (batch or 1, heads or 1, row tiles, key tiles)
     size: int
-    row_offset: int = 0  # how far into its tile the first row is
+    row_offset: int = 0  # the position of the block's first row within its tile
     key_offset: int = 0
 
     def within(self, rows: range, keys: range, heads: range) -> "Tiles":
-        """Of the whole map, for a run of queries and a run of keys."""
+        """Return the part of the whole sequence's map that covers these queries, keys and heads."""
         keep = self.keep if self.keep.shape[1] == 1 else self.keep[:, heads.start : heads.stop]
         down, across = (slice(x.start // self.size, -(-x.stop // self.size)) for x in (rows, keys))
         return Tiles(keep[:, :, down, across], self.size, rows.start % self.size, keys.start % self.size)
 
     def maps(self) -> Iterator[tuple[slice, slice, list[list[bool]]]]:
-        """Each map, read on the host, after the part of the batch and the heads that it is for."""
+        """Yield `(batch slice, head slice, map)` for each 2D map, which is copied to the host as nested lists."""
         batches, heads = ([ALL] if n == 1 else [slice(i, i + 1) for i in range(n)] for n in self.keep.shape[:2])
         for batch, maps in zip(batches, self.keep.cpu()):
             for head, one in zip(heads, maps):
                 yield batch, head, one.tolist()
 
     def strips(self, one: list[list[bool]], patch: Patch) -> Iterator[tuple[Patch, list[range]]]:
-        """The patch in runs of rows that one map treats alike, each with its runs of kept keys, if it has any."""
+        """Split the rectangle into strips whose map rows are identical, and yield each with its ranges of kept keys.
+
+        Strips that keep no key are skipped.
+        """
         stop = -self.row_offset
         for kept, alike in itertools.groupby(one):
             start, stop = stop, stop + self.size * len(list(alike))
@@ -97,16 +104,17 @@ class Tiles(NamedTuple):
 
 
 class Region(NamedTuple):
-    """The scores that count in one block: those in the bands, which are disjoint, and in any map's kept tiles."""
+    """The scores that count in one block: those inside the disjoint `bands` and, if there is a map, in a kept tile."""
 
     bands: tuple[Band, ...]
     tiles: Tiles | None = None
 
 
 class Rule(NamedTuple):
-    """`causal` and a pattern, less any tile map.
+    """The hashable description of a call's mask: `causal` and the pattern, without any tile map.
 
-    The numbers are the pattern's arguments. Those of tiles are the size, and 1 if a ring may read the map on the host.
+    `numbers` holds the pattern's arguments. For tiles, it holds the tile size and then a flag, which is 1 if a ring may
+    read the map on the host.
     """
 
     causal: bool = False
@@ -115,6 +123,7 @@ class Rule(NamedTuple):
 
     @property
     def ordered(self) -> bool:
+        """Whether the result depends on the tokens' positions in the sequence."""
         return self.causal or self.kind is not None
 
     def describe(self) -> str:
@@ -126,7 +135,10 @@ class Rule(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def bands(rule: Rule, totals: tuple[int, int], queries: range, keys: range) -> tuple[Band, ...]:
-    """What the `queries` see of the `keys`, by index among them. Both have one step; `totals` counts the whole."""
+    """Return the scores that count between `queries` and `keys`, indexed relative to those two ranges.
+
+    Both ranges must have the same step. `totals` is the number of queries and of keys in the whole sequence.
+    """
     step, ahead, found = queries.step, keys.start - queries.start, []
     for band in _whole(rule, *totals) if queries and keys else ():
         first = bisect.bisect_right(band, queries[0], key=lambda patch: patch.rows.stop)
@@ -143,12 +155,14 @@ def bands(rule: Rule, totals: tuple[int, int], queries: range, keys: range) -> t
 
 
 def area(found: tuple[Band, ...]) -> int:
+    """Return the number of scores that count."""
     return sum(patch.area for band in found for patch in band)
 
 
 @functools.lru_cache(maxsize=64)
 def _whole(rule: Rule, queries: int, keys: int) -> list[list[Patch]]:
-    ahead = keys - queries  # query i stands at key i + ahead
+    """Return the bands of the whole sequence."""
+    ahead = keys - queries  # query i is aligned with key i + ahead
     rectangles, low, high = [[(range(queries), range(keys))]], -NO_LIMIT, NO_LIMIT
     if rule.kind == "window":
         low, high = ahead - rule.numbers[0], ahead + rule.numbers[1]
@@ -168,7 +182,7 @@ def _whole(rule: Rule, queries: int, keys: int) -> list[list[Patch]]:
 
 
 def _append(patches: list[Patch], patch: Patch) -> None:
-    """A full patch joins the one above it, if that has the same keys."""
+    """Append a rectangle, or join it to the one above if both are dense and have the same keys."""
     above = patches[-1] if patches else None
     if above and above.full and patch.full and above.keys == patch.keys and above.rows.stop == patch.rows.start:
         rows = range(above.rows.start, patch.rows.stop)
@@ -178,11 +192,12 @@ def _append(patches: list[Patch], patch: Patch) -> None:
 
 
 def clipped(spans: Iterable[range], within: range) -> list[range]:
-    """The parts of the spans that lie `within`. None is empty."""
+    """Return the non-empty parts of `spans` that lie inside `within`."""
     return [part for span in spans if (part := _overlap(span, within))]
 
 
 def _among(positions: range, span: range) -> range:
+    """Return the indices of the `positions` that lie in `span`."""
     return range(*(bisect.bisect_left(positions, end) for end in (span.start, span.stop)))
 
 

@@ -1,4 +1,4 @@
-"""Which backend runs, and why."""
+"""Choose the backend for a call, explain that choice, and register further backends."""
 
 import functools
 import logging
@@ -22,7 +22,7 @@ _registered: dict[str, Backend] = {}
 
 
 def backends() -> dict[str, Backend]:
-    """Every backend, in the order in which `auto` tries them."""
+    """Return every backend, in the order in which `auto` tries them."""
     return _registered | BUILT_IN
 
 
@@ -51,7 +51,7 @@ def register_backend(
 
 
 def requested(backend: str) -> str:
-    """The backend's name once SEQPAR_BACKEND has had its say."""
+    """Validate a backend's name and return it. If it is "auto" and SEQPAR_BACKEND is set, return that instead."""
     source = "backend"
     if backend == "auto":
         source, backend = "backend (from SEQPAR_BACKEND)", os.environ.get("SEQPAR_BACKEND") or "auto"
@@ -61,7 +61,10 @@ def requested(backend: str) -> str:
 
 
 def _verdicts(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]]:
-    """Each candidate with its kernels or the reason against it. Lazy, so nothing past the choice is imported."""
+    """Yield each candidate backend with its kernels, or with the reason why it cannot be used.
+
+    This is lazy, so the libraries of backends after the chosen one are never imported.
+    """
     for backend in backends().values() if name == "auto" else [backends()[name]]:
         verdict: Kernels | str | None = backend.refusal(case)
         if verdict is None and name == "auto":
@@ -81,6 +84,7 @@ def kernel_for(inputs: Inputs, options: Options, beside_transfers: bool = False)
 
 
 def choose(backend: str, case: Case, scale: float, beside_transfers: bool = False) -> LocalKernel:
+    """Return the first backend that can run `case`. `beside_transfers` says that NCCL will run at the same time."""
     for candidate, verdict in _verdicts(name := requested(backend), case):
         if isinstance(verdict, Kernels):
             if name == "auto" and candidate.name == "reference" and case.device == "cuda":
@@ -91,7 +95,7 @@ def choose(backend: str, case: Case, scale: float, beside_transfers: bool = Fals
     raise UsageError(f"backend {candidate.name!r} cannot serve this call: {verdict}. Use backend='auto'")
 
 
-@functools.cache  # once for each cause
+@functools.cache  # the cache makes it log once for each dtype and reason
 def _warn_of_reference(dtype: torch.dtype, reason: str | None) -> None:
     log.warning(
         "seqpar: no fused attention kernel serves this call in %s on this GPU, so the slow `reference` backend runs "
@@ -108,7 +112,9 @@ def _for_edges(case: Case, scale: float) -> LocalKernel:
 
 @dataclass(frozen=True)
 class Explanation:
-    backend: str | None  # None where a named backend cannot serve
+    """The result of `explain`: which backend would run, and why the ones before it would not."""
+
+    backend: str | None  # None if the named backend cannot run the call
     skipped: dict[str, str]  # the backends tried before it, each with the reason
 
     def __str__(self) -> str:
@@ -138,6 +144,6 @@ def explain(
     backend: str = "auto",
     pattern: Pattern | None = None,
 ) -> Explanation:
-    """Which backend `attention` would run for these arguments, and why not those before it. Print the result."""
+    """Report which backend `attention` would run for these arguments, and why it skips others. Print the result."""
     call = contract.checked(Inputs(q, k, v, key_mask, sinks), scale, causal, backend, pattern=pattern)
     return explain_case(backend, contract.describe(*call))

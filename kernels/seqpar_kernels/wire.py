@@ -1,8 +1,4 @@
-"""Passes that make tensors ready to travel: packing heads for an all-to-all, and the lossy float8 format.
-
-In float8, a block of values is their e4m3 codes, padded to a multiple of GROUP, then an exponent for each GROUP.
-The scales are powers of two, so that a ring which passes a block on does not round it again.
-"""
+"""Operators that prepare tensors for transfer: packing heads for an all-to-all, and converting to and from float8."""
 
 from typing import Any
 
@@ -21,17 +17,19 @@ def fp8_bytes(values: int) -> int:
 
 
 def encode(x: Tensor, wire: Tensor) -> None:
-    """Flat `x` into `fp8_bytes` of `wire`."""
+    """Write the flat tensor `x` in the float8 format to `wire`, which has `fp8_bytes(len(x))` bytes."""
     (_encode if on_gpu(x) else to_fp8)(x, wire)
 
 
 def decode(wire: Tensor, x: Tensor) -> None:
+    """Convert `wire` from the float8 format, and write the values to the flat tensor `x`."""
     (_decode if on_gpu(x) else from_fp8)(x, wire)
 
 
 def to_fp8(x: Tensor, wire: Tensor) -> None:
     groups = F.pad(x, (0, -len(x) % GROUP)).view(-1, GROUP).float()
-    exponents = (torch.frexp(groups.abs().amax(1, keepdim=True)).exponent - 8).clamp(-126, 126)  # largest under 256
+    # Scale each group so that its largest magnitude is under 256.
+    exponents = (torch.frexp(groups.abs().amax(1, keepdim=True)).exponent - 8).clamp(-126, 126)
     codes = (groups * torch.exp2(-exponents.float())).to(torch.float8_e4m3fn)
     wire[: codes.numel()] = codes.view(torch.uint8).view(-1)
     wire[codes.numel() :][: len(groups)] = exponents.to(torch.int8).view(torch.uint8).view(-1)
@@ -45,10 +43,12 @@ def from_fp8(x: Tensor, wire: Tensor) -> None:
 
 
 def pack_heads(tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, home: int) -> None:
-    """Of each rank's equal share of the heads, `count` from its `first`, as a block of (tokens, batch, the tensors).
+    """Copy the heads that each rank gets into one block for each rank, of (tokens, batch, all the tensors' heads).
 
-    The tensors have one shape. Rank `home`'s block goes to `own`, and the rest, in order, to `send`: in float8 if
-    that is uint8, which needs a head size that GROUP divides.
+    The tensors have the same shape, and their heads are split evenly among `ranks`. Each block holds `count` heads,
+    starting at index `first` of that rank's share. The block of `own_rank` is written to `own`, and the others to
+    `send` in rank order. If `send` is uint8 they are converted to float8, which needs a head size that is a multiple of
+    GROUP.
     """
     blocks = [x.unflatten(2, (ranks, -1))[:, :, :, first : first + count].permute(2, 1, 0, 3, 4) for x in tensors]
     targets = iter(send.chunk(max(1, ranks - (home < ranks))))

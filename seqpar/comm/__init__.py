@@ -1,4 +1,4 @@
-"""Moving tensors between ranks: the small interface that schedulers use, and its engines."""
+"""Communication between ranks: the `Comm` interface that the schedulers use, and its implementations."""
 
 from .base import Comm, Transfer
 

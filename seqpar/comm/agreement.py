@@ -1,4 +1,4 @@
-"""Make the ranks of a group agree on a call, or all raise the same error."""
+"""Check that all ranks of a group make the same call, and raise the same error on every rank if they do not."""
 
 import hashlib
 import json
@@ -13,14 +13,15 @@ from ..torch_private import unset_fake_temporarily
 from .base import Comm
 
 Report = tuple[Mapping[str, object], Sequence[int]]
-"""The fields that must be alike on every rank, and up to two counts that may differ."""
+"""What a rank reports about a call: the fields that must be equal on all ranks, and up to two counts that may differ.
+"""
 
 
 def agree(comm: Comm, call: str, report: Callable[[], Report], hint: str = "") -> list[list[int]]:
-    """Every rank's counts, for the price of one 24-byte message a rank.
+    """Check that all ranks report the same fields, and return every rank's counts. It costs 24 bytes for each rank.
 
-    `report` also checks this rank's arguments. If it raises ValueError anywhere, or a field differs, the ranks swap
-    the details and all raise the same ValueError. Nothing is left in flight, so the group stays usable.
+    `report` also validates this rank's arguments. If it raises ValueError on any rank, or a field differs, the ranks
+    exchange the details and all raise the same ValueError. No transfer is left in flight, so the group stays usable.
     """
     if comm.size == 1:
         return [list(report()[1])]
@@ -38,7 +39,7 @@ def agree(comm: Comm, call: str, report: Callable[[], Report], hint: str = "") -
 
 
 def share(comm: Comm, value: Any) -> list[Any]:
-    """Every rank's `value`, which travels as JSON: nothing from another rank is unpickled."""
+    """Return every rank's `value`. It is sent as JSON, so nothing from another rank is ever unpickled."""
     text = json.dumps(value).encode()
     lengths = [row[0] for row in _share_numbers(comm, [len(text)])]
     with unset_fake_temporarily():
@@ -56,6 +57,7 @@ def _share_numbers(comm: Comm, numbers: list[int]) -> list[list[int]]:
 
 
 def _complaint(call: str, states: list[dict[str, Any]], hint: str) -> str:
+    """Build the error message from every rank's error or fields."""
     errors = _by_value([state.get("error", {}).get("message") for state in states])
     errors.pop(None, None)
     if errors:
@@ -73,5 +75,6 @@ def _complaint(call: str, states: list[dict[str, Any]], hint: str) -> str:
 
 
 def _by_value(values: list[str | None]) -> dict[str | None, str]:
+    """Map each distinct value to a phrase that names the ranks that have it, such as "ranks 0, 2"."""
     ranks = {value: [str(rank) for rank, other in enumerate(values) if other == value] for value in values}
     return {value: f"rank{'s' * (len(found) > 1)} {', '.join(found)}" for value, found in ranks.items()}

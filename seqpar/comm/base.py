@@ -14,26 +14,28 @@ U = TypeVar("U")
 
 
 class Transfer(Generic[T]):
-    """Data in flight. Until `wait` returns, read no receive buffer and write no send buffer."""
+    """An asynchronous transfer. Until `wait` returns, do not read its receive buffers or write its send buffers."""
 
     def __init__(self, finish: Callable[[], T]) -> None:
         self._finish: Callable[[], T] | None = finish
 
     def wait(self) -> T:
-        finish, self._finish = self._finish, None  # lets go of the buffers
+        finish, self._finish = self._finish, None  # dropping the callback releases the buffers
         assert finish is not None, "a transfer is waited for once"
         return finish()
 
     def then(self, use: Callable[[T], U]) -> "Transfer[U]":
+        """Return a transfer whose `wait` waits for this one and applies `use` to its result."""
         return Transfer(lambda: use(self.wait()))
 
 
 def together(transfers: Sequence[Transfer[T]]) -> Transfer[list[T]]:
+    """Return one transfer that waits for all of these in order, and yields their results."""
     return Transfer(lambda: [transfer.wait() for transfer in transfers])
 
 
 class Named:
-    """An object that a torch custom op, whose arguments are plain values, can find by its `key`."""
+    """An object that can be looked up by its integer `key`, so that it can be passed to a torch custom op."""
 
     _keys = itertools.count()
     _alive: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()
@@ -47,11 +49,14 @@ class Named:
         return Named._alive[key]
 
     def __deepcopy__(self: T, memo: dict[int, Any]) -> T:
-        return self  # a copied model talks to the same ranks
+        return self  # a deep copy of a model must communicate with the same ranks
 
 
 class Comm(Named, ABC):
-    """A group of ranks. All members post the same transfers in the same order; buffers are contiguous."""
+    """A communicator for a group of ranks.
+
+    All members must post the same transfers in the same order, and all buffers must be contiguous.
+    """
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         super().__init__()
@@ -61,19 +66,19 @@ class Comm(Named, ABC):
     def all_to_all(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer[None]:
-        """Consecutive runs of flat `send` go to each rank in turn, and arrive likewise. Sizes are in elements."""
+        """Send consecutive chunks of the flat `send` to each rank in turn, and receive likewise. Sizes are in elements."""
 
     @abstractmethod
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
-        """Point to point, by peer rank, which is never this one. Empty tensors do not travel."""
+        """Send and receive point to point. The keys are the ranks of other members. Empty tensors are skipped."""
 
     def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
-        """Every rank's flat `x`, all of one size, into `whole`. `x` may be its own part of that."""
+        """Gather every rank's flat `x`, which all have one size, into `whole`. `x` may be this rank's slice of `whole`."""
         sizes = [len(x)] * self.size
         return self.all_to_all(x.repeat(self.size), sizes, whole, sizes)
 
     def gather(self, x: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
-        """Every rank's `x`, concatenated along `dim`, where their sizes are `lengths`."""
+        """Concatenate every rank's `x` along `dim`. `lengths` gives each rank's size in that dimension."""
         if self.size == 1:
             return x.clone(memory_format=torch.contiguous_format)
         x = x.movedim(dim, 0)
@@ -86,23 +91,24 @@ class Comm(Named, ABC):
         return torch.cat([part[:length].movedim(0, dim) for part, length in zip(padded, lengths)], dim).contiguous()
 
     def deal(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """Consecutive runs of `rows` go to each rank in turn, and arrive likewise. Lengths are in rows."""
+        """Do a blocking all-to-all along dimension 0. `sent` and `received` count the rows for each rank."""
         arrived, width = rows.new_empty(sum(received), *rows.shape[1:]), rows.shape[1:].numel()
         send_sizes, receive_sizes = [n * width for n in sent], [n * width for n in received]
         self.all_to_all(rows.contiguous().view(-1), send_sizes, arrived.view(-1), receive_sizes).wait()
         return arrived
 
     def sum(self, x: Tensor) -> Tensor:
+        """Return the sum of every rank's `x`, as an all-reduce does."""
         return self.gather(x.unsqueeze(0), 0, [1] * self.size).sum(0, dtype=x.dtype)
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
-        """`source`'s `x`; the other ranks pass a tensor of its shape and dtype."""
+        """Return the `x` of rank `source`. The other ranks pass a tensor of the same shape and dtype."""
         lengths = [int(rank == source) for rank in range(self.size)]
         return self.gather(x.unsqueeze(0)[: lengths[self.rank]], 0, lengths)[0]
 
 
 class Alone(Comm):
-    """A group of one."""
+    """A group of one rank, which needs no process group."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(0, 1, device)

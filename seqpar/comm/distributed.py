@@ -1,4 +1,4 @@
-"""`Comm` over torch.distributed: NCCL on GPUs, gloo on CPU."""
+"""The `Comm` for torch.distributed (NCCL on GPUs, gloo on CPUs), and the creation of its process groups."""
 
 import contextlib
 import functools
@@ -19,9 +19,10 @@ from .base import Alone, Comm, Transfer
 _PLAIN = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
 
-# Ulysses, the ring and the weights have a communicator each, in flight together. NCCL may deadlock on that unless it
-# keeps the order in which the host launched them, which is the same on every rank. They still overlap. NCCL reads
-# this once, at its first launch, so it cannot wait for `start`: the program may start torch.distributed itself.
+# Ulysses, the ring and the sharded weights each have a communicator, and their transfers are in flight together. NCCL
+# may deadlock on that unless it keeps the order in which the host launched them, which is the same on every rank. They
+# still overlap. NCCL reads this variable once, at its first launch, and the program may start torch.distributed itself,
+# so it is set at import and not in `start`.
 _ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 _ORDERED = os.environ.get(_ORDER, "0" if dist.is_initialized() else "1") == "1"
 os.environ.setdefault(_ORDER, "1")
@@ -30,6 +31,8 @@ log = logging.getLogger("seqpar")
 
 
 class TorchComm(Comm):
+    """A `Comm` over one torch.distributed process group."""
+
     def __init__(self, group: Any, device: torch.device) -> None:
         super().__init__(dist.get_rank(group), dist.get_world_size(group), device)
         self.group = group
@@ -44,7 +47,8 @@ class TorchComm(Comm):
         return _in_flight([work], send, receive)
 
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
-        # Receives first: gloo announces a receive over the same socket, where it would queue behind our own data.
+        # Receives are posted first, because gloo announces a receive over the same socket, where the announcement would
+        # otherwise queue behind our own data.
         ops = [
             dist.P2POp(op, _plain(x), self.world_ranks[peer], self.group)
             for op, tensors in ((dist.irecv, receives), (dist.isend, sends))
@@ -68,7 +72,7 @@ class TorchComm(Comm):
 
 
 def _plain(x: Tensor) -> Tensor:
-    """As bytes, if its dtype is one that gloo or NCCL may refuse."""
+    """View `x` as bytes if gloo or NCCL may not support its dtype."""
     if x.dtype in _PLAIN:
         return x
     return x.view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
@@ -85,7 +89,7 @@ def _in_flight(works: list[Any], *buffers: object) -> Transfer[None]:
 
 
 def start(timeout: timedelta | None, store: dist.Store | None = None, device: str | None = None) -> None:
-    """Start torch.distributed from torchrun's environment, unless someone has or there is none."""
+    """Start torch.distributed from torchrun's environment variables, unless it is running or they are not set."""
     if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
         return
     options: dict[str, Any] = {"timeout": timeout}
@@ -113,7 +117,7 @@ def check_gpu_count(ranks: int) -> None:
 
 
 def _backends() -> dict[str, str]:
-    """By device type. `dist.get_backend()` says "undefined" if the program left the choice to torch."""
+    """Return the backend for each device type. `dist.get_backend()` says "undefined" if torch chose the backends."""
     return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
 
 
@@ -122,7 +126,7 @@ def _has_nccl() -> bool:
 
 
 def world(device: str | None = None) -> Comm:
-    """All the ranks. `device` is "cpu" or "cuda"; by default a GPU, if there is one and the ranks can use it."""
+    """Return the group of all ranks. `device` is "cpu" or "cuda"; the default is a GPU if the ranks can use one."""
     cuda = _takes_gpu(device)
     if not dist.is_initialized():
         return Alone(torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
@@ -130,13 +134,16 @@ def world(device: str | None = None) -> Comm:
         raise UsageError(f"device is {device!r}, but torch.distributed was started with {dist.get_backend_config()}")
     if not (_has_nccl() and cuda):
         return TorchComm(dist.group.WORLD, torch.device("cpu"))
-    if torch.cuda.current_device() == 0 and "LOCAL_RANK" in os.environ:  # started by the user, and left on GPU 0
+    # The user started torch.distributed without selecting this rank's GPU.
+    if torch.cuda.current_device() == 0 and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return TorchComm(dist.group.WORLD, torch.device("cuda", torch.cuda.current_device()))
 
 
 def split(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta | None, reuse: bool = False) -> Comm:
-    """This rank's group among `groups` of world ranks. With `reuse`, a group of everyone is `parent` itself.
+    """Return this rank's group among `groups`, which list world ranks.
+
+    With `reuse`, a group that contains every rank is `parent` itself.
 
     Groups of one name and shape are made once, since each holds sockets and threads until the job ends.
     """
@@ -152,6 +159,7 @@ def split(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta |
 
 @functools.lru_cache(maxsize=1)
 def _groups_of(world_group: Any) -> dict[Any, Comm]:
+    """Return the cache of subgroups for this world, which starts empty whenever torch.distributed is restarted."""
     if not _ORDERED and _has_nccl() and dist.get_rank() == 0:
         log.warning("seqpar: NCCL may deadlock: set %s=1, or import seqpar before starting torch.distributed", _ORDER)
     return {}
@@ -174,7 +182,10 @@ def _new_groups(parent: Comm, groups: list[list[int]], timeout: timedelta | None
 
 @contextlib.contextmanager
 def _unbound() -> Iterator[None]:
-    """While the world is bound to a device, a new group splits its communicator, which waits for all its ranks."""
+    """Temporarily unbind the world group from its device.
+
+    While it is bound, torch makes a new group by splitting the world's communicator, which waits for all ranks.
+    """
     world_group: Any = dist.group.WORLD
     device, world_group.bound_device_id = world_group.bound_device_id, None
     try:
@@ -184,7 +195,7 @@ def _unbound() -> Iterator[None]:
 
 
 def finish() -> None:
-    """Leave together: a rank that closes its connections early can cut off another's last transfer."""
+    """End torch.distributed after a barrier, since a rank that leaves early can cut off another's last transfer."""
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()

@@ -8,10 +8,10 @@ from .base import Comm, Transfer
 
 
 class DuplexComm(Comm):
-    """Data for higher ranks takes one group's sockets, and data for lower ranks another's.
+    """Sends to higher ranks over one process group, and to lower ranks over another.
 
-    A gloo rank may not send until its peer says that it is ready, and on a shared socket that word queues behind the
-    peer's own data, so the directions take turns.
+    A gloo rank may not send until its peer signals that it is ready. On a shared socket that signal queues behind the
+    peer's own data, so the two directions would take turns.
     """
 
     def __init__(self, up: Comm, down: Comm) -> None:
@@ -22,7 +22,8 @@ class DuplexComm(Comm):
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer[None]:
         to_lower, to_higher = _halves(send, send_sizes, self.rank)
-        from_lower, from_higher = _halves(receive, receive_sizes, self.rank + 1)  # our own block counts as going up
+        # This rank's own block uses the `up` group.
+        from_lower, from_higher = _halves(receive, receive_sizes, self.rank + 1)
         up, down = self._up.all_to_all(*to_higher, *from_lower), self._down.all_to_all(*to_lower, *from_higher)
         return up.then(lambda _: down.wait())
 
@@ -31,6 +32,6 @@ class DuplexComm(Comm):
 
 
 def _halves(flat: Tensor, sizes: Sequence[int], rank: int) -> list[tuple[Tensor, list[int]]]:
-    """The buffer and sizes for the ranks below `rank`, and for the rest."""
+    """Split the buffer and sizes in two: those for the ranks below `rank`, and those for the rest."""
     low, high = sizes[:rank], sizes[rank:]
     return [(flat[: sum(low)], [*low, *[0] * len(high)]), (flat[sum(low) :], [*[0] * len(low), *high])]

@@ -1,4 +1,4 @@
-"""The lossy `wire="fp8"`: a `Comm` that sends float8 in place of what it is given."""
+"""The lossy `wire="fp8"` option."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +11,8 @@ from .base import Comm, Transfer
 
 
 class Fp8Comm(Comm):
+    """Wraps a `Comm`, converting tensors to float8 before they are sent and back after they arrive."""
+
     def __init__(self, exact: Comm) -> None:
         super().__init__(exact.rank, exact.size, exact.device)
         self._exact = exact
@@ -18,7 +20,7 @@ class Fp8Comm(Comm):
     def all_to_all(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer[None]:
-        """A `send` of uint8 is in float8 already; the sizes still count values."""
+        """If `send` is uint8, it is already in the float8 format. The sizes still count values, not bytes."""
         send_bytes, receive_bytes = ([fp8_bytes(n) for n in sizes] for sizes in (send_sizes, receive_sizes))
         outgoing = send
         if send.dtype != torch.uint8:

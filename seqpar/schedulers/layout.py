@@ -1,7 +1,7 @@
-"""Where a pattern's tokens go on a ring, and which keys each position then needs.
+"""Decide which tokens each ring position holds under a pattern, and which keys it then needs from the others.
 
-Runs of the sequence keep a local pattern local, so few keys travel. Stripes give every position the same work, and
-every key goes all the way round. Balance comes first.
+With contiguous ranges, a local pattern sends few keys. With stripes, every position has the same work, but every key
+goes round the whole ring. Contiguous ranges are used only if they balance the work well enough.
 """
 
 import functools
@@ -14,20 +14,23 @@ from seqpar_kernels.regions import Rule, area, bands
 
 from .positions import Grid, Positions
 
-BALANCE = 1.15  # the most scores at one position, over the mean
+BALANCE = 1.15  # the busiest position may compute at most this multiple of the mean number of scores
 
 Needs = tuple[tuple[range, ...], ...]
-"""[position][source]: the run of the source's keys, by index, that holds all that the position's queries see."""
+"""Indexed by [position][source]: the smallest range of the source's keys that covers all that the position sees."""
 
 
 class Layout(NamedTuple):
+    """Where the queries and keys are placed, and which keys each ring position needs."""
+
     queries: Positions
     keys: Positions
-    needs: Needs | None = None  # None: all of them
+    needs: Needs | None = None  # None if every position needs all keys
 
 
 @functools.lru_cache(maxsize=256)
 def lay_out(grid: Grid, q_lengths: tuple[int, ...], k_lengths: tuple[int, ...], rule: Rule) -> Layout:
+    """Choose the first balanced placement: the shards as they are, then equal ranges, then stripes."""
     if not rule.ordered:
         return Layout(Positions.unordered(grid, q_lengths), Positions.unordered(grid, k_lengths))
     totals, ranks, ring = (sum(q_lengths), sum(k_lengths)), list(itertools.chain(*grid)), range(len(grid))
@@ -35,13 +38,15 @@ def lay_out(grid: Grid, q_lengths: tuple[int, ...], k_lengths: tuple[int, ...], 
         queries, keys = place(grid, q_lengths), place(grid, k_lengths)
         found = [[bands(rule, totals, queries.block(at), keys.block(source)) for source in ring] for at in ring]
         work = [sum(map(area, row)) for row in found]
-        if rule.kind == "tiles" or max(work) * len(work) <= BALANCE * sum(work):  # stripes would cut every tile
+        # A tile map is never striped, since stripes would cut through every tile.
+        if rule.kind == "tiles" or max(work) * len(work) <= BALANCE * sum(work):
             spans = [[_hull([patch.keys for band in block for patch in band]) for block in row] for row in found]
             return _needing(queries, keys, spans)
     return Layout(Positions.striped(grid, q_lengths), Positions.striped(grid, k_lengths))
 
 
 def within_tiles(layout: Layout, keep: Tensor, size: int) -> Layout:
+    """Narrow the needed keys to the tiles that `keep` marks for some head. This reads the map on the host."""
     (queries, keys, needs), outline = layout, keep.flatten(0, 1).any(0).cpu()
     ring = range(len(queries.grid))
 
@@ -58,7 +63,7 @@ def within_tiles(layout: Layout, keep: Tensor, size: int) -> Layout:
 
 
 def _needing(queries: Positions, keys: Positions, spans: list[list[range]]) -> Layout:
-    """Our own keys are at hand, so all of them count as needed."""
+    """Build the layout from the needed ranges. A position's own keys need no transfer, so all of them are included."""
     whole = [range(len(keys.block(at))) for at in range(len(spans))]
     needs = tuple((*row[:at], whole[at], *row[at + 1 :]) for at, row in enumerate(spans))
     return Layout(queries, keys, None if all(list(row) == whole for row in needs) else needs)

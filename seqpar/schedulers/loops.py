@@ -1,4 +1,7 @@
-"""Run a schedule's steps, forward and backward. Here lse is (batch, tokens, heads, 1), to travel like out."""
+"""Run the steps of a schedule, forward or backward.
+
+In this module lse has the shape (batch, tokens, heads, 1), so that it can be sent in the same way as out.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -18,11 +21,11 @@ from .ulysses import Arrived, take
 
 
 class Pass(ABC):
-    """One rank's buffers during one pass over a call. Each is held until the step that last needs it."""
+    """Runs one pass of a schedule on one rank, and holds each buffer until the last step that needs it."""
 
     def __init__(self, seat: Seat, inputs: Inputs) -> None:
         self.seat, self.inputs = seat, inputs
-        self.arrived: dict[int, Arrived] = {}  # by round
+        self.arrived: dict[int, Arrived] = {}  # the key is the round's index
 
     def run(self, steps: Iterable[Step]) -> None:
         in_flight: dict[Post, Transfer[Any]] = {}
@@ -40,6 +43,7 @@ class Pass(ABC):
                     in_flight[Post("outputs", index)] = self.give_back(step)
 
     def post(self, step: Post) -> Transfer[Any]:
+        """Start a transfer."""
         seat, (_, k, v, *_) = self.seat, self.inputs
         if step.leg == "inputs":
             return seat.ulysses.scatter(self.by_query(), k, v, seat.rounds[step.round], seat.hops > 1)
@@ -48,6 +52,7 @@ class Pass(ABC):
         return seat.ring.pass_keys(step.hop, held)
 
     def receive(self, posted: Post, cargo: Any) -> None:
+        """Store the result of a finished transfer."""
         if posted.leg == "inputs":
             self.arrived[posted.round] = cargo
         elif posted.leg == "keys":
@@ -57,7 +62,7 @@ class Pass(ABC):
 
     @abstractmethod
     def by_query(self) -> list[Tensor]:
-        """The tensors with a row for each query."""
+        """Return the tensors that have a row for each query, and so are exchanged together with q."""
 
     @abstractmethod
     def attend(self, step: Attend) -> None: ...
@@ -67,6 +72,8 @@ class Pass(ABC):
 
 
 class Forward(Pass):
+    """The forward pass. After `run`, `out` and `lse` hold the results for this rank's tokens."""
+
     def __init__(self, seat: Seat, inputs: Inputs, want_lse: bool) -> None:
         super().__init__(seat, inputs)
         q = inputs.q
@@ -79,7 +86,8 @@ class Forward(Pass):
 
     def attend(self, step: Attend) -> None:
         seat, (q, k, v, *_) = self.seat, self.inputs
-        if step.keys == "own":  # nothing has arrived yet
+        # These tokens are local, so this step does not wait for the round's transfer.
+        if step.keys == "own":
             heads = seat.heads(step.round)
             q, k, v = take(q, heads.q), take(k, heads.kv), take(v, heads.kv)
         else:
@@ -89,13 +97,15 @@ class Forward(Pass):
         seat.kernel.forward(block, merger, more=step.keys == "own" or step.hop + 1 < seat.hops)
 
     def give_back(self, step: Return) -> Transfer[Any]:
+        """Finish these queries' results, and start sending them to the ranks that own the tokens."""
         seat, heads, own = self.seat, self.seat.rounds[step.round], self.seat.heads(step.round).q
         if step.queries != "others":
             del self.arrived[step.round]
         sinks = None if self.inputs.sinks is None else self.inputs.sinks[own.start : own.stop]
         part = finish(self.mergers.pop((step.round, step.queries)), self.out.dtype, sinks)
         transfers = []
-        if len(heads) == len(seat.rounds) == 1:  # a ring alone has made the whole result
+        # With no Ulysses and one round, this is already the whole result.
+        if len(heads) == len(seat.rounds) == 1:
             self.out = part[0].contiguous()
         else:
             transfers.append(seat.ulysses.restore(part[0], seat.ulysses.queries(self.out, heads), step.queries))
@@ -105,7 +115,7 @@ class Forward(Pass):
 
 
 class Backward(Pass):
-    """Exchanges q, k and v again rather than saving what was gathered, so a rank saves its own shards alone."""
+    """The backward pass. It exchanges q, k and v again, so that the forward pass saves only the rank's own shards."""
 
     def __init__(self, seat: Seat, inputs: Inputs, upstream: Upstream) -> None:
         super().__init__(seat, inputs)
@@ -115,9 +125,9 @@ class Backward(Pass):
         self.shared = sum(len(heads.kv) for hands in seat.rounds for heads in hands) > k.shape[2]
         self.dq = q.new_empty(q.shape)
         self.dk, self.dv = (x.new_zeros(x.shape, dtype=wide(x.dtype) if self.shared else None) for x in (k, v))
-        self.dqueries: Tensor | None = None  # this round's
-        self.made: Rows | None = None  # the gradients of this hop's keys
-        self.carried: Rows | None = None  # and those that the ring has brought
+        self.dqueries: Tensor | None = None  # dq of the current round
+        self.made: Rows | None = None  # dk and dv that this rank computed in the current hop
+        self.carried: Rows | None = None  # dk and dv that the ring has accumulated so far
 
     def by_query(self) -> list[Tensor]:
         dout, dlse, out, lse = self.upstream

@@ -1,4 +1,4 @@
-"""Which tokens of the sequence each rank and each ring position holds, and dealing them there."""
+"""Which tokens each rank and ring position holds during attention, and the exchange that moves them there."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,32 +16,34 @@ Grid = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class Positions:
-    """Of the queries or of the keys. Every range counts places in the whole sequence."""
+    """The placement of the queries, or of the keys. Every range holds positions in the whole sequence."""
 
     grid: Grid
-    shards: tuple[range, ...]  # by rank: the caller's tokens
-    hands: tuple[range, ...]  # by rank: its tokens once dealt
-    blocks: tuple[range, ...] | None  # by ring position: its ranks' hands in order; None where order does not matter
+    shards: tuple[range, ...]  # for each rank, the tokens that the caller passed
+    hands: tuple[range, ...]  # for each rank, its tokens after `redistribute`
+    # For each ring position, the tokens assigned to its ranks, in order. It is None if the order does not matter.
+    blocks: tuple[range, ...] | None
 
     @staticmethod
     def unordered(grid: Grid, lengths: Sequence[int]) -> "Positions":
+        """Leave the shards where they are, for attention that does not depend on the order of tokens."""
         shards = _cut(range(sum(lengths)), lengths)
         return Positions(grid, shards, shards, None)
 
     @staticmethod
     def in_place(grid: Grid, lengths: Sequence[int]) -> "Positions":
-        """For a grid whose rows are runs of ranks."""
+        """Leave the shards where they are, in order. Each row of the grid must hold consecutive ranks."""
         shards = _cut(range(sum(lengths)), lengths)
         return Positions(grid, shards, shards, tuple(range(shards[row[0]].start, shards[row[-1]].stop) for row in grid))
 
     @staticmethod
     def even(grid: Grid, lengths: Sequence[int]) -> "Positions":
-        """Each position takes an equal run of the sequence."""
+        """Give each ring position an equal, contiguous range of the sequence."""
         return Positions._dealt(grid, lengths, _cut(range(sum(lengths)), shard_lengths(sum(lengths), len(grid))))
 
     @staticmethod
     def striped(grid: Grid, lengths: Sequence[int]) -> "Positions":
-        """Dealt like cards, token t to position t % ring, so that every hop of every rank has the same work."""
+        """Give token t to position t % ring, so that every rank has the same work in every hop."""
         return Positions._dealt(grid, lengths, tuple(range(at, sum(lengths), len(grid)) for at in range(len(grid))))
 
     @staticmethod
@@ -61,11 +63,11 @@ class Positions:
         return self.blocks[position]
 
     def lengths(self, position: int) -> list[int]:
-        """Of the hands of the Ulysses group at a ring position."""
+        """Return the number of tokens assigned to each rank of the Ulysses group at a ring position."""
         return [len(self.hands[rank]) for rank in self.grid[position]]
 
     def select(self, whole: Tensor, position: int, first: int) -> Tensor:
-        """Of (batch, the sequence), the columns of a position's block as Ulysses rank `first` holds it."""
+        """Select a position's columns of a (batch, sequence) tensor, in the order that Ulysses rank `first` holds them."""
         if self.blocks is not None:
             return whole[:, _slice(self.blocks[position])]
         ranks = self.grid[position]
@@ -73,7 +75,7 @@ class Positions:
         return torch.cat([whole[:, _slice(self.hands[rank])] for rank in order], 1)
 
     def deal(self, x: Tensor, comm: Comm) -> Tensor:
-        """This rank's hand of (batch, tokens, ...), from its shard."""
+        """Exchange this rank's shard, of (batch, tokens, ...), for the tokens that are assigned to it."""
         if self.hands == self.shards:
             return x
         sends, receives = self._routes(comm.rank)
@@ -81,6 +83,7 @@ class Positions:
         return comm.deal(rows, [len(tokens) for tokens in sends], receives).transpose(0, 1)
 
     def undeal(self, x: Tensor, comm: Comm) -> Tensor:
+        """Undo `redistribute`: return the rows for the tokens of this rank's original shard."""
         if self.hands == self.shards:
             return x
         sends, receives = self._routes(comm.rank)
@@ -92,7 +95,7 @@ class Positions:
         return result
 
     def _routes(self, rank: int) -> tuple[list[range], list[int]]:
-        """Which of this rank's tokens each rank is dealt, and how many it is dealt by each."""
+        """Return which of this rank's tokens go to each rank, and how many tokens it receives from each."""
 
         def dealt(shard: range, hand: range) -> range:
             first, stop = (len(range(hand.start, end, hand.step)) for end in (shard.start, shard.stop))

@@ -1,4 +1,4 @@
-"""How keys reach each position of a ring, each hop's travelling while the hop before is computed."""
+"""The two ways of moving keys round a ring. The keys of the next hop are sent while the current hop is computed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,17 +10,20 @@ from .rows import Rows
 
 @dataclass(frozen=True)
 class Relay:
-    """Every position needs every key, so each passes on what it holds, and only neighbours talk."""
+    """A ring in which every position needs every key. Each one forwards the block that it holds to its neighbour."""
 
     comm: Comm
-    lengths: Sequence[int]  # each position's keys
+    lengths: Sequence[int]  # the number of keys at each position
 
     def pass_keys(self, hop: int, held: Rows) -> Transfer[tuple[Rows, Rows]]:
-        """The keys for `hop`, and what to hold for the next."""
+        """Start the transfer for `hop`. It yields the keys to attend to, and the keys to hold for the next hop."""
         return self._pass_on(hop, held).then(lambda arrived: (arrived, arrived))
 
     def pass_grads(self, hop: int, grads: Rows, carried: Rows | None) -> Transfer[Rows]:
-        """Gradients follow their keys one hop behind, gathering each rank's share, and after a full turn are home."""
+        """Add this rank's dk and dv to the running sum, and pass it on.
+
+        The sum follows its keys one hop behind, and reaches their owner after a full turn of the ring.
+        """
         if carried is not None:
             grads.buffer.add_(carried.buffer)
         return Transfer(lambda: grads) if self.comm.size == 1 else self._pass_on(hop + 1, grads)
@@ -34,7 +37,7 @@ class Relay:
 
 @dataclass(frozen=True)
 class Direct:
-    """Under a pattern, each position holds on to its own keys, and sends each other just the run that it needs."""
+    """A ring under a pattern. Each position keeps its own keys, and sends every other just the range that it needs."""
 
     comm: Comm
     needs: Needs
@@ -47,7 +50,7 @@ class Direct:
         return transfer.then(lambda _: (arriving, held))
 
     def pass_grads(self, hop: int, grads: Rows, carried: Rows | None) -> Transfer[Rows]:
-        """Gradients go straight home, where they join those of hop 0."""
+        """Send dk and dv straight to the keys' owner, which adds them to its own from hop 0."""
         if carried is None:
             return Transfer(lambda: grads)
         source, user, given = self._peers(hop)
@@ -60,7 +63,7 @@ class Direct:
         return self.comm.exchange({source: grads.buffer}, {user: arriving.buffer}).then(add)
 
     def _peers(self, hop: int) -> tuple[int, int, slice]:
-        """Whose keys we use at this hop, who uses ours, and which."""
+        """Return the position whose keys we use in this hop, the position that uses ours, and the slice that it uses."""
         rank, size, distance = self.comm.rank, self.comm.size, self.distances[hop]
         given = self.needs[(rank + distance) % size][rank]
         return (rank - distance) % size, (rank + distance) % size, slice(given.start, given.stop)

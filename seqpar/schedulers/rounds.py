@@ -1,4 +1,4 @@
-"""How the heads are dealt to the Ulysses ranks, and cut into rounds so that one travels while another is computed."""
+"""Assign heads to the Ulysses ranks, and split them into rounds so that one is sent while another is computed."""
 
 import functools
 import itertools
@@ -7,9 +7,12 @@ from typing import NamedTuple
 from ..shards import shard_lengths
 
 MAX_ROUNDS = 8
-CPU_FLOPS = 2**27  # about 2 ms on a core: a smaller kernel call would not pay for its transfer's latency
-RING_FACTOR = 16  # a ring's rounds hide no transfer, and are worth their cost only in calls this much larger
-GPU_TILES = 512  # of 128 rows: about four waves of an H100
+# The least work in a round on a CPU, about 2 ms on one core. A smaller call would not hide its transfer's latency.
+CPU_FLOPS = 2**27
+# Without Ulysses, rounds hide no transfer, so they pay off only in calls that are this many times larger.
+RING_FACTOR = 16
+# The least work in a round on a GPU, in tiles of 128 queries. It is about four waves on an H100.
+GPU_TILES = 512
 
 
 class Heads(NamedTuple):
@@ -24,12 +27,15 @@ Round = tuple[Heads, ...]
 
 @functools.lru_cache(maxsize=256)
 def deal(heads: int, kv_heads: int, ranks: int, chunks: int) -> tuple[Round, ...]:
-    """No rank gets two q heads more than another, and no kv head is sent to a rank twice."""
+    """Return each round's heads for every rank, aiming for `chunks` rounds.
+
+    The ranks' numbers of q heads differ by at most one, and no kv head is sent to a rank twice.
+    """
     group = heads // kv_heads
     ends = list(itertools.accumulate(shard_lengths(heads, ranks), initial=0))
     hands = []
     for start, stop in itertools.pairwise(ends):
-        # Whole groups of q heads can share a chunk; a part of a group, at either end, is a chunk of its own.
+        # Whole GQA groups can share a chunk. A partial group, at either end of the range, is a chunk of its own.
         first = min(start + -start % group, stop)
         whole = (stop - first) // group
         sizes = [first - start, *(n * group for n in shard_lengths(whole, chunks)[::-1]), (stop - first) % group]
@@ -39,9 +45,10 @@ def deal(heads: int, kv_heads: int, ranks: int, chunks: int) -> tuple[Round, ...
 
 
 def chunk_count(device: str, ulysses: int, batch: int, heads: int, queries: int, keys: int, dims: int) -> int:
-    """Into how many kernel calls a rank's `heads` can go while each still fills the device; 0 if not even one does.
+    """Return how many kernel calls a rank's `heads` can be split into while each still fills the device.
 
-    A ring alone hides its own transfers. Rounds would leave a GPU emptier, but keep a CPU's buffers in its cache.
+    The result is 0 if even a single call does not fill it. A ring without Ulysses already hides its transfers, so on a
+    GPU rounds would only lower occupancy. On a CPU they keep the buffers in the cache.
     """
     if device == "cuda":
         chunks = batch * heads * -(-queries // 128) // GPU_TILES if ulysses > 1 else 0

@@ -1,6 +1,6 @@
-"""The one layout in which tensors travel: tokens outermost, and a token's heads of each tensor side by side.
+"""The buffer layout of all transfers: tokens are outermost, and each token's heads of all tensors lie side by side.
 
-So the blocks from all ranks arrive as one tensor, and any run of tokens can be sent as it lies.
+The blocks from all ranks therefore arrive as one tensor, and any range of tokens can be sent without a copy.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ Shape = tuple[int, int]  # (heads, dim)
 
 
 class Rows(NamedTuple):
-    buffer: Tensor  # (tokens, batch, all the shapes), contiguous
+    """Several tensors of the same tokens, packed into one buffer. `shapes` gives each tensor's heads and head size."""
+
+    buffer: Tensor  # contiguous, of (tokens, batch, width(shapes))
     shapes: Sequence[Shape]
 
     @staticmethod
@@ -21,12 +23,12 @@ class Rows(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Views, each (batch, tokens, heads, dim)."""
+        """Views of the packed tensors, each of (batch, tokens, heads, dim)."""
         tokens, batch, _ = self.buffer.shape
         return [x[0] for x in columns(self.buffer, batch, tokens, self.shapes)]
 
     def resized(self, tokens: int) -> "Rows":
-        """A new buffer for other tokens."""
+        """Return an uninitialised buffer with the same layout, for another number of tokens."""
         return Rows(self.buffer.new_empty(tokens, *self.buffer.shape[1:]), self.shapes)
 
 
@@ -35,7 +37,7 @@ def width(shapes: Sequence[Shape]) -> int:
 
 
 def columns(buffer: Tensor, batch: int, tokens: int, shapes: Sequence[Shape], blocks: int = 1) -> list[Tensor]:
-    """Views as (blocks, batch, tokens, heads, dim) of a buffer of (blocks, tokens, batch, all the shapes)."""
+    """View a buffer of (blocks, tokens, batch, width) as one (blocks, batch, tokens, heads, dim) for each shape."""
     row, offset, views = width(shapes), buffer.storage_offset(), []
     for heads, dim in shapes:
         strides = (tokens * batch * row, row, batch * row, dim, 1)

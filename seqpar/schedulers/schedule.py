@@ -1,4 +1,7 @@
-"""What one call does, as data. It follows from values that all ranks share, so they all post the same transfers."""
+"""The schedule of one attention call, as data.
+
+It depends only on values that all ranks share, so they all post the same transfers in the same order.
+"""
 
 import functools
 import itertools
@@ -16,15 +19,15 @@ from .rounds import Round, chunk_count, deal
 
 
 class Problem(NamedTuple):
-    """All that a schedule depends on."""
+    """Everything that a schedule depends on, apart from a tile map."""
 
     grid: Grid
-    q_lengths: tuple[int, ...]  # each rank's tokens
+    q_lengths: tuple[int, ...]  # the number of tokens on each rank
     k_lengths: tuple[int, ...]
     batch: int
     heads: int
     kv_heads: int
-    dims: int  # of a key and a value together
+    dims: int  # the head size of k plus that of v
     device: str = "cuda"
     overlap: bool = True
     rule: Rule = Rule()
@@ -33,17 +36,19 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """The placement of tokens and heads for one call, and the steps of its forward and backward passes."""
+
     queries: Positions
     keys: Positions
     needs: Needs | None  # None where every position needs all the keys
-    distances: tuple[int, ...]  # for each hop, how many positions back its keys are from
+    distances: tuple[int, ...]  # for each hop, how many ring positions back its keys come from
     rounds: tuple[Round, ...]
     forward: tuple[steps.Step, ...]
     backward: tuple[steps.Step, ...]
 
     @functools.cached_property
     def overlaps(self) -> bool:
-        """Whether any transfer is in flight during a kernel call, which takes more than one call."""
+        """Whether any transfer is in flight during a kernel call. That is so if there is more than one call."""
         return sum(isinstance(step, steps.Attend) for step in self.forward) > 1
 
     def __str__(self) -> str:
@@ -51,11 +56,12 @@ class Schedule:
 
 
 def make_schedule(p: Problem, keep: Tensor | None = None) -> Schedule:
-    """Given `keep`, the map of a tiles pattern, keys in no kept tile do not travel."""
+    """Build the schedule. If a tile map `keep` is given, keys outside its kept tiles are not sent."""
     ring, ulysses = len(p.grid), len(p.grid[0])
     tokens = sum(p.q_lengths) // ring, sum(p.k_lengths) // ring
     chunks = chunk_count(p.device, ulysses, p.batch, -(-p.heads // ulysses), *tokens, p.dims) if p.overlap else 0
-    if p.rule.kind is not None:  # a pattern leaves less work to cut up, and each round repeats its many calls
+    # A pattern leaves less work to split, and each round repeats all of its kernel calls.
+    if p.rule.kind is not None:
         chunks = min(chunks, 2 if ulysses > 1 else 1)
     layout = lay_out(p.grid, p.q_lengths, p.k_lengths, p.rule)
     return _listed(p, chunks, layout if keep is None else within_tiles(layout, keep, p.rule.numbers[0]))
@@ -67,8 +73,8 @@ def _listed(p: Problem, chunks: int, layout: Layout) -> Schedule:
     rounds = deal(p.heads, p.kv_heads, ulysses, max(chunks, 1))
     used = (needs is None or any(needs[at][at - back] for at in range(ring)) for back in range(1, ring))
     distances = (0, *itertools.compress(range(1, ring), used))
-    # The backward pass recomputes the scores that lse was made from. A CPU's products round by their shape, so there
-    # both passes must cut the tokens alike, or large logits give weights that do not sum to one.
+    # The backward pass recomputes the scores from which lse was made. On a CPU, a matmul's rounding depends on its
+    # shape, so both passes must split the tokens in the same way, or large logits give weights that do not sum to one.
     edges = chunks > 0 and ulysses > 1 and not queries.ordered and not (p.training and p.device == "cpu")
     forward = tuple(steps.forward(len(rounds), len(distances), ulysses, edges))
     return Schedule(*layout, distances, rounds, forward, tuple(steps.backward(len(rounds), len(distances))))

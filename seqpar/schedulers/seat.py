@@ -1,4 +1,4 @@
-"""One rank's place in a schedule: its links, its kernel, and which scores count at each hop."""
+"""What one rank needs in order to run a schedule."""
 
 from torch import Tensor
 
@@ -19,6 +19,8 @@ from .ulysses import Ulysses
 
 
 class Seat:
+    """One rank's view of one call: the schedule, its communicators and kernel, and the masks of each hop."""
+
     def __init__(
         self, mesh: Mesh, inputs: Inputs, options: Options, wire: str | None, lengths: tuple[list[int], list[int]]
     ) -> None:
@@ -34,7 +36,7 @@ class Seat:
 
         ulysses, ring = mesh.groups.ulysses, mesh.groups.ring
         group = schedule.queries.lengths(ring.rank), schedule.keys.lengths(ring.rank), schedule.queries.ordered
-        self.exact = Ulysses(ulysses, *group)  # for lse, which never takes the lossy wire
+        self.exact = Ulysses(ulysses, *group)  # lse is always sent exactly, even with a lossy wire
         self.ulysses = Ulysses(Fp8Comm(ulysses), *group) if wire else self.exact
         link = Fp8Comm(ring) if wire else ring
         self.ring: Relay | Direct = (
@@ -51,10 +53,11 @@ class Seat:
             self._masks = [schedule.keys.select(whole, at, ulysses.rank) for at in range(ring.size)]
 
     def heads(self, index: int) -> Heads:
+        """Return this rank's heads in round `index`."""
         return self.rounds[index][self.ulysses.comm.rank]
 
     def block(self, step: Attend, q: Tensor, k: Tensor, v: Tensor) -> Block:
-        """What the kernel takes, from the round's queries and the hop's keys."""
+        """Build the kernel's input for `step`, from the round's queries and the hop's keys."""
         schedule, position, rank = self.schedule, self.ring.comm.rank, self.ulysses.comm.rank
         source = (position - schedule.distances[step.hop]) % self.ring.comm.size
         needed = range(k.shape[1]) if schedule.needs is None else schedule.needs[position][source]
@@ -63,7 +66,7 @@ class Seat:
             queries, keys = schedule.queries.block(position), schedule.keys.block(source)[needed.start : needed.stop]
             tiles = None if self._tiles is None else self._tiles.within(queries, keys, self.heads(step.round).q)
             return Block(q, k, v, mask, Region(regions.bands(self._rule, self._totals, queries, keys), tiles))
-        if step.queries != "all":  # our own tokens come first
+        if step.queries != "all":  # this rank's own tokens come first in the gathered tensors
             own = self.ulysses.q_lengths[rank]
             q = q[:, :own] if step.queries == "own" else q[:, own:]
         if step.keys == "others":

@@ -1,4 +1,4 @@
-"""Lossy self-attention over the tiles that matter most, chosen from the data, and a measure of what that loses."""
+"""Lossy sparse self-attention: choose the most important tiles from q and k, and estimate the resulting error."""
 
 import math
 from collections.abc import Sequence
@@ -19,10 +19,11 @@ SAMPLED_ROWS = 32
 
 @torch.no_grad()
 def choose(q: Tensor, k: Tensor, mesh: Mesh, lengths: Sequence[int], keep: float, always: int) -> Pattern:
-    """For each head and tile of queries, the share `keep` of the key tiles, by the product of the tiles' means.
+    """Return a pattern that keeps the fraction `keep` of the key tiles, for each head and query tile.
 
-    Its neighbours, and the tiles of the first `always` keys, always stay. The means are over the whole sequence's
-    tiles, so the mesh makes no difference. A rank fills in only the heads that it will attend.
+    Tiles are ranked by the dot product of their mean query and mean key. A query tile always keeps its neighbours and
+    the tiles of the first `always` keys. The tiles are those of the whole sequence, so the choice does not depend on
+    the mesh. Each rank fills in only the heads that it will compute.
     """
     total, start = sum(lengths), sum(lengths[: mesh.rank])
     count, ulysses = math.ceil(total / TILE), mesh.groups.ulysses
@@ -30,7 +31,8 @@ def choose(q: Tensor, k: Tensor, mesh: Mesh, lengths: Sequence[int], keep: float
     for x, target in zip((q, k), sums):
         _sum_tiles(x, start, target)
     sums = mesh.groups.sequence.sum(sums)
-    sums[1, :, -1] *= TILE / (total - (count - 1) * TILE)  # a query tile's own length changes no ranking
+    # Correct for a short last key tile. The length of a query tile does not affect its ranking.
+    sums[1, :, -1] *= TILE / (total - (count - 1) * TILE)
 
     hands = shard_lengths(q.shape[2], ulysses.size)
     heads = slice(sum(hands[: ulysses.rank]), sum(hands[: ulysses.rank + 1]))
@@ -45,7 +47,7 @@ def choose(q: Tensor, k: Tensor, mesh: Mesh, lengths: Sequence[int], keep: float
 
 
 def _sum_tiles(x: Tensor, start: int, sums: Tensor) -> None:
-    """Of a shard that begins at `start`, and may begin and end inside a tile."""
+    """Write each tile's sum of `x` to `sums`. The shard starts at token `start`, and may start or end inside a tile."""
     lead, first = min(-start % TILE, x.shape[1]), math.ceil(start / TILE)
     whole = (x.shape[1] - lead) // TILE
     head, body, tail = x.split([lead, whole * TILE, x.shape[1] - lead - whole * TILE], 1)
@@ -57,13 +59,14 @@ def _sum_tiles(x: Tensor, start: int, sums: Tensor) -> None:
 
 @torch.no_grad()
 def measure(qkv: Sequence[Tensor], found: Part, mesh: Mesh, lengths: Sequence[int], scale: float | None) -> Tensor:
-    """(softmax mass kept, relative L2 error) of a sparse result, on a few rows that are computed densely too.
+    """Estimate the softmax mass that a sparse result kept, and its relative L2 error, by computing a few rows densely.
 
-    The same on every rank. It stays on the device, so nothing waits for it.
+    The two values are the same on every rank. They stay on the device, so the host does not wait for them.
     """
     (q, k, v), (out, lse), comm = qkv, found, mesh.groups.sequence
     total, start = sum(lengths), sum(lengths[: mesh.rank])
-    step = max(1, total // SAMPLED_ROWS) | 1  # odd, so that the rows do not fall in one column of the frames
+    # The step is odd, so that the sampled tokens do not all fall in one column of the frames.
+    step = max(1, total // SAMPLED_ROWS) | 1
     rows = range(step // 2, total, step)
     first, stop = (len(range(rows.start, end, step)) for end in (start, start + q.shape[1]))
     own = slice(rows.start + first * step - start, None, step)

@@ -13,14 +13,16 @@ from typing import Literal
 EARLY_ROUNDS = 2
 
 Leg = Literal["inputs", "keys", "grads", "outputs"]
-"""inputs and outputs are Ulysses' two exchanges; keys and their grads go round the ring."""
+""""inputs" and "outputs" are Ulysses' two all-to-alls. "keys" and their "grads" go round the ring."""
 
 Queries = Literal["all", "own", "others"]
-"""Of the Ulysses group's queries. A rank's own never travel, so work on them can hide a transfer."""
+"""A subset of the Ulysses group's tokens. A rank's own tokens are not sent, so work on them can hide a transfer."""
 
 
 @dataclass(frozen=True)
 class Post:
+    """Start a transfer."""
+
     leg: Leg
     round: int
     hop: int = 0
@@ -31,6 +33,8 @@ class Post:
 
 @dataclass(frozen=True)
 class Wait:
+    """Wait for a transfer that was started earlier."""
+
     posted: Post
 
     def __str__(self) -> str:
@@ -39,10 +43,12 @@ class Wait:
 
 @dataclass(frozen=True)
 class Attend:
+    """Attend from some of a round's queries to some of a hop's keys."""
+
     round: int
     hop: int
     queries: Queries = "all"
-    keys: Queries = "all"  # of the hop's keys; only hop 0 has any of our own
+    keys: Queries = "all"  # only hop 0 contains this rank's own keys
 
     def __str__(self) -> str:
         return f"attend  round {self.round}, hop {self.hop}: {self.queries} queries, {self.keys} keys"
@@ -50,7 +56,7 @@ class Attend:
 
 @dataclass(frozen=True)
 class Return:
-    """These queries are done. The result for the others' is posted, as the round's outputs."""
+    """Finish these queries. The results for other ranks' queries are posted as the round's "outputs" transfer."""
 
     round: int
     queries: Queries = "all"
@@ -63,7 +69,7 @@ Step = Post | Wait | Attend | Return
 
 
 def forward(rounds: int, hops: int, ulysses: int, edges: bool) -> Iterator[Step]:
-    """With `edges`, work on our own tokens hides the first transfer and the last."""
+    """Yield the forward steps. With `split_own`, work on the rank's own tokens hides the first and last transfers."""
     early = min(rounds, EARLY_ROUNDS) if edges else 0
     yield Post("inputs", 0)
     yield from (Attend(index, 0, "own", "own") for index in range(early))
@@ -75,7 +81,8 @@ def forward(rounds: int, hops: int, ulysses: int, edges: bool) -> Iterator[Step]
         for hop in range(hops):
             last = hop == hops - 1
             yield from _turn(index, hop, hops)
-            if last and ulysses == 1 and index + 1 < rounds:  # the link is idle, and the next keys are at hand
+            # The link is idle, and the next round's keys are already local.
+            if last and ulysses == 1 and index + 1 < rounds:
                 yield from _open(index + 1, rounds, hops)
             yield Attend(index, hop, queries)
             if last:
@@ -88,7 +95,7 @@ def forward(rounds: int, hops: int, ulysses: int, edges: bool) -> Iterator[Step]
 
 
 def backward(rounds: int, hops: int) -> Iterator[Step]:
-    """The gradients of a hop's keys leave as soon as they are made, and are home after the last hop."""
+    """Yield the backward steps. Each hop's dk and dv are sent at once, and all reach their owners after the last hop."""
     yield Post("inputs", 0)
     for index in range(rounds):
         yield from _open(index, rounds, hops)

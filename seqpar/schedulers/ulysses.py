@@ -1,4 +1,4 @@
-"""Ulysses' two exchanges: from all heads of a shard to some heads of the group's tokens, and back."""
+"""Ulysses' two all-to-alls: from all heads of a rank's tokens to some heads of the group's tokens, and back."""
 
 import functools
 from dataclasses import dataclass
@@ -19,26 +19,29 @@ from .steps import Queries
 
 
 class Cargo(NamedTuple):
+    """A local tensor, and how its tokens and heads are divided among the ranks in one exchange."""
+
     tensor: Tensor  # (batch, own tokens, heads, dim)
-    lengths: list[int]  # each rank's tokens
+    lengths: list[int]  # the number of tokens on each rank
     heads: tuple[range, ...]  # each rank's heads in this round
 
 
 class Arrived(NamedTuple):
-    """A round's tensors, each (batch, tokens, own heads, dim)."""
+    """The tensors that a rank received for one round, each of (batch, the group's tokens, this rank's heads, dim)."""
 
     by_query: list[Tensor]
     k: Tensor
     v: Tensor
-    held: Rows | None  # the keys and values that a ring will send on
+    held: Rows | None  # the buffer of keys and values that the ring sends next
 
 
 @dataclass(frozen=True)
 class Ulysses:
-    """Gathered tensors hold this rank's own tokens first, then the others' in rank order.
+    """The exchanges of one Ulysses group during one call.
 
-    So own tokens never travel, and the rest is one run that is received and sent in place. Where the sequence's
-    order matters, `ordered` keeps it, and own tokens go through the exchange like the rest.
+    Gathered tensors hold this rank's own tokens first, then the other ranks' in rank order. The own tokens are
+    therefore never sent, and the rest is one contiguous range that is received and sent in place. If `ordered` is set,
+    the tokens keep the order of the sequence instead, and the own tokens go through the all-to-all too.
     """
 
     comm: Comm
@@ -53,7 +56,10 @@ class Ulysses:
         return Cargo(x, self.k_lengths, tuple(h.kv for h in heads))
 
     def scatter(self, by_query: list[Tensor], k: Tensor, v: Tensor, heads: Round, ring: bool) -> Transfer[Arrived]:
-        """Alike tensors share one all-to-all. For a `ring`, k and v have a buffer to themselves."""
+        """Start exchanging a round's inputs.
+
+        Tensors with the same dtype and lengths share one all-to-all. With `ring`, k and v get a buffer of their own.
+        """
         cargo = [*(self.queries(x, heads) for x in by_query), self.keys(k, heads), self.keys(v, heads)]
         loads: dict[object, list[int]] = {}
         for index, item in enumerate(cargo):
@@ -71,6 +77,7 @@ class Ulysses:
         return transfers.then(arrived)
 
     def _scatter(self, load: list[Cargo]) -> Transfer[Rows]:
+        """Pack these tensors into one buffer and start its all-to-all."""
         rank, (first, lengths, _) = self.comm.rank, load[0]
         batch, own = first.shape[:2]
         shapes = [[(len(item.heads[peer]), item.tensor.shape[3]) for item in load] for peer in range(self.comm.size)]
@@ -98,7 +105,9 @@ class Ulysses:
         return self.comm.all_to_all(send, send_sizes, receive, receive_sizes).then(lambda _: gathered)
 
     def restore(self, x: Tensor, into: Cargo, tokens: Queries = "all", add: bool = False) -> Transfer[None]:
-        """The inverse of `scatter`, for these of the group's tokens. The others' results land at the wait."""
+        """Undo `scatter` for the given subset of tokens, writing to `into`. Remote results arrive when it is waited
+        for.
+        """
         own = 0 if tokens == "others" or self._home is None else into.lengths[self._home]
         transfer = Transfer(lambda: None)
         if tokens != "own" and self.comm.size > 1:
@@ -125,7 +134,7 @@ class Ulysses:
 
     @property
     def _home(self) -> int | None:
-        """The rank whose block does not travel."""
+        """This rank, if its own block bypasses the all-to-all, and None otherwise."""
         return None if self.ordered and self.comm.size > 1 else self.comm.rank
 
     def _travelling(self, sizes: list[int]) -> list[int]:
@@ -145,7 +154,10 @@ def _write(target: Tensor, x: Tensor, add: bool) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _runs(heads: tuple[tuple[range, ...], ...], home: int | None) -> list[range]:
-    """The ranks in runs whose heads are equally many, evenly spaced and disjoint. `home` is a run of its own."""
+    """Group the ranks into runs whose head ranges are equally long, evenly spaced and disjoint.
+
+    `own_rank` always forms a run of its own.
+    """
 
     def continues(run: range, spans: tuple[range, ...]) -> bool:
         first, second, last, new = (spans[peer] for peer in (run.start, run.start + 1, run.stop - 1, run.stop))
@@ -161,7 +173,7 @@ def _runs(heads: tuple[tuple[range, ...], ...], home: int | None) -> list[range]
 
 
 def _heads_of(cargo: Cargo, peers: range) -> Tensor:
-    """A run's heads of a tensor, as a view of (peers, batch, tokens, heads, dim)."""
+    """View the heads of a run of ranks as (peers, batch, tokens, heads, dim)."""
     x, first = cargo.tensor, cargo.heads[peers.start]
     step = cargo.heads[peers.start + 1].start - first.start if len(peers) > 1 else 0
     (batch, tokens, _, dim), strides = x.shape, x.stride()
@@ -170,7 +182,10 @@ def _heads_of(cargo: Cargo, peers: range) -> Tensor:
 
 
 def _is_even(load: list[Cargo]) -> bool:
-    """Tensors of one shape, with each rank's heads at the same place in its equal share."""
+    """Return whether the packing kernel applies: the tensors have one shape, and the heads are split evenly.
+
+    Each rank's heads must also lie at the same offset within its share.
+    """
     x, _, heads = load[0]
     step, odd = divmod(x.shape[2], len(heads))
     even = tuple(range(heads[0].start + peer * step, heads[0].stop + peer * step) for peer in range(len(heads)))

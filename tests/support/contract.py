@@ -48,7 +48,7 @@ CASES = {
 
 
 def check(backend, case, dtype, device="cpu"):
-    """Returns what was served: "refused", "forward" or "both"."""
+    """Test one case on a backend, and return what it supports: "refused", "forward" or "both" passes."""
     qkv, options = oracle.inputs(**CASES[case], dtype=dtype, device=device)
 
     def attend(*qkv, **options):

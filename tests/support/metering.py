@@ -12,9 +12,10 @@ from seqpar.torch_private import TorchDispatchMode, group_named, pytree
 
 
 class Meter(TorchDispatchMode):
-    """`peak`: the most bytes alive in storages that operators made under this mode, and in `counted`.
+    """Measures the memory and the communication of the code that runs under it.
 
-    `sent`: the bytes that torch.distributed's collectives, whoever calls them, send from this rank to others.
+    `peak` is the most bytes alive at once, in the storages that operators created and those of `counted`.
+    `sent` is the bytes that this rank sent to others through torch.distributed, by kind of collective.
     """
 
     def __init__(self, counted: Iterable[Tensor] = ()) -> None:
@@ -27,7 +28,8 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__module__.startswith("seqpar.") for kind in types):
-            return NotImplemented  # a followed tensor: count what it does with its shard
+            # Let the sharded tensor unwrap itself, and count the operations on its shard.
+            return NotImplemented
         result = func(*args, **kwargs or {})
         if "c10d" in func.namespace:
             self._count_sent(func.__name__.partition(".")[0], args)

@@ -8,7 +8,7 @@ from seqpar_kernels import patterns
 
 
 def allowed(pattern, queries, keys):
-    """The pattern's mask, from its definition."""
+    """Build the pattern's mask directly from its definition."""
     i, j = torch.arange(queries)[:, None], torch.arange(keys)
     at = i + keys - queries
     if pattern.kind == "window":
@@ -57,7 +57,7 @@ def inputs(
     tokens=37, keys=None, batch=2, heads=4, kv_heads=None, dim=16, value_dim=None, mask=None, sinks=False,
     dtype=torch.float32, device="cpu", seed=0, gain=1.0, **options,
 ):  # fmt: skip
-    """(q, k, v) and the options. `mask` is "random", "prefix" (early keys hidden) or "row" (one all hidden)."""
+    """Return (q, k, v) and the options. `mask` is "random", "prefix" (early keys hidden) or "row" (row 0 hidden)."""
     generator = torch.Generator().manual_seed(seed)
     keys, kv_heads = tokens if keys is None else keys, kv_heads or heads
     shapes = (tokens, heads, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim or dim)
@@ -75,7 +75,7 @@ def inputs(
 
 
 def with_grads(attend, qkv, options, use_lse=True):
-    """out, lse, and the gradients of q, k, v and sinks under a fixed random loss."""
+    """Return out, lse, and the gradients of q, k, v and sinks under a fixed random loss."""
     leaves = [x.detach().clone().requires_grad_() for x in (*qkv, options.get("sinks")) if x is not None]
     out, lse = attend(*leaves[:3], **options | ({"sinks": leaves[3]} if "sinks" in options else {}))
     generator = torch.Generator().manual_seed(1)
@@ -103,7 +103,7 @@ def max_error(found, expected):
 
 
 def assert_matches(found, expected, dtype=torch.float32):
-    """out and lse within the dtype's tolerance; gradients within that times their largest entry."""
+    """Check out and lse to the dtype's tolerance, and each gradient to that tolerance times its largest entry."""
     for name, a, b in zip(NAMES, found, expected):
         size = max(1.0, b.abs().max().item()) if name.startswith("d") and b.numel() else 1.0
         tolerance = max(TOLERANCE[dtype], 1e-6 if name == "dsinks" else 0)  # sinks are always float32 here
@@ -115,7 +115,7 @@ def relative_l2(found, expected):
 
 
 def over_mesh(mesh, q_lengths=None, k_lengths=None, **fixed):
-    """`seqpar.attention` as a function of whole tensors, cut evenly or at the given lengths."""
+    """Wrap `seqpar.attention` as a function of whole tensors, which it shards evenly or by the given lengths."""
     import seqpar
     from seqpar import shards
 

@@ -1,6 +1,6 @@
-"""`Comm` inside one process, a thread a rank: for property tests, and for checking a large mesh on one GPU.
+"""A `Comm` whose ranks are threads of one process, for property tests and for checking a large mesh on one GPU.
 
-It is as unforgiving as NCCL may be. A receive buffer holds NaN until its transfer is waited for, completions are
+It exposes the mistakes that NCCL might. A receive buffer holds NaN until its transfer is waited for, completions are
 delayed at random, and it is an error to change a send buffer in flight or to leave a transfer unfinished.
 """
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Network:
-    """What the ranks of one in-process job share."""
+    """The state that the ranks of one in-process job share: the messages in flight, and any errors."""
 
     def __init__(self, size: int, device: torch.device, seed: int = 0, timeout: float = 120) -> None:
         self.size, self.device, self.seed, self.timeout = size, device, seed, timeout
@@ -31,7 +31,7 @@ class Network:
         self.unfinished = [0] * size
 
     def run(self, job: Callable[[int], T]) -> list[T]:
-        """`job(rank)` on a thread for each rank. Raises the first error of any."""
+        """Run `job(rank)` on one thread for each rank. If any of them raises, raise the first error."""
         results: dict[int, T] = {}
 
         def rank_main(rank: int) -> None:
@@ -120,7 +120,7 @@ def _bytes(x: Tensor) -> Tensor:
 def run_in_threads(
     job: Callable[[Mesh], T], ulysses: int = 1, ring: int = 1, cfg: int = 1, device: str = "cpu", seed: int = 0
 ) -> list[T]:
-    """`job(mesh)` on every rank of a mesh that lives inside this process."""
+    """Run `job(mesh)` on every rank of a mesh inside this process, and return the results in rank order."""
     network = Network(cfg * ring * ulysses, torch.empty(0, device=device).device, seed)
     ranks = torch.arange(network.size, device="cpu").view(1, cfg, ring, ulysses)
 

@@ -15,14 +15,15 @@ from .sdpa import aten, transposed
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
-    """Its backward pass is reported to misread gradients whose strides are not out's."""
+    """Make the tensors contiguous, as cuDNN's backward is reported to misread a dout with other strides than out's."""
     return transposed(*(x.contiguous() for x in tensors))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_mask: None) -> Part:
     if k.shape[1] == 1:  # cuDNN refuses a single key, which an uneven shard can be
         return reference.forward(q, *_per_query_head(q, k, v), scale=scale, causal=causal, key_mask=None)
-    # It reads the schedulers' packed rows as they lie, which `auto` checks at first use, but no expanded tensor.
+    # cuDNN reads the schedulers' strided views without a copy, which the self-test checks. It cannot read an expanded
+    # tensor, so that is copied.
     inputs = transposed(*(x.contiguous() if 0 in x.stride() else x for x in (q, k, v)))
     out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, causal, scale=scale)
     return out.transpose(1, 2), lse.squeeze(3)
@@ -67,7 +68,7 @@ def _limit(case: Case) -> str | None:
 
 @functools.cache
 def _torch_allows(case: Case) -> bool:
-    """The raw operator skips SDPA's checks, so put the question to torch, whose answer depends on cuDNN's release."""
+    """Ask torch whether this cuDNN release supports the case, because the raw operator skips SDPA's checks."""
     with torch.inference_mode(False), torch.set_grad_enabled(case.backward):
         q, v = (
             torch.empty(1, 1, 2, dim + -dim % 8, dtype=case.dtype, device="cuda", requires_grad=case.backward)
@@ -78,7 +79,7 @@ def _torch_allows(case: Case) -> bool:
 
 
 def _preferred(case: Case) -> bool:
-    """Ahead of FA2 from Hopper on, and trusted from 9.15.1, which fixed lengths that 128 does not divide."""
+    """`auto` prefers cuDNN to FA2 from Hopper on, but only from 9.15.1, which fixed lengths not divisible by 128."""
     return (case.arch or 0) >= 90 and (torch.backends.cudnn.version() or 0) >= 91501
 
 

@@ -1,4 +1,4 @@
-"""FlashAttention-2, releases 2.6 to 2.8. Its private entries are the ones whose backward takes a merged lse."""
+"""FlashAttention-2, releases 2.6 to 2.8. We call its private functions, as only their backward accepts a merged lse."""
 
 import functools
 from collections.abc import Callable
@@ -48,8 +48,9 @@ def _release() -> tuple[int, ...]:
 
 
 def _load() -> Kernels:
-    interface = require("flash_attn.flash_attn_interface")  # FA4 alone also provides `flash_attn`, without this
-    if _release() < (2, 6):  # its packed lse has another layout
+    # FA4 also installs a `flash_attn` package, but without this module
+    interface = require("flash_attn.flash_attn_interface")
+    if _release() < (2, 6):  # older releases lay out the varlen lse differently
         raise ImportError("flash_attn is older than 2.6")
     return _kernels(interface)
 

@@ -12,7 +12,7 @@ from ..backend import Backend, Kernels
 from ..optional import require
 from .flash import BACKWARD, FORWARD, HOPPER, VARLEN, Entries, bind
 
-# Required before November 2025, and None when unused. "sequed" is FA3's own spelling.
+# Releases before November 2025 require these arguments, which are None when unused. "sequed" is FA3's own spelling.
 _NEUTRAL = dict.fromkeys(
     (
         *VARLEN,
@@ -23,8 +23,8 @@ _NEUTRAL = dict.fromkeys(
 )
 
 
-# FA3 keeps a block on every SM, each with a fixed share of the work, so one that NCCL displaces would end late.
-# NCCL takes an SM for each channel of a transfer.
+# The number of SMs to leave free during a transfer, where NCCL takes one SM for each channel. FA3 runs one thread block
+# on every SM, each with a fixed share of the work, so a block that NCCL displaces would delay the whole kernel.
 SM_MARGIN = 8
 
 
@@ -60,5 +60,5 @@ def _fetch(hub: ModuleType) -> Kernels:
 
 
 UPSTREAM = Backend("fa3", HOPPER, _load, auto=lambda case: case.arch in (90, None))
-# Never `auto`: it downloads and runs code.
+# `auto` never picks this backend, because it downloads and runs code.
 HUB = Backend("fa3_hub", HOPPER, lambda: _fetch(require("kernels")), auto=lambda case: False)

@@ -20,13 +20,14 @@ from .flash import BACKWARD, FAMILY, FORWARD, VARLEN, Entries, bind
 def _kernels(interface: ModuleType) -> Kernels:
     def entry(name: str, given: tuple[str, ...], **fixed: Any) -> Callable[..., Any]:
         plain = bind(interface, name, (*given, *fixed), {})
-        # Bound late, since a release without block sparsity serves all else.
+        # This is bound on first use, so that a release without block sparsity can still run everything else.
         sparse = functools.cache(lambda: bind(interface, name, (*given, *fixed, "block_sparse_tensors"), {}))
 
         def call(keep: Tensor | None = None, **values: Any) -> Any:
             if keep is None:
                 return plain(**fixed, **values)
-            lists = _lists(keep.mT if name == "_flash_attn_bwd" else keep)  # the backward pass walks by keys
+            # The backward pass needs the query tiles of each key tile.
+            lists = _lists(keep.mT if name == "_flash_attn_bwd" else keep)
             return sparse()(block_sparse_tensors=lists, **fixed, **values)
 
         return call
@@ -41,7 +42,10 @@ def _kernels(interface: ModuleType) -> Kernels:
 
 
 def _lists(keep: Tensor) -> Any:
-    """Every kept tile as a full one, in order: FA4 starts from the last, and masks what lies past the end there."""
+    """Convert a tile map to FA4's block-sparse lists, with every kept tile listed as a full block.
+
+    The tiles are in ascending order, because FA4 starts from the last one and masks the keys past the end only there.
+    """
     counts = keep.sum(3, dtype=torch.int32)
     order = (~keep).to(torch.uint8).argsort(dim=3, stable=True).int().contiguous()
     make = require("flash_attn.cute.block_sparsity").BlockSparseTensorsTorch

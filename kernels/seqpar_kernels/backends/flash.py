@@ -1,4 +1,4 @@
-"""What the flash-attn family shares: calls bound to a release's real signature, and key masks as packed batches."""
+"""Code shared by the flash-attn backends: binding to a release's signatures, and passing key masks as varlen batches."""
 
 import functools
 import inspect
@@ -14,7 +14,8 @@ from torch import Tensor
 from ..backend import Capabilities, Kernels
 from ..contract import HALF, Grads, Part
 
-# Packing away masked keys moves the causal diagonal, so the family serves masks and causal, but not both at once.
+# Removing masked keys moves the causal diagonal, so these backends support a key mask or `causal`, but not both at
+# once.
 FAMILY = Capabilities(
     devices=("cuda",),
     dtypes=HALF,
@@ -37,7 +38,7 @@ _RENAMED = {"causal": "is_causal", "softmax_lse": "lse"}
 
 
 def bind(owner: object, name: str, given: tuple[str, ...], neutral: Mapping[str, object]) -> Callable[..., Any]:
-    """`owner.name`, callable with the keywords in `given` and `window`, whatever this release's order and spelling.
+    """Wrap `owner.name` to accept `window` and the keywords in `given`, however this release orders and spells them.
 
     Its other required parameters take their value from `neutral`. A release that lacks a parameter of ours, or
     requires one that we do not know, raises ImportError: nothing is dropped or guessed.
@@ -61,18 +62,19 @@ def bind(owner: object, name: str, given: tuple[str, ...], neutral: Mapping[str,
     return call
 
 
-@functools.lru_cache(maxsize=64)  # a model asks for the same in every block, and a copy to a GPU waits for it
+# cached, because every block of a model asks for the same offsets and a copy to the GPU synchronises
+@functools.lru_cache(maxsize=64)
 def _offsets(ends: tuple[int, ...], batch: int, device: torch.device) -> tuple[Tensor, int]:
-    """Where each sequence of each row of the batch ends, and the length of the longest."""
+    """Return cu_seqlens for the flattened batch, and the length of the longest sequence."""
     flat = [0, *(row * ends[-1] + end for row in range(batch) for end in ends[1:])]
     return torch.tensor(flat, dtype=torch.int32, device=device), max(b - a for a, b in itertools.pairwise(ends))
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A batch as flash-attn's varlen entry takes it, with no host sync: masked keys are sorted past the end."""
+    """A batch in flash-attn's varlen layout. Masked keys are sorted to the end, which needs no host synchronisation."""
 
-    order: Tensor | None  # (batch * keys,) the attended keys first
+    order: Tensor | None  # a permutation of (batch * keys,) that puts the unmasked keys first
     arguments: dict[str, Any]
 
     @staticmethod
@@ -98,7 +100,7 @@ class Packing:
 
 @dataclass(frozen=True)
 class Entries:
-    """One release's entry points, bound. Forwards return `(out, lse, ...)`; backwards fill dq, dk and dv."""
+    """The bound functions of one release. The forwards return `(out, lse, ...)`; the backwards fill dq, dk and dv."""
 
     dense: Callable[..., Any] | None
     varlen: Callable[..., Any]
@@ -124,7 +126,8 @@ class Entries:
         packing, batch = Packing.of(q, k, key_mask, sequences), q.shape[0]
         inputs = {"q": q.flatten(0, 1), "k": packing.keys(k), "v": packing.keys(v)}
         out, lse = self.varlen(**inputs, **packing.arguments, softmax_scale=scale, **options)[:2]
-        return out.unflatten(0, (batch, -1)), lse.unflatten(1, (batch, -1)).transpose(0, 1)  # from (heads, rows)
+        # The varlen lse is (heads, all rows).
+        return out.unflatten(0, (batch, -1)), lse.unflatten(1, (batch, -1)).transpose(0, 1)
 
     def backward(
         self,

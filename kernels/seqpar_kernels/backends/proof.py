@@ -1,4 +1,4 @@
-"""A backend's check on the user's GPU, against plain operations, before `auto` first picks it."""
+"""The self-test that compares a backend with plain torch on the user's GPU, before `auto` first picks it."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ _TOKENS, _TILE = 150, 128
 
 
 def attends_rightly(name: str, kernels: Kernels, case: Case) -> bool:
-    if not torch.cuda.is_available():  # a test's stand-in for a GPU, where only the interpreter can run anything
+    """Return whether the backend computes this case correctly. The check runs once for each case."""
+    if not torch.cuda.is_available():  # the GPU is simulated, so only Triton's interpreter can run a kernel
         return not (kernels.fused and operators.interpreted()) or _proves(name, kernels, case, torch.device("cpu"))
     return _proves(name, kernels, case, torch.device("cuda", torch.cuda.current_device()))
 
@@ -26,7 +27,7 @@ def _proves(name: str, kernels: Kernels, case: Case, device: torch.device) -> bo
 
 @torch.no_grad()
 def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
-    """q, k and v lie side by side in each token's row, as the schedulers pack them."""
+    """Raise unless the kernels match `reference`. q, k and v are views of one buffer, as the schedulers pass them."""
     like, dims = torch.empty(0, dtype=case.dtype, device=device), [n + -n % 8 for n in (case.head_dim, case.value_dim)]
     rows = operators.noise(like, 1, _TOKENS, 2 * (2 * dims[0] + dims[1]))
     q, k, v = (x.unflatten(2, (2, -1)) for x in rows.split([2 * dims[0], 2 * dims[0], 2 * dims[1]], 2))
@@ -36,10 +37,10 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     plain = keywords | {"key_mask": pairs if key_mask is None else pairs & key_mask[:, None]}
 
     found = out, lse = kernels.forward(q, k, v, **keywords, **pattern)
-    # In float64, which no TF32 setting of the user's can blur.
+    # The reference runs in float64, so that the user's TF32 settings cannot affect it.
     expected = reference.forward(q.double(), k.double(), v.double(), **plain)  # type: ignore[arg-type]
     operators.assert_close(found, expected, case.dtype)
-    if kernels.fused:  # as in a ring
+    if kernels.fused:  # also test merging into a running result, as a ring does
         resumed = kernels.forward(q, k, v, **keywords, **pattern, running=nothing(q, dims[1]))
         operators.assert_close(resumed, expected, case.dtype)
     if case.backward and kernels.backward is not None:
@@ -49,7 +50,7 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
 
 
 def _pattern(case: Case, device: torch.device) -> tuple[dict[str, object], Tensor]:
-    """The keywords for a pattern of the case's sort, and its mask. Every row keeps a key."""
+    """Return the kernel's keywords for a pattern like the case's, and the equivalent mask. Every row keeps a key."""
     tokens, banded = range(_TOKENS), case.pattern not in (None, "tiles")
     patch = Patch(tokens, tokens, -40 if banded else -_TOKENS, 0 if case.causal else _TOKENS)
     pairs = edge_mask(patch, device)

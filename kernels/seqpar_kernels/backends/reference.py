@@ -1,4 +1,4 @@
-"""Attention in plain torch, a block of queries at a time so that memory stays linear. It serves everything."""
+"""Attention in plain torch, which supports every call. It takes a block of queries at a time to keep memory linear."""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
 def _scores(
     q: Tensor, k: Tensor, scale: float, causal: bool, key_mask: Tensor | None
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Blocks of rows, with their masked scores as (batch, heads, rows, keys)."""
+    """Yield each block of rows with its masked scores, of shape (batch, heads, rows, keys)."""
     prefix = k.shape[2] - q.shape[2]
     for start in range(0, q.shape[2], _ROWS):
         rows = slice(start, start + _ROWS)
@@ -27,7 +27,8 @@ def _scores(
         if causal:
             scores.masked_fill_(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(start + prefix + 1), -math.inf)
         if key_mask is not None:
-            seen = key_mask[:, None] if key_mask.ndim == 2 else key_mask[:, rows]  # the latter is a pattern's edge
+            # A 3D mask has a row for each query, and comes from a pattern's edge.
+            seen = key_mask[:, None] if key_mask.ndim == 2 else key_mask[:, rows]
             scores.masked_fill_(~seen[:, None], -math.inf)
         yield rows, scores
 

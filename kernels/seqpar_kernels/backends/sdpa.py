@@ -23,9 +23,10 @@ def transposed(*tensors: Tensor) -> list[Tensor]:
 
 
 def bias(key_mask: Tensor | None, q: Tensor) -> Tensor | None:
-    """The mask as (batch, heads, q_tokens, keys) of 0 and -inf, in q's dtype. CUDA wants strides in eights.
+    """Convert the mask to an additive bias of (batch, heads, q_tokens, keys) in q's dtype, holding 0 and -inf.
 
-    At a pattern's edge, the mask has a row for each query.
+    The CUDA kernel needs strides that are multiples of 8. A 3D mask comes from a pattern's edge and has a row for each
+    query.
     """
     if key_mask is None:
         return None
@@ -42,7 +43,7 @@ def _flash_serves(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> b
 
 @functools.cache
 def _flash_takes(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    # Asked with requires_grad set, because on sm86 and sm89 some head sizes have a forward pass but no backward.
+    # We ask with requires_grad set, because on sm86 and sm89 some head sizes have a forward pass but no backward.
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.empty(1, 1, 2, head_dim, dtype=dtype, device=device, requires_grad=True)
         return torch.backends.cuda.can_use_flash_attention(
@@ -56,7 +57,7 @@ def _repeated(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
 
 
 def _needs_float32(q: Tensor) -> bool:
-    """Before sm80 no fused kernel takes bfloat16. float32 holds every such value, where float16 could overflow."""
+    """No fused kernel supports bfloat16 before sm80, so it runs in float32 there. float16 could overflow."""
     return q.dtype == torch.bfloat16 and (contract.placement(q.device)[1] or 80) < 80
 
 
@@ -73,7 +74,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_
     else:
         k, v = _repeated(q, k, v)
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, 0.0, causal, scale=scale)
-        lse = lse[:, :, : q.shape[2]]  # padded to a multiple of 32
+        lse = lse[:, :, : q.shape[2]]  # the kernel pads lse to a multiple of 32
     return out.transpose(1, 2), lse
 
 

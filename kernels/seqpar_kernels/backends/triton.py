@@ -1,4 +1,4 @@
-"""Our own flash attention. It goes on from a running `(out, lse)`, so a ring needs no merge pass."""
+"""Our Triton flash attention. It can continue from a running `(out, lse)`, so a ring needs no separate merge."""
 
 import functools
 
@@ -18,7 +18,7 @@ def _load() -> Kernels:
 
 
 def _preferred(case: Case) -> bool:
-    """Ahead of torch's own kernels, which serve neither a key mask nor a pattern at full speed."""
+    """`auto` prefers this kernel for key masks and patterns, which torch's kernels do not run at full speed."""
     return case.device == "cuda" and (case.masked or case.pattern is not None)
 
 

@@ -1,4 +1,4 @@
-"""FA2 and FA3 as vLLM's fork ships them: packed batches only, and no backward pass.
+"""FA2 and FA3 from vLLM's fork, which has only the varlen function and no backward pass.
 
 Sinks are not passed as `s_aux`: FA2 refuses it, and FA3 would count it again at every ring step.
 """

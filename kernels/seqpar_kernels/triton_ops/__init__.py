@@ -1,1 +1,1 @@
-"""Triton kernels. Each module imports triton, so load them through `optional`."""
+"""Triton kernels. Every module here imports triton, so load them with `optional.require`."""

@@ -1,4 +1,4 @@
-"""Our attention kernels as a backend's entry points. Each is an operator, so tensors without data pass through."""
+"""The entry points of the `triton` backend. They are torch operators, so they also accept fake and meta tensors."""
 
 from typing import Any
 
@@ -42,13 +42,14 @@ def _flatten(
 
 
 def _prepare(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[tuple[Any, ...], tuple[Tensor, Tensor] | None]:
-    """The launchers' arguments, and the index that moved the kept keys to the front, if one did."""
+    """Return the launchers' arguments, and the index that moved the unmasked keys to the front, if they were moved."""
     (key_mask, keep, (size, *offsets), numbers, causal, scale), rows, keys = flat, q.shape[1], k.shape[1]
     sixes = zip(*[iter(numbers)] * 6)
     band = tuple(Patch(range(a, b), range(c, d), low, high) for a, b, c, d, low, high in sixes)
     bounds = bounds_of(band, rows, keys, q.device) if band else None
     walk = Walk(rows, keys, keys - rows if causal else keys, bounds, keep, size, (offsets[0], offsets[1]))
-    if key_mask is None or keep is not None:  # a map counts the keys where they stand
+    # A tile map refers to the keys' original positions, so they cannot be moved.
+    if key_mask is None or keep is not None:
         return (q, k, v, key_mask, walk, scale), None
     index = kept_first(key_mask)
     return (q, k[index], v[index], None, walk.without(key_mask), scale), index

@@ -1,7 +1,8 @@
 # mypy: allow-untyped-defs
-"""Flash attention, backward. dq, dk and dv have a launch each, so there are no atomics and the bits repeat.
+"""The backward kernels of flash attention.
 
-dk and dv together would save one product in eight, but their two sums do not fit in the registers.
+dq, dk and dv each have their own launch, so there are no atomics and the results are deterministic. Computing dk and dv
+together would save one matmul in eight, but the two accumulators do not fit in the registers.
 """
 
 import torch
@@ -25,7 +26,7 @@ def dot(a, b, acc):
 
 @triton.jit
 def _store_tile(target, tile, batch, positions, stop, head, tokens, heads, dim, DIM: tl.constexpr):
-    """Into a contiguous (batch, tokens, heads, dim)."""
+    """Store a tile into a contiguous tensor of (batch, tokens, heads, dim)."""
     columns = tl.arange(0, DIM)
     starts = ((batch.to(tl.int64) * tokens + positions) * heads + head) * dim
     inside = (positions < stop)[:, None] & (columns < dim)[None, :]
@@ -34,7 +35,7 @@ def _store_tile(target, tile, batch, positions, stop, head, tokens, heads, dim, 
 
 @triton.jit
 def _row_terms(lse, delta, batch, head, first, heads, q_tokens, ROWS: tl.constexpr):
-    """From contiguous (batch, heads, q_tokens). Rows past the end get an lse that zeroes their weights."""
+    """Load lse and delta, which are contiguous (batch, heads, q_tokens). Rows past the end get weights of zero."""
     start, rows = (batch.to(tl.int64) * heads + head) * q_tokens + first, tl.arange(0, ROWS)
     row_lse = tl.load(lse + start + rows, mask=rows < q_tokens - first, other=float("inf"))
     return row_lse, tl.load(delta + start + rows, mask=rows < q_tokens - first, other=0.0)
@@ -90,7 +91,7 @@ def dkv_kernel(
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, SIZE: tl.constexpr, OF_KEYS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPECIALIZE: tl.constexpr,
 ):
-    """`grad` is dk with OF_KEYS, and dv without."""
+    """Compute dk into `grad` if OF_KEYS is set, and dv otherwise."""
     WIDTH: tl.constexpr = DIM if OF_KEYS else VALUE_DIM
     first, stop, map_row, rest = own_tile(k_tokens, own_offset, KEYS, SIZE)
     kv_heads = heads // group
@@ -133,6 +134,7 @@ _tuned_dkv = tiles.autotune(tiles.DKV, tiles.DKV)(dkv_kernel)
 def differentiate(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, walk: Walk, scale: float, upstream: Upstream
 ) -> Grads:
+    """Launch the three backward kernels and return dq, dk and dv."""
     (batch, _, heads, dim), kv_heads, (dout, dlse, out, lse) = q.shape, k.shape[2], upstream
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     arguments = tiles.shared_arguments(q, k, v, key_mask, walk, scale)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Flash attention, forward. One program takes a tile of rows of one head and walks the keys."""
+"""The forward kernel of flash attention. Each program takes a tile of one head's queries and loops over the keys."""
 
 import torch
 import triton
@@ -22,7 +22,7 @@ def dot(a, b, acc):
 
 @triton.jit
 def visible(starts, stops, start, limit, STEP: tl.constexpr):
-    """(own tokens, STEP): which of a step's tokens lie in each own token's run."""
+    """Return a mask of (the program's tokens, STEP): which tokens of this step lie in each one's [start, stop)."""
     places = tl.arange(0, STEP)[None, :]
     return ((starts - start)[:, None] <= places) & (places < (tl.minimum(stops, limit) - start)[:, None])
 
@@ -34,7 +34,7 @@ def kept(key_mask, batch, keys, k_tokens):
 
 @triton.jit
 def _absorb(acc, top, total, scores, values, scale, EDGE: tl.constexpr):
-    """One step of online softmax, in base 2. Only at an EDGE may a row have seen no key."""
+    """Do one step of online softmax, in base 2. A row may have seen no key so far only if EDGE is set."""
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     shift = tl.where(new_top == -float("inf"), 0.0, new_top) if EDGE else new_top
     weights = tl.exp2(scores * scale - shift[:, None])
@@ -59,7 +59,7 @@ def forward_kernel(
     lists, order = list_of(lists, batch, head, map_row, list_batch, list_head, list_row)
     scale *= LOG2_E
 
-    # Between `clear` and `cleared`, every row sees every key. Only the steps on either side pay for masking.
+    # In the steps from `clear` to `cleared`, every row sees every key. Only the steps on either side apply a mask.
     first_start, first_stop = reach(first, bounds, q_tokens, k_tokens, low, high)
     last_start, last_stop = reach(stop - 1, bounds, q_tokens, k_tokens, low, high)
     begin = steps_before(first_start, lists, other_offset, False, KEYS, SIZE)
@@ -70,12 +70,12 @@ def forward_kernel(
     top = tl.full([ROWS], -float("inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     clear, cleared = end, end
-    # Triton cannot specialise a loop whose accumulator goes on into another.
+    # Triton cannot warp-specialise a loop whose accumulator is carried into another loop.
     if key_mask is None and not SPECIALIZE and SIZE % KEYS == 0:
         clear = tl.minimum(steps_before(last_start, lists, other_offset, True, KEYS, SIZE), end)
         cleared = tl.minimum(tl.maximum(steps_before(first_stop, lists, other_offset, False, KEYS, SIZE), clear), end)
-        # Triton divides a loop's stages between reading the list and reading the tile that it names. With pointers,
-        # it takes five to give k and v the two buffers each that let a load overlap the step before it.
+        # Triton divides a loop's pipeline stages between reading the tile list and reading the tile itself. With
+        # pointer loads, k and v need five stages to get two buffers each, so that a load overlaps the previous step.
         STAGES: tl.constexpr = 5 if SIZE and not isinstance(k, tl.tensor_descriptor) else None
         for step in tl.range(clear, cleared, num_stages=STAGES):
             start, _ = locate(step, order, other_offset, k_tokens, KEYS, SIZE)
@@ -100,8 +100,8 @@ def forward_kernel(
     out += tl.arange(0, ROWS)[:, None] * out_token + columns[None, :]
     lse += batch.to(tl.int64) * lse_batch + head.to(tl.int64) * lse_head + rows * lse_token
     if RESUME:
-        # The running part is a softmax state whose denominator is 1. It joins here, not before the walk, where its
-        # addresses would hold on to registers.
+        # The running result is a softmax state whose denominator is 1. It is merged here and not before the loops,
+        # where its addresses would occupy registers.
         old_top = tl.load(lse, mask=rows < stop, other=0.0) * LOG2_E
         new_top = tl.maximum(top, old_top)
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)
@@ -109,7 +109,7 @@ def forward_kernel(
         acc = acc * decay[:, None] + tl.load(out, mask=inside, other=0.0) * old_total[:, None]
         top, total = new_top, total * decay + old_total
         tl.debug_barrier()  # several warps may read a row's lse, and one of them overwrites it
-    total = tl.where(total == 0.0, 1.0, total)  # no key seen: out stays 0 and lse -inf
+    total = tl.where(total == 0.0, 1.0, total)  # a row that saw no key keeps out = 0 and lse = -inf
     tl.store(out, (acc * (1.0 / total)[:, None]).to(out.dtype.element_ty), mask=inside)
     tl.store(lse, (top + tl.log2(total)) / LOG2_E, mask=rows < stop)
 # fmt: on
@@ -121,6 +121,7 @@ _tuned = tiles.autotune(tiles.FORWARD, tiles.LISTED, restore_value=["out", "lse"
 def attend(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, walk: Walk, scale: float, into: Part, resume: bool
 ) -> None:
+    """Launch the forward kernel, which writes `(out, lse)` to `into`. With `resume` it merges with what is there."""
     (batch, _, heads, _), (out, lse) = q.shape, into
     strides = ("out_batch", "out_token", "out_head", "lse_batch", "lse_head", "lse_token")
     with torch.cuda.device_of(q):

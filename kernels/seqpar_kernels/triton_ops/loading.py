@@ -29,7 +29,7 @@ class Strided(NamedTuple):
 
 
 def source(x: Tensor, tma: bool) -> TensorDescriptor | Strided:
-    """`x` as a kernel's argument. A view is read where it lies, unless its layout rules out 16-byte loads."""
+    """Wrap `x` as a kernel argument. A view is read in place, unless its layout rules out 16-byte loads."""
     aligned = x.data_ptr() % 16 == 0 and all(stride and stride * x.itemsize % 16 == 0 for stride in x.stride()[:3])
     if not aligned or x.stride(3) != 1 or x.stride(1) > MAX_TOKEN_STRIDE:
         x = x.clone(memory_format=torch.contiguous_format)
@@ -40,7 +40,7 @@ def source(x: Tensor, tma: bool) -> TensorDescriptor | Strided:
 
 @triton.jit
 def load_tile(source, batch, start, head, tokens, TOKENS: tl.constexpr, DIM: tl.constexpr):
-    """The (TOKENS, DIM) tile of one head from token `start` on, with zeros past the last token and the last column.
+    """Load one head's (TOKENS, DIM) tile from token `start` on, with zeros past the last token and column.
 
     `tokens` is the tensor's length, or None if the caller knows that the whole tile lies inside it.
     """

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Merge several parts in one pass."""
+"""The kernel that merges several partial results in one pass over memory."""
 
 import torch
 import triton
@@ -25,7 +25,7 @@ def merge_kernel(
     outs, lses, out_strides, lse_strides, tokens, heads, dim,
     PARTS: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr,
 ):
-    """The tuples hold the parts, and then the result, which may be one of them."""
+    """Merge PARTS partial results. The last entry of each tuple is the destination, which may also be an input."""
     program, row_tiles = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, ROWS)
     head, batch = program % heads, program // heads // row_tiles
     rows = program // heads % row_tiles * ROWS + tl.arange(0, ROWS)

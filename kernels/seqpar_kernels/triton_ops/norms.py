@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The passes of `seqpar_kernels.norms`, a token a program. They round where the plain operations do."""
+"""The kernels of the fused norms, with one program for each token. They round where the plain versions do."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @triton.jit
 def _token(x, strides, tokens, columns, width):
-    """This program's row of a (batch, tokens, width), in float32."""
+    """Load this program's token from a tensor of (batch, tokens, width), in float32."""
     row = tl.program_id(0).to(tl.int64)
     start = x + row // tokens * strides[0] + row % tokens * strides[1]
     return tl.load(start + columns, mask=columns < width, other=0.0).to(tl.float32)
@@ -37,7 +37,7 @@ def rms_norm_rope_kernel(
     if cos is not None:
         # Neighbouring columns rotate together. The tables are (tokens, HEAD_DIM), with each angle written twice.
         angles = (tl.program_id(0) % tokens).to(tl.int64) * HEAD_DIM
-        if BLOCK % HEAD_DIM == 0:  # read once for all the heads
+        if BLOCK % HEAD_DIM == 0:  # the angles are then loaded once for all heads
             pairs = values.reshape(BLOCK // HEAD_DIM, HEAD_DIM // 2, 2)
             angles += tl.arange(0, HEAD_DIM)
             cosines = tl.load(cos + angles).reshape(1, HEAD_DIM // 2, 2)
@@ -59,7 +59,7 @@ def residual_norm_kernel(
     x, x_strides, update, update_strides, gate, gate_strides, gain, gain_strides, shift, shift_strides,
     total, normed, tokens, eps, width: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    """total = x + update * gate, then normed = layer_norm(total) * gain + shift. What is None is left out."""
+    """Compute total = x + update * gate and normed = layer_norm(total) * gain + shift, skipping terms that are None."""
     columns = tl.arange(0, BLOCK)
     values = _token(x, x_strides, tokens, columns, width)
     if update is not None:

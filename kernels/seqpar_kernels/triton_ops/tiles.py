@@ -15,11 +15,14 @@ from .walk import Walk
 
 
 class Tile(NamedTuple):
+    """One candidate for the autotuner: a tile's shape and its launch parameters."""
+
     rows: int
     keys: int
     warps: int
     stages: int
-    specialize: bool = False  # producer and consumer warps; for sm90, Triton fails on it (4 warps) or ignores it (8)
+    # Whether to use producer and consumer warps. On sm90, Triton fails on this with 4 warps and ignores it with 8.
+    specialize: bool = False
 
 
 # The tiles were fitted with Triton 3.9. With 3.6, a few spill, and warp specialisation does not compile.
@@ -30,9 +33,9 @@ TMA_FAMILIES = (90, 100)  # family 80 loads through pointers
 Table = dict[tuple[int, int, int], list[Tile]]
 """The autotuner's candidates by (GPU family, bytes an element, padded head size)."""
 
-# scripts/compile_kernels.py holds every entry to tensor cores, asynchronous loads, no spills and the shared memory of
-# each GPU in its family. Family 80 has to fit in the 99 KB of sm86, sm89 and sm120. Through pointers, one stage gives
-# blocking loads, two give one buffer for each tensor, and three give two buffers.
+# scripts/compile_kernels.py checks that every entry uses tensor cores and asynchronous loads, spills no registers, and
+# fits the shared memory of each GPU in its family. Family 80 has to fit in the 99 KB of sm86, sm89 and sm120. With
+# pointer loads, one stage gives blocking loads, two give one buffer for each tensor, and three give two buffers.
 FORWARD: Table = {
     (80, 2, 64): [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)],
     (80, 2, 128): [Tile(128, 64, 8, 3)],
@@ -51,7 +54,7 @@ FORWARD: Table = {
     (100, 4, 128): [Tile(16, 16, 8, 2)],
 }
 
-# For a walk over listed tiles, which takes more registers. The last of each is for a map of small tiles.
+# The candidates for a tile map, whose loop needs more registers. The last of each list is for maps of small tiles.
 LISTED: Table = {key: found[-1:] for key, found in FORWARD.items()} | {
     (80, 2, 64): FORWARD[80, 2, 64],
     (80, 2, 128): [Tile(128, 64, 8, 3), Tile(64, 32, 4, 3)],
@@ -86,7 +89,7 @@ DKV: Table = DQ | {
 
 
 def family_of_arch(arch: int | None) -> int:
-    """Which tiles a GPU takes. sm120 has the matrix instructions of sm80 and the shared memory of sm89."""
+    """Return the family whose tables a GPU uses. sm120 has sm80's matrix instructions and sm89's shared memory."""
     return 100 if arch in range(100, 120) else 90 if arch == 90 else 80
 
 
@@ -100,7 +103,10 @@ def config(tile: Tile) -> triton.Config:
 
 
 def autotune(dense: Table, listed: Table, **options: Any) -> Callable[..., Any]:
-    """Tune once for each GPU family, head size, dtype, kind of walk and power of two in the lengths."""
+    """Return an autotuner that tunes once for each GPU family, head size, dtype, kind of mask and length class.
+
+    Lengths are in one class if they have the same number of bits.
+    """
     configs = {tile: config(tile) for tiles in (*dense.values(), *listed.values()) for tile in tiles}
 
     def candidates(_: list[triton.Config], arguments: dict[str, Any], **keywords: Any) -> list[triton.Config]:
@@ -108,9 +114,10 @@ def autotune(dense: Table, listed: Table, **options: Any) -> Callable[..., Any]:
         q, size = arguments["q"].base, arguments["SIZE"]
         dim = max(64, arguments["DIM"], arguments["VALUE_DIM"])
         tiles = (listed if size else dense)[family_of(q.device), q.itemsize, dim]
-        if size:  # a larger tile than the map's would be part idle
+        if size:  # a kernel tile larger than the map's tiles would be partly idle
             tiles = [tile for tile in tiles if max(tile.rows, tile.keys) <= size] or tiles[-1:]
-        return [configs[tile] for tile in (tiles if q.is_cuda else tiles[-1:])]  # the interpreter cannot time
+        # The interpreter cannot time candidates, so it gets only one.
+        return [configs[tile] for tile in (tiles if q.is_cuda else tiles[-1:])]
 
     if interpreted():  # there is one candidate, which Triton 3.6 would try to time on a GPU
         options["do_bench"] = lambda *_, **__: [0.0]
@@ -129,7 +136,7 @@ def _set_blocks(arguments: dict[str, Any]) -> None:
 def shared_arguments(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, walk: Walk, scale: float
 ) -> dict[str, Any]:
-    """The arguments that the forward and backward kernels have in common."""
+    """Return the arguments that the forward and backward kernels have in common."""
     (_, q_tokens, heads, dim), k_tokens = q.shape, k.shape[1]
     family = family_of(q.device)
     # The autotuner's key has to be made of the kernel's arguments, so these go in as the digits of one number.
@@ -150,7 +157,7 @@ def shared_arguments(
     }
 
 
-# Uneven shards vary these freely; specialising on them would recompile for no gain.
+# These arguments vary with uneven shards, so specialising on them would recompile for no gain.
 UNSPECIALIZED = [
     *("q_tokens", "k_tokens", "heads", "group", "size_class", "low", "high", "own_offset", "other_offset"),
     *("bounds_batch", "list_batch", "list_head", "list_row", "lse_batch", "lse_head"),

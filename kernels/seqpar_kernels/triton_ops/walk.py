@@ -1,8 +1,10 @@
 # mypy: allow-untyped-defs
-"""Which tiles a program visits. A program owns a tile of rows and walks the keys, or owns keys and walks the rows.
+"""Which tiles each program of the attention kernels visits.
 
-Each of its own tokens reaches one run of the others: between two diagonals, or as `bounds` says. With `lists`, only
-the listed tiles of SIZE tokens in that run are visited.
+A program either owns a tile of queries and loops over keys, or owns a tile of keys and loops over queries. Here "own"
+refers to the program's tokens and "others" to those it loops over. Each own token meets one contiguous range of the
+others, given by two diagonals or by `bounds`. With `lists`, only the listed tiles of SIZE tokens in that range are
+visited.
 """
 
 import functools
@@ -19,7 +21,7 @@ from ..regions import Band
 
 @triton.jit
 def own_tile(tokens, offset, TILE: tl.constexpr, SIZE: tl.constexpr):
-    """This program's (first token, end of its tokens, row of the map, head and batch as one number).
+    """Return this program's first token, the end of its tokens, its row of the map, and `batch * heads + head`.
 
     The grid has one axis, since the others stop at 65,535. Tiles of a head are neighbours and share its keys in L2.
     """
@@ -38,7 +40,7 @@ def own_tile(tokens, offset, TILE: tl.constexpr, SIZE: tl.constexpr):
 
 @triton.jit
 def list_of(lists, batch, head, row, list_batch, list_head, list_row):
-    """The two halves of one row of `lists`."""
+    """Return pointers to the two halves of one row of `lists`: the running counts and the kept tiles."""
     if lists is not None:
         counts = lists + batch.to(tl.int64) * list_batch + tl.cast(head, tl.int64) * list_head + row * list_row
         order = counts + list_row // 2
@@ -49,7 +51,7 @@ def list_of(lists, batch, head, row, list_batch, list_head, list_row):
 
 @triton.jit
 def reach(own, bounds, tokens, others, low, high):
-    """The run of others that the token, or tokens, at `own` meet."""
+    """Return the range [start, stop) of the others that the token or tokens at `own` meet."""
     if bounds is not None:
         start = tl.load(bounds + tl.minimum(own, tokens - 1))
         stop = tl.load(bounds + tokens + tl.minimum(own, tokens - 1))
@@ -60,7 +62,7 @@ def reach(own, bounds, tokens, others, low, high):
 
 @triton.jit
 def steps_before(token, lists, offset, UP: tl.constexpr, STEP: tl.constexpr, SIZE: tl.constexpr):
-    """How many steps of the walk lie wholly before `token`; with UP, also those that start before it."""
+    """Count the loop's steps that lie wholly before `token`. With UP, count all that start before it."""
     if SIZE:
         found = tl.load(lists + (token + offset + UP * (SIZE - 1)) // SIZE) * ((SIZE + STEP - 1) // STEP)
     else:
@@ -70,7 +72,7 @@ def steps_before(token, lists, offset, UP: tl.constexpr, STEP: tl.constexpr, SIZ
 
 @triton.jit
 def locate(step, order, offset, others, STEP: tl.constexpr, SIZE: tl.constexpr):
-    """A step's first token, and the end of its tile of the map."""
+    """Return a step's first token, and the end of the map's tile that contains it."""
     if SIZE:
         PER: tl.constexpr = (SIZE + STEP - 1) // STEP
         step = tl.cast(step, tl.uint32)  # an unsigned division by a power of two is a single shift
@@ -83,25 +85,25 @@ def locate(step, order, offset, others, STEP: tl.constexpr, SIZE: tl.constexpr):
 
 
 class Walk(NamedTuple):
-    """For rows that walk the keys."""
+    """Describes which keys each query visits, and turns that into the kernels' grid and arguments."""
 
     rows: int
     keys: int
     diagonal: int  # without bounds, row i sees the keys up to i + diagonal
     bounds: Tensor | None  # int32 (batch or 1, 2, rows): each row's first key, and the end of its keys
-    keep: Tensor | None  # and these three are a `regions.Tiles`
+    keep: Tensor | None  # `keep`, `size` and `offsets` are the fields of a `TileMap`
     size: int
     offsets: tuple[int, int]
 
     def programs(self, tile: int, transposed: bool = False) -> int:
-        """For each head."""
+        """Return the number of programs for each head."""
         tokens, offset = (self.keys, self.offsets[1]) if transposed else (self.rows, self.offsets[0])
         if self.keep is None:
             return triton.cdiv(tokens, tile)
         return triton.cdiv(tokens + offset, self.size) * triton.cdiv(self.size, tile)
 
     def arguments(self, transposed: bool = False) -> dict[str, Any]:
-        """`transposed` is for keys that walk the rows."""
+        """Return the kernel's arguments. `transposed` is for the kernels that own keys and loop over queries."""
         bounds, keep, low, high = self.bounds, self.keep, -self.rows, self.diagonal
         if transposed:
             low, high, keep = -high, -low, None if keep is None else keep.mT
@@ -125,7 +127,7 @@ class Walk(NamedTuple):
         }
 
     def without(self, key_mask: Tensor) -> "Walk":
-        """Over the kept keys alone, once they are moved to the front."""
+        """Return the traversal of the unmasked keys alone, for use after they have been moved to the front."""
         bounds = self.bounds
         if bounds is None:
             ends = (torch.arange(self.rows, device=key_mask.device) + self.diagonal + 1).clamp_(max=self.keys)
@@ -139,7 +141,7 @@ def _stride(x: Tensor | None, dim: int) -> int:
 
 
 def _lists(keep: Tensor) -> Tensor:
-    """For each row of the map, two halves: how many kept tiles lie before each tile, and then the kept tiles."""
+    """Convert each row of the map to two halves: the number of kept tiles before each tile, then their indices."""
     lists = keep.new_empty(*keep.shape[:3], 2 * (keep.shape[3] + 1), dtype=torch.int32)
     block = triton.next_power_of_2(keep.shape[3] + 1)
     with torch.cuda.device_of(keep):
@@ -158,19 +160,21 @@ def list_kernel(keep, lists, batch_step, head_step, row_step, tile_step, heads, 
     tl.store(lists + count + 1 + before, tiles, mask=kept != 0)
 
 
-@functools.lru_cache(maxsize=64)  # a model asks for the same in every block, and a copy to a GPU waits for it
+# cached, because every block of a model asks for the same bounds and a copy to the GPU synchronises
+@functools.lru_cache(maxsize=64)
 def bounds_of(band: Band, rows: int, keys: int, device: torch.device) -> Tensor:
+    """Return each row's first key and the end of its keys, as an int32 tensor of (1, 2, rows)."""
     starts, stops = torch.full((rows,), keys), torch.zeros(rows, dtype=torch.int64)
     for patch in band:
         span, own = slice(patch.rows.start, patch.rows.stop), torch.arange(patch.rows.start, patch.rows.stop)
         starts[span] = (own + patch.low).clamp_(min=patch.keys.start)
         stops[span] = (own + patch.high + 1).clamp_(max=patch.keys.stop)
-    # A row that sees nothing takes the next row's start and the last row's stop, so that neither ever falls.
+    # A row that sees nothing takes the next row's start and the previous row's stop, so that neither ever decreases.
     bounds = torch.stack([starts.flip(0).cummin(0).values.flip(0), stops.cummax(0).values])
     return bounds[None].to(device, torch.int32)
 
 
 def kept_first(key_mask: Tensor) -> tuple[Tensor, Tensor]:
-    """An index into (batch, keys) that moves each row's kept keys to its front, in order."""
+    """Return an index into (batch, keys) that moves each row's unmasked keys to the front, keeping their order."""
     order = (~key_mask).to(torch.uint8).argsort(dim=1, stable=True)
     return torch.arange(len(order), device=order.device)[:, None], order

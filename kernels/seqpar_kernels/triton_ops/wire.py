@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The passes of `seqpar_kernels.wire`, each in one launch. float8 is made from integers, so that sm80 can too."""
+"""The kernels that pack heads and convert to and from float8. They use integer operations, so sm80 can run them."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import wire
 
 GROUP = tl.constexpr(wire.GROUP)
-_ROWS, _GROUPS = 32, 64  # a program
+_ROWS, _GROUPS = 32, 64  # the rows, or the float8 groups, that one program handles
 
 
 @triton.jit
@@ -19,14 +19,15 @@ def _power_of_two(exponent):
 
 @triton.jit
 def _encode(values):
-    """(groups, GROUP) as e4m3 codes, rounded to the nearest even, and each group's exponent."""
+    """Convert (groups, GROUP) values to e4m3 codes, rounding to nearest even. Also return each group's exponent."""
     values = values.to(tl.float32)
     largest = tl.max(tl.abs(values), 1).to(tl.int32, bitcast=True)
     exponents = tl.maximum((largest >> 23) - 134, -126)
     size = tl.abs(values) * _power_of_two(-exponents)[:, None]
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) - 0x46800000  # there float32 counts in steps of 2 ** -9
+    # At 16384, float32 counts in steps of 2 ** -9, as e4m3's subnormals do.
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) - 0x46800000
     codes = tl.where(size <= 256.0, tl.where(size < 0.015625, subnormal, normal), 0x7F)
     signs = (values.to(tl.int32, bitcast=True) >> 24) & 0x80
     return (codes | signs).to(tl.uint8), (exponents & 0xFF).to(tl.uint8)
@@ -47,7 +48,7 @@ def from_fp8_kernel(x, codes, exponents, values, GROUPS: tl.constexpr):
     places, inside = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :], groups * GROUP < values
     found = tl.load(codes + places, mask=inside[:, None], other=0).to(tl.int32)
     powers = tl.load(exponents + groups, mask=inside, other=0).to(tl.int8, bitcast=True).to(tl.int32)
-    # Moved into a float16's bits, a code is its value over 256.
+    # A code shifted into the bits of a float16 reads as its value divided by 256.
     half = tl.where((found & 0x7F) == 0x7F, 0x7E00, ((found & 0x7F) << 7) | ((found & 0x80) << 8))
     result = half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0 * _power_of_two(powers)[:, None]
     tl.store(x + places, result.to(x.dtype.element_ty), mask=places < values)
@@ -59,7 +60,7 @@ def pack_kernel(
     tensors, strides, send, own, block, home, first, share, count, rows, batch, dim,
     TENSORS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FP8: tl.constexpr,
 ):
-    """A program moves ROWS of (tokens, batch) by COLUMNS of one head, for one rank."""
+    """Each program copies ROWS rows of (tokens, batch) by COLUMNS columns of one head, for one rank."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     spans = tl.cdiv(dim, COLUMNS)
     head, column, rank = tl.program_id(1) // spans, tl.program_id(1) % spans * COLUMNS, tl.program_id(2)
@@ -86,7 +87,8 @@ def pack_kernel(
 def pack_heads(tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, home: int) -> None:
     (batch, tokens, heads, dim), fp8 = tensors[0].shape, send.dtype == torch.uint8
     columns, block = wire.GROUP if fp8 else triton.next_power_of_2(dim), len(send) // max(1, ranks - (home < ranks))
-    buffers = send if len(send) else own, own if len(own) else tensors[0]  # an empty one has no address, nor any use
+    # An empty tensor has no address, so another stands in for it and is never accessed.
+    buffers = send if len(send) else own, own if len(own) else tensors[0]
     sizes = block, home, first, heads // ranks, count, tokens * batch, batch, dim
     grid = triton.cdiv(tokens * batch, _ROWS), count * triton.cdiv(dim, columns), ranks
     with torch.cuda.device_of(send):
