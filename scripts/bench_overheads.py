@@ -29,7 +29,7 @@ def host_time() -> None:
     for ulysses, pipelined in ((8, False), (4, False), (2, False), (1, False), (8, True)):
         with fake_group(8), mock.patch("seqpar.schedulers.rounds.CPU_FLOPS", 1):
             seconds = min(timeit.repeat(call(ulysses, 8 // ulysses, x, overlap=pipelined), number=20, repeat=200)) / 20
-        print(f"  {ulysses} x {8 // ulysses}{', pipelined over 5 rounds' * pipelined}: {seconds * 1e3:.2f} ms")
+        print(f"  {ulysses} x {8 // ulysses}{', pipelined over 5 rounds' if pipelined else ''}: {seconds * 1e3:.2f} ms")
 
 
 def live_bytes() -> None:

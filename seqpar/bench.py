@@ -106,7 +106,7 @@ def sample_pattern(name: str, work: Workload, device: torch.device) -> tuple[Pat
 
 
 def bench_meshes(work: Workload, as_json: bool) -> None:
-    """Time attention on every mesh of this job's ranks, dense and with each pattern, and print the results on rank 0."""
+    """Time attention on every mesh of this job's ranks, dense and with each pattern. Rank 0 prints the results."""
     world, backend = distributed.world(work.device), work.backend
     cuda = world.device.type == "cuda"
     torch.set_num_threads(work.threads)
@@ -114,14 +114,15 @@ def bench_meshes(work: Workload, as_json: bool) -> None:
     q, k, v = (torch.randn(work[:4], generator=generator, device=world.device, dtype=dtype) for _ in "qkv")
     local = [x.tensor_split(world.size, 1)[world.rank].contiguous() for x in (q, k, v)]
     lengths = [x.shape[1] for x in q.tensor_split(world.size, 1)]
-    meshes = {
-        f"ulysses {n} x ring {world.size // n}" + ", overlap=False" * (not overlap): init(
-            n, world.size // n, overlap=overlap, device=work.device
-        )
-        for n in range(world.size, 0, -1)
-        if world.size % n == 0
-        for overlap in ((True, False) if cuda and n > 1 else (True,))
-    }
+    meshes = {}
+    for ulysses in range(world.size, 0, -1):
+        ring, remainder = divmod(world.size, ulysses)
+        if remainder:
+            continue
+        name = f"ulysses {ulysses} x ring {ring}"
+        meshes[name] = init(ulysses, ring, overlap=True, device=work.device)
+        if cuda and ulysses > 1:
+            meshes[f"{name}, overlap=False"] = init(ulysses, ring, overlap=False, device=work.device)
     samples = {name: sample_pattern(name, work, world.device) for name in work.patterns}
 
     contenders, errors = without_communication(q, k, v, world, backend), {}
@@ -141,7 +142,7 @@ def bench_meshes(work: Workload, as_json: bool) -> None:
         return {"name": name, "seconds": seconds[kind + name]._asdict(), "max_error": errors[kind + name]}
 
     ranking, threads = sorted(meshes, key=lambda name: sum(seconds[name])), work.threads
-    hardware = torch.cuda.get_device_name() if cuda else f"CPU, {threads} thread{'s' * (threads > 1)} each"
+    hardware = torch.cuda.get_device_name() if cuda else f"CPU, {threads} {'threads' if threads > 1 else 'thread'} each"
     report = {"ranks": world.size, "hardware": hardware, **work._asdict(), "best": ranking[0]}
     report["backend"] = seqpar_kernels.explain(q, k, v, backend=backend).backend
     report["compute_alone_seconds"] = pop_floor(seconds)._asdict()

@@ -88,7 +88,7 @@ def choose_device(asked: str | None, ranks: int, small: bool = False) -> str:
 
 
 def driver_problem() -> str | None:
-    """Return a message if torch sees a GPU but cannot start CUDA. It counts GPUs through NVML, which works even then."""
+    """Return a message if torch sees a GPU but cannot start CUDA. It counts GPUs by NVML, which works even then."""
     if not torch.cuda.device_count() or torch.cuda.is_available():
         return None
     return (
@@ -175,7 +175,8 @@ def ending(code: int) -> str:
     """Describe how a process ended, given its exit code."""
     if code >= 0:
         return f"exited with code {code}"
-    return f"was killed by {signal.Signals(-code).name}" + ", perhaps out of memory" * (code == -signal.SIGKILL)
+    hint = ", perhaps out of memory" if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"
 
 
 def _stop(processes: list[Any]) -> None:

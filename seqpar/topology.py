@@ -44,7 +44,7 @@ def ranks_per_node() -> int | None:
 
 @functools.cache
 def has_nvlink() -> bool:
-    """Return whether NCCL can use NVLink here. If that is unknown the answer is no, as needless overlap costs little."""
+    """Return whether NCCL can use NVLink here. When in doubt it says no, as needless overlap costs little."""
     if os.environ.get("NCCL_P2P_DISABLE") == "1":
         return False
     try:

@@ -34,7 +34,7 @@ def attention_op(
 ) -> Callable[..., Part]:
     """Register the custom op `name` and return a differentiable function `op(inputs, options, *more)`.
 
-    The string `more` is the schema of any further arguments. The two given functions are called as follows.
+    The string `more` is the schema of any further arguments. The two given functions are called as follows:
 
     forward(inputs, options, *more) -> (out, lse), both contiguous
     backward(upstream, inputs, options, *more) -> [dq, dk, dv], and dsinks if there are sinks

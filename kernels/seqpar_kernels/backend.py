@@ -80,10 +80,10 @@ class Backend:
     def passed_over(self, case: Case) -> str | None:
         """Return why `auto` skips this backend although it supports `case`, or None if `auto` may pick it."""
         if not self.auto(case):
-            return "it runs here only when named"
+            return "auto does not pick it here, but it can be selected by name"
         native = case.pattern in self.capabilities.patterns and (self.capabilities.causal_with_mask or not case.masked)
         if case.pattern and case.device == "cuda" and not (native or self.last_resort):
-            return f"it would cut a {case.pattern} pattern into many calls"
+            return f"it has no native {case.pattern} pattern, and would need many kernel calls"
         return None
 
     def refusal(self, case: Case) -> str | None:

@@ -115,12 +115,12 @@ _OURS = {
     **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), "pass pattern=patterns.packed(cu_seqlens)"),
     **dict.fromkeys(("max_seqlen", "max_seqlen_q", "max_seqlen_k"), "pattern=patterns.packed(...) does not need it"),
     **dict.fromkeys(("block_mask", "block_sparse_tensors"), "pass pattern=patterns.tiles(keep)"),
-    **dict.fromkeys(("attn_mask", "key_padding_mask"), "pass key_mask=, a bool for each key, or a pattern="),
+    **dict.fromkeys(("attn_mask", "key_padding_mask"), "pass key_mask=, with a bool for each key, or pattern="),
     **dict.fromkeys(("return_attn_probs", "return_softmax_lse"), "seqpar.attention takes return_lse="),
     **dict.fromkeys(("learnable_sink", "s_aux"), "pass sinks="),
     **dict.fromkeys(("group", "process_group"), "seqpar.attention takes mesh="),
     "attn_type": "pass backend=",
-    "enable_gqa": "k and v may always have fewer heads",
+    "enable_gqa": "no flag is needed, since k and v may always have fewer heads than q",
     "dropout_p": "there is no attention dropout, so it must be 0",
 }
 
@@ -129,7 +129,8 @@ def refuse_options(options: Mapping[str, object]) -> None:
     """Raise for keywords that seqpar does not support, and name our equivalent of other libraries' keywords."""
     names = [name for name, x in options.items() if not (name == "dropout_p" and isinstance(x, int | float) and x == 0)]
     if names:
-        reasons = (f"{name}: not offered; {_OURS.get(name, 'see the signature for what is')}" for name in sorted(names))
+        fallback = "the signature lists the supported arguments"
+        reasons = (f"{name}: not offered; {_OURS.get(name, fallback)}" for name in sorted(names))
         raise UsageError(". ".join(reasons))
 
 
@@ -182,7 +183,7 @@ def check_inputs(inputs: Inputs) -> None:
         if x.dtype not in FLOATS:
             raise UsageError(f"{name} must have dtype float16, bfloat16, float32 or float64, got {x.dtype}")
         if x.dtype != q.dtype:
-            raise UsageError(f"{name} has dtype {x.dtype} but q has {q.dtype}; cast them alike")
+            raise UsageError(f"{name} has dtype {x.dtype} but q has {q.dtype}; cast them to the same dtype")
         if x.shape[0] != q.shape[0]:
             raise UsageError(f"{name} has batch {x.shape[0]} but q has batch {q.shape[0]}")
         if x.shape[3] == 0:

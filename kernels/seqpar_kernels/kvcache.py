@@ -38,7 +38,7 @@ def attention_with_kvcache(
     try:
         contract.check_inputs(Inputs(q, k_cache, v_cache, key_mask, sinks))
     except UsageError as error:
-        raise UsageError(f"{error} (k is k_cache, v is v_cache)") from None
+        raise UsageError(f"{error} (here k means k_cache, and v means v_cache)") from None
     # Validate everything before the cache is written.
     contract.checked(Inputs(q, k_cache, v_cache), scale, causal)
     new = _new_tokens(q, k_cache, v_cache, k, v)
@@ -85,7 +85,7 @@ def _lengths(cache_seqlens: int | Sequence[int] | Tensor, batch: int, room: int)
     lengths = list(given) if isinstance(given, Sequence) else [given] * batch
     if len(lengths) != batch or not all(type(n) is int and 0 <= n <= room for n in lengths):
         raise UsageError(
-            f"cache_seqlens must be one integer, or {batch}, from 0 to {room} (the capacity less any new tokens), "
-            f"got {show(given)}"
+            f"cache_seqlens must be one integer or a list of {batch}, each from 0 to {room} "
+            f"(the cache's capacity minus the new tokens), got {show(given)}"
         )
     return lengths

@@ -137,7 +137,7 @@ _merge_into = define(
 
 
 def _share(lse: Tensor, other: Tensor) -> Tensor:
-    """Return each row's softmax weight of `lse` against `other`. Where both are -inf, out is 0 and any weight will do."""
+    """Return each row's softmax weight of `lse` against `other`. Where both are -inf, any weight will do."""
     return per_row((lse - other).sigmoid_().nan_to_num_(0.0))
 
 

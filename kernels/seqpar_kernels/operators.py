@@ -72,7 +72,9 @@ def _rule_out(name: str, error: BaseException) -> None:
         raise error
     _failed.add(name)
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-    log.warning("seqpar: the %s kernel failed its check here, so other operations run in its place (%s)", name, cause)
+    log.warning(
+        "seqpar: the %s kernel failed its check on this device, so a fallback runs in its place (%s)", name, cause
+    )
 
 
 def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:

@@ -77,4 +77,4 @@ def _complaint(call: str, states: list[dict[str, Any]], hint: str) -> str:
 def _by_value(values: list[str | None]) -> dict[str | None, str]:
     """Map each distinct value to a phrase that names the ranks that have it, such as "ranks 0, 2"."""
     ranks = {value: [str(rank) for rank, other in enumerate(values) if other == value] for value in values}
-    return {value: f"rank{'s' * (len(found) > 1)} {', '.join(found)}" for value, found in ranks.items()}
+    return {value: f"{'ranks' if len(found) > 1 else 'rank'} {', '.join(found)}" for value, found in ranks.items()}

@@ -66,14 +66,14 @@ class Comm(Named, ABC):
     def all_to_all(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer[None]:
-        """Send consecutive chunks of the flat `send` to each rank in turn, and receive likewise. Sizes are in elements."""
+        """Send consecutive chunks of the flat `send` to each rank, and receive likewise. Sizes count elements."""
 
     @abstractmethod
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         """Send and receive point to point. The keys are the ranks of other members. Empty tensors are skipped."""
 
     def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
-        """Gather every rank's flat `x`, which all have one size, into `whole`. `x` may be this rank's slice of `whole`."""
+        """Gather every rank's equally long, flat `x` into `whole`. `x` may be this rank's slice of `whole`."""
         sizes = [len(x)] * self.size
         return self.all_to_all(x.repeat(self.size), sizes, whole, sizes)
 

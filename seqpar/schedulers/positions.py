@@ -67,7 +67,7 @@ class Positions:
         return [len(self.hands[rank]) for rank in self.grid[position]]
 
     def select(self, whole: Tensor, position: int, first: int) -> Tensor:
-        """Select a position's columns of a (batch, sequence) tensor, in the order that Ulysses rank `first` holds them."""
+        """Select a position's columns of a (batch, sequence) tensor, ordered as Ulysses rank `first` holds them."""
         if self.blocks is not None:
             return whole[:, _slice(self.blocks[position])]
         ranks = self.grid[position]

@@ -63,7 +63,7 @@ class Direct:
         return self.comm.exchange({source: grads.buffer}, {user: arriving.buffer}).then(add)
 
     def _peers(self, hop: int) -> tuple[int, int, slice]:
-        """Return the position whose keys we use in this hop, the position that uses ours, and the slice that it uses."""
+        """Return the position whose keys we use in this hop, the one that uses ours, and the slice that it uses."""
         rank, size, distance = self.comm.rank, self.comm.size, self.distances[hop]
         given = self.needs[(rank + distance) % size][rank]
         return (rank - distance) % size, (rank + distance) % size, slice(given.start, given.stop)

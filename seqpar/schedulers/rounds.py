@@ -16,7 +16,7 @@ GPU_TILES = 512
 
 
 class Heads(NamedTuple):
-    """One rank's heads in one round. Each kv head serves equally many of the q heads, as kernels require."""
+    """One rank's heads in one round. Every kv head has the same number of q heads, as kernels require."""
 
     q: range
     kv: range

@@ -1,16 +1,18 @@
-"""The order of one call's transfers and kernel calls, as a list. Nothing here touches a tensor.
+"""The order of one call's transfers and kernel calls, as a list of steps. Nothing here touches a tensor.
 
     link    | inputs 0  | inputs 1  | inputs 2, outputs 0 | outputs 1 | outputs 2
     compute | own x own | rest of 0 | rest of 1           | others' 2 | own 2
 
-A round is a share of the heads. A hop is one place of the ring's keys within a round; hop 0 is our own.
+A round handles a chunk of the heads, and the table shows a forward pass of three rounds. Within a round, each hop
+attends to the keys of one ring position, starting with the rank's own position at hop 0. "Own" tokens are those
+of this rank's shard, and "others" are those of the rest of its Ulysses group.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-EARLY_ROUNDS = 2
+EARLY_ROUNDS = 2  # how many rounds attend to the rank's own tokens while the first transfer is in flight
 
 Leg = Literal["inputs", "keys", "grads", "outputs"]
 """"inputs" and "outputs" are Ulysses' two all-to-alls. "keys" and their "grads" go round the ring."""
@@ -28,7 +30,8 @@ class Post:
     hop: int = 0
 
     def __str__(self) -> str:
-        return f"post    {self.leg} of round {self.round}" + f", hop {self.hop}" * (self.leg in ("keys", "grads"))
+        hop = f", hop {self.hop}" if self.leg in ("keys", "grads") else ""
+        return f"post    {self.leg} of round {self.round}{hop}"
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ def forward(rounds: int, hops: int, ulysses: int, edges: bool) -> Iterator[Step]
 
 
 def backward(rounds: int, hops: int) -> Iterator[Step]:
-    """Yield the backward steps. Each hop's dk and dv are sent at once, and all reach their owners after the last hop."""
+    """Yield the backward steps. Each hop's dk and dv are sent at once, and reach their owners after the last hop."""
     yield Post("inputs", 0)
     for index in range(rounds):
         yield from _open(index, rounds, hops)

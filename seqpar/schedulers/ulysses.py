@@ -149,7 +149,7 @@ def _write(target: Tensor, x: Tensor, add: bool) -> None:
     (target.add_ if add else target.copy_)(x)
 
 
-# Tensor operations are most of a call's host time, so neighbouring ranks' blocks move in one strided copy.
+# Tensor operations take most of a call's host time, so the blocks of neighbouring ranks are moved in one strided copy.
 
 
 @functools.lru_cache(maxsize=1024)

@@ -22,7 +22,10 @@ def allowed(pattern, queries, keys):
 
 
 def random_pattern(rng, batch, heads, queries, keys):
-    kind, reach = rng.choice(["window", "block_causal", "tiles", *["packed"] * (queries == keys)]), max(keys, 2)
+    kinds = ["window", "block_causal", "tiles"]
+    if queries == keys:
+        kinds.append("packed")
+    kind, reach = rng.choice(kinds), max(keys, 2)
     if kind == "window":
         return patterns.window(*(rng.choice([None, 0, rng.randint(0, 5), rng.randint(0, reach)]) for _ in range(2)))
     if kind == "packed":

@@ -63,7 +63,9 @@ def _per_query_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 def _limit(case: Case) -> str | None:
     if not torch.cuda.is_available() or (torch.backends.cuda.cudnn_sdp_enabled() and _torch_allows(case)):
         return None
-    return f"torch's cuDNN is disabled or does not take head_dim {case.head_dim}/{case.value_dim} on this GPU"
+    return (
+        f"cuDNN attention is disabled in torch, or does not take head_dim {case.head_dim}/{case.value_dim} on this GPU"
+    )
 
 
 @functools.cache

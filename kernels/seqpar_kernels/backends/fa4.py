@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..backend import Backend, Kernels
 from ..contract import Case
+from ..geometry.kernel_calls import NATIVE_TILE
 from ..optional import require
-from ..pieces import NATIVE_TILE
 from .flash import BACKWARD, FAMILY, FORWARD, VARLEN, Entries, bind
 
 

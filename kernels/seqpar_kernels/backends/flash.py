@@ -1,4 +1,4 @@
-"""Code shared by the flash-attn backends: binding to a release's signatures, and passing key masks as varlen batches."""
+"""Shared by the flash-attn backends: binding to a release's signatures, and passing key masks as varlen batches."""
 
 import functools
 import inspect

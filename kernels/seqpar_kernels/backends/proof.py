@@ -6,8 +6,8 @@ from torch import Tensor
 from .. import operators
 from ..backend import Kernels
 from ..contract import Case
+from ..geometry.kernel_calls import edge_mask
 from ..merging import nothing
-from ..pieces import edge_mask
 from ..regions import Patch, Tiles
 from . import reference
 
