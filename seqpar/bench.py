@@ -169,9 +169,9 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
         times = f"{low * 1e3:>9.1f}{low / floor.minimum:>14.3f}{middle * 1e3:>11.1f}{middle / floor.median:>14.3f}"
         yield f"{row['name']:<36}{times}" + (f"{row['max_error']:>11.1e}" if "max_error" in row else "")
     if report["patterns"]:
-        columns = f"{'share':>7}{'min ms':>9}{'over dense':>12}{'1.4 x share + 0.1':>19}{'max error':>11}"
+        columns = f"{'share':>7}{'min ms':>9}{'over dense':>12}{'max error':>11}"
         yield f"\n{'pattern':<14}{'mesh':<36}{columns}"
     for row in report["patterns"]:
-        times = f"{row['seconds']['minimum'] * 1e3:>9.1f}{row['over_dense']:>12.3f}{1.4 * row['share'] + 0.1:>19.3f}"
+        times = f"{row['seconds']['minimum'] * 1e3:>9.1f}{row['over_dense']:>12.3f}"
         yield f"{row['pattern']:<14}{row['name']:<36}{row['share']:>7.3f}{times}{row['max_error']:>11.1e}"
     yield f"\nbest: {report['best']} (differences under 4% are ties)"

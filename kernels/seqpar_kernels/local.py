@@ -18,8 +18,6 @@ from .merging import Merger, accumulate, per_row
 from .pieces import NATIVE_TILE, Cutter, Piece, edge_mask
 from .regions import ALL, Region
 
-_LOT = 64  # pieces that are made together
-
 
 class Block(NamedTuple):
     """A block of queries and keys. Only the scores in `region` count; None means all that `key_mask` allows."""
@@ -44,7 +42,7 @@ class LocalKernel:
 
     def forward(self, block: Block, merger: Merger, more: bool = False) -> None:
         """Attend to the block and add the result to `merger`. `more` says that further keys will follow."""
-        first, pieces = _in_lots(self._pieces(block))
+        first, pieces = _peek(self._pieces(block))
         if self.kernels.fused and (more or len(first) > 1 or not merger.empty):
             for piece in pieces:  # each call gets the whole block, and merges its result in place
                 self._call(block, piece, merger.running())
@@ -72,7 +70,7 @@ class LocalKernel:
             start = Upstream(_by_query(dout, piece), rows, _by_query(out, piece), _by_row(lse, piece))
             return kernel._differentiate(cut, piece, start)
 
-        first, pieces = _in_lots(self._pieces(block))
+        first, pieces = _peek(self._pieces(block))
         if len(first) == 1 and first[0].rows is first[0].keys is first[0].batch is first[0].heads is ALL:
             return differentiate(first[0])
         dq, dk, dv = (torch.zeros_like(x, dtype=wide(x.dtype)) for x in block[:3])
@@ -92,17 +90,13 @@ class LocalKernel:
             yield Piece()
         else:
             masked, tokens = key_mask is not None, (q.shape[1], k.shape[1])
-            yield from Cutter(self.capabilities, self.kernels.fused, masked, self.case.device, *tokens).pieces(region)
+            yield from Cutter(self.capabilities, self.kernels.fused, masked, *tokens).pieces(region)
 
     def _keys_of(self, block: Block, piece: Piece) -> tuple["LocalKernel", Block]:
         """Narrow the block to the call's keys, and return the kernel that must run it with the narrowed block."""
         q, k, v, mask, _ = block
         if piece.keys is not ALL:
-            k, v, mask = (
-                _take_keys(k, piece.keys),
-                _take_keys(v, piece.keys),
-                None if mask is None else mask[:, piece.keys],
-            )
+            k, v, mask = k[:, piece.keys], v[:, piece.keys], None if mask is None else mask[:, piece.keys]
         if piece.edge is None:
             return self, Block(q, k, v, mask)
         pairs = edge_mask(piece.edge, q.device)
@@ -176,11 +170,13 @@ class LocalKernel:
         return head_dim, value_dim
 
 
-def _in_lots(pieces: Iterator[Piece]) -> tuple[list[Piece], Iterator[Piece]]:
-    """The first lot, and all. Made all at once, their lists of keys would grow with the square of the tokens."""
-    lots = iter(lambda: list(itertools.islice(pieces, _LOT)), [])
-    first = next(lots, [])
-    return first, itertools.chain(first, itertools.chain.from_iterable(lots))
+def _peek(pieces: Iterator[Piece]) -> tuple[list[Piece], Iterator[Piece]]:
+    """Return the first two calls, and an iterator over all of them.
+
+    The calls are made lazily, because all their key indices together would take memory quadratic in the tokens.
+    """
+    first = list(itertools.islice(pieces, 2))
+    return first, itertools.chain(first, pieces)
 
 
 def _pad(x: Tensor, dim: int) -> Tensor:
@@ -222,12 +218,6 @@ def _rows_of(block: Block, piece: Piece) -> Block:
         k, v = (x[piece.batch, :, _kv_heads(block, piece)] for x in (k, v))
         mask = None if mask is None else mask[piece.batch]
     return Block(_by_query(q, piece), k, v, mask)
-
-
-def _take_keys(x: Tensor, keys: slice | Tensor) -> Tensor:
-    if isinstance(keys, slice):
-        return x[:, keys]
-    return x.transpose(0, 1).index_select(0, keys).transpose(0, 1)  # whole rows copy fastest
 
 
 def _kv_heads(block: Block, piece: Piece) -> slice:

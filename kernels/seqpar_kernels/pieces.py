@@ -1,7 +1,7 @@
 """Split a `Region` into kernel calls that a backend supports. Areas in which no score counts get no call."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -12,8 +12,7 @@ from .backend import Capabilities
 from .regions import ALL, Band, Patch, Region, Tiles, clipped
 
 NATIVE_TILE = 128  # the only tile size that third-party kernels are given
-_CPU_COPIED_KEYS = 1024  # the most scattered keys that a CPU copies together: more would leave its cache
-_STRIP, _TALL_STRIP = 64, 768  # rows of a window for one call; torch's CPU kernel reaches full speed at the latter
+_STRIP_ROWS = 128  # a window is computed in strips of this many queries, which bounds the size of its edge masks
 
 
 class Piece(NamedTuple):
@@ -36,7 +35,6 @@ class Cutter(NamedTuple):
     can: Capabilities
     walks: bool  # whether the kernel accepts any band and any tile map, as our Triton kernel does
     masked: bool
-    device: str
     rows: int
     keys: int
 
@@ -97,14 +95,12 @@ class Cutter(NamedTuple):
 
     def _strips(self, patch: Patch) -> Iterator[Piece]:
         """Cover a window in strips of rows. Each strip is a dense rectangle with a masked edge on either side."""
-        width = patch.area // len(patch.rows)
-        height = _TALL_STRIP if width > 2.5 * _TALL_STRIP else max(width // 4 // _STRIP, 1) * _STRIP
-        for start in patch.rows[::height]:
-            strip = patch.cut(range(start, start + height))
+        for start in patch.rows[::_STRIP_ROWS]:
+            strip = patch.cut(range(start, start + _STRIP_ROWS))
             assert strip is not None
             below, above = strip.corners
             first, stop = strip.keys.start + below + (below > 0), strip.keys.stop - above - (above > 0)
-            if stop - first < height:
+            if stop - first < _STRIP_ROWS:
                 yield self._piece(strip) if strip.full else self._piece(strip, edge=strip)
                 continue
             for keys in itertools.starmap(range, itertools.pairwise([strip.keys.start, first, stop, strip.keys.stop])):
@@ -118,24 +114,23 @@ class Cutter(NamedTuple):
         for batch, heads, one in tiles.maps():
             for strip, spans in tiles.strips(one, patch):
                 clear = strip.keys.stop if strip.full else strip.keys.stop - strip.corners[1] - 1
-                for keys in self._together(clipped(spans, range(clear)), places):
+                if dense := clipped(spans, range(clear)):
+                    keys = _key_index(dense, places)
                     yield Piece(slice(strip.rows.start, strip.rows.stop), keys, batch=batch, heads=heads)
                 # The keys on the diagonal form a causal square.
                 for span in clipped(spans, range(clear, self.keys)):
                     yield from (piece._replace(batch=batch, heads=heads) for piece in self._patch(strip.cut(keys=span)))
 
-    def _together(self, spans: list[range], places: Tensor) -> Sequence[slice | Tensor]:
-        """The keys of each call: one run as it lies, or the places from which several are copied."""
-        runs = [slice(span.start, span.stop) for span in spans]
-        if len(runs) < 2:
-            return runs
-        scattered = torch.cat([places[run] for run in runs])
-        return scattered.chunk(-(-len(scattered) // _CPU_COPIED_KEYS) if self.device == "cpu" else 1)
-
     def _piece(self, patch: Patch, **fields: Any) -> Piece:
         sides = ((patch.rows, self.rows), (patch.keys, self.keys))
         rows, keys = (ALL if len(span) == total else slice(span.start, span.stop) for span, total in sides)
         return Piece(rows, keys, **fields)
+
+
+def _key_index(spans: list[range], places: Tensor) -> slice | Tensor:
+    """Index the keys in `spans`: a slice for a single range, and otherwise their positions, taken from `places`."""
+    slices = [slice(span.start, span.stop) for span in spans]
+    return slices[0] if len(slices) == 1 else torch.cat([places[part] for part in slices])
 
 
 def _sequences(band: Band) -> list[list[Patch]]:

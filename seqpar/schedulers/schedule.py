@@ -62,7 +62,7 @@ def make_schedule(p: Problem, keep: Tensor | None = None) -> Schedule:
     chunks = chunk_count(p.device, ulysses, p.batch, -(-p.heads // ulysses), *tokens, p.dims) if p.overlap else 0
     # A pattern leaves less work to split, and each round repeats all of its kernel calls.
     if p.rule.kind is not None:
-        chunks = min(chunks, 2 if ulysses > 1 else 1)
+        chunks = min(chunks, 2)
     layout = lay_out(p.grid, p.q_lengths, p.k_lengths, p.rule)
     return _listed(p, chunks, layout if keep is None else within_tiles(layout, keep, p.rule.numbers[0]))
 

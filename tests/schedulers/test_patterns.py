@@ -10,7 +10,7 @@ import torch.distributed as dist
 import seqpar
 import seqpar_kernels
 from seqpar import patterns
-from seqpar_kernels import contract, regions, selection
+from seqpar_kernels import regions, selection
 from seqpar_kernels.local import LocalKernel
 from tests.support import oracle
 from tests.support.metering import Meter
@@ -57,7 +57,8 @@ def costs(monkeypatch):
     local, post = threading.local(), ThreadComm._post
 
     def counting_post(comm, sends, receives):
-        local.sent += sum(x.nbytes for x in sends.values()) * (comm._name[0] == "ring")
+        if comm._name[0] == "ring":
+            local.sent += sum(x.nbytes for x in sends.values())
         return post(comm, sends, receives)
 
     def counting_attend(kernel, block, piece, running):
@@ -134,7 +135,7 @@ def test_memory_is_linear_in_the_tokens(name, training):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_scattered_keys_that_take_several_calls_equal_float64(causal):
+def test_many_scattered_keys_equal_float64(causal):
     keep = torch.stack([torch.arange(26) % step != 1 for step in (3, 4)])[None, None]
     qkv, options = oracle.inputs(200, 2550, batch=1, heads=1, dim=8, causal=causal, pattern=patterns.tiles(keep, 100))
     oracle.assert_matches(
@@ -142,8 +143,7 @@ def test_scattered_keys_that_take_several_calls_equal_float64(causal):
     )
 
 
-def test_on_a_gpu_a_strip_of_scattered_tiles_is_one_call_whose_keys_are_found_on_the_host(monkeypatch):
-    monkeypatch.setattr(contract, "placement", lambda device: ("cuda", None))
+def test_a_strip_of_scattered_tiles_is_one_call_whose_keys_are_found_on_the_host():
     x, keep = torch.ones(1, 4096, 2, 8), scattered(4096, heads=2)
     with torch.profiler.profile() as profile:
         seqpar_kernels.attention(x, x, x, pattern=patterns.tiles(keep), backend="sdpa")
