@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .operators import Fused, define, noise
+from .optional import missing_operator
 
 _SAMPLE_TOKENS = 5
 
@@ -73,7 +74,7 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
     On a CPU the fused operator computes the exact GELU instead, so it is not used there.
     """
-    if not x.is_cuda:
+    if not x.is_cuda or missing_operator("_addmm_activation"):
         return F.gelu(F.linear(x, weight, bias), approximate="tanh")
     return torch.ops.aten._addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).unflatten(0, x.shape[:2])
 

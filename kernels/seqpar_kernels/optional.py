@@ -4,6 +4,8 @@ import importlib
 import sys
 from types import ModuleType
 
+import torch
+
 # Failed imports are remembered, because one can take seconds and `auto` asks on every call.
 _failures: dict[str, str] = {}
 
@@ -19,3 +21,11 @@ def require(name: str) -> ModuleType:
                 "not installed" if missing else f"installed but does not import: {error}"
             )
     raise ImportError(_failures[name])
+
+
+def missing_operator(*names: str) -> str | None:
+    """Return a message if this release of torch lacks one of these private aten operators, and None otherwise."""
+    for name in names:
+        if not hasattr(torch.ops.aten, name):
+            return f"it needs the private operator aten.{name}, which torch {torch.__version__} does not have"
+    return None

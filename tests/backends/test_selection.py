@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 
@@ -103,3 +105,11 @@ def test_attention_compiles_whole_with_gradients_through_lse():
     qkv, options = oracle.inputs(sinks=True, mask="row", causal=True)
     compiled = torch.compile(seqpar_kernels.attention, fullgraph=True, backend="aot_eager")
     oracle.assert_matches(oracle.with_grads(compiled, qkv, options), oracle.exact_with_grads(qkv, options))
+
+
+def test_a_private_operator_that_torch_has_moved_fails_only_its_backend(monkeypatch):
+    monkeypatch.setattr(torch.ops, "aten", types.SimpleNamespace())
+    assert seqpar_kernels.explain(X, X, X).backend == "reference"
+    assert torch.allclose(seqpar_kernels.attention(X, X, X, pattern=seqpar_kernels.patterns.window(1, 1))[0], X)
+    with pytest.raises(ValueError, match=r"'sdpa'.*aten\._scaled_dot_product_flash_attention_for_cpu"):
+        seqpar_kernels.attention(X, X, X, backend="sdpa")

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from ..backend import Backend, Capabilities, Kernels
 from ..contract import HALF, Case, Grads, Part
+from ..optional import missing_operator
 from . import proof, reference
 from .sdpa import aten, transposed
+
+_OPERATORS = ("_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward")
 
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
@@ -61,6 +64,8 @@ def _per_query_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _limit(case: Case) -> str | None:
+    if reason := missing_operator(*_OPERATORS):
+        return reason
     if not torch.cuda.is_available() or (torch.backends.cuda.cudnn_sdp_enabled() and _torch_allows(case)):
         return None
     return (

@@ -14,8 +14,12 @@ from torch import Tensor
 from .. import contract
 from ..backend import Backend, Capabilities, Kernels
 from ..contract import Case, Grads, Part
+from ..optional import missing_operator
 
 aten = torch.ops.aten
+
+_CPU_OPERATORS = ("_scaled_dot_product_flash_attention_for_cpu",)
+_CUDA_OPERATORS = ("_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention")
 
 
 def transposed(*tensors: Tensor) -> list[Tensor]:
@@ -119,7 +123,9 @@ def backward(
 def _limit(case: Case) -> str | None:
     if case.device == "cuda" and case.dtype == torch.float64:
         return "it takes dtype float64 on CPU only"
-    return None
+    forwards = _CPU_OPERATORS if case.device == "cpu" else _CUDA_OPERATORS
+    backwards = [f"{name}_backward" for name in forwards] if case.backward else []
+    return missing_operator(*forwards, *backwards)
 
 
 BACKEND = Backend(
