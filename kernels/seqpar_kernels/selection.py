@@ -90,7 +90,7 @@ def choose(backend: str, case: Case, scale: float, beside_transfers: bool = Fals
             if name == "auto" and candidate.name == "reference" and case.device == "cuda":
                 _warn_of_reference(case.dtype, BUILT_IN["sdpa"].refusal(case))
             kernels = (beside_transfers and verdict.beside_transfers) or verdict
-            for_edges = functools.partial(_for_edges, case, scale)
+            for_edges = functools.partial(_for_edges, case, scale, warn=candidate.name != "reference")
             return LocalKernel(candidate.name, candidate.capabilities, kernels, case, scale, for_edges)
     raise UsageError(f"backend {candidate.name!r} cannot serve this call: {verdict}. Use backend='auto'")
 
@@ -106,8 +106,12 @@ def _warn_of_reference(dtype: torch.dtype, reason: str | None) -> None:
 
 
 @functools.lru_cache(maxsize=16)
-def _for_edges(case: Case, scale: float) -> LocalKernel:
-    return choose("reference" if BUILT_IN["sdpa"].refusal(case) else "sdpa", case, scale)
+def _for_edges(case: Case, scale: float, warn: bool) -> LocalKernel:
+    """Return the kernel for the masked edges of a pattern. With `warn`, falling back to `reference` is logged."""
+    reason = BUILT_IN["sdpa"].refusal(case)
+    if reason and warn and case.device == "cuda":
+        _warn_of_reference(case.dtype, reason)
+    return choose("reference" if reason else "sdpa", case, scale)
 
 
 @dataclass(frozen=True)
