@@ -17,8 +17,8 @@ from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction
 
 from seqpar_kernels.contract import Upstream
+from seqpar_kernels.fused.wire import fp8_bytes
 from seqpar_kernels.triton_ops import backward, forward, merge, norms, tiles, walk, wire
-from seqpar_kernels.wire import fp8_bytes
 
 TOKENS, HEADS, DIM = 75600, 40, 128
 MAP_TILE = 128  # the size of a tile in the map of sparse attention

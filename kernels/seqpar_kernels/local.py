@@ -14,8 +14,8 @@ from torch import Tensor
 from .backend import Capabilities, Kernels
 from .contract import Case, Grads, Part, Upstream, wide
 from .errors import UsageError
+from .geometry.kernel_calls import NATIVE_TILE, Cutter, Piece, edge_mask
 from .merging import Merger, accumulate, per_row
-from .pieces import NATIVE_TILE, Cutter, Piece, edge_mask
 from .regions import ALL, Region
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from seqpar_kernels.wire import decode, encode, fp8_bytes
+from seqpar_kernels.fused.wire import decode, encode, fp8_bytes
 
 from .base import Comm, Transfer
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqpar_kernels import wire
+from seqpar_kernels.fused import wire
 from seqpar_kernels.operators import on_gpu
 
 from ..comm import Comm, Transfer

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import seqpar_kernels
-from seqpar_kernels import contract, merging, norms, operators, patterns, wire
+from seqpar_kernels import contract, merging, norms, operators, patterns
+from seqpar_kernels.fused import wire
 from tests.support import oracle
 from tests.support.threads import run_in_threads
 

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import wire
+from ..fused import fp8_format
 
-GROUP = tl.constexpr(wire.GROUP)
+GROUP = tl.constexpr(fp8_format.GROUP)
 _ROWS, _GROUPS = 32, 64  # the rows, or the float8 groups, that one program handles
 
 
@@ -86,7 +86,10 @@ def pack_kernel(
 
 def pack_heads(tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, home: int) -> None:
     (batch, tokens, heads, dim), fp8 = tensors[0].shape, send.dtype == torch.uint8
-    columns, block = wire.GROUP if fp8 else triton.next_power_of_2(dim), len(send) // max(1, ranks - (home < ranks))
+    columns, block = (
+        fp8_format.GROUP if fp8 else triton.next_power_of_2(dim),
+        len(send) // max(1, ranks - (home < ranks)),
+    )
     # An empty tensor has no address, so another stands in for it and is never accessed.
     buffers = send if len(send) else own, own if len(own) else tensors[0]
     sizes = block, home, first, heads // ranks, count, tokens * batch, batch, dim
@@ -107,6 +110,6 @@ def from_fp8(x: Tensor, source: Tensor) -> None:
 
 
 def _convert(kernel: triton.JITFunction, x: Tensor, codes: Tensor) -> None:
-    groups = triton.cdiv(len(x), wire.GROUP)
+    groups = triton.cdiv(len(x), fp8_format.GROUP)
     with torch.cuda.device_of(x):
-        kernel[(triton.cdiv(groups, _GROUPS),)](x, codes, codes[groups * wire.GROUP :], len(x), _GROUPS)
+        kernel[(triton.cdiv(groups, _GROUPS),)](x, codes, codes[groups * fp8_format.GROUP :], len(x), _GROUPS)

@@ -1,4 +1,4 @@
-"""Operators that prepare tensors for transfer: packing heads for an all-to-all, and converting to and from float8."""
+"""Operators that prepare tensors for transfer: packing heads for an all-to-all, and float8 conversion."""
 
 from typing import Any
 
@@ -6,14 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operators import Fused, define, noise, on_gpu
-
-GROUP = 64
-
-
-def fp8_bytes(values: int) -> int:
-    size = -(-values // GROUP) * (GROUP + 1)
-    return size + -size % 16  # the next block starts aligned
+from ..operators import Fused, define, noise, on_gpu
+from .fp8_format import GROUP, fp8_bytes
 
 
 def encode(x: Tensor, wire: Tensor) -> None:
