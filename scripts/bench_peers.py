@@ -24,7 +24,7 @@ HEADS, HEAD_DIM = 8, 128
 Contenders = dict[str, Callable[[], Tensor]]
 
 
-def attention_race(world: Comm, meshes: dict, tokens: int, dtype: torch.dtype) -> tuple[Contenders, Tensor, dict]:
+def attention_contenders(world: Comm, meshes: dict, tokens: int, dtype: torch.dtype) -> tuple[Contenders, Tensor, dict]:
     import peers
 
     q, k, v = torch.randn(3, 1, tokens, HEADS, HEAD_DIM).to(world.device, dtype)
@@ -39,7 +39,7 @@ def attention_race(world: Comm, meshes: dict, tokens: int, dtype: torch.dtype) -
     return contenders, next(iter(floors.values()))()[0], floors
 
 
-def wan_race(world: Comm, meshes: dict, tokens: int, dtype: torch.dtype) -> tuple[Contenders, Tensor, dict]:
+def wan_contenders(world: Comm, meshes: dict, tokens: int, dtype: torch.dtype) -> tuple[Contenders, Tensor, dict]:
     import diffusers
     import peers
 
@@ -65,11 +65,15 @@ def measure(world: Comm, kind: str, tokens: int, runs: int, only_floor: bool = F
     ulysses_bytes = 4 * tokens * HEADS * HEAD_DIM * dtype.itemsize * (world.size - 1) // world.size**2
     if only_floor:
         qkv = torch.randn(3, 1, tokens, HEADS, HEAD_DIM).to(world.device, dtype)
-        floor = bench.pop_floor(bench.race(bench.without_communication(*qkv, world, "sdpa"), world, runs))
+        floor = bench.pop_baseline(
+            bench.time_interleaved(bench.without_communication(*qkv, world, "sdpa"), world, runs)
+        )
         return {"floor": floor, "bytes": ulysses_bytes}
 
     meshes = {"seqpar Ulysses": seqpar.init(ulysses=world.size), "seqpar ring": seqpar.init(ring=world.size)}
-    contenders, expected, floors = (wan_race if kind == "wan" else attention_race)(world, meshes, tokens, dtype)
+    contenders, expected, floors = (wan_contenders if kind == "wan" else attention_contenders)(
+        world, meshes, tokens, dtype
+    )
     rows = {}
     for name, run in list(contenders.items()):
         try:
@@ -88,8 +92,10 @@ def measure(world: Comm, kind: str, tokens: int, runs: int, only_floor: bool = F
         rows[name] = {"sent": sum(meter.sent.values()), "live": meter.peak - out.nbytes, "error": error}
     # Reading one value waits for the peers' lazy collectives.
     timed = {name: lambda run=run: run()[0, 0, 0, 0].sum().item() for name, run in contenders.items()}
-    seconds = bench.race(timed | floors | {"transfers": links.transfers_alone(world, ulysses_bytes)}, world, runs)
-    totals = {"transfers": seconds.pop("transfers"), "floor": bench.pop_floor(seconds) if floors else None}
+    seconds = bench.time_interleaved(
+        timed | floors | {"transfers": links.transfers_alone(world, ulysses_bytes)}, world, runs
+    )
+    totals = {"transfers": seconds.pop("transfers"), "floor": bench.pop_baseline(seconds) if floors else None}
     return totals | {"rows": {name: row | {"seconds": seconds[name]} for name, row in rows.items()}}
 
 

@@ -42,7 +42,9 @@ def measure(world: Comm, compute: float, runs: int) -> dict[str, float]:
                 mesh = seqpar.init(ulysses, overlap=schedule == "seqpar")
             options = {"mesh": mesh, "lengths": [x.shape[1]] * RANKS, "backend": "sleeper"}
             contenders[f"{ulysses} {schedule}"] = functools.partial(seqpar.attention, x, x, x, **options)
-    timings = bench.race(contenders | {"transfers": links.transfers_alone(world, ULYSSES_BYTES)}, world, runs)
+    timings = bench.time_interleaved(
+        contenders | {"transfers": links.transfers_alone(world, ULYSSES_BYTES)}, world, runs
+    )
     return {name: timing.minimum for name, timing in timings.items()}
 
 

@@ -24,47 +24,47 @@ else:
     import cubin
     import kernel_launches
 
-Attention, Pass = kernel_launches.Attention, kernel_launches.Pass
+Attention, OtherKernel = kernel_launches.Attention, kernel_launches.OtherKernel
 
 SHARED_KILOBYTES = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 MAX_INSTRUCTIONS_PER_MFLOP = 1000
 
 
-def _table(kernel: str, walk: str) -> tiles.Table:
+def _table(kernel: str, mask_kind: str) -> tiles.Table:
     if kernel == "forward":
-        return tiles.LISTED if "tiles" in walk else tiles.FORWARD
+        return tiles.LISTED if "tiles" in mask_kind else tiles.FORWARD
     return tiles.DQ if kernel == "dq" else tiles.DKV
 
 
-def jobs(everything: bool) -> Iterator[Attention | Pass]:
+def jobs(everything: bool) -> Iterator[Attention | OtherKernel]:
     kernels = ("forward", "dq", "dk", "dv")
-    for arch, kernel, walk in itertools.product(SHARED_KILOBYTES, kernels, kernel_launches.WALKS):
-        for (family, itemsize, dim), candidates in _table(kernel, walk).items():
+    for arch, kernel, mask_kind in itertools.product(SHARED_KILOBYTES, kernels, kernel_launches.MASK_KINDS):
+        for (family, itemsize, dim), candidates in _table(kernel, mask_kind).items():
             if family != tiles.family_of_arch(arch):
                 continue
             dtype = torch.bfloat16 if itemsize == 2 else torch.float32
-            for tile in candidates[-1:] if walk == "small tiles" else candidates:
+            for tile in candidates[-1:] if mask_kind == "small tiles" else candidates:
                 for resume in (False, True) if kernel == "forward" else (False,):
-                    job = Attention(kernel, arch, dtype, dim, tile, walk, resume)
+                    job = Attention(kernel, arch, dtype, dim, tile, mask_kind, resume)
                     if everything or _runs_by_default(job, tile == candidates[0]):
                         yield job
     for arch in SHARED_KILOBYTES if everything else (89, 90, 120):
-        yield from (Pass(kernel, arch) for kernel in kernel_launches.PASSES)
+        yield from (OtherKernel(kernel, arch) for kernel in kernel_launches.OTHER_KERNELS)
 
 
 def _runs_by_default(job: Attention, first_candidate: bool) -> bool:
     """The tests use the default run, so it compiles only bfloat16 at Wan's head size, with the main kinds of mask."""
     if (job.dtype, job.dim, job.resume) != (torch.bfloat16, kernel_launches.DIM, False):
         return False
-    if job.kernel == "forward" and job.walk == "dense":
+    if job.kernel == "forward" and job.mask_kind == "dense":
         return True
-    return first_candidate and job.walk == ("tiles" if job.kernel == "forward" else "tiles, band, mask")
+    return first_candidate and job.mask_kind == ("tiles" if job.kernel == "forward" else "tiles, band, mask")
 
 
 def is_held_to_the_bound(job: Attention) -> bool:
     """The instruction bound exempts small tiles, which do less work for each load, and a key mask with a tile map."""
     shape = job.kernel, job.dtype, job.dim, job.tile.rows
-    return shape == ("forward", torch.bfloat16, kernel_launches.DIM, 128) and "mask" not in job.walk
+    return shape == ("forward", torch.bfloat16, kernel_launches.DIM, 128) and "mask" not in job.mask_kind
 
 
 def attention_faults(job: Attention, ptx: str, loops: list[cubin.Loop]) -> Iterator[str]:
@@ -87,7 +87,7 @@ def attention_faults(job: Attention, ptx: str, loops: list[cubin.Loop]) -> Itera
         yield f"its main loop is not under {MAX_INSTRUCTIONS_PER_MFLOP} instructions per MFLOP"
 
 
-def check(job: Attention | Pass) -> tuple[str, list[str]]:
+def check(job: Attention | OtherKernel) -> tuple[str, list[str]]:
     """Compile one kernel, and return a line that describes it with a list of its faults."""
     try:
         compiled = job.compile()
@@ -108,7 +108,7 @@ def check(job: Attention | Pass) -> tuple[str, list[str]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="every tile, head size, dtype and kind of walk")
+    parser.add_argument("--all", action="store_true", help="every tile, head size, dtype and kind of mask")
     parser.add_argument("--only", default="", help="a regular expression for the lines to make, as 'sm90 forward'")
     parser.add_argument("--processes", type=int, help="how many kernels compile at once (default: one for each core)")
     flags = parser.parse_args()

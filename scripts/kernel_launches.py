@@ -18,13 +18,13 @@ from triton.runtime import Autotuner, JITFunction
 
 from seqpar_kernels.contract import Upstream
 from seqpar_kernels.fused.wire import fp8_bytes
-from seqpar_kernels.triton_ops import backward, forward, merge, norms, tiles, walk, wire
+from seqpar_kernels.triton_ops import backward, forward, merge, norms, tiles, traversal, wire
 
 TOKENS, HEADS, DIM = 75600, 40, 128
 MAP_TILE = 128  # the size of a tile in the map of sparse attention
 
 # The kinds of mask to compile. A key mask reaches the kernels as a band, unless there is also a tile map.
-WALKS = ("dense", "band", "tiles", "tiles, band, mask", "small tiles")
+MASK_KINDS = ("dense", "band", "tiles", "tiles, band, mask", "small tiles")
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -58,14 +58,14 @@ class Attention(NamedTuple):
     arch: int
     dtype: torch.dtype
     dim: int
-    tile: tiles.Tile
-    walk: str
+    tile: tiles.TileConfig
+    mask_kind: str
     resume: bool = False
 
     @property
     def title(self) -> str:
         dtype = "fp32" if self.dtype == torch.float32 else "bf16"
-        title = f"sm{self.arch} {self.kernel} {dtype} dim {self.dim} {self.walk}"
+        title = f"sm{self.arch} {self.kernel} {dtype} dim {self.dim} {self.mask_kind}"
         rows, keys, warps, stages, specialize = self.tile
         shape = f"{rows} x {keys}, {warps} {'specialised ' if specialize else ''}warps, {stages} stages"
         return f"{title}, resumed ({shape})" if self.resume else f"{title} ({shape})"
@@ -74,12 +74,12 @@ class Attention(NamedTuple):
         # As the schedulers pack them: q, k and v are views of one buffer, with the tokens outermost.
         q, k, v = _empty(TOKENS, 1, 3 * HEADS, self.dim, dtype=self.dtype).transpose(0, 1).chunk(3, dim=2)
         out = _empty(*q.shape, dtype=torch.float32 if self.resume else self.dtype)
-        size = MAP_TILE // 2 if "small" in self.walk else MAP_TILE
+        size = MAP_TILE // 2 if "small" in self.mask_kind else MAP_TILE
         lse, count = _empty(1, HEADS, TOKENS, dtype=torch.float32), triton.cdiv(TOKENS, size)
-        key_mask = _empty(1, TOKENS, dtype=torch.bool) if "mask" in self.walk else None
-        bounds = _empty(1, 2, TOKENS, dtype=torch.int32) if "band" in self.walk else None
-        keep = _empty(1, HEADS, count, count, dtype=torch.bool) if "tiles" in self.walk else None
-        arguments = q, k, v, key_mask, walk.Walk(TOKENS, TOKENS, TOKENS, bounds, keep, size, (0, 0)), 0.1
+        key_mask = _empty(1, TOKENS, dtype=torch.bool) if "mask" in self.mask_kind else None
+        bounds = _empty(1, 2, TOKENS, dtype=torch.int32) if "band" in self.mask_kind else None
+        keep = _empty(1, HEADS, count, count, dtype=torch.bool) if "tiles" in self.mask_kind else None
+        arguments = q, k, v, key_mask, traversal.Traversal(TOKENS, TOKENS, TOKENS, bounds, keep, size, (0, 0)), 0.1
 
         def run_this_tile(tuner: Autotuner, **keywords: Any) -> None:
             config = tiles.config(self.tile)
@@ -90,7 +90,7 @@ class Attention(NamedTuple):
             if self.kernel == "forward":
                 forward.attend(*arguments, (out, lse), self.resume)
             else:
-                backward.differentiate(*arguments, Upstream(out, None, out, lse))
+                backward.run_backward(*arguments, Upstream(out, None, out, lse))
         return compiled[0]
 
     def _is_wanted(self, kernel: JITFunction, keywords: dict[str, Any]) -> bool:
@@ -99,7 +99,7 @@ class Attention(NamedTuple):
         return kernel.__name__ == f"{self.kernel}_kernel"
 
 
-def _passes() -> dict[str, Callable[[], object]]:
+def _other_kernels() -> dict[str, Callable[[], object]]:
     """Return a function for each kernel other than attention, which launches it as one rank of 8 would."""
     tokens, width, count = TOKENS // 8, HEADS * DIM, triton.cdiv(TOKENS, MAP_TILE)
     heads, lse = _empty(1, tokens, HEADS, DIM), _empty(1, HEADS, tokens, dtype=torch.float32)
@@ -108,7 +108,7 @@ def _passes() -> dict[str, Callable[[], object]]:
     codes, send = (_empty(ranks * fp8_bytes(len(block)), dtype=torch.uint8) for ranks in (1, 7))
     keep = _empty(1, HEADS, count, count, dtype=torch.bool)
     return {
-        "lists": walk.Walk(TOKENS, TOKENS, TOKENS, None, keep, MAP_TILE, (0, 0)).arguments,
+        "lists": traversal.Traversal(TOKENS, TOKENS, TOKENS, None, keep, MAP_TILE, (0, 0)).arguments,
         "merge": lambda: merge.merge_into([heads] * 8, [lse] * 8, heads, lse),
         "pack": lambda: wire.pack_heads([heads] * 3, send, block, 0, HEADS // 8, 8, 0),
         "to_fp8": lambda: wire.to_fp8(block, codes),
@@ -118,13 +118,13 @@ def _passes() -> dict[str, Callable[[], object]]:
     }
 
 
-PASSES = _passes()
+OTHER_KERNELS = _other_kernels()
 
 
-class Pass(NamedTuple):
+class OtherKernel(NamedTuple):
     """One of the kernels other than attention, to compile for one GPU."""
 
-    kernel: str  # a key of PASSES
+    kernel: str  # a key of OTHER_KERNELS
     arch: int
 
     @property
@@ -133,5 +133,5 @@ class Pass(NamedTuple):
 
     def compile(self) -> CompiledKernel:
         with _compiling(self.arch, lambda *_: True) as compiled:
-            PASSES[self.kernel]()
+            OTHER_KERNELS[self.kernel]()
         return compiled[0]

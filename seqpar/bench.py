@@ -18,7 +18,7 @@ from . import schedulers
 from .comm import Comm, distributed
 from .mesh import init
 
-ALONE = "compute alone"
+COMPUTE_ALONE = "compute alone"
 PATTERNS = ("window", "packed", "block-causal", "tiles")
 
 
@@ -29,7 +29,7 @@ class Timing(NamedTuple):
     median: float
 
 
-def race(contenders: Mapping[str, Callable[[], object]], comm: Comm, runs: int) -> dict[str, Timing]:
+def time_interleaved(contenders: Mapping[str, Callable[[], object]], comm: Comm, runs: int) -> dict[str, Timing]:
     """Time each contender `runs` times, interleaved in shuffled order."""
     names, order = list(contenders), random.Random(0)
     times = torch.zeros(1, 1 + runs, len(names), dtype=torch.float64)
@@ -55,14 +55,14 @@ def without_communication(
     attend = functools.partial(seqpar_kernels.attention, backend=backend)
     by_heads = [x.tensor_split(comm.size, 2)[comm.rank].contiguous() for x in (q, k, v)]
     return {
-        f"{ALONE}, by queries": functools.partial(attend, q.tensor_split(comm.size, 1)[comm.rank], k, v),
-        f"{ALONE}, by heads": functools.partial(attend, *by_heads),
+        f"{COMPUTE_ALONE}, by queries": functools.partial(attend, q.tensor_split(comm.size, 1)[comm.rank], k, v),
+        f"{COMPUTE_ALONE}, by heads": functools.partial(attend, *by_heads),
     }
 
 
-def pop_floor(seconds: dict[str, Timing]) -> Timing:
+def pop_baseline(seconds: dict[str, Timing]) -> Timing:
     """Remove the timings of `without_communication` from `seconds`, and return the best of them."""
-    return Timing(*map(min, zip(*(seconds.pop(name) for name in list(seconds) if name.startswith(ALONE)))))
+    return Timing(*map(min, zip(*(seconds.pop(name) for name in list(seconds) if name.startswith(COMPUTE_ALONE)))))
 
 
 class Workload(NamedTuple):
@@ -134,7 +134,7 @@ def bench_meshes(work: Workload, as_json: bool) -> None:
             error = (call() - whole.tensor_split(world.size, 1)[world.rank]).abs().float().flatten()
             largest = torch.cat([error, error.new_zeros(1)]).amax()[None]
             errors[kind + name] = world.gather(largest, 0, [1] * world.size).max().item()
-    seconds = race(contenders, world, work.runs)
+    seconds = time_interleaved(contenders, world, work.runs)
     if world.rank:
         return
 
@@ -145,7 +145,7 @@ def bench_meshes(work: Workload, as_json: bool) -> None:
     hardware = torch.cuda.get_device_name() if cuda else f"CPU, {threads} {'threads' if threads > 1 else 'thread'} each"
     report = {"ranks": world.size, "hardware": hardware, **work._asdict(), "best": ranking[0]}
     report["backend"] = seqpar_kernels.explain(q, k, v, backend=backend).backend
-    report["compute_alone_seconds"] = pop_floor(seconds)._asdict()
+    report["compute_alone_seconds"] = pop_baseline(seconds)._asdict()
     report["meshes"] = [row("", name) for name in ranking]
     report["patterns"] = [
         row(kind, name)
@@ -163,7 +163,7 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
     yield "backend {backend}; the slowest rank, over {runs} interleaved runs\n".format(**report)
     yield f"{'mesh':<36}{'min ms':>9}{'over compute':>14}{'median ms':>11}{'over compute':>14}{'max error':>11}"
     floor = Timing(**report["compute_alone_seconds"])
-    rows: list[dict[str, Any]] = [{"name": ALONE, "seconds": floor._asdict()}, *report["meshes"]]
+    rows: list[dict[str, Any]] = [{"name": COMPUTE_ALONE, "seconds": floor._asdict()}, *report["meshes"]]
     for row in rows:
         low, middle = Timing(**row["seconds"])
         times = f"{low * 1e3:>9.1f}{low / floor.minimum:>14.3f}{middle * 1e3:>11.1f}{middle / floor.median:>14.3f}"

@@ -5,9 +5,9 @@ from torch import Tensor
 from . import contract
 from .autograd import attention_op
 from .contract import Inputs, Options, Part, Pattern, Upstream
-from .local import Block
+from .local import QKBlock
 from .merging import Merger, finish, sinks_grad
-from .regions import Region, Tiles, bands
+from .regions import Region, TileMap, bands
 from .selection import kernel_for
 
 
@@ -40,15 +40,15 @@ def attention(
     return local_attention(*contract.checked(inputs, scale, causal, backend, pattern=pattern))
 
 
-def _block(inputs: Inputs, options: Options) -> Block:
+def _block(inputs: Inputs, options: Options) -> QKBlock:
     """Describe the whole call as one block of queries and keys."""
     (q, k, v, key_mask, _, keep), rule = inputs, options.rule
     if not rule.ordered:
-        return Block(q, k, v, key_mask)
+        return QKBlock(q, k, v, key_mask)
     totals = q.shape[1], k.shape[1]
     contract.check_fit(inputs, rule, *totals)
-    tiles = None if keep is None else Tiles(keep.to(q.device), rule.numbers[0])
-    return Block(q, k, v, key_mask, Region(bands(rule, totals, *map(range, totals)), tiles))
+    tiles = None if keep is None else TileMap(keep.to(q.device), rule.numbers[0])
+    return QKBlock(q, k, v, key_mask, Region(bands(rule, totals, *map(range, totals)), tiles))
 
 
 def _forward(inputs: Inputs, options: Options) -> Part:

@@ -13,7 +13,7 @@ from .operators import OUTSIDE_CUDA_GRAPHS
 from .regions import Rule
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? sinks, Tensor? keep"
-UPSTREAM = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
+BACKWARD_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
 _OPTIONS = "float scale, bool causal, str? kind, SymInt[] numbers, str backend, bool return_lse, bool training"
 
 
@@ -54,7 +54,7 @@ def attention_op(
         torch.library.custom_op, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS
     )
     forward_op = custom_op(name, flat_forward, schema=f"({schema}) -> (Tensor, Tensor)")
-    backward_op = custom_op(f"{name}_backward", flat_backward, schema=f"({UPSTREAM}, {schema}) -> Tensor[]")
+    backward_op = custom_op(f"{name}_backward", flat_backward, schema=f"({BACKWARD_SCHEMA}, {schema}) -> Tensor[]")
     forward_op.register_fake(_fake_forward)
     backward_op.register_fake(_fake_backward)
     forward_op.register_autograd(functools.partial(_backward, backward_op), setup_context=_save)

@@ -74,10 +74,10 @@ class Backend:
     # Returns any reason, specific to the library's release or the GPU, why the case cannot run.
     limit: Callable[[Case], str | None] = lambda case: None
     # A numerical check that must pass before `auto` picks the backend.
-    proof: Callable[[Kernels, Case], bool] = lambda kernels, case: True
+    self_test: Callable[[Kernels, Case], bool] = lambda kernels, case: True
     last_resort: bool = False  # whether `auto` may pick it for a pattern that must be split into many calls
 
-    def passed_over(self, case: Case) -> str | None:
+    def auto_skip_reason(self, case: Case) -> str | None:
         """Return why `auto` skips this backend although it supports `case`, or None if `auto` may pick it."""
         if not self.auto(case):
             return "auto does not pick it here, but it can be selected by name"

@@ -107,7 +107,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-_OURS = {
+_EQUIVALENTS = {
     "softmax_scale": "pass scale=",
     "sm_scale": "pass scale=",
     "is_causal": "pass causal=, which aligns bottom-right",
@@ -130,7 +130,7 @@ def refuse_options(options: Mapping[str, object]) -> None:
     names = [name for name, x in options.items() if not (name == "dropout_p" and isinstance(x, int | float) and x == 0)]
     if names:
         fallback = "the signature lists the supported arguments"
-        reasons = (f"{name}: not offered; {_OURS.get(name, fallback)}" for name in sorted(names))
+        reasons = (f"{name}: not offered; {_EQUIVALENTS.get(name, fallback)}" for name in sorted(names))
         raise UsageError(". ".join(reasons))
 
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from .backend import Capabilities, Kernels
 from .contract import Case, Grads, Part, Upstream, wide
 from .errors import UsageError
-from .geometry.kernel_calls import NATIVE_TILE, Cutter, Piece, edge_mask
+from .geometry.kernel_calls import NATIVE_TILE, CallSplitter, KernelCall, edge_mask
 from .merging import Merger, accumulate, per_row
 from .regions import ALL, Region
 
 
-class Block(NamedTuple):
+class QKBlock(NamedTuple):
     """A block of queries and keys. Only the scores in `region` count; None means all that `key_mask` allows."""
 
     q: Tensor
@@ -38,92 +38,92 @@ class LocalKernel:
     kernels: Kernels
     case: Case
     scale: float
-    for_edges: Callable[[], "LocalKernel"]  # returns a kernel that accepts a mask of (batch, queries, keys)
+    edge_kernel: Callable[[], "LocalKernel"]  # returns a kernel that accepts a mask of (batch, queries, keys)
 
-    def forward(self, block: Block, merger: Merger, more: bool = False) -> None:
+    def forward(self, block: QKBlock, merger: Merger, more: bool = False) -> None:
         """Attend to the block and add the result to `merger`. `more` says that further keys will follow."""
-        first, pieces = _peek(self._pieces(block))
+        first, calls = _peek(self._kernel_calls(block))
         if self.kernels.fused and (more or len(first) > 1 or not merger.empty):
-            for piece in pieces:  # each call gets the whole block, and merges its result in place
-                self._call(block, piece, merger.running())
+            for call in calls:  # each call gets the whole block, and merges its result in place
+                self._call(block, call, merger.running())
             return
-        for (batch, rows, heads), group in itertools.groupby(pieces, lambda x: (x.batch, x.rows, x.heads)):
-            where = Piece(rows, batch=batch, heads=heads)
-            own = _rows_of(block, where)
-            parts = (self._attend(own, piece) for piece in group)
+        for (batch, rows, heads), group in itertools.groupby(calls, lambda x: (x.batch, x.rows, x.heads)):
+            target = KernelCall(rows, batch=batch, heads=heads)
+            rows_block = _select_rows(block, target)
+            parts = (self._select_and_run(rows_block, call) for call in group)
             if rows is batch is heads is ALL:
                 for part in parts:
                     merger.add(part)
             else:
                 out, lse = merger.running()
-                accumulate((_by_query(out, where), _by_row(lse, where)), parts)
+                accumulate((_slice_like_q(out, target), _slice_like_lse(lse, target)), parts)
 
-    def backward(self, block: Block, upstream: Upstream) -> Grads:
+    def backward(self, block: QKBlock, upstream: Upstream) -> Grads:
         """Return this block's contribution to dq, dk and dv."""
         dout, dlse, out, lse = upstream
         # Kernels give NaN for an lse of -inf, and those rows have no attention weights anyway.
         lse = lse.masked_fill(lse == -math.inf, 0)
 
-        def differentiate(piece: Piece) -> Grads:
-            kernel, cut = self._keys_of(_rows_of(block, piece), piece)
-            rows = None if dlse is None else _by_row(dlse, piece)
-            start = Upstream(_by_query(dout, piece), rows, _by_query(out, piece), _by_row(lse, piece))
-            return kernel._differentiate(cut, piece, start)
+        def run_backward(call: KernelCall) -> Grads:
+            kernel, narrowed = self._select_keys(_select_rows(block, call), call)
+            rows = None if dlse is None else _slice_like_lse(dlse, call)
+            start = Upstream(_slice_like_q(dout, call), rows, _slice_like_q(out, call), _slice_like_lse(lse, call))
+            return kernel._backward_call(narrowed, call, start)
 
-        first, pieces = _peek(self._pieces(block))
+        first, calls = _peek(self._kernel_calls(block))
         if len(first) == 1 and first[0].rows is first[0].keys is first[0].batch is first[0].heads is ALL:
-            return differentiate(first[0])
+            return run_backward(first[0])
         dq, dk, dv = (torch.zeros_like(x, dtype=wide(x.dtype)) for x in block[:3])
-        for piece in pieces:
-            grads, kv_heads = differentiate(piece), _kv_heads(block, piece)
-            _by_query(dq, piece).add_(grads[0])
+        for call in calls:
+            grads, kv_heads = run_backward(call), _kv_heads(block, call)
+            _slice_like_q(dq, call).add_(grads[0])
             for total, grad in zip((dk, dv), grads[1:]):
-                total[piece.batch, :, kv_heads][:, piece.keys] += grad
+                total[call.batch, :, kv_heads][:, call.keys] += grad
         return dq, dk, dv
 
-    def _pieces(self, block: Block) -> Iterator[Piece]:
+    def _kernel_calls(self, block: QKBlock) -> Iterator[KernelCall]:
         """Yield the kernel calls that cover the block. None is empty, since empty tensors crash some kernels."""
         q, k, _, key_mask, region = block
         if q.numel() == 0 or k.numel() == 0:
             return
         if region is None:
-            yield Piece()
+            yield KernelCall()
         else:
             masked, tokens = key_mask is not None, (q.shape[1], k.shape[1])
-            yield from Cutter(self.capabilities, self.kernels.fused, masked, *tokens).pieces(region)
+            yield from CallSplitter(self.capabilities, self.kernels.fused, masked, *tokens).calls(region)
 
-    def _keys_of(self, block: Block, piece: Piece) -> tuple["LocalKernel", Block]:
+    def _select_keys(self, block: QKBlock, call: KernelCall) -> tuple["LocalKernel", QKBlock]:
         """Narrow the block to the call's keys, and return the kernel that must run it with the narrowed block."""
         q, k, v, mask, _ = block
-        if piece.keys is not ALL:
-            k, v, mask = k[:, piece.keys], v[:, piece.keys], None if mask is None else mask[:, piece.keys]
-        if piece.edge is None:
-            return self, Block(q, k, v, mask)
-        pairs = edge_mask(piece.edge, q.device)
-        return self.for_edges(), Block(q, k, v, pairs if mask is None else pairs & mask[:, None])
+        if call.keys is not ALL:
+            k, v, mask = k[:, call.keys], v[:, call.keys], None if mask is None else mask[:, call.keys]
+        if call.edge is None:
+            return self, QKBlock(q, k, v, mask)
+        pairs = edge_mask(call.edge, q.device)
+        return self.edge_kernel(), QKBlock(q, k, v, pairs if mask is None else pairs & mask[:, None])
 
-    def _keywords(self, block: Block, piece: Piece) -> dict[str, Any]:
-        return {"scale": self.scale, "causal": piece.causal, "key_mask": block.key_mask, **piece.keywords}
+    def _keywords(self, block: QKBlock, call: KernelCall) -> dict[str, Any]:
+        return {"scale": self.scale, "causal": call.causal, "key_mask": block.key_mask, **call.keywords}
 
-    def _attend(self, block: Block, piece: Piece) -> Part:
-        kernel, cut = self._keys_of(block, piece)
-        return kernel._call(cut, piece, None)
+    def _select_and_run(self, block: QKBlock, call: KernelCall) -> Part:
+        kernel, narrowed = self._select_keys(block, call)
+        return kernel._call(narrowed, call, None)
 
-    def _call(self, block: Block, piece: Piece, running: Part | None) -> Part:
+    def _call(self, block: QKBlock, call: KernelCall, running: Part | None) -> Part:
         """Run the forward kernel once. A kernel that merges accumulates into `running`, if that is given."""
-        (q, k, v), keywords, value_dim = self._fit(block), self._keywords(block, piece), block.v.shape[3]
+        (q, k, v), keywords, value_dim = self._pad_inputs(block), self._keywords(block, call), block.v.shape[3]
         if running is not None:
             return self.kernels.forward(q, k, v, running=running, **keywords)
-        out, lse = self._checked(self.kernels.forward(q, k, v, **keywords), q, v)
+        out, lse = self._check_result(self.kernels.forward(q, k, v, **keywords), q, v)
         if out.shape[3] != value_dim:
             out = out[..., :value_dim]
         # Kernels mark a row that sees no key with an lse of 0, +inf or NaN. Since 0 is also a valid lse, such rows are
         # found from the mask instead.
-        if not self.kernels.fused and (seen := _rows_with_keys(block, piece, self.case.masked)) is not None:
+        if not self.kernels.fused and (seen := _rows_with_keys(block, call, self.case.masked)) is not None:
             out, lse = out.masked_fill_(per_row(~seen), 0), lse.masked_fill(~seen, -math.inf)
         return out, lse
 
-    def _checked(self, part: Part, q: Tensor, v: Tensor) -> Part:
+    def _check_result(self, part: Part, q: Tensor, v: Tensor) -> Part:
         """Check the shapes that the backend returned, and cast lse to the accumulation dtype."""
         batch, tokens, heads, _ = q.shape
         shapes = ((batch, tokens, heads, v.shape[3]), (batch, heads, tokens))
@@ -132,12 +132,12 @@ class LocalKernel:
         out, lse = part
         return out, lse if lse.dtype == wide(q.dtype) else lse.to(wide(q.dtype))
 
-    def _differentiate(self, block: Block, piece: Piece, upstream: Upstream) -> Grads:
+    def _backward_call(self, block: QKBlock, call: KernelCall, upstream: Upstream) -> Grads:
         """Run the backward kernel for one call, and undo any padding and repetition of heads."""
         backward, (dout, dlse, out, lse) = self.kernels.backward, upstream
         assert backward is not None  # selection refuses such a backend before the forward pass
         kv_heads, head_dim, value_dim = block.k.shape[2], block.k.shape[3], block.v.shape[3]
-        (q, k, v), keywords = self._fit(block), self._keywords(block, piece)
+        (q, k, v), keywords = self._pad_inputs(block), self._keywords(block, call)
         dout, out, lse = _pad(dout, v.shape[3]), _pad(out, v.shape[3]), lse.contiguous()
         if self.kernels.fused:
             dq, dk, dv = backward(dout, q, k, v, out, lse, dlse=dlse, **keywords)
@@ -153,7 +153,7 @@ class LocalKernel:
             dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3, dtype=lse.dtype) for x in (dk, dv))
         return dq[..., :head_dim], dk[..., :head_dim], dv[..., :value_dim]
 
-    def _fit(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
+    def _pad_inputs(self, block: QKBlock) -> tuple[Tensor, Tensor, Tensor]:
         """Return q, k and v with the head counts and sizes that the kernel needs. Zero padding changes no result."""
         (q, k, v), (head_dim, value_dim) = block[:3], self._dims
         if not self.capabilities.gqa and k.shape[2] != q.shape[2]:
@@ -170,13 +170,13 @@ class LocalKernel:
         return head_dim, value_dim
 
 
-def _peek(pieces: Iterator[Piece]) -> tuple[list[Piece], Iterator[Piece]]:
+def _peek(calls: Iterator[KernelCall]) -> tuple[list[KernelCall], Iterator[KernelCall]]:
     """Return the first two calls, and an iterator over all of them.
 
     The calls are made lazily, because all their key indices together would take memory quadratic in the tokens.
     """
-    first = list(itertools.islice(pieces, 2))
-    return first, itertools.chain(first, pieces)
+    first = list(itertools.islice(calls, 2))
+    return first, itertools.chain(first, calls)
 
 
 def _pad(x: Tensor, dim: int) -> Tensor:
@@ -189,39 +189,39 @@ def _pad(x: Tensor, dim: int) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if misaligned or last != 1 else x
 
 
-def _rows_with_keys(block: Block, piece: Piece, masked: bool) -> Tensor | None:
+def _rows_with_keys(block: QKBlock, call: KernelCall, masked: bool) -> Tensor | None:
     """Return which rows see a key, as a bool tensor that broadcasts to (batch, heads, queries), or None if all do."""
     mask, queries = block.key_mask, block.q.shape[1]
-    if (keep := piece.keywords.get("keep")) is not None:
+    if (keep := call.keywords.get("keep")) is not None:
         return keep.any(3).repeat_interleave(NATIVE_TILE, 2)[:, :, :queries]
     if mask is None or not masked:  # a pattern's edge mask alone leaves every row at least one key
         return None
     if mask.ndim == 3:
         return mask.any(2)[:, None]
-    return (mask.cumsum(1)[:, -queries:] > 0 if piece.causal else mask.any(1, keepdim=True))[:, None]
+    return (mask.cumsum(1)[:, -queries:] > 0 if call.causal else mask.any(1, keepdim=True))[:, None]
 
 
-def _by_query(x: Tensor, piece: Piece) -> Tensor:
+def _slice_like_q(x: Tensor, call: KernelCall) -> Tensor:
     """Select the call's part of a tensor that is laid out like q: (batch, tokens, heads, dim)."""
-    return x if piece.rows is piece.batch is piece.heads is ALL else x[piece.batch, piece.rows, piece.heads]
+    return x if call.rows is call.batch is call.heads is ALL else x[call.batch, call.rows, call.heads]
 
 
-def _by_row(x: Tensor, piece: Piece) -> Tensor:
+def _slice_like_lse(x: Tensor, call: KernelCall) -> Tensor:
     """Select the call's part of a tensor that is laid out like lse: (batch, heads, tokens)."""
-    return x[piece.batch, piece.heads, piece.rows]
+    return x[call.batch, call.heads, call.rows]
 
 
-def _rows_of(block: Block, piece: Piece) -> Block:
+def _select_rows(block: QKBlock, call: KernelCall) -> QKBlock:
     """Narrow the block to the call's batch rows, queries and heads."""
     q, k, v, mask, _ = block
-    if piece.batch is not ALL or piece.heads is not ALL:
-        k, v = (x[piece.batch, :, _kv_heads(block, piece)] for x in (k, v))
-        mask = None if mask is None else mask[piece.batch]
-    return Block(_by_query(q, piece), k, v, mask)
+    if call.batch is not ALL or call.heads is not ALL:
+        k, v = (x[call.batch, :, _kv_heads(block, call)] for x in (k, v))
+        mask = None if mask is None else mask[call.batch]
+    return QKBlock(_slice_like_q(q, call), k, v, mask)
 
 
-def _kv_heads(block: Block, piece: Piece) -> slice:
-    if piece.heads is ALL:
+def _kv_heads(block: QKBlock, call: KernelCall) -> slice:
+    if call.heads is ALL:
         return ALL
-    head = piece.heads.start // (block.q.shape[2] // block.k.shape[2])
+    head = call.heads.start // (block.q.shape[2] // block.k.shape[2])
     return slice(head, head + 1)

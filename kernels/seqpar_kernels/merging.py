@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .contract import Part, Upstream, show, wide
 from .errors import UsageError
-from .operators import Fused, define, noise, on_gpu
+from .operators import Fused, define, on_gpu, seeded_randn
 
 
 def merge(*parts: Part) -> Part:
@@ -124,8 +124,8 @@ def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor)
 
 
 def _merge_sample(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> tuple[Any, ...]:
-    values = [noise(x, 2, 19, 3, out.shape[3], seed=seed) for seed, x in enumerate([*outs, out])]
-    logs = [noise(x, 2, 3, 19, seed=seed) for seed, x in enumerate([*lses, lse])]
+    values = [seeded_randn(x, 2, 19, 3, out.shape[3], seed=seed) for seed, x in enumerate([*outs, out])]
+    logs = [seeded_randn(x, 2, 3, 19, seed=seed) for seed, x in enumerate([*lses, lse])]
     return values[:-1], logs[:-1], values[-1], logs[-1]
 
 
@@ -136,7 +136,7 @@ _merge_into = define(
 )
 
 
-def _share(lse: Tensor, other: Tensor) -> Tensor:
+def _merge_weight(lse: Tensor, other: Tensor) -> Tensor:
     """Return each row's softmax weight of `lse` against `other`. Where both are -inf, any weight will do."""
     return per_row((lse - other).sigmoid_().nan_to_num_(0.0))
 
@@ -147,15 +147,15 @@ def finish(merger: Merger, dtype: torch.dtype, sinks: Tensor | None) -> Part:
         return merger.result(dtype)
     out, lse = merger.running()
     logits = sinks.to(lse.dtype)[:, None]
-    return (out * _share(lse, logits)).to(dtype), torch.logaddexp(lse, logits)
+    return (out * _merge_weight(lse, logits)).to(dtype), torch.logaddexp(lse, logits)
 
 
 def sinks_grad(upstream: Upstream, sinks: Tensor) -> Tensor:
     """Return these queries' contribution to the gradient of `sinks`, in lse's dtype."""
     dout, dlse, out, lse = upstream
-    pull = -row_delta(dout, dlse, out)
+    dlogits = -row_delta(dout, dlse, out)
     weight = (sinks.to(lse.dtype)[:, None] - lse.masked_fill(lse == -math.inf, 0)).exp()
-    return (weight * pull).sum((0, 2))
+    return (weight * dlogits).sum((0, 2))
 
 
 def row_delta(dout: Tensor, dlse: Tensor | None, out: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operators import Fused, define, noise
+from .operators import Fused, define, seeded_randn
 from .optional import missing_operator
 
 _SAMPLE_TOKENS = 5
@@ -47,7 +47,7 @@ def _sample(*args: Any) -> tuple[Any, ...]:
 
     def small(x: Tensor, seed: int) -> Tensor:
         shape = (1, min(x.shape[1], _SAMPLE_TOKENS), *x.shape[2:]) if x.ndim > 2 else x.shape
-        return noise(x, *shape, seed=seed)
+        return seeded_randn(x, *shape, seed=seed)
 
     return tuple(small(x, seed) if isinstance(x, Tensor) else x for seed, x in enumerate(args))
 

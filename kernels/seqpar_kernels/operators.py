@@ -24,10 +24,10 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 OUTSIDE_CUDA_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 
 # Triton's interpreter and autotuner keep global state, so threads must launch kernels one at a time.
-launching = threading.RLock()
+launch_lock = threading.RLock()
 
 _library = torch.library.Library("seqpar", "FRAGMENT")
-_proved: set[tuple[str, Hashable]] = set()
+_passed: set[tuple[str, Hashable]] = set()
 _failed: set[str] = set()
 
 
@@ -51,23 +51,23 @@ def define(
     return getattr(torch.ops.seqpar, name).default
 
 
-def proves(name: str, variant: Hashable, check: Callable[[], None]) -> bool:
+def passes_self_test(name: str, variant: Hashable, check: Callable[[], None]) -> bool:
     """Run `check` once for each variant of a kernel, and return whether the kernel may be used.
 
     One failure disables every variant of that kernel for the rest of the process.
     """
-    if name not in _failed and (name, variant) not in _proved:
+    if name not in _failed and (name, variant) not in _passed:
         # A new thread inherits none of the caller's modes, such as fake tensors, autocast or a profiler.
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(check).exception()
         if error is None:
-            _proved.add((name, variant))
+            _passed.add((name, variant))
         else:
-            _rule_out(name, error)
+            _disable(name, error)
     return name not in _failed
 
 
-def _rule_out(name: str, error: BaseException) -> None:
+def _disable(name: str, error: BaseException) -> None:
     if isinstance(error, torch.OutOfMemoryError):  # running out of memory is not the kernel's fault
         raise error
     _failed.add(name)
@@ -84,7 +84,7 @@ def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: tor
             raise ArithmeticError(f"relative error {error:.2g}")
 
 
-def noise(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
+def seeded_randn(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
     """Return random values with the device and dtype of `like`, without advancing torch's global generators."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape or like.shape, generator=generator, device="cpu").to(like.device, like.dtype)
@@ -107,13 +107,13 @@ class Fused:
         first = tensors[0]
         if first.numel() and (first.is_cuda or interpreted()):
             variant = first.device, first.shape[-1], *(x.dtype for x in tensors)
-            with launching:
-                if proves(name, variant, lambda: self._check(args)):
+            with launch_lock:
+                if passes_self_test(name, variant, lambda: self._check(args)):
                     try:
                         return self._kernel(*args)
                     # The real sizes may need a compilation that the self-test did not.
                     except Exception as error:
-                        _rule_out(name, error)
+                        _disable(name, error)
         return self.plain(*args)
 
     def _kernel(self, *args: Any) -> Any:

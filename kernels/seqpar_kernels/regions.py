@@ -16,7 +16,7 @@ NO_LIMIT = 2**40
 ALL = slice(None)
 
 
-class Patch(NamedTuple):
+class MaskRect(NamedTuple):
     """A rectangle of scores cut by two diagonals: row i sees key j if low <= j - i <= high."""
 
     rows: range
@@ -25,7 +25,7 @@ class Patch(NamedTuple):
     high: int
 
     @staticmethod
-    def of(rows: range, keys: range, low: int = -NO_LIMIT, high: int = NO_LIMIT) -> "Patch | None":
+    def of(rows: range, keys: range, low: int = -NO_LIMIT, high: int = NO_LIMIT) -> "MaskRect | None":
         """Return the smallest such rectangle, in which every row and key is used, or None if no score counts."""
         if not rows or not keys or low > high:
             return None
@@ -33,7 +33,7 @@ class Patch(NamedTuple):
         keys = range(max(keys.start, rows.start + low), min(keys.stop, rows.stop + high))
         if not rows or not keys:
             return None
-        return Patch(rows, keys, max(low, keys[0] - rows[-1]), min(high, keys[-1] - rows[0]))
+        return MaskRect(rows, keys, max(low, keys[0] - rows[-1]), min(high, keys[-1] - rows[0]))
 
     @property
     def corners(self) -> tuple[int, int]:
@@ -58,16 +58,16 @@ class Patch(NamedTuple):
     def causal(self) -> bool:
         return not self.full and self.corners[0] == 0 and self.window[1] == 0
 
-    def cut(self, rows: range | None = None, keys: range | None = None) -> "Patch | None":
+    def cut(self, rows: range | None = None, keys: range | None = None) -> "MaskRect | None":
         """Return the part that lies within these rows and keys, or None if that is empty."""
-        return Patch.of(_overlap(self.rows, rows), _overlap(self.keys, keys), self.low, self.high)
+        return MaskRect.of(_overlap(self.rows, rows), _overlap(self.keys, keys), self.low, self.high)
 
 
-Band = tuple[Patch, ...]
+Band = tuple[MaskRect, ...]
 """Rectangles in the order of their rows, with no row in common. A later row's keys never start or end earlier."""
 
 
-class Tiles(NamedTuple):
+class TileMap(NamedTuple):
     """The map of a `tiles` pattern, or the part of it that covers one block."""
 
     keep: Tensor  # bool (batch or 1, heads or 1, row tiles, key tiles)
@@ -75,28 +75,28 @@ class Tiles(NamedTuple):
     row_offset: int = 0  # the position of the block's first row within its tile
     key_offset: int = 0
 
-    def within(self, rows: range, keys: range, heads: range) -> "Tiles":
+    def within(self, rows: range, keys: range, heads: range) -> "TileMap":
         """Return the part of the whole sequence's map that covers these queries, keys and heads."""
         keep = self.keep if self.keep.shape[1] == 1 else self.keep[:, heads.start : heads.stop]
         down, across = (slice(x.start // self.size, -(-x.stop // self.size)) for x in (rows, keys))
-        return Tiles(keep[:, :, down, across], self.size, rows.start % self.size, keys.start % self.size)
+        return TileMap(keep[:, :, down, across], self.size, rows.start % self.size, keys.start % self.size)
 
     def maps(self) -> Iterator[tuple[slice, slice, list[list[bool]]]]:
         """Yield `(batch slice, head slice, map)` for each 2D map, which is copied to the host as nested lists."""
         batches, heads = ([ALL] if n == 1 else [slice(i, i + 1) for i in range(n)] for n in self.keep.shape[:2])
         for batch, maps in zip(batches, self.keep.cpu()):
-            for head, one in zip(heads, maps):
-                yield batch, head, one.tolist()
+            for head, tile_map in zip(heads, maps):
+                yield batch, head, tile_map.tolist()
 
-    def strips(self, one: list[list[bool]], patch: Patch) -> Iterator[tuple[Patch, list[range]]]:
+    def strips(self, tile_map: list[list[bool]], rect: MaskRect) -> Iterator[tuple[MaskRect, list[range]]]:
         """Split the rectangle into strips whose map rows are identical, and yield each with its ranges of kept keys.
 
         Strips that keep no key are skipped.
         """
         stop = -self.row_offset
-        for kept, alike in itertools.groupby(one):
+        for kept, alike in itertools.groupby(tile_map):
             start, stop = stop, stop + self.size * len(list(alike))
-            if (strip := patch.cut(range(start, stop))) is not None:
+            if (strip := rect.cut(range(start, stop))) is not None:
                 changes = enumerate(itertools.pairwise([False, *kept, False]))
                 edges = [tile * self.size - self.key_offset for tile, (a, b) in changes if a != b]
                 if spans := clipped(map(range, edges[::2], edges[1::2]), strip.keys):
@@ -107,7 +107,7 @@ class Region(NamedTuple):
     """The scores that count in one block: those inside the disjoint `bands` and, if there is a map, in a kept tile."""
 
     bands: tuple[Band, ...]
-    tiles: Tiles | None = None
+    tiles: TileMap | None = None
 
 
 class Rule(NamedTuple):
@@ -140,27 +140,27 @@ def bands(rule: Rule, totals: tuple[int, int], queries: range, keys: range) -> t
     Both ranges must have the same step. `totals` is the number of queries and of keys in the whole sequence.
     """
     step, ahead, found = queries.step, keys.start - queries.start, []
-    for band in _whole(rule, *totals) if queries and keys else ():
-        first = bisect.bisect_right(band, queries[0], key=lambda patch: patch.rows.stop)
-        stop = bisect.bisect_right(band, queries[-1], key=lambda patch: patch.rows.start)
-        patches: list[Patch] = []
+    for band in _sequence_bands(rule, *totals) if queries and keys else ():
+        first = bisect.bisect_right(band, queries[0], key=lambda rect: rect.rows.stop)
+        stop = bisect.bisect_right(band, queries[-1], key=lambda rect: rect.rows.start)
+        rects: list[MaskRect] = []
         for rows, columns, low, high in band[first:stop]:
-            patch = Patch.of(
-                _among(queries, rows), _among(keys, columns), -((ahead - low) // step), (high - ahead) // step
+            rect = MaskRect.of(
+                _indices_in(queries, rows), _indices_in(keys, columns), -((ahead - low) // step), (high - ahead) // step
             )
-            if patch is not None:
-                _append(patches, patch)
-        found.append(tuple(patches))
+            if rect is not None:
+                _append(rects, rect)
+        found.append(tuple(rects))
     return tuple(filter(None, found))
 
 
 def area(found: tuple[Band, ...]) -> int:
     """Return the number of scores that count."""
-    return sum(patch.area for band in found for patch in band)
+    return sum(rect.area for band in found for rect in band)
 
 
 @functools.lru_cache(maxsize=64)
-def _whole(rule: Rule, queries: int, keys: int) -> list[list[Patch]]:
+def _sequence_bands(rule: Rule, queries: int, keys: int) -> list[list[MaskRect]]:
     """Return the bands of the whole sequence."""
     ahead = keys - queries  # query i is aligned with key i + ahead
     rectangles, low, high = [[(range(queries), range(keys))]], -NO_LIMIT, NO_LIMIT
@@ -178,17 +178,17 @@ def _whole(rule: Rule, queries: int, keys: int) -> list[list[Patch]]:
             sinks.append((rows, range(min(sink * size, first))))
             recent.append((rows, range(first, stop)))
     high = min(high, ahead) if rule.causal else high
-    return [[patch for sides in band if (patch := Patch.of(*sides, low, high))] for band in rectangles]
+    return [[rect for sides in band if (rect := MaskRect.of(*sides, low, high))] for band in rectangles]
 
 
-def _append(patches: list[Patch], patch: Patch) -> None:
+def _append(rects: list[MaskRect], rect: MaskRect) -> None:
     """Append a rectangle, or join it to the one above if both are dense and have the same keys."""
-    above = patches[-1] if patches else None
-    if above and above.full and patch.full and above.keys == patch.keys and above.rows.stop == patch.rows.start:
-        rows = range(above.rows.start, patch.rows.stop)
-        patches[-1] = Patch(rows, patch.keys, patch.low, above.high)
+    above = rects[-1] if rects else None
+    if above and above.full and rect.full and above.keys == rect.keys and above.rows.stop == rect.rows.start:
+        rows = range(above.rows.start, rect.rows.stop)
+        rects[-1] = MaskRect(rows, rect.keys, rect.low, above.high)
     else:
-        patches.append(patch)
+        rects.append(rect)
 
 
 def clipped(spans: Iterable[range], within: range) -> list[range]:
@@ -196,7 +196,7 @@ def clipped(spans: Iterable[range], within: range) -> list[range]:
     return [part for span in spans if (part := _overlap(span, within))]
 
 
-def _among(positions: range, span: range) -> range:
+def _indices_in(positions: range, span: range) -> range:
     """Return the indices of the `positions` that lie in `span`."""
     return range(*(bisect.bisect_left(positions, end) for end in (span.start, span.stop)))
 

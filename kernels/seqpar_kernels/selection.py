@@ -60,23 +60,23 @@ def requested(backend: str) -> str:
     return backend
 
 
-def _verdicts(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]]:
+def _candidates(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]]:
     """Yield each candidate backend with its kernels, or with the reason why it cannot be used.
 
     This is lazy, so the libraries of backends after the chosen one are never imported.
     """
     for backend in backends().values() if name == "auto" else [backends()[name]]:
-        verdict: Kernels | str | None = backend.refusal(case)
-        if verdict is None and name == "auto":
-            verdict = backend.passed_over(case)
-        if verdict is None:
+        outcome: Kernels | str | None = backend.refusal(case)
+        if outcome is None and name == "auto":
+            outcome = backend.auto_skip_reason(case)
+        if outcome is None:
             try:
-                verdict = backend.load()
+                outcome = backend.load()
             except ImportError as error:
-                verdict = str(error)
-        if isinstance(verdict, Kernels) and name == "auto" and not backend.proof(verdict, case):
-            verdict = "it failed its check on this GPU"
-        yield backend, verdict
+                outcome = str(error)
+        if isinstance(outcome, Kernels) and name == "auto" and not backend.self_test(outcome, case):
+            outcome = "it failed its check on this GPU"
+        yield backend, outcome
 
 
 def kernel_for(inputs: Inputs, options: Options, beside_transfers: bool = False) -> LocalKernel:
@@ -85,18 +85,18 @@ def kernel_for(inputs: Inputs, options: Options, beside_transfers: bool = False)
 
 def choose(backend: str, case: Case, scale: float, beside_transfers: bool = False) -> LocalKernel:
     """Return the first backend that can run `case`. `beside_transfers` says that NCCL will run at the same time."""
-    for candidate, verdict in _verdicts(name := requested(backend), case):
-        if isinstance(verdict, Kernels):
+    for candidate, outcome in _candidates(name := requested(backend), case):
+        if isinstance(outcome, Kernels):
             if name == "auto" and candidate.name == "reference" and case.device == "cuda":
-                _warn_of_reference(case.dtype, BUILT_IN["sdpa"].refusal(case))
-            kernels = (beside_transfers and verdict.beside_transfers) or verdict
-            for_edges = functools.partial(_for_edges, case, scale, warn=candidate.name != "reference")
-            return LocalKernel(candidate.name, candidate.capabilities, kernels, case, scale, for_edges)
-    raise UsageError(f"backend {candidate.name!r} cannot serve this call: {verdict}. Use backend='auto'")
+                _log_reference_fallback(case.dtype, BUILT_IN["sdpa"].refusal(case))
+            kernels = (beside_transfers and outcome.beside_transfers) or outcome
+            edge_kernel = functools.partial(_edge_kernel, case, scale, warn=candidate.name != "reference")
+            return LocalKernel(candidate.name, candidate.capabilities, kernels, case, scale, edge_kernel)
+    raise UsageError(f"backend {candidate.name!r} cannot serve this call: {outcome}. Use backend='auto'")
 
 
 @functools.cache  # the cache makes it log once for each dtype and reason
-def _warn_of_reference(dtype: torch.dtype, reason: str | None) -> None:
+def _log_reference_fallback(dtype: torch.dtype, reason: str | None) -> None:
     log.warning(
         "seqpar: no fused attention kernel serves this call in %s on this GPU, so the slow `reference` backend runs "
         "(sdpa: %s). seqpar_kernels.explain(q, k, v) gives every backend's reason",
@@ -106,11 +106,11 @@ def _warn_of_reference(dtype: torch.dtype, reason: str | None) -> None:
 
 
 @functools.lru_cache(maxsize=16)
-def _for_edges(case: Case, scale: float, warn: bool) -> LocalKernel:
+def _edge_kernel(case: Case, scale: float, warn: bool) -> LocalKernel:
     """Return the kernel for the masked edges of a pattern. With `warn`, falling back to `reference` is logged."""
     reason = BUILT_IN["sdpa"].refusal(case)
     if reason and warn and case.device == "cuda":
-        _warn_of_reference(case.dtype, reason)
+        _log_reference_fallback(case.dtype, reason)
     return choose("reference" if reason else "sdpa", case, scale)
 
 
@@ -128,9 +128,9 @@ class Explanation:
 
 def explain_case(backend: str, case: Case) -> Explanation:
     skipped = {}
-    for candidate, verdict in _verdicts(requested(backend), case):
-        if isinstance(verdict, str):
-            skipped[candidate.name] = verdict
+    for candidate, outcome in _candidates(requested(backend), case):
+        if isinstance(outcome, str):
+            skipped[candidate.name] = outcome
         else:
             return Explanation(candidate.name, skipped)
     return Explanation(None, skipped)

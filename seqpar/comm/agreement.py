@@ -35,7 +35,7 @@ def agree(comm: Comm, call: str, report: Callable[[], Report], hint: str = "") -
     rows = _share_numbers(comm, [int.from_bytes(digest, "little"), *counts, 0, 0][:3])
     if "fields" in state and all(row[0] == rows[0][0] for row in rows):
         return [row[1 : 1 + len(counts)] for row in rows]
-    raise UsageError(_complaint(call, share(comm, state), hint))
+    raise UsageError(_error_message(call, share(comm, state), hint))
 
 
 def share(comm: Comm, value: Any) -> list[Any]:
@@ -56,7 +56,7 @@ def _share_numbers(comm: Comm, numbers: list[int]) -> list[list[int]]:
         return rows.tolist()
 
 
-def _complaint(call: str, states: list[dict[str, Any]], hint: str) -> str:
+def _error_message(call: str, states: list[dict[str, Any]], hint: str) -> str:
     """Build the error message from every rank's error or fields."""
     errors = _by_value([state.get("error", {}).get("message") for state in states])
     errors.pop(None, None)

@@ -16,7 +16,7 @@ from seqpar_kernels.errors import UsageError
 
 from .base import Alone, Comm, Transfer
 
-_PLAIN = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
+_NATIVE_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
 
 # Ulysses, the ring and the sharded weights each have a communicator, and their transfers are in flight together. NCCL
@@ -41,16 +41,16 @@ class TorchComm(Comm):
     def all_to_all(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer[None]:
-        width = 1 if send.dtype in _PLAIN else send.itemsize
+        width = 1 if send.dtype in _NATIVE_DTYPES else send.itemsize
         sizes = [n * width for n in receive_sizes], [n * width for n in send_sizes]
-        work = dist.all_to_all_single(_plain(receive), _plain(send), *sizes, group=self.group, async_op=True)
+        work = dist.all_to_all_single(_sendable(receive), _sendable(send), *sizes, group=self.group, async_op=True)
         return _in_flight([work], send, receive)
 
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         # Receives are posted first, because gloo announces a receive over the same socket, where the announcement would
         # otherwise queue behind our own data.
         ops = [
-            dist.P2POp(op, _plain(x), self.world_ranks[peer], self.group)
+            dist.P2POp(op, _sendable(x), self.world_ranks[peer], self.group)
             for op, tensors in ((dist.irecv, receives), (dist.isend, sends))
             for peer, x in tensors.items()
             if x.numel()
@@ -58,11 +58,11 @@ class TorchComm(Comm):
         return _in_flight(dist.batch_isend_irecv(ops) if ops else [], sends, receives)
 
     def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
-        return _in_flight([_all_gather(_plain(whole), _plain(x), group=self.group, async_op=True)], x, whole)
+        return _in_flight([_all_gather(_sendable(whole), _sendable(x), group=self.group, async_op=True)], x, whole)
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         result = x.clone(memory_format=torch.contiguous_format)
-        dist.broadcast(_plain(result), self.world_ranks[source], group=self.group)
+        dist.broadcast(_sendable(result), self.world_ranks[source], group=self.group)
         return result
 
     def sum(self, x: Tensor) -> Tensor:
@@ -71,9 +71,9 @@ class TorchComm(Comm):
         return total.to(x.device)
 
 
-def _plain(x: Tensor) -> Tensor:
+def _sendable(x: Tensor) -> Tensor:
     """View `x` as bytes if gloo or NCCL may not support its dtype."""
-    if x.dtype in _PLAIN:
+    if x.dtype in _NATIVE_DTYPES:
         return x
     return x.view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
 
@@ -95,7 +95,7 @@ def start(timeout: timedelta | None, store: dist.Store | None = None, device: st
     options: dict[str, Any] = {"timeout": timeout}
     if store is not None:
         options.update(store=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
-    if cuda := _takes_gpu(device):
+    if cuda := _uses_gpu(device):
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         check_gpu_count(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
         torch.cuda.set_device(local_rank)
@@ -103,7 +103,7 @@ def start(timeout: timedelta | None, store: dist.Store | None = None, device: st
     dist.init_process_group("nccl" if cuda else "gloo", **options)
 
 
-def _takes_gpu(device: str | None) -> bool:
+def _uses_gpu(device: str | None) -> bool:
     if device not in (None, "cpu", "cuda"):
         raise UsageError(f"device must be 'cpu', 'cuda' or None, got {device!r}")
     if device == "cuda" and not torch.cuda.is_available():
@@ -127,7 +127,7 @@ def _has_nccl() -> bool:
 
 def world(device: str | None = None) -> Comm:
     """Return the group of all ranks. `device` is "cpu" or "cuda"; the default is a GPU if the ranks can use one."""
-    cuda = _takes_gpu(device)
+    cuda = _uses_gpu(device)
     if not dist.is_initialized():
         return Alone(torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
     if (device == "cuda" and not _has_nccl()) or (device == "cpu" and "cpu" not in _backends()):
@@ -151,14 +151,14 @@ def split(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta |
         return Alone(parent.device)
     if reuse and len(groups[0]) == parent.size and timeout is None:
         return parent
-    made, key = _groups_of(dist.group.WORLD), (name, tuple(map(tuple, groups)), timeout, parent.device)
+    made, key = _group_cache(dist.group.WORLD), (name, tuple(map(tuple, groups)), timeout, parent.device)
     if key not in made:
         made[key] = _new_groups(parent, groups, timeout)
     return made[key]
 
 
 @functools.lru_cache(maxsize=1)
-def _groups_of(world_group: Any) -> dict[Any, Comm]:
+def _group_cache(world_group: Any) -> dict[Any, Comm]:
     """Return the cache of subgroups for this world, which starts empty whenever torch.distributed is restarted."""
     if not _ORDERED and _has_nccl() and dist.get_rank() == 0:
         log.warning("seqpar: NCCL may deadlock: set %s=1, or import seqpar before starting torch.distributed", _ORDER)

@@ -12,40 +12,42 @@ from torch import Tensor
 
 from seqpar_kernels.regions import Rule, area, bands
 
-from .positions import Grid, Positions
+from .positions import Grid, TokenPlacement
 
 BALANCE = 1.15  # the busiest position may compute at most this multiple of the mean number of scores
 
-Needs = tuple[tuple[range, ...], ...]
+NeededKeys = tuple[tuple[range, ...], ...]
 """Indexed by [position][source]: the smallest range of the source's keys that covers all that the position sees."""
 
 
-class Layout(NamedTuple):
+class RingLayout(NamedTuple):
     """Where the queries and keys are placed, and which keys each ring position needs."""
 
-    queries: Positions
-    keys: Positions
-    needs: Needs | None = None  # None if every position needs all keys
+    queries: TokenPlacement
+    keys: TokenPlacement
+    needs: NeededKeys | None = None  # None if every position needs all keys
 
 
 @functools.lru_cache(maxsize=256)
-def lay_out(grid: Grid, q_lengths: tuple[int, ...], k_lengths: tuple[int, ...], rule: Rule) -> Layout:
+def choose_layout(grid: Grid, q_lengths: tuple[int, ...], k_lengths: tuple[int, ...], rule: Rule) -> RingLayout:
     """Choose the first balanced placement: the shards as they are, then equal ranges, then stripes."""
     if not rule.ordered:
-        return Layout(Positions.unordered(grid, q_lengths), Positions.unordered(grid, k_lengths))
+        return RingLayout(TokenPlacement.unordered(grid, q_lengths), TokenPlacement.unordered(grid, k_lengths))
     totals, ranks, ring = (sum(q_lengths), sum(k_lengths)), list(itertools.chain(*grid)), range(len(grid))
-    for place in (Positions.in_place, Positions.even) if ranks == sorted(ranks) else (Positions.even,):
+    for place in (TokenPlacement.in_place, TokenPlacement.even) if ranks == sorted(ranks) else (TokenPlacement.even,):
         queries, keys = place(grid, q_lengths), place(grid, k_lengths)
         found = [[bands(rule, totals, queries.block(at), keys.block(source)) for source in ring] for at in ring]
         work = [sum(map(area, row)) for row in found]
         # A tile map is never striped, since stripes would cut through every tile.
         if rule.kind == "tiles" or max(work) * len(work) <= BALANCE * sum(work):
-            spans = [[_hull([patch.keys for band in block for patch in band]) for block in row] for row in found]
-            return _needing(queries, keys, spans)
-    return Layout(Positions.striped(grid, q_lengths), Positions.striped(grid, k_lengths))
+            spans = [
+                [_covering_range([patch.keys for band in block for patch in band]) for block in row] for row in found
+            ]
+            return _with_needed_keys(queries, keys, spans)
+    return RingLayout(TokenPlacement.striped(grid, q_lengths), TokenPlacement.striped(grid, k_lengths))
 
 
-def within_tiles(layout: Layout, keep: Tensor, size: int) -> Layout:
+def within_tiles(layout: RingLayout, keep: Tensor, size: int) -> RingLayout:
     """Narrow the needed keys to the tiles that `keep` marks for some head. This reads the map on the host."""
     (queries, keys, needs), outline = layout, keep.flatten(0, 1).any(0).cpu()
     ring = range(len(queries.grid))
@@ -59,15 +61,15 @@ def within_tiles(layout: Layout, keep: Tensor, size: int) -> Layout:
         return range(max(used[0] * size, span.start) - block.start, min((used[-1] + 1) * size, span.stop) - block.start)
 
     rows = [outline[x.start // size : -(-x.stop // size)].any(0).tolist() for x in map(queries.block, ring)]
-    return _needing(queries, keys, [[needed(rows[at], at, source) for source in ring] for at in ring])
+    return _with_needed_keys(queries, keys, [[needed(rows[at], at, source) for source in ring] for at in ring])
 
 
-def _needing(queries: Positions, keys: Positions, spans: list[list[range]]) -> Layout:
+def _with_needed_keys(queries: TokenPlacement, keys: TokenPlacement, spans: list[list[range]]) -> RingLayout:
     """Build the layout from the needed ranges. A position's own keys need no transfer, so all of them are included."""
     whole = [range(len(keys.block(at))) for at in range(len(spans))]
     needs = tuple((*row[:at], whole[at], *row[at + 1 :]) for at, row in enumerate(spans))
-    return Layout(queries, keys, None if all(list(row) == whole for row in needs) else needs)
+    return RingLayout(queries, keys, None if all(list(row) == whole for row in needs) else needs)
 
 
-def _hull(spans: list[range]) -> range:
+def _covering_range(spans: list[range]) -> range:
     return range(min(span.start for span in spans), max(span.stop for span in spans)) if spans else range(0)

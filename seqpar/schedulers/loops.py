@@ -14,20 +14,20 @@ from seqpar_kernels.merging import Merger, finish, per_row
 
 from ..comm import Transfer
 from ..comm.base import together
-from .rows import Rows
+from .rows import PackedRows
 from .seat import Seat
-from .steps import Attend, Post, Queries, Return, Step, Wait
-from .ulysses import Arrived, take
+from .steps import Attend, Post, Queries, Return, ScheduleStep, Wait
+from .ulysses import RoundTensors, take
 
 
-class Pass(ABC):
+class ScheduleLoop(ABC):
     """Runs one pass of a schedule on one rank, and holds each buffer until the last step that needs it."""
 
     def __init__(self, seat: Seat, inputs: Inputs) -> None:
         self.seat, self.inputs = seat, inputs
-        self.arrived: dict[int, Arrived] = {}  # the key is the round's index
+        self.arrived: dict[int, RoundTensors] = {}  # the key is the round's index
 
-    def run(self, steps: Iterable[Step]) -> None:
+    def run(self, steps: Iterable[ScheduleStep]) -> None:
         in_flight: dict[Post, Transfer[Any]] = {}
         for step in steps:
             match step:
@@ -38,9 +38,9 @@ class Pass(ABC):
                 case Attend():
                     self.attend(step)
                 case Return(index, "own"):
-                    self.give_back(step).wait()
+                    self.return_results(step).wait()
                 case Return(index):
-                    in_flight[Post("outputs", index)] = self.give_back(step)
+                    in_flight[Post("outputs", index)] = self.return_results(step)
 
     def post(self, step: Post) -> Transfer[Any]:
         """Start a transfer."""
@@ -51,14 +51,14 @@ class Pass(ABC):
         assert held is not None
         return seat.ring.pass_keys(step.hop, held)
 
-    def receive(self, posted: Post, cargo: Any) -> None:
+    def receive(self, posted: Post, received: Any) -> None:
         """Store the result of a finished transfer."""
         if posted.leg == "inputs":
-            self.arrived[posted.round] = cargo
+            self.arrived[posted.round] = received
         elif posted.leg == "keys":
-            keys, held = cargo
+            keys, held = received
             k, v = keys.tensors
-            self.arrived[posted.round] = Arrived(self.arrived[posted.round].by_query, k, v, held)
+            self.arrived[posted.round] = RoundTensors(self.arrived[posted.round].by_query, k, v, held)
 
     @abstractmethod
     def by_query(self) -> list[Tensor]:
@@ -68,10 +68,10 @@ class Pass(ABC):
     def attend(self, step: Attend) -> None: ...
 
     @abstractmethod
-    def give_back(self, step: Return) -> Transfer[Any]: ...
+    def return_results(self, step: Return) -> Transfer[Any]: ...
 
 
-class Forward(Pass):
+class Forward(ScheduleLoop):
     """The forward pass. After `run`, `out` and `lse` hold the results for this rank's tokens."""
 
     def __init__(self, seat: Seat, inputs: Inputs, want_lse: bool) -> None:
@@ -96,7 +96,7 @@ class Forward(Pass):
         merger = self.mergers.setdefault((step.round, step.queries), Merger(block.q, v))
         seat.kernel.forward(block, merger, more=step.keys == "own" or step.hop + 1 < seat.hops)
 
-    def give_back(self, step: Return) -> Transfer[Any]:
+    def return_results(self, step: Return) -> Transfer[Any]:
         """Finish these queries' results, and start sending them to the ranks that own the tokens."""
         seat, heads, own = self.seat, self.seat.rounds[step.round], self.seat.heads(step.round).q
         if step.queries != "others":
@@ -114,7 +114,7 @@ class Forward(Pass):
         return together(transfers)
 
 
-class Backward(Pass):
+class Backward(ScheduleLoop):
     """The backward pass. It exchanges q, k and v again, so that the forward pass saves only the rank's own shards."""
 
     def __init__(self, seat: Seat, inputs: Inputs, upstream: Upstream) -> None:
@@ -122,12 +122,12 @@ class Backward(Pass):
         q, k, v, *_ = inputs
         self.upstream = upstream
         # Under GQA several ranks may hold one kv head, and their gradients add up.
-        self.shared = sum(len(heads.kv) for hands in seat.rounds for heads in hands) > k.shape[2]
+        self.shared = sum(len(heads.kv) for assigned in seat.rounds for heads in assigned) > k.shape[2]
         self.dq = q.new_empty(q.shape)
         self.dk, self.dv = (x.new_zeros(x.shape, dtype=wide(x.dtype) if self.shared else None) for x in (k, v))
-        self.dqueries: Tensor | None = None  # dq of the current round
-        self.made: Rows | None = None  # dk and dv that this rank computed in the current hop
-        self.carried: Rows | None = None  # dk and dv that the ring has accumulated so far
+        self.round_dq: Tensor | None = None  # dq of the current round
+        self.hop_grads: PackedRows | None = None  # dk and dv that this rank computed in the current hop
+        self.ring_grads: PackedRows | None = None  # dk and dv that the ring has accumulated so far
 
     def by_query(self) -> list[Tensor]:
         dout, dlse, out, lse = self.upstream
@@ -136,33 +136,33 @@ class Backward(Pass):
     def post(self, step: Post) -> Transfer[Any]:
         if step.leg != "grads":
             return super().post(step)
-        assert self.made is not None
-        transfer = self.seat.ring.pass_grads(step.hop, self.made, self.carried)
-        self.made = self.carried = None
+        assert self.hop_grads is not None
+        transfer = self.seat.ring.pass_grads(step.hop, self.hop_grads, self.ring_grads)
+        self.hop_grads = self.ring_grads = None
         return transfer
 
-    def receive(self, posted: Post, cargo: Any) -> None:
+    def receive(self, posted: Post, received: Any) -> None:
         if posted.leg == "grads":
-            self.carried = cargo
+            self.ring_grads = received
         else:
-            super().receive(posted, cargo)
+            super().receive(posted, received)
 
     def attend(self, step: Attend) -> None:
         (q, dout, out, *per_query), k, v, _ = self.arrived[step.round]
         lse, *dlse = (x.squeeze(3).transpose(1, 2) for x in per_query)
         upstream = Upstream(dout, dlse[0] if dlse else None, out, lse)
         dq, *grads = self.seat.kernel.backward(self.seat.block(step, q, k, v), upstream)
-        self.dqueries = dq.to(lse.dtype) if self.dqueries is None else self.dqueries.add_(dq)
-        self.made = Rows.empty(self.dqueries, k.shape[1], [(x.shape[2], x.shape[3]) for x in (k, v)])
-        for target, grad in zip(self.made.tensors, grads):
+        self.round_dq = dq.to(lse.dtype) if self.round_dq is None else self.round_dq.add_(dq)
+        self.hop_grads = PackedRows.empty(self.round_dq, k.shape[1], [(x.shape[2], x.shape[3]) for x in (k, v)])
+        for target, grad in zip(self.hop_grads.tensors, grads):
             target.copy_(grad)
 
-    def give_back(self, step: Return) -> Transfer[Any]:
-        assert self.dqueries is not None and self.carried is not None
+    def return_results(self, step: Return) -> Transfer[Any]:
+        assert self.round_dq is not None and self.ring_grads is not None
         ulysses, heads = self.seat.ulysses, self.seat.rounds[step.round]
-        transfers = [ulysses.restore(self.dqueries, ulysses.queries(self.dq, heads))]
-        for grad, total in zip(self.carried.tensors, (self.dk, self.dv)):
+        transfers = [ulysses.restore(self.round_dq, ulysses.queries(self.dq, heads))]
+        for grad, total in zip(self.ring_grads.tensors, (self.dk, self.dv)):
             transfers.append(ulysses.restore(grad, ulysses.keys(total, heads), add=self.shared))
         del self.arrived[step.round]
-        self.dqueries = self.carried = None
+        self.round_dq = self.ring_grads = None
         return together(transfers)

@@ -15,44 +15,50 @@ Grid = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
-class Positions:
+class TokenPlacement:
     """The placement of the queries, or of the keys. Every range holds positions in the whole sequence."""
 
     grid: Grid
     shards: tuple[range, ...]  # for each rank, the tokens that the caller passed
-    hands: tuple[range, ...]  # for each rank, its tokens after `redistribute`
+    assigned: tuple[range, ...]  # for each rank, its tokens after `redistribute`
     # For each ring position, the tokens assigned to its ranks, in order. It is None if the order does not matter.
     blocks: tuple[range, ...] | None
 
     @staticmethod
-    def unordered(grid: Grid, lengths: Sequence[int]) -> "Positions":
+    def unordered(grid: Grid, lengths: Sequence[int]) -> "TokenPlacement":
         """Leave the shards where they are, for attention that does not depend on the order of tokens."""
         shards = _cut(range(sum(lengths)), lengths)
-        return Positions(grid, shards, shards, None)
+        return TokenPlacement(grid, shards, shards, None)
 
     @staticmethod
-    def in_place(grid: Grid, lengths: Sequence[int]) -> "Positions":
+    def in_place(grid: Grid, lengths: Sequence[int]) -> "TokenPlacement":
         """Leave the shards where they are, in order. Each row of the grid must hold consecutive ranks."""
         shards = _cut(range(sum(lengths)), lengths)
-        return Positions(grid, shards, shards, tuple(range(shards[row[0]].start, shards[row[-1]].stop) for row in grid))
+        return TokenPlacement(
+            grid, shards, shards, tuple(range(shards[row[0]].start, shards[row[-1]].stop) for row in grid)
+        )
 
     @staticmethod
-    def even(grid: Grid, lengths: Sequence[int]) -> "Positions":
+    def even(grid: Grid, lengths: Sequence[int]) -> "TokenPlacement":
         """Give each ring position an equal, contiguous range of the sequence."""
-        return Positions._dealt(grid, lengths, _cut(range(sum(lengths)), shard_lengths(sum(lengths), len(grid))))
+        return TokenPlacement._from_blocks(
+            grid, lengths, _cut(range(sum(lengths)), shard_lengths(sum(lengths), len(grid)))
+        )
 
     @staticmethod
-    def striped(grid: Grid, lengths: Sequence[int]) -> "Positions":
+    def striped(grid: Grid, lengths: Sequence[int]) -> "TokenPlacement":
         """Give token t to position t % ring, so that every rank has the same work in every hop."""
-        return Positions._dealt(grid, lengths, tuple(range(at, sum(lengths), len(grid)) for at in range(len(grid))))
+        return TokenPlacement._from_blocks(
+            grid, lengths, tuple(range(at, sum(lengths), len(grid)) for at in range(len(grid)))
+        )
 
     @staticmethod
-    def _dealt(grid: Grid, lengths: Sequence[int], blocks: tuple[range, ...]) -> "Positions":
+    def _from_blocks(grid: Grid, lengths: Sequence[int], blocks: tuple[range, ...]) -> "TokenPlacement":
         shards = _cut(range(sum(lengths)), lengths)
-        hands: dict[int, range] = {}
+        assigned: dict[int, range] = {}
         for ranks, block in zip(grid, blocks):
-            hands.update(zip(ranks, _cut(block, shard_lengths(len(block), len(ranks)))))
-        return Positions(grid, shards, tuple(hands[rank] for rank in sorted(hands)), blocks)
+            assigned.update(zip(ranks, _cut(block, shard_lengths(len(block), len(ranks)))))
+        return TokenPlacement(grid, shards, tuple(assigned[rank] for rank in sorted(assigned)), blocks)
 
     @property
     def ordered(self) -> bool:
@@ -64,7 +70,7 @@ class Positions:
 
     def lengths(self, position: int) -> list[int]:
         """Return the number of tokens assigned to each rank of the Ulysses group at a ring position."""
-        return [len(self.hands[rank]) for rank in self.grid[position]]
+        return [len(self.assigned[rank]) for rank in self.grid[position]]
 
     def select(self, whole: Tensor, position: int, first: int) -> Tensor:
         """Select a position's columns of a (batch, sequence) tensor, ordered as Ulysses rank `first` holds them."""
@@ -72,11 +78,11 @@ class Positions:
             return whole[:, _slice(self.blocks[position])]
         ranks = self.grid[position]
         order = (ranks[first], *ranks[:first], *ranks[first + 1 :])
-        return torch.cat([whole[:, _slice(self.hands[rank])] for rank in order], 1)
+        return torch.cat([whole[:, _slice(self.assigned[rank])] for rank in order], 1)
 
     def deal(self, x: Tensor, comm: Comm) -> Tensor:
         """Exchange this rank's shard, of (batch, tokens, ...), for the tokens that are assigned to it."""
-        if self.hands == self.shards:
+        if self.assigned == self.shards:
             return x
         sends, receives = self._routes(comm.rank)
         rows = torch.cat([x.transpose(0, 1)[_slice(tokens)] for tokens in sends])
@@ -84,7 +90,7 @@ class Positions:
 
     def undeal(self, x: Tensor, comm: Comm) -> Tensor:
         """Undo `redistribute`: return the rows for the tokens of this rank's original shard."""
-        if self.hands == self.shards:
+        if self.assigned == self.shards:
             return x
         sends, receives = self._routes(comm.rank)
         counts = [len(tokens) for tokens in sends]
@@ -97,13 +103,13 @@ class Positions:
     def _routes(self, rank: int) -> tuple[list[range], list[int]]:
         """Return which of this rank's tokens go to each rank, and how many tokens it receives from each."""
 
-        def dealt(shard: range, hand: range) -> range:
-            first, stop = (len(range(hand.start, end, hand.step)) for end in (shard.start, shard.stop))
-            part = hand[first:stop]
+        def overlap(shard: range, wanted: range) -> range:
+            first, stop = (len(range(wanted.start, end, wanted.step)) for end in (shard.start, shard.stop))
+            part = wanted[first:stop]
             return range(part.start - shard.start, part.stop - shard.start, part.step) if part else range(0)
 
-        sends = [dealt(self.shards[rank], hand) for hand in self.hands]
-        return sends, [len(dealt(shard, self.hands[rank])) for shard in self.shards]
+        sends = [overlap(self.shards[rank], wanted) for wanted in self.assigned]
+        return sends, [len(overlap(shard, self.assigned[rank])) for shard in self.shards]
 
 
 def _cut(tokens: range, lengths: Sequence[int]) -> tuple[range, ...]:

@@ -15,33 +15,33 @@ RING_FACTOR = 16
 GPU_TILES = 512
 
 
-class Heads(NamedTuple):
+class HeadRanges(NamedTuple):
     """One rank's heads in one round. Every kv head has the same number of q heads, as kernels require."""
 
     q: range
     kv: range
 
 
-Round = tuple[Heads, ...]
+Round = tuple[HeadRanges, ...]
 
 
 @functools.lru_cache(maxsize=256)
-def deal(heads: int, kv_heads: int, ranks: int, chunks: int) -> tuple[Round, ...]:
+def assign_heads(heads: int, kv_heads: int, ranks: int, chunks: int) -> tuple[Round, ...]:
     """Return each round's heads for every rank, aiming for `chunks` rounds.
 
     The ranks' numbers of q heads differ by at most one, and no kv head is sent to a rank twice.
     """
     group = heads // kv_heads
     ends = list(itertools.accumulate(shard_lengths(heads, ranks), initial=0))
-    hands = []
+    assigned = []
     for start, stop in itertools.pairwise(ends):
         # Whole GQA groups can share a chunk. A partial group, at either end of the range, is a chunk of its own.
         first = min(start + -start % group, stop)
         whole = (stop - first) // group
         sizes = [first - start, *(n * group for n in shard_lengths(whole, chunks)[::-1]), (stop - first) % group]
         cuts = itertools.pairwise(itertools.accumulate(filter(None, sizes), initial=start))
-        hands.append([Heads(range(a, b), range(a // group, -(-b // group))) for a, b in cuts])
-    return tuple(itertools.zip_longest(*hands, fillvalue=Heads(range(0), range(0))))
+        assigned.append([HeadRanges(range(a, b), range(a // group, -(-b // group))) for a, b in cuts])
+    return tuple(itertools.zip_longest(*assigned, fillvalue=HeadRanges(range(0), range(0))))
 
 
 def chunk_count(device: str, ulysses: int, batch: int, heads: int, queries: int, keys: int, dims: int) -> int:

@@ -11,15 +11,15 @@ from torch import Tensor
 Shape = tuple[int, int]  # (heads, dim)
 
 
-class Rows(NamedTuple):
+class PackedRows(NamedTuple):
     """Several tensors of the same tokens, packed into one buffer. `shapes` gives each tensor's heads and head size."""
 
     buffer: Tensor  # contiguous, of (tokens, batch, width(shapes))
     shapes: Sequence[Shape]
 
     @staticmethod
-    def empty(like: Tensor, tokens: int, shapes: Sequence[Shape]) -> "Rows":
-        return Rows(like.new_empty(tokens, like.shape[0], width(shapes)), shapes)
+    def empty(like: Tensor, tokens: int, shapes: Sequence[Shape]) -> "PackedRows":
+        return PackedRows(like.new_empty(tokens, like.shape[0], width(shapes)), shapes)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -27,9 +27,9 @@ class Rows(NamedTuple):
         tokens, batch, _ = self.buffer.shape
         return [x[0] for x in columns(self.buffer, batch, tokens, self.shapes)]
 
-    def resized(self, tokens: int) -> "Rows":
+    def resized(self, tokens: int) -> "PackedRows":
         """Return an uninitialised buffer with the same layout, for another number of tokens."""
-        return Rows(self.buffer.new_empty(tokens, *self.buffer.shape[1:]), self.shapes)
+        return PackedRows(self.buffer.new_empty(tokens, *self.buffer.shape[1:]), self.shapes)
 
 
 def width(shapes: Sequence[Shape]) -> int:

@@ -13,9 +13,9 @@ from torch import Tensor
 from seqpar_kernels.regions import Rule
 
 from . import steps
-from .layout import Layout, Needs, lay_out, within_tiles
-from .positions import Grid, Positions
-from .rounds import Round, chunk_count, deal
+from .layout import NeededKeys, RingLayout, choose_layout, within_tiles
+from .positions import Grid, TokenPlacement
+from .rounds import Round, assign_heads, chunk_count
 
 
 class Problem(NamedTuple):
@@ -38,13 +38,13 @@ class Problem(NamedTuple):
 class Schedule:
     """The placement of tokens and heads for one call, and the steps of its forward and backward passes."""
 
-    queries: Positions
-    keys: Positions
-    needs: Needs | None  # None where every position needs all the keys
+    queries: TokenPlacement
+    keys: TokenPlacement
+    needs: NeededKeys | None  # None where every position needs all the keys
     distances: tuple[int, ...]  # for each hop, how many ring positions back its keys come from
     rounds: tuple[Round, ...]
-    forward: tuple[steps.Step, ...]
-    backward: tuple[steps.Step, ...]
+    forward: tuple[steps.ScheduleStep, ...]
+    backward: tuple[steps.ScheduleStep, ...]
 
     @functools.cached_property
     def overlaps(self) -> bool:
@@ -55,26 +55,34 @@ class Schedule:
         return "\n".join(map(str, self.forward))
 
 
-def make_schedule(p: Problem, keep: Tensor | None = None) -> Schedule:
+def make_schedule(problem: Problem, keep: Tensor | None = None) -> Schedule:
     """Build the schedule. If a tile map `keep` is given, keys outside its kept tiles are not sent."""
-    ring, ulysses = len(p.grid), len(p.grid[0])
-    tokens = sum(p.q_lengths) // ring, sum(p.k_lengths) // ring
-    chunks = chunk_count(p.device, ulysses, p.batch, -(-p.heads // ulysses), *tokens, p.dims) if p.overlap else 0
+    ring, ulysses = len(problem.grid), len(problem.grid[0])
+    tokens = sum(problem.q_lengths) // ring, sum(problem.k_lengths) // ring
+    chunks = (
+        chunk_count(problem.device, ulysses, problem.batch, -(-problem.heads // ulysses), *tokens, problem.dims)
+        if problem.overlap
+        else 0
+    )
     # A pattern leaves less work to split, and each round repeats all of its kernel calls.
-    if p.rule.kind is not None:
+    if problem.rule.kind is not None:
         chunks = min(chunks, 2)
-    layout = lay_out(p.grid, p.q_lengths, p.k_lengths, p.rule)
-    return _listed(p, chunks, layout if keep is None else within_tiles(layout, keep, p.rule.numbers[0]))
+    layout = choose_layout(problem.grid, problem.q_lengths, problem.k_lengths, problem.rule)
+    return _cached_schedule(
+        problem, chunks, layout if keep is None else within_tiles(layout, keep, problem.rule.numbers[0])
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def _listed(p: Problem, chunks: int, layout: Layout) -> Schedule:
-    (queries, _, needs), ring, ulysses = layout, len(p.grid), len(p.grid[0])
-    rounds = deal(p.heads, p.kv_heads, ulysses, max(chunks, 1))
+def _cached_schedule(problem: Problem, chunks: int, layout: RingLayout) -> Schedule:
+    (queries, _, needs), ring, ulysses = layout, len(problem.grid), len(problem.grid[0])
+    rounds = assign_heads(problem.heads, problem.kv_heads, ulysses, max(chunks, 1))
     used = (needs is None or any(needs[at][at - back] for at in range(ring)) for back in range(1, ring))
     distances = (0, *itertools.compress(range(1, ring), used))
     # The backward pass recomputes the scores from which lse was made. On a CPU, a matmul's rounding depends on its
     # shape, so both passes must split the tokens in the same way, or large logits give weights that do not sum to one.
-    edges = chunks > 0 and ulysses > 1 and not queries.ordered and not (p.training and p.device == "cpu")
-    forward = tuple(steps.forward(len(rounds), len(distances), ulysses, edges))
+    split_own = (
+        chunks > 0 and ulysses > 1 and not queries.ordered and not (problem.training and problem.device == "cpu")
+    )
+    forward = tuple(steps.forward(len(rounds), len(distances), ulysses, split_own))
     return Schedule(*layout, distances, rounds, forward, tuple(steps.backward(len(rounds), len(distances))))

@@ -4,15 +4,15 @@ from torch import Tensor
 
 from seqpar_kernels import contract, regions
 from seqpar_kernels.contract import Inputs, Options
-from seqpar_kernels.local import Block
-from seqpar_kernels.regions import Region, Tiles
+from seqpar_kernels.local import QKBlock
+from seqpar_kernels.regions import Region, TileMap
 from seqpar_kernels.selection import kernel_for
 
 from ..comm.fp8 import Fp8Comm
 from ..mesh import Mesh
 from ..torch_private import is_fake
-from .ring import Direct, Relay
-from .rounds import Heads
+from .ring import DirectRing, RelayRing
+from .rounds import HeadRanges
 from .schedule import Problem, make_schedule
 from .steps import Attend
 from .ulysses import Ulysses
@@ -39,24 +39,24 @@ class Seat:
         self.exact = Ulysses(ulysses, *group)  # lse is always sent exactly, even with a lossy wire
         self.ulysses = Ulysses(Fp8Comm(ulysses), *group) if wire else self.exact
         link = Fp8Comm(ring) if wire else ring
-        self.ring: Relay | Direct = (
-            Relay(link, [sum(schedule.keys.lengths(at)) for at in range(ring.size)])
+        self.ring: RelayRing | DirectRing = (
+            RelayRing(link, [sum(schedule.keys.lengths(at)) for at in range(ring.size)])
             if schedule.needs is None
-            else Direct(link, schedule.needs, schedule.distances)
+            else DirectRing(link, schedule.needs, schedule.distances)
         )
 
         self._rule, self._totals = rule, (sum(q_lengths), sum(k_lengths))
-        self._tiles = None if keep is None else Tiles(keep.to(q.device), rule.numbers[0])
+        self._tiles = None if keep is None else TileMap(keep.to(q.device), rule.numbers[0])
         self._masks = None
         if key_mask is not None:
             whole = mesh.groups.sequence.gather(key_mask, 1, k_lengths)
             self._masks = [schedule.keys.select(whole, at, ulysses.rank) for at in range(ring.size)]
 
-    def heads(self, index: int) -> Heads:
+    def heads(self, index: int) -> HeadRanges:
         """Return this rank's heads in round `index`."""
         return self.rounds[index][self.ulysses.comm.rank]
 
-    def block(self, step: Attend, q: Tensor, k: Tensor, v: Tensor) -> Block:
+    def block(self, step: Attend, q: Tensor, k: Tensor, v: Tensor) -> QKBlock:
         """Build the kernel's input for `step`, from the round's queries and the hop's keys."""
         schedule, position, rank = self.schedule, self.ring.comm.rank, self.ulysses.comm.rank
         source = (position - schedule.distances[step.hop]) % self.ring.comm.size
@@ -65,11 +65,11 @@ class Seat:
         if self._rule.ordered:
             queries, keys = schedule.queries.block(position), schedule.keys.block(source)[needed.start : needed.stop]
             tiles = None if self._tiles is None else self._tiles.within(queries, keys, self.heads(step.round).q)
-            return Block(q, k, v, mask, Region(regions.bands(self._rule, self._totals, queries, keys), tiles))
+            return QKBlock(q, k, v, mask, Region(regions.bands(self._rule, self._totals, queries, keys), tiles))
         if step.queries != "all":  # this rank's own tokens come first in the gathered tensors
             own = self.ulysses.q_lengths[rank]
             q = q[:, :own] if step.queries == "own" else q[:, own:]
         if step.keys == "others":
             own = self.ulysses.k_lengths[rank]
             k, v, mask = k[:, own:], v[:, own:], None if mask is None else mask[:, own:]
-        return Block(q, k, v, mask)
+        return QKBlock(q, k, v, mask)

@@ -34,8 +34,8 @@ def choose(q: Tensor, k: Tensor, mesh: Mesh, lengths: Sequence[int], keep: float
     # Correct for a short last key tile. The length of a query tile does not affect its ranking.
     sums[1, :, -1] *= TILE / (total - (count - 1) * TILE)
 
-    hands = shard_lengths(q.shape[2], ulysses.size)
-    heads = slice(sum(hands[: ulysses.rank]), sum(hands[: ulysses.rank + 1]))
+    head_counts = shard_lengths(q.shape[2], ulysses.size)
+    heads = slice(sum(head_counts[: ulysses.rank]), sum(head_counts[: ulysses.rank + 1]))
     with torch.autocast(q.device.type, enabled=False):
         scores = sums[0, :, :, heads].transpose(1, 2) @ sums[1, :, :, heads].permute(0, 2, 3, 1)
     tiles = torch.arange(count, device=q.device)

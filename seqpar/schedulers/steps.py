@@ -14,7 +14,7 @@ from typing import Literal
 
 EARLY_ROUNDS = 2  # how many rounds attend to the rank's own tokens while the first transfer is in flight
 
-Leg = Literal["inputs", "keys", "grads", "outputs"]
+TransferKind = Literal["inputs", "keys", "grads", "outputs"]
 """"inputs" and "outputs" are Ulysses' two all-to-alls. "keys" and their "grads" go round the ring."""
 
 Queries = Literal["all", "own", "others"]
@@ -25,7 +25,7 @@ Queries = Literal["all", "own", "others"]
 class Post:
     """Start a transfer."""
 
-    leg: Leg
+    leg: TransferKind
     round: int
     hop: int = 0
 
@@ -68,52 +68,52 @@ class Return:
         return f"return  round {self.round}: {self.queries} queries"
 
 
-Step = Post | Wait | Attend | Return
+ScheduleStep = Post | Wait | Attend | Return
 
 
-def forward(rounds: int, hops: int, ulysses: int, edges: bool) -> Iterator[Step]:
+def forward(rounds: int, hops: int, ulysses: int, split_own: bool) -> Iterator[ScheduleStep]:
     """Yield the forward steps. With `split_own`, work on the rank's own tokens hides the first and last transfers."""
-    early = min(rounds, EARLY_ROUNDS) if edges else 0
+    early = min(rounds, EARLY_ROUNDS) if split_own else 0
     yield Post("inputs", 0)
     yield from (Attend(index, 0, "own", "own") for index in range(early))
     for index in range(rounds):
         if index == 0 or ulysses > 1:
-            yield from _open(index, rounds, hops)
-        apart = index < early or (edges and index == rounds - 1)
-        queries: Queries = "others" if apart else "all"
+            yield from _start_round(index, rounds, hops)
+        separate = index < early or (split_own and index == rounds - 1)
+        queries: Queries = "others" if separate else "all"
         for hop in range(hops):
             last = hop == hops - 1
-            yield from _turn(index, hop, hops)
+            yield from _start_hop(index, hop, hops)
             # The link is idle, and the next round's keys are already local.
             if last and ulysses == 1 and index + 1 < rounds:
-                yield from _open(index + 1, rounds, hops)
+                yield from _start_round(index + 1, rounds, hops)
             yield Attend(index, hop, queries)
             if last:
-                yield from _close(index, queries)
-            if apart:
+                yield from _end_round(index, queries)
+            if separate:
                 yield Attend(index, hop, "own", "others" if index < early and hop == 0 else "all")
-        if apart:
+        if separate:
             yield Return(index, "own")
     yield Wait(Post("outputs", rounds - 1))
 
 
-def backward(rounds: int, hops: int) -> Iterator[Step]:
+def backward(rounds: int, hops: int) -> Iterator[ScheduleStep]:
     """Yield the backward steps. Each hop's dk and dv are sent at once, and reach their owners after the last hop."""
     yield Post("inputs", 0)
     for index in range(rounds):
-        yield from _open(index, rounds, hops)
+        yield from _start_round(index, rounds, hops)
         for hop in range(hops):
-            yield from _turn(index, hop, hops)
+            yield from _start_hop(index, hop, hops)
             yield Attend(index, hop)
             if hop > 0:
                 yield Wait(Post("grads", index, hop - 1))
             yield Post("grads", index, hop)
         yield Wait(Post("grads", index, hops - 1))
-        yield from _close(index, "all")
+        yield from _end_round(index, "all")
     yield Wait(Post("outputs", rounds - 1))
 
 
-def _open(index: int, rounds: int, hops: int) -> Iterator[Step]:
+def _start_round(index: int, rounds: int, hops: int) -> Iterator[ScheduleStep]:
     yield Wait(Post("inputs", index))
     if index + 1 < rounds:
         yield Post("inputs", index + 1)
@@ -121,14 +121,14 @@ def _open(index: int, rounds: int, hops: int) -> Iterator[Step]:
         yield Post("keys", index, 1)
 
 
-def _turn(index: int, hop: int, hops: int) -> Iterator[Step]:
+def _start_hop(index: int, hop: int, hops: int) -> Iterator[ScheduleStep]:
     if hop > 0:
         yield Wait(Post("keys", index, hop))
     if 0 < hop < hops - 1:
         yield Post("keys", index, hop + 1)
 
 
-def _close(index: int, queries: Queries) -> Iterator[Step]:
+def _end_round(index: int, queries: Queries) -> Iterator[ScheduleStep]:
     if index > 0:
         yield Wait(Post("outputs", index - 1))
     yield Return(index, queries)

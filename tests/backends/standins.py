@@ -63,7 +63,7 @@ def attend(a):
     return (out, lse) if a["q"].ndim == 4 else (out[0], lse[0])
 
 
-def differentiate(a):
+def run_backward(a):
     """From the given out and lse, as the real kernels do, and not from its own forward pass."""
     options, lse = _check(a), a["softmax_lse"] if "softmax_lse" in a else a["lse"]
     if a.get("block_sparse_tensors"):
@@ -108,7 +108,7 @@ def fa2(version):
         return (out, a["q"], a["k"], a["v"], out, lse, None, None) if old else (out, lse, None, None)
 
     def backward(a):
-        return differentiate(a) if old else differentiate(a)[3]
+        return run_backward(a) if old else run_backward(a)[3]
 
     package = types.ModuleType("flash_attn")
     package.__version__ = version
@@ -146,7 +146,7 @@ def fa3(era):
         _flash_attn_forward=(f"q, k, v, {given(inputs)}, {optional(tuning)}", lambda a: (*attend(a), None, None)),
         _flash_attn_backward=(
             f"{GRADS}, {given(saved)}, {optional(f'{window}, softcap, deterministic, sm_margin')}",
-            lambda a: differentiate(a)[3] if new else differentiate(a),
+            lambda a: run_backward(a)[3] if new else run_backward(a),
         ),
     )
 
@@ -169,7 +169,7 @@ def fa4(release):
         _flash_attn_fwd=(f"q, k, v, {optional(forward + ', return_lse, out, lse' * (release != 'bundled'))}", run),
         _flash_attn_bwd=(
             f"q, k, v, out, dout, lse, {optional(backward)}, block_sparse_tensors=None",
-            lambda a: differentiate(a)[:3],
+            lambda a: run_backward(a)[:3],
         ),
     )
     fields = "mask_block_cnt mask_block_idx full_block_cnt full_block_idx cu_total_m_blocks offsets block_size"

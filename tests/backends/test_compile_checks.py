@@ -14,9 +14,9 @@ from scripts.compile_kernels import Attention, check, tiles
 def report(name, tile):
     print(name, *check(Attention("forward", 89, torch.bfloat16, 128, tile, "dense"))[1], sep="|")
 
-report("one stage", tiles.Tile(128, 64, 8, 1))
-report("too few warps", tiles.Tile(128, 32, 4, 3))
-report("six stages", tiles.Tile(128, 32, 8, 6))
+report("one stage", tiles.TileConfig(128, 64, 8, 1))
+report("too few warps", tiles.TileConfig(128, 32, 4, 3))
+report("six stages", tiles.TileConfig(128, 32, 8, 6))
 """
 
 

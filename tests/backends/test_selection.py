@@ -118,8 +118,8 @@ def test_a_private_operator_that_torch_has_moved_fails_only_its_backend(monkeypa
 @pytest.mark.parametrize(("backend", "lines"), [("auto", 1), ("mine", 1), ("reference", 0)])
 def test_falling_back_to_reference_on_a_gpu_is_logged_once(backend, lines, hopper, caplog):
     """No fused kernel takes float64 on a GPU. A backend that does still needs `reference` for a window's edges."""
-    selection._warn_of_reference.cache_clear()
-    selection._for_edges.cache_clear()
+    selection._log_reference_fallback.cache_clear()
+    selection._edge_kernel.cache_clear()
     seqpar_kernels.register_backend("mine", lambda q, k, v, scale, **_: oracle.exact(q, k, v, scale=scale))
     for _ in range(2):
         seqpar_kernels.attention(*[X.double()] * 3, pattern=seqpar_kernels.patterns.window(1, 1), backend=backend)

@@ -29,9 +29,9 @@ def randn(*shape, dtype=torch.float32):
 
 
 @pytest.fixture(autouse=True)
-def _nothing_proved(monkeypatch):
+def _no_self_test_has_run(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(operators, "_proved", set())
+    monkeypatch.setattr(operators, "_passed", set())
     monkeypatch.setattr(operators, "_failed", set())
 
 
@@ -57,7 +57,9 @@ def either_way_of_loading(request, monkeypatch):
 def test_which_gpus_load_by_tma(arch, tma, monkeypatch):
     monkeypatch.setattr(tiles, "placement", lambda device: ("cuda", arch))
     x = randn(1, 8, 1, 16)
-    arguments = tiles.shared_arguments(x, x, x, None, kernels("walk").Walk(8, 8, 8, None, None, 0, (0, 0)), 1.0)
+    arguments = tiles.shared_arguments(
+        x, x, x, None, kernels("traversal").Traversal(8, 8, 8, None, None, 0, (0, 0)), 1.0
+    )
     assert [isinstance(arguments[name], loading.Strided) for name in "qkv"] == [not tma] * 3
 
 
@@ -136,7 +138,7 @@ def test_each_backward_tile_of_sm80_at_wans_head_size(index, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_pattern_round_a_ring(seed, either_way_of_loading):
-    """A ring cuts tiles anywhere, or deals the tokens in stripes."""
+    """A ring cuts tiles anywhere, or assigns the tokens in stripes."""
     rng = random.Random(seed)
     tokens, call = rng.randint(60, 150), {"mask": rng.choice([None, "random"]), "causal": rng.random() < 0.3}
     qkv, options = oracle.inputs(tokens, batch=1, heads=2, kv_heads=1, dtype=torch.float16, device=DEVICE, **call)
@@ -158,9 +160,11 @@ def test_any_pattern_round_a_ring(seed, either_way_of_loading):
     ],
     ids=["mask", "packed", "tiles"],
 )
-def test_a_quarter_of_the_scores_is_a_quarter_of_the_walk(keywords, monkeypatch):
-    steps, absorb = [], kernels("forward")._absorb
-    monkeypatch.setattr(kernels("forward"), "_absorb", lambda *args: (steps.append(args[3].numel), absorb(*args))[1])
+def test_a_quarter_of_the_scores_is_a_quarter_of_the_steps(keywords, monkeypatch):
+    steps, absorb = [], kernels("forward")._softmax_step
+    monkeypatch.setattr(
+        kernels("forward"), "_softmax_step", lambda *args: (steps.append(args[3].numel), absorb(*args))[1]
+    )
     x = randn(1, 512, 1, 16, dtype=torch.float16)
     seqpar_kernels.attention(x, x, x, backend="triton", **keywords)
     assert sum(int(n) for n in steps) == 512**2 // 4
@@ -178,18 +182,18 @@ def test_many_parts_merge_in_one_pass(dtype, on_a_gpu, monkeypatch):
     assert calls == [8, 3] and not operators._failed
 
 
-@pytest.mark.parametrize(("home", "fp8", "count"), [(0, False, 3), (1, True, 2), (2, False, 1), (3, True, 1)])
-def test_pack(home, fp8, count):
+@pytest.mark.parametrize(("own_rank", "fp8", "count"), [(0, False, 3), (1, True, 2), (2, False, 1), (3, True, 1)])
+def test_pack(own_rank, fp8, count):
     tensors = list(randn(count, 2, 19, 9, 128 if fp8 else 12, dtype=torch.float16))
     tensors[0] = tensors[0].transpose(1, 2).contiguous().transpose(1, 2)
     blocks = [torch.cat([x[:, :, p + 1 : p + 3] for x in tensors], 2).transpose(0, 1).flatten() for p in (0, 3, 6)]
     size = wire.fp8_bytes(len(blocks[0])) if fp8 else len(blocks[0])
     for pack in (wire.pack_heads, kernels("wire").pack_heads):
         own = torch.zeros_like(blocks[0])
-        send = own.new_zeros((2 + (home == 3)) * size, dtype=torch.uint8 if fp8 else None)
-        pack(tensors, send, own, 1, 2, 3, home)
-        assert home == 3 or torch.equal(own, blocks[home])
-        for sent, block in zip(send.split(size), blocks[:home] + blocks[home + 1 :], strict=True):
+        send = own.new_zeros((2 + (own_rank == 3)) * size, dtype=torch.uint8 if fp8 else None)
+        pack(tensors, send, own, 1, 2, 3, own_rank)
+        assert own_rank == 3 or torch.equal(own, blocks[own_rank])
+        for sent, block in zip(send.split(size), blocks[:own_rank] + blocks[own_rank + 1 :], strict=True):
             if fp8:
                 wire.to_fp8(block, block := torch.zeros_like(sent))
             assert torch.equal(sent, block)
@@ -222,7 +226,7 @@ def test_the_gpus_passes_give_the_cpus_result(degrees, causal, lossy, request):
     expected = run("cpu")
     request.getfixturevalue("on_a_gpu")
     assert oracle.relative_l2(run(DEVICE), expected) < (5e-3 if lossy else 1e-3)
-    assert operators._proved and not operators._failed
+    assert operators._passed and not operators._failed
 
 
 @pytest.mark.parametrize("head_dim", [16, 12])

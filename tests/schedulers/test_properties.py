@@ -76,11 +76,11 @@ def test_the_backward_pass_finds_the_forwards_scores_again(tokens, keys, dim, de
 def test_heads_are_dealt_once_and_evenly(seed):
     rng = random.Random(seed)
     kv_heads, group, ranks = rng.randint(1, 12), rng.randint(1, 6), rng.randint(1, 16)
-    hands = list(zip(*rounds.deal(kv_heads * group, kv_heads, ranks, rng.randint(1, 8))))
-    assert [head for hand in hands for heads in hand for head in heads.q] == list(range(kv_heads * group))
-    counts = [sum(len(heads.q) for heads in hand) for hand in hands]
+    assigned = list(zip(*rounds.deal(kv_heads * group, kv_heads, ranks, rng.randint(1, 8))))
+    assert [head for hand in assigned for heads in hand for head in heads.q] == list(range(kv_heads * group))
+    counts = [sum(len(heads.q) for heads in hand) for hand in assigned]
     assert max(counts) - min(counts) <= 1
-    for hand in hands:
+    for hand in assigned:
         sent = [head for heads in hand for head in heads.kv]
         assert len(sent) == len(set(sent))
         for q, kv in hand:

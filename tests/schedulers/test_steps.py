@@ -30,20 +30,20 @@ def exposed(listed):
 @pytest.mark.parametrize(("rounds", "hops"), SIZES)
 def test_what_is_not_hidden(rounds, hops):
     ends = [Post("inputs", 0), Post("outputs", rounds - 1)]
-    assert exposed(steps.forward(rounds, hops, 2, edges=True)) == []
-    assert exposed(steps.forward(rounds, hops, 2, edges=False)) == ends
-    assert not [post for post in exposed(steps.forward(rounds, hops, 1, edges=False)) if post.leg == "keys"]
+    assert exposed(steps.forward(rounds, hops, 2, split_own=True)) == []
+    assert exposed(steps.forward(rounds, hops, 2, split_own=False)) == ends
+    assert not [post for post in exposed(steps.forward(rounds, hops, 1, split_own=False)) if post.leg == "keys"]
     last_grads = [Post("grads", index, hops - 1) for index in range(rounds)]
     assert exposed(steps.backward(rounds, hops)) == [ends[0], *last_grads, ends[1]]
 
 
 @pytest.mark.parametrize(("rounds", "hops"), SIZES)
-@pytest.mark.parametrize("edges", [False, True])
-def test_every_query_meets_every_key_once(rounds, hops, edges):
+@pytest.mark.parametrize("split_own", [False, True])
+def test_every_query_meets_every_key_once(rounds, hops, split_own):
     sides = {"all": ("own", "others"), "own": ("own",), "others": ("others",)}
     met = [
         (step.round, step.hop, *pair)
-        for step in steps.forward(rounds, hops, 2, edges)
+        for step in steps.forward(rounds, hops, 2, split_own)
         if isinstance(step, Attend)
         for pair in itertools.product(sides[step.queries], sides[step.keys])
     ]

@@ -26,7 +26,7 @@ class Network:
     def __init__(self, size: int, device: torch.device, seed: int = 0, timeout: float = 120) -> None:
         self.size, self.device, self.seed, self.timeout = size, device, seed, timeout
         self._changed = threading.Condition()
-        self._letters: dict[object, Tensor] = {}
+        self._messages: dict[object, Tensor] = {}
         self._errors: list[BaseException] = []
         self.unfinished = [0] * size
 
@@ -55,17 +55,17 @@ class Network:
             raise self._errors[0]
         return [results[rank] for rank in range(self.size)]
 
-    def post(self, address: object, letter: Tensor) -> None:
+    def post(self, address: object, message: Tensor) -> None:
         with self._changed:
-            self._letters[address] = letter
+            self._messages[address] = message
             self._changed.notify_all()
 
     def collect(self, address: object) -> Tensor:
         with self._changed:
-            self._changed.wait_for(lambda: address in self._letters or self._errors, self.timeout)
-            if address not in self._letters:
+            self._changed.wait_for(lambda: address in self._messages or self._errors, self.timeout)
+            if address not in self._messages:
                 raise RuntimeError("another rank failed" if self._errors else f"nothing arrived at {address}")
-            return self._letters.pop(address)
+            return self._messages.pop(address)
 
 
 class ThreadComm(Comm):
@@ -101,10 +101,10 @@ class ThreadComm(Comm):
             if self._random.random() < 0.1:
                 time.sleep(self._random.random() * 1e-3)
             for address, buffer in expected:
-                letter = self._network.collect(address)
-                if letter.shape != buffer.shape:
-                    raise RuntimeError(f"{len(letter)} bytes arrived for a buffer of {len(buffer)}")
-                buffer.copy_(letter)
+                message = self._network.collect(address)
+                if message.shape != buffer.shape:
+                    raise RuntimeError(f"{len(message)} bytes arrived for a buffer of {len(buffer)}")
+                buffer.copy_(message)
             if not all(torch.equal(buffer, copy) for _, buffer, copy in sent):
                 raise RuntimeError("a send buffer changed while it was in flight")
             self._network.unfinished[self._world_rank] -= 1

@@ -6,7 +6,7 @@ from . import cudnn, fa2, fa3, fa4, reference, sdpa, triton, vllm
 BUILT_IN = {
     backend.name: backend
     for backend in (
-        fa3.UPSTREAM,
+        fa3.BACKEND,
         fa4.BACKEND,
         vllm.FA3,
         fa3.HUB,

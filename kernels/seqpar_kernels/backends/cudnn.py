@@ -105,5 +105,5 @@ BACKEND = Backend(
     lambda: Kernels(forward, backward),
     auto=_preferred,
     limit=_limit,
-    proof=functools.partial(proof.attends_rightly, "cudnn"),
+    self_test=functools.partial(proof.attention_is_correct, "cudnn"),
 )

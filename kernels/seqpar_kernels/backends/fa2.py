@@ -9,9 +9,9 @@ from typing import Any
 from ..backend import Backend, Kernels
 from ..contract import Case, Part
 from ..optional import require
-from .flash import BACKWARD, FAMILY, FORWARD, VARLEN, Entries, bind
+from .flash import BACKWARD, FLASH_CAPABILITIES, FORWARD, VARLEN, FlashFunctions, bind
 
-_NEUTRAL = {
+_UNUSED_ARGUMENTS = {
     "dropout_p": 0.0,
     "window_size": (-1, -1),
     "window_size_left": -1,
@@ -34,11 +34,11 @@ def _out_and_lse(entry: Callable[..., Any]) -> Callable[..., Part]:
 
 @functools.cache
 def _kernels(interface: ModuleType) -> Kernels:
-    return Entries(
-        _out_and_lse(bind(interface, "_flash_attn_forward", FORWARD, _NEUTRAL)),
-        _out_and_lse(bind(interface, "_flash_attn_varlen_forward", FORWARD + VARLEN, _NEUTRAL)),
-        bind(interface, "_flash_attn_backward", BACKWARD, _NEUTRAL),
-        bind(interface, "_flash_attn_varlen_backward", BACKWARD + VARLEN, _NEUTRAL),
+    return FlashFunctions(
+        _out_and_lse(bind(interface, "_flash_attn_forward", FORWARD, _UNUSED_ARGUMENTS)),
+        _out_and_lse(bind(interface, "_flash_attn_varlen_forward", FORWARD + VARLEN, _UNUSED_ARGUMENTS)),
+        bind(interface, "_flash_attn_backward", BACKWARD, _UNUSED_ARGUMENTS),
+        bind(interface, "_flash_attn_varlen_backward", BACKWARD + VARLEN, _UNUSED_ARGUMENTS),
     ).kernels()
 
 
@@ -63,4 +63,4 @@ def _limit(case: Case) -> str | None:
     return f"flash_attn runs on sm{case.arch} from release 2.7.3" if too_old else None
 
 
-BACKEND = Backend("fa2", replace(FAMILY, archs=range(80, 130)), _load, limit=_limit)
+BACKEND = Backend("fa2", replace(FLASH_CAPABILITIES, archs=range(80, 130)), _load, limit=_limit)

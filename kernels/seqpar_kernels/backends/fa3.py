@@ -10,10 +10,10 @@ from types import ModuleType
 
 from ..backend import Backend, Kernels
 from ..optional import require
-from .flash import BACKWARD, FORWARD, HOPPER, VARLEN, Entries, bind
+from .flash import BACKWARD, FORWARD, HOPPER, VARLEN, FlashFunctions, bind
 
 # Releases before November 2025 require these arguments, which are None when unused. "sequed" is FA3's own spelling.
-_NEUTRAL = dict.fromkeys(
+_UNUSED_ARGUMENTS = dict.fromkeys(
     (
         *VARLEN,
         *("k_new", "v_new", "qv", "out", "cu_seqlens_k_new", "seqused_q", "seqused_k", "sequed_q", "sequed_k"),
@@ -30,11 +30,14 @@ SM_MARGIN = 8
 
 @functools.cache
 def _kernels(interface: ModuleType) -> Kernels:
-    def entries(**fixed: int) -> Entries:
+    def entries(**fixed: int) -> FlashFunctions:
         forward, backward = ("_flash_attn_forward", FORWARD), ("_flash_attn_backward", BACKWARD)
         calls = ((name, given + more) for name, given in (forward, backward) for more in ((), VARLEN))
-        return Entries(
-            *(functools.partial(bind(interface, name, (*given, *fixed), _NEUTRAL), **fixed) for name, given in calls)
+        return FlashFunctions(
+            *(
+                functools.partial(bind(interface, name, (*given, *fixed), _UNUSED_ARGUMENTS), **fixed)
+                for name, given in calls
+            )
         )
 
     return replace(entries().kernels(), beside_transfers=entries(sm_margin=SM_MARGIN).kernels())
@@ -59,6 +62,6 @@ def _fetch(hub: ModuleType) -> Kernels:
     return _kernels(interface)
 
 
-UPSTREAM = Backend("fa3", HOPPER, _load, auto=lambda case: case.arch in (90, None))
+BACKEND = Backend("fa3", HOPPER, _load, auto=lambda case: case.arch in (90, None))
 # `auto` never picks this backend, because it downloads and runs code.
 HUB = Backend("fa3_hub", HOPPER, lambda: _fetch(require("kernels")), auto=lambda case: False)

@@ -13,7 +13,7 @@ from ..backend import Backend, Kernels
 from ..contract import Case
 from ..geometry.kernel_calls import NATIVE_TILE
 from ..optional import require
-from .flash import BACKWARD, FAMILY, FORWARD, VARLEN, Entries, bind
+from .flash import BACKWARD, FLASH_CAPABILITIES, FORWARD, VARLEN, FlashFunctions, bind
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def _kernels(interface: ModuleType) -> Kernels:
         return call
 
     # The copy inside flash-attn 2.8.3 has no return_lse, so binding refuses it.
-    return Entries(
+    return FlashFunctions(
         entry("_flash_attn_fwd", FORWARD, return_lse=True),
         entry("_flash_attn_fwd", FORWARD + VARLEN, return_lse=True),
         entry("_flash_attn_bwd", BACKWARD),
@@ -66,8 +66,8 @@ def _limit(case: Case) -> str | None:
 BACKEND = Backend(
     "fa4",
     replace(
-        FAMILY,
-        patterns=(*FAMILY.patterns, "tiles"),
+        FLASH_CAPABILITIES,
+        patterns=(*FLASH_CAPABILITIES.patterns, "tiles"),
         archs=range(80, 130),
         native_dims=tuple((arch, 192, 128) for arch in (90, 100, 103, 110)),
     ),

@@ -16,7 +16,7 @@ from ..contract import HALF, Grads, Part
 
 # Removing masked keys moves the causal diagonal, so these backends support a key mask or `causal`, but not both at
 # once.
-FAMILY = Capabilities(
+FLASH_CAPABILITIES = Capabilities(
     devices=("cuda",),
     dtypes=HALF,
     max_head_dim=256,
@@ -26,7 +26,7 @@ FAMILY = Capabilities(
     gqa=True,
     dim_multiple=8,
 )
-HOPPER = replace(FAMILY, archs=range(80, 91), native_dims=((90, 192, 128),))
+HOPPER = replace(FLASH_CAPABILITIES, archs=range(80, 91), native_dims=((90, 192, 128),))
 
 FORWARD = ("q", "k", "v", "softmax_scale", "causal")
 BACKWARD = (*FORWARD, "dout", "out", "softmax_lse", "dq", "dk", "dv")
@@ -37,10 +37,10 @@ Sequences = tuple[tuple[int, ...], tuple[int, ...]]
 _RENAMED = {"causal": "is_causal", "softmax_lse": "lse"}
 
 
-def bind(owner: object, name: str, given: tuple[str, ...], neutral: Mapping[str, object]) -> Callable[..., Any]:
+def bind(owner: object, name: str, given: tuple[str, ...], defaults: Mapping[str, object]) -> Callable[..., Any]:
     """Wrap `owner.name` to accept `window` and the keywords in `given`, however this release orders and spells them.
 
-    Its other required parameters take their value from `neutral`. A release that lacks a parameter of ours, or
+    Its other required parameters take their value from `defaults`. A release that lacks a parameter of ours, or
     requires one that we do not know, raises ImportError: nothing is dropped or guessed.
     """
     function = getattr(owner, name, None)
@@ -51,9 +51,9 @@ def bind(owner: object, name: str, given: tuple[str, ...], neutral: Mapping[str,
     spelling = {ours: ours if ours in parameters else _RENAMED.get(ours, ours) for ours in given}
     required = {key for key, p in parameters.items() if p.default is p.empty} - set(spelling.values())
     window_names = ("window_size",) if "window_size" in parameters else ("window_size_left", "window_size_right")
-    if unknown := ({*spelling.values(), *window_names} - set(parameters)) | (required - set(neutral)):
+    if unknown := ({*spelling.values(), *window_names} - set(parameters)) | (required - set(defaults)):
         raise ImportError(f"this release's {name} has a signature that seqpar does not know: {sorted(unknown)}")
-    fixed = {key: neutral[key] for key in required}
+    fixed = {key: defaults[key] for key in required}
 
     def call(window: tuple[int, int] | None = None, **values: Any) -> Any:
         limits = {} if window is None else dict(zip(window_names, [window] if len(window_names) == 1 else window))
@@ -71,23 +71,23 @@ def _offsets(ends: tuple[int, ...], batch: int, device: torch.device) -> tuple[T
 
 
 @dataclass(frozen=True)
-class Packing:
+class VarlenBatch:
     """A batch in flash-attn's varlen layout. Masked keys are sorted to the end, which needs no host synchronisation."""
 
     order: Tensor | None  # a permutation of (batch * keys,) that puts the unmasked keys first
     arguments: dict[str, Any]
 
     @staticmethod
-    def of(q: Tensor, k: Tensor, key_mask: Tensor | None, sequences: Sequences | None) -> "Packing":
+    def of(q: Tensor, k: Tensor, key_mask: Tensor | None, sequences: Sequences | None) -> "VarlenBatch":
         if sequences is not None:
             (q_ends, longest_q), (k_ends, longest_k) = (_offsets(ends, q.shape[0], q.device) for ends in sequences)
-            return Packing(None, dict(zip(VARLEN, (q_ends, k_ends, longest_q, longest_k))))
+            return VarlenBatch(None, dict(zip(VARLEN, (q_ends, k_ends, longest_q, longest_k))))
         rows = torch.arange(q.shape[0] + 1, dtype=torch.int32, device=q.device)
         order, ends = None, rows * k.shape[1]
         if key_mask is not None:
             order = (~key_mask).flatten().to(torch.uint8).argsort(stable=True)
             ends = F.pad(key_mask.sum(1).cumsum(0, dtype=torch.int32), (1, 0))
-        return Packing(order, dict(zip(VARLEN, (rows * q.shape[1], ends, q.shape[1], k.shape[1]))))
+        return VarlenBatch(order, dict(zip(VARLEN, (rows * q.shape[1], ends, q.shape[1], k.shape[1]))))
 
     def keys(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1) if self.order is None else x.flatten(0, 1)[self.order]
@@ -99,7 +99,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Entries:
+class FlashFunctions:
     """The bound functions of one release. The forwards return `(out, lse, ...)`; the backwards fill dq, dk and dv."""
 
     dense: Callable[..., Any] | None
@@ -123,7 +123,7 @@ class Entries:
     ) -> Part:
         if key_mask is None and sequences is None and self.dense is not None:
             return tuple(self.dense(q=q, k=k, v=v, softmax_scale=scale, **options)[:2])
-        packing, batch = Packing.of(q, k, key_mask, sequences), q.shape[0]
+        packing, batch = VarlenBatch.of(q, k, key_mask, sequences), q.shape[0]
         inputs = {"q": q.flatten(0, 1), "k": packing.keys(k), "v": packing.keys(v)}
         out, lse = self.varlen(**inputs, **packing.arguments, softmax_scale=scale, **options)[:2]
         # The varlen lse is (heads, all rows).
@@ -149,7 +149,7 @@ class Entries:
             dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
             self.dense_backward(dout=dout, q=q, k=k, v=v, out=out, softmax_lse=lse, dq=dq, dk=dk, dv=dv, **options)
             return dq, dk, dv
-        packing, batch = Packing.of(q, k, key_mask, sequences), q.shape[0]
+        packing, batch = VarlenBatch.of(q, k, key_mask, sequences), q.shape[0]
         dout, q, out, k, v = dout.flatten(0, 1), q.flatten(0, 1), out.flatten(0, 1), packing.keys(k), packing.keys(v)
         lse = lse.transpose(0, 1).flatten(1).contiguous()
         dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))  # the kernel leaves masked keys unwritten

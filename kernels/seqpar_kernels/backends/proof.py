@@ -8,13 +8,13 @@ from ..backend import Kernels
 from ..contract import Case
 from ..geometry.kernel_calls import edge_mask
 from ..merging import nothing
-from ..regions import Patch, Tiles
+from ..regions import MaskRect, TileMap
 from . import reference
 
 _TOKENS, _TILE = 150, 128
 
 
-def attends_rightly(name: str, kernels: Kernels, case: Case) -> bool:
+def attention_is_correct(name: str, kernels: Kernels, case: Case) -> bool:
     """Return whether the backend computes this case correctly. The check runs once for each case."""
     if not torch.cuda.is_available():  # the GPU is simulated, so only Triton's interpreter can run a kernel
         return not (kernels.fused and operators.interpreted()) or _proves(name, kernels, case, torch.device("cpu"))
@@ -22,14 +22,14 @@ def attends_rightly(name: str, kernels: Kernels, case: Case) -> bool:
 
 
 def _proves(name: str, kernels: Kernels, case: Case, device: torch.device) -> bool:
-    return operators.proves(f"{name} attention", case, lambda: _check(kernels, case, device))
+    return operators.passes_self_test(f"{name} attention", case, lambda: _check(kernels, case, device))
 
 
 @torch.no_grad()
 def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     """Raise unless the kernels match `reference`. q, k and v are views of one buffer, as the schedulers pass them."""
     like, dims = torch.empty(0, dtype=case.dtype, device=device), [n + -n % 8 for n in (case.head_dim, case.value_dim)]
-    rows = operators.noise(like, 1, _TOKENS, 2 * (2 * dims[0] + dims[1]))
+    rows = operators.seeded_randn(like, 1, _TOKENS, 2 * (2 * dims[0] + dims[1]))
     q, k, v = (x.unflatten(2, (2, -1)) for x in rows.split([2 * dims[0], 2 * dims[0], 2 * dims[1]], 2))
     key_mask = (torch.arange(_TOKENS, device=device) % 3 != 1)[None] if case.masked else None
     keywords = {"scale": dims[0] ** -0.5, "causal": case.causal, "key_mask": key_mask}
@@ -44,7 +44,7 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
         resumed = kernels.forward(q, k, v, **keywords, **pattern, running=nothing(q, dims[1]))
         operators.assert_close(resumed, expected, case.dtype)
     if case.backward and kernels.backward is not None:
-        saved = operators.noise(out, seed=1), q, k, v, out, lse.contiguous()
+        saved = operators.seeded_randn(out, seed=1), q, k, v, out, lse.contiguous()
         grads = kernels.backward(*saved, **keywords, **pattern, **({"dlse": None} if kernels.fused else {}))
         operators.assert_close(grads, reference.backward(*(x.double() for x in saved), **plain), case.dtype)  # type: ignore[arg-type]
 
@@ -52,9 +52,9 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
 def _pattern(case: Case, device: torch.device) -> tuple[dict[str, object], Tensor]:
     """Return the kernel's keywords for a pattern like the case's, and the equivalent mask. Every row keeps a key."""
     tokens, banded = range(_TOKENS), case.pattern not in (None, "tiles")
-    patch = Patch(tokens, tokens, -40 if banded else -_TOKENS, 0 if case.causal else _TOKENS)
-    pairs = edge_mask(patch, device)
+    rect = MaskRect(tokens, tokens, -40 if banded else -_TOKENS, 0 if case.causal else _TOKENS)
+    pairs = edge_mask(rect, device)
     if case.pattern == "tiles":
         pairs[:, :_TILE, _TILE:] = False
-        return {"tiles": Tiles(torch.ones(1, 1, 2, 2, dtype=torch.bool, device=device).tril(), _TILE)}, pairs
-    return {"band": (patch,)} if banded else {}, pairs
+        return {"tiles": TileMap(torch.ones(1, 1, 2, 2, dtype=torch.bool, device=device).tril(), _TILE)}, pairs
+    return {"band": (rect,)} if banded else {}, pairs

@@ -52,5 +52,5 @@ BACKEND = Backend(
     _load,
     auto=_preferred,
     limit=_limit,
-    proof=functools.partial(proof.attends_rightly, "triton"),
+    self_test=functools.partial(proof.attention_is_correct, "triton"),
 )

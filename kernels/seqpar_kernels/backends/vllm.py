@@ -9,7 +9,7 @@ from types import ModuleType
 
 from ..backend import Backend, Kernels
 from ..optional import require
-from .flash import FAMILY, FORWARD, HOPPER, VARLEN, Entries, bind
+from .flash import FLASH_CAPABILITIES, FORWARD, HOPPER, VARLEN, FlashFunctions, bind
 
 
 @functools.cache
@@ -17,12 +17,12 @@ def _kernels(fork: ModuleType, version: int) -> Kernels:
     if not fork.is_fa_version_supported(version):
         raise ImportError(f"vLLM's build has no FA{version} for this GPU")
     varlen = bind(fork, "flash_attn_varlen_func", (*FORWARD, *VARLEN, "return_softmax_lse", "fa_version"), {})
-    return Entries(None, functools.partial(varlen, return_softmax_lse=True, fa_version=version)).kernels()
+    return FlashFunctions(None, functools.partial(varlen, return_softmax_lse=True, fa_version=version)).kernels()
 
 
 def _load(version: int) -> Kernels:
     return _kernels(require("vllm.vllm_flash_attn"), version)
 
 
-FA2 = Backend("fa2_vllm", replace(FAMILY, archs=range(80, 130)), lambda: _load(2), backward=False)
+FA2 = Backend("fa2_vllm", replace(FLASH_CAPABILITIES, archs=range(80, 130)), lambda: _load(2), backward=False)
 FA3 = Backend("fa3_vllm", replace(HOPPER, archs=range(90, 91)), lambda: _load(3), backward=False)

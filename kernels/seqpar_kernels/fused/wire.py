@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operators import Fused, define, noise, on_gpu
+from ..operators import Fused, define, on_gpu, seeded_randn
 from .fp8_format import GROUP, fp8_bytes
 
 
@@ -36,7 +36,9 @@ def from_fp8(x: Tensor, wire: Tensor) -> None:
     x.copy_((codes.float() * scales[:, None]).view(-1)[: len(x)])
 
 
-def pack_heads(tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, home: int) -> None:
+def pack_heads(
+    tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, own_rank: int
+) -> None:
     """Copy the heads that each rank gets into one block for each rank, of (tokens, batch, all the tensors' heads).
 
     The tensors have the same shape, and their heads are split evenly among `ranks`. Each block holds `count` heads,
@@ -45,9 +47,9 @@ def pack_heads(tensors: list[Tensor], send: Tensor, own: Tensor, first: int, cou
     GROUP.
     """
     blocks = [x.unflatten(2, (ranks, -1))[:, :, :, first : first + count].permute(2, 1, 0, 3, 4) for x in tensors]
-    targets = iter(send.chunk(max(1, ranks - (home < ranks))))
+    targets = iter(send.chunk(max(1, ranks - (own_rank < ranks))))
     for rank, block in enumerate(torch.cat(blocks, 3).flatten(1)):
-        if rank == home:
+        if rank == own_rank:
             own[: len(block)] = block
         elif send.dtype == torch.uint8:
             to_fp8(block, next(targets))
@@ -56,16 +58,16 @@ def pack_heads(tensors: list[Tensor], send: Tensor, own: Tensor, first: int, cou
 
 
 def _flat_sample(x: Tensor, wire: Tensor) -> tuple[Any, ...]:
-    values, codes = noise(x, 5 * GROUP + 16), wire.new_zeros(fp8_bytes(5 * GROUP + 16))
+    values, codes = seeded_randn(x, 5 * GROUP + 16), wire.new_zeros(fp8_bytes(5 * GROUP + 16))
     to_fp8(values.flip(0), codes)
     return values, codes
 
 
 def _pack_sample(tensors: list[Tensor], send: Tensor, own: Tensor, *sizes: int) -> tuple[Any, ...]:
-    (_, count, ranks, home), (_, _, heads, dim) = sizes, tensors[0].shape
+    (_, count, ranks, own_rank), (_, _, heads, dim) = sizes, tensors[0].shape
     block = 2 * 19 * len(tensors) * count * dim
-    travelling = (ranks - (home < ranks)) * (fp8_bytes(block) if send.dtype == torch.uint8 else block)
-    small = [noise(x, 2, 19, heads, dim, seed=seed) for seed, x in enumerate(tensors)]
+    travelling = (ranks - (own_rank < ranks)) * (fp8_bytes(block) if send.dtype == torch.uint8 else block)
+    small = [seeded_randn(x, 2, 19, heads, dim, seed=seed) for seed, x in enumerate(tensors)]
     return small, send.new_zeros(travelling), own.new_zeros(block), *sizes
 
 
@@ -76,7 +78,8 @@ def _nothing(*_: Any) -> None:
 _encode = define("to_fp8(Tensor x, Tensor(a!) wire) -> ()", Fused("wire", to_fp8, _flat_sample), _nothing)
 _decode = define("from_fp8(Tensor(a!) x, Tensor wire) -> ()", Fused("wire", from_fp8, _flat_sample), _nothing)
 pack = define(
-    "pack_heads(Tensor[] tensors, Tensor(a!) send, Tensor(b!) own, int first, int count, int ranks, int home) -> ()",
+    "pack_heads(Tensor[] tensors, Tensor(a!) send, Tensor(b!) own, "
+    "int first, int count, int ranks, int own_rank) -> ()",
     Fused("wire", pack_heads, _pack_sample),
     _nothing,
 )

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..autograd import UPSTREAM
+from ..autograd import BACKWARD_SCHEMA
 from ..contract import Grads, Part, Upstream, wide
-from ..operators import define, launching
-from ..regions import Band, Patch, Tiles
-from .backward import differentiate
+from ..operators import define, launch_lock
+from ..regions import Band, MaskRect, TileMap
+from .backward import run_backward
 from .forward import attend
-from .walk import Walk, bounds_of, kept_first
+from .traversal import Traversal, band_bounds, unmasked_first
 
 _BLOCK = (
     "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? keep, int[] tiling, int[] band, bool causal, float scale"
@@ -34,7 +34,7 @@ def backward(
 
 
 def _flatten(
-    scale: float, causal: bool, key_mask: Tensor | None, band: Band = (), tiles: Tiles | None = None
+    scale: float, causal: bool, key_mask: Tensor | None, band: Band = (), tiles: TileMap | None = None
 ) -> tuple[Any, ...]:
     keep, *tiling = tiles or (None, 0, 0, 0)
     numbers = [n for rows, keys, *diagonals in band for n in (rows.start, rows.stop, keys.start, keys.stop, *diagonals)]
@@ -45,25 +45,25 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[tuple[Any, ..
     """Return the launchers' arguments, and the index that moved the unmasked keys to the front, if they were moved."""
     (key_mask, keep, (size, *offsets), numbers, causal, scale), rows, keys = flat, q.shape[1], k.shape[1]
     sixes = zip(*[iter(numbers)] * 6)
-    band = tuple(Patch(range(a, b), range(c, d), low, high) for a, b, c, d, low, high in sixes)
-    bounds = bounds_of(band, rows, keys, q.device) if band else None
-    walk = Walk(rows, keys, keys - rows if causal else keys, bounds, keep, size, (offsets[0], offsets[1]))
+    band = tuple(MaskRect(range(a, b), range(c, d), low, high) for a, b, c, d, low, high in sixes)
+    bounds = band_bounds(band, rows, keys, q.device) if band else None
+    traversal = Traversal(rows, keys, keys - rows if causal else keys, bounds, keep, size, (offsets[0], offsets[1]))
     # A tile map refers to the keys' original positions, so they cannot be moved.
     if key_mask is None or keep is not None:
-        return (q, k, v, key_mask, walk, scale), None
-    index = kept_first(key_mask)
-    return (q, k[index], v[index], None, walk.without(key_mask), scale), index
+        return (q, k, v, key_mask, traversal, scale), None
+    index = unmasked_first(key_mask)
+    return (q, k[index], v[index], None, traversal.for_unmasked_keys(key_mask), scale), index
 
 
 def _run_forward(out: Tensor, lse: Tensor, resume: bool, *block: Any) -> None:
-    with launching:
+    with launch_lock:
         attend(*_prepare(*block)[0], (out, lse), resume)  # type: ignore[call-arg]
 
 
 def _run_backward(*values: Any) -> Grads:
-    with launching:
+    with launch_lock:
         arguments, index = _prepare(*values[4:])
-        dq, dk, dv = differentiate(*arguments, Upstream(*values[:4]))  # type: ignore[call-arg]
+        dq, dk, dv = run_backward(*arguments, Upstream(*values[:4]))  # type: ignore[call-arg]
     if index is None:
         return dq, dk, dv
     return dq, dk.new_empty(dk.shape).index_put_(index, dk), dv.new_empty(dv.shape).index_put_(index, dv)
@@ -73,7 +73,7 @@ _forward = define(
     f"triton_attention(Tensor(a!) out, Tensor(b!) lse, bool resume, {_BLOCK}) -> ()", _run_forward, lambda *_: None
 )
 _backward = define(
-    f"triton_attention_backward({UPSTREAM}, {_BLOCK}) -> (Tensor, Tensor, Tensor)",
+    f"triton_attention_backward({BACKWARD_SCHEMA}, {_BLOCK}) -> (Tensor, Tensor, Tensor)",
     _run_backward,
     lambda *values: tuple(x.new_empty(x.shape) for x in values[4:7]),
 )

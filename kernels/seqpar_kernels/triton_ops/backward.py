@@ -15,7 +15,7 @@ from ..merging import row_delta
 from . import tiles
 from .forward import LOG2_E, kept, visible
 from .loading import load_tile, source
-from .walk import Walk, list_of, locate, own_tile, reach, steps_before
+from .traversal import Traversal, program_tile, step_tokens, steps_before, tile_list, token_range
 
 
 @triton.jit
@@ -43,8 +43,8 @@ def _row_terms(lse, delta, batch, head, first, heads, q_tokens, ROWS: tl.constex
 
 @triton.jit
 def _steps(first, stop, bounds, lists, tokens, others, low, high, offset, STEP: tl.constexpr, SIZE: tl.constexpr):
-    start, _ = reach(first, bounds, tokens, others, low, high)
-    _, end = reach(stop - 1, bounds, tokens, others, low, high)
+    start, _ = token_range(first, bounds, tokens, others, low, high)
+    _, end = token_range(stop - 1, bounds, tokens, others, low, high)
     begin = steps_before(start, lists, offset, False, STEP, SIZE)
     return begin, tl.where(first < stop, steps_before(end, lists, offset, True, STEP, SIZE), begin)
 
@@ -58,20 +58,20 @@ def dq_kernel(
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPECIALIZE: tl.constexpr,
 ):
-    first, stop, map_row, rest = own_tile(q_tokens, own_offset, ROWS, SIZE)
+    first, stop, map_row, rest = program_tile(q_tokens, own_offset, ROWS, SIZE)
     head, batch = rest % heads, rest // heads
     if bounds is not None:
         bounds += batch * bounds_batch
-    listed, order = list_of(lists, batch, head, map_row, list_batch, list_head, list_row)
+    listed, order = tile_list(lists, batch, head, map_row, list_batch, list_head, list_row)
     rows = first + tl.arange(0, ROWS)
     queries = load_tile(q, batch, first, head, q_tokens, ROWS, DIM)
     upstream = load_tile(dout, batch, first, head, q_tokens, ROWS, VALUE_DIM)
     row_lse, row_delta = _row_terms(lse, delta, batch, head, first, heads, q_tokens, ROWS)
-    starts, stops = reach(rows, bounds, q_tokens, k_tokens, low, high)
+    starts, stops = token_range(rows, bounds, q_tokens, k_tokens, low, high)
     begin, end = _steps(first, stop, bounds, listed, q_tokens, k_tokens, low, high, other_offset, KEYS, SIZE)
     acc = tl.zeros([ROWS, DIM], tl.float32)
     for step in tl.range(begin, end, warp_specialize=SPECIALIZE):
-        start, limit = locate(step, order, other_offset, k_tokens, KEYS, SIZE)
+        start, limit = step_tokens(step, order, other_offset, k_tokens, KEYS, SIZE)
         keys = load_tile(k, batch, start, head // group, k_tokens, KEYS, DIM)
         values = load_tile(v, batch, start, head // group, k_tokens, KEYS, VALUE_DIM)
         seen = visible(starts, stops, start, limit, KEYS)
@@ -93,7 +93,7 @@ def dkv_kernel(
 ):
     """Compute dk into `grad` if OF_KEYS is set, and dv otherwise."""
     WIDTH: tl.constexpr = DIM if OF_KEYS else VALUE_DIM
-    first, stop, map_row, rest = own_tile(k_tokens, own_offset, KEYS, SIZE)
+    first, stop, map_row, rest = program_tile(k_tokens, own_offset, KEYS, SIZE)
     kv_heads = heads // group
     kv_head, batch = rest % kv_heads, rest // kv_heads
     if bounds is not None:
@@ -102,15 +102,15 @@ def dkv_kernel(
     keys = load_tile(k, batch, first, kv_head, k_tokens, KEYS, DIM)
     if OF_KEYS:
         values = load_tile(v, batch, first, kv_head, k_tokens, KEYS, VALUE_DIM)
-    starts, stops = reach(positions, bounds, k_tokens, q_tokens, low, high)
+    starts, stops = token_range(positions, bounds, k_tokens, q_tokens, low, high)
     if key_mask is not None:
         stops = tl.where(kept(key_mask, batch, positions, k_tokens), stops, 0)
     acc = tl.zeros([KEYS, WIDTH], tl.float32)
     for head in range(kv_head * group, (kv_head + 1) * group):
-        listed, order = list_of(lists, batch, head, map_row, list_batch, list_head, list_row)
+        listed, order = tile_list(lists, batch, head, map_row, list_batch, list_head, list_row)
         begin, end = _steps(first, stop, bounds, listed, k_tokens, q_tokens, low, high, other_offset, ROWS, SIZE)
         for step in tl.range(begin, end, warp_specialize=SPECIALIZE):
-            start, limit = locate(step, order, other_offset, q_tokens, ROWS, SIZE)
+            start, limit = step_tokens(step, order, other_offset, q_tokens, ROWS, SIZE)
             queries = load_tile(q, batch, start, head, q_tokens, ROWS, DIM)
             upstream = load_tile(dout, batch, start, head, q_tokens, ROWS, VALUE_DIM)
             row_lse, row_delta = _row_terms(lse, delta, batch, head, start, heads, q_tokens, ROWS)
@@ -131,22 +131,22 @@ _tuned_dq = tiles.autotune(tiles.DQ, tiles.DQ)(dq_kernel)
 _tuned_dkv = tiles.autotune(tiles.DKV, tiles.DKV)(dkv_kernel)
 
 
-def differentiate(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, walk: Walk, scale: float, upstream: Upstream
+def run_backward(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, traversal: Traversal, scale: float, upstream: Upstream
 ) -> Grads:
     """Launch the three backward kernels and return dq, dk and dv."""
     (batch, _, heads, dim), kv_heads, (dout, dlse, out, lse) = q.shape, k.shape[2], upstream
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    arguments = tiles.shared_arguments(q, k, v, key_mask, walk, scale)
+    arguments = tiles.shared_arguments(q, k, v, key_mask, traversal, scale)
     arguments["dout"] = source(dout, tiles.family_of(q.device) in tiles.TMA_FAMILIES)
     arguments.update(lse=lse, delta=row_delta(dout, dlse, out).contiguous())
     with torch.cuda.device_of(q):
-        _tuned_dq[lambda meta: (walk.programs(meta["ROWS"]) * heads * batch,)](
-            **arguments, **walk.arguments(), dq=dq, dim=dim
+        _tuned_dq[lambda meta: (traversal.programs(meta["ROWS"]) * heads * batch,)](
+            **arguments, **traversal.arguments(), dq=dq, dim=dim
         )
-        arguments |= walk.arguments(transposed=True)
+        arguments |= traversal.arguments(transposed=True)
         for grad in (dk, dv):
-            _tuned_dkv[lambda meta: (walk.programs(meta["KEYS"], transposed=True) * kv_heads * batch,)](
+            _tuned_dkv[lambda meta: (traversal.programs(meta["KEYS"], transposed=True) * kv_heads * batch,)](
                 **arguments, grad=grad, dim=grad.shape[3], OF_KEYS=grad is dk
             )
     return dq, dk, dv

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..contract import Part
 from . import tiles
 from .loading import load_tile
-from .walk import Walk, list_of, locate, own_tile, reach, steps_before
+from .traversal import Traversal, program_tile, step_tokens, steps_before, tile_list, token_range
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -33,7 +33,7 @@ def kept(key_mask, batch, keys, k_tokens):
 
 
 @triton.jit
-def _absorb(acc, top, total, scores, values, scale, EDGE: tl.constexpr):
+def _softmax_step(acc, top, total, scores, values, scale, EDGE: tl.constexpr):
     """Do one step of online softmax, in base 2. A row may have seen no key so far only if EDGE is set."""
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     shift = tl.where(new_top == -float("inf"), 0.0, new_top) if EDGE else new_top
@@ -52,16 +52,16 @@ def forward_kernel(
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, SIZE: tl.constexpr, RESUME: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SPECIALIZE: tl.constexpr,
 ):
-    first, stop, map_row, rest = own_tile(q_tokens, own_offset, ROWS, SIZE)
+    first, stop, map_row, rest = program_tile(q_tokens, own_offset, ROWS, SIZE)
     head, batch = rest % heads, rest // heads
     if bounds is not None:
         bounds += batch * bounds_batch
-    lists, order = list_of(lists, batch, head, map_row, list_batch, list_head, list_row)
+    lists, order = tile_list(lists, batch, head, map_row, list_batch, list_head, list_row)
     scale *= LOG2_E
 
     # In the steps from `clear` to `cleared`, every row sees every key. Only the steps on either side apply a mask.
-    first_start, first_stop = reach(first, bounds, q_tokens, k_tokens, low, high)
-    last_start, last_stop = reach(stop - 1, bounds, q_tokens, k_tokens, low, high)
+    first_start, first_stop = token_range(first, bounds, q_tokens, k_tokens, low, high)
+    last_start, last_stop = token_range(stop - 1, bounds, q_tokens, k_tokens, low, high)
     begin = steps_before(first_start, lists, other_offset, False, KEYS, SIZE)
     end = tl.maximum(steps_before(last_stop, lists, other_offset, True, KEYS, SIZE), begin)
     end = tl.where(first < stop, end, begin)
@@ -78,21 +78,21 @@ def forward_kernel(
         # pointer loads, k and v need five stages to get two buffers each, so that a load overlaps the previous step.
         STAGES: tl.constexpr = 5 if SIZE and not isinstance(k, tl.tensor_descriptor) else None
         for step in tl.range(clear, cleared, num_stages=STAGES):
-            start, _ = locate(step, order, other_offset, k_tokens, KEYS, SIZE)
+            start, _ = step_tokens(step, order, other_offset, k_tokens, KEYS, SIZE)
             scores = dot(queries, load_tile(k, batch, start, head // group, None, KEYS, DIM).T, None)
             values = load_tile(v, batch, start, head // group, None, KEYS, VALUE_DIM)
-            acc, top, total = _absorb(acc, top, total, scores, values, scale, False)
+            acc, top, total = _softmax_step(acc, top, total, scores, values, scale, False)
     rows = first + tl.arange(0, ROWS)
-    starts, stops = reach(rows, bounds, q_tokens, k_tokens, low, high)
+    starts, stops = token_range(rows, bounds, q_tokens, k_tokens, low, high)
     for index in tl.range(begin, end - (cleared - clear), warp_specialize=SPECIALIZE):
         step = index if SPECIALIZE else tl.where(index < clear, index, index + cleared - clear)
-        start, limit = locate(step, order, other_offset, k_tokens, KEYS, SIZE)
+        start, limit = step_tokens(step, order, other_offset, k_tokens, KEYS, SIZE)
         scores = dot(queries, load_tile(k, batch, start, head // group, k_tokens, KEYS, DIM).T, None)
         seen = visible(starts, stops, start, limit, KEYS)
         if key_mask is not None:
             seen &= kept(key_mask, batch, start + tl.arange(0, KEYS)[None, :], k_tokens)
         values = load_tile(v, batch, start, head // group, k_tokens, KEYS, VALUE_DIM)
-        acc, top, total = _absorb(acc, top, total, tl.where(seen, scores, -float("inf")), values, scale, True)
+        acc, top, total = _softmax_step(acc, top, total, tl.where(seen, scores, -float("inf")), values, scale, True)
 
     columns = tl.arange(0, VALUE_DIM)
     inside = (rows < stop)[:, None] & (columns < value_dim)[None, :]
@@ -119,15 +119,22 @@ _tuned = tiles.autotune(tiles.FORWARD, tiles.LISTED, restore_value=["out", "lse"
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, walk: Walk, scale: float, into: Part, resume: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    traversal: Traversal,
+    scale: float,
+    into: Part,
+    resume: bool,
 ) -> None:
     """Launch the forward kernel, which writes `(out, lse)` to `into`. With `resume` it merges with what is there."""
     (batch, _, heads, _), (out, lse) = q.shape, into
     strides = ("out_batch", "out_token", "out_head", "lse_batch", "lse_head", "lse_token")
     with torch.cuda.device_of(q):
-        _tuned[lambda meta: (walk.programs(meta["ROWS"]) * heads * batch,)](
-            **tiles.shared_arguments(q, k, v, key_mask, walk, scale),
-            **walk.arguments(),
+        _tuned[lambda meta: (traversal.programs(meta["ROWS"]) * heads * batch,)](
+            **tiles.shared_arguments(q, k, v, key_mask, traversal, scale),
+            **traversal.arguments(),
             **dict(zip(strides, (*out.stride()[:3], *lse.stride()))),
             out=out,
             lse=lse,

@@ -11,10 +11,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..contract import placement
 from ..operators import interpreted
 from .loading import source
-from .walk import Walk
+from .traversal import Traversal
 
 
-class Tile(NamedTuple):
+class TileConfig(NamedTuple):
     """One candidate for the autotuner: a tile's shape and its launch parameters."""
 
     rows: int
@@ -30,61 +30,64 @@ TUNED_COMPILER = tuple(int(n) for n in triton.__version__.split(".")[:2]) >= (3,
 
 TMA_FAMILIES = (90, 100)  # family 80 loads through pointers
 
-Table = dict[tuple[int, int, int], list[Tile]]
+Table = dict[tuple[int, int, int], list[TileConfig]]
 """The autotuner's candidates by (GPU family, bytes an element, padded head size)."""
 
 # scripts/compile_kernels.py checks that every entry uses tensor cores and asynchronous loads, spills no registers, and
 # fits the shared memory of each GPU in its family. Family 80 has to fit in the 99 KB of sm86, sm89 and sm120. With
 # pointer loads, one stage gives blocking loads, two give one buffer for each tensor, and three give two buffers.
 FORWARD: Table = {
-    (80, 2, 64): [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)],
-    (80, 2, 128): [Tile(128, 64, 8, 3)],
-    (80, 2, 256): [Tile(64, 16, 8, 3)],
-    (80, 4, 64): [Tile(32, 32, 8, 2)],
-    (80, 4, 128): [Tile(16, 16, 8, 2)],
-    (90, 2, 64): [Tile(128, 128, 8, 3), Tile(64, 64, 4, 3)],
-    (90, 2, 128): [Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)],
-    (90, 2, 256): [Tile(32, 32, 8, 2)],
-    (90, 4, 64): [Tile(32, 16, 8, 2)],
-    (90, 4, 128): [Tile(16, 16, 8, 2)],
-    (100, 2, 64): [Tile(128, 128, 8, 2)],
-    (100, 2, 128): [Tile(128, 128, 8, 2), *([Tile(128, 64, 8, 2, specialize=True)] if TUNED_COMPILER else [])],
-    (100, 2, 256): [Tile(64, 32, 8, 2)],
-    (100, 4, 64): [Tile(32, 16, 8, 2)],
-    (100, 4, 128): [Tile(16, 16, 8, 2)],
+    (80, 2, 64): [TileConfig(128, 64, 8, 3), TileConfig(64, 64, 4, 3)],
+    (80, 2, 128): [TileConfig(128, 64, 8, 3)],
+    (80, 2, 256): [TileConfig(64, 16, 8, 3)],
+    (80, 4, 64): [TileConfig(32, 32, 8, 2)],
+    (80, 4, 128): [TileConfig(16, 16, 8, 2)],
+    (90, 2, 64): [TileConfig(128, 128, 8, 3), TileConfig(64, 64, 4, 3)],
+    (90, 2, 128): [TileConfig(128, 128, 8, 3), TileConfig(128, 64, 8, 3), TileConfig(64, 64, 4, 2)],
+    (90, 2, 256): [TileConfig(32, 32, 8, 2)],
+    (90, 4, 64): [TileConfig(32, 16, 8, 2)],
+    (90, 4, 128): [TileConfig(16, 16, 8, 2)],
+    (100, 2, 64): [TileConfig(128, 128, 8, 2)],
+    (100, 2, 128): [
+        TileConfig(128, 128, 8, 2),
+        *([TileConfig(128, 64, 8, 2, specialize=True)] if TUNED_COMPILER else []),
+    ],
+    (100, 2, 256): [TileConfig(64, 32, 8, 2)],
+    (100, 4, 64): [TileConfig(32, 16, 8, 2)],
+    (100, 4, 128): [TileConfig(16, 16, 8, 2)],
 }
 
 # The candidates for a tile map, whose loop needs more registers. The last of each list is for maps of small tiles.
 LISTED: Table = {key: found[-1:] for key, found in FORWARD.items()} | {
     (80, 2, 64): FORWARD[80, 2, 64],
-    (80, 2, 128): [Tile(128, 64, 8, 3), Tile(64, 32, 4, 3)],
+    (80, 2, 128): [TileConfig(128, 64, 8, 3), TileConfig(64, 32, 4, 3)],
     (90, 2, 64): FORWARD[90, 2, 64],
     (90, 2, 128): FORWARD[90, 2, 128],
-    (100, 2, 128): [Tile(128, 64, 8, 2), Tile(64, 64, 4, 2)],
+    (100, 2, 128): [TileConfig(128, 64, 8, 2), TileConfig(64, 64, 4, 2)],
 }
 
 DQ: Table = {
-    (80, 2, 64): [Tile(64, 64, 4, 3)],
-    (80, 2, 128): [Tile(128, 32, 8, 3), Tile(64, 32, 4, 3)],
-    (80, 2, 256): [Tile(32, 32, 8, 2)],
-    (80, 4, 64): [Tile(16, 16, 8, 2)],
-    (80, 4, 128): [Tile(32, 16, 8, 2)],
-    (90, 2, 128): [Tile(128, 64, 8, 2)],
-    (100, 2, 128): [Tile(64, 64, 8, 2)],
-    **{(family, 2, 64): [Tile(64, 64, 4, 2)] for family in TMA_FAMILIES},
-    **{(family, 2, 256): [Tile(16, 32, 8, 1)] for family in TMA_FAMILIES},
-    **{(family, 4, dim): [Tile(16, 16, 8, 1)] for family in TMA_FAMILIES for dim in (64, 128)},
+    (80, 2, 64): [TileConfig(64, 64, 4, 3)],
+    (80, 2, 128): [TileConfig(128, 32, 8, 3), TileConfig(64, 32, 4, 3)],
+    (80, 2, 256): [TileConfig(32, 32, 8, 2)],
+    (80, 4, 64): [TileConfig(16, 16, 8, 2)],
+    (80, 4, 128): [TileConfig(32, 16, 8, 2)],
+    (90, 2, 128): [TileConfig(128, 64, 8, 2)],
+    (100, 2, 128): [TileConfig(64, 64, 8, 2)],
+    **{(family, 2, 64): [TileConfig(64, 64, 4, 2)] for family in TMA_FAMILIES},
+    **{(family, 2, 256): [TileConfig(16, 32, 8, 1)] for family in TMA_FAMILIES},
+    **{(family, 4, dim): [TileConfig(16, 16, 8, 1)] for family in TMA_FAMILIES for dim in (64, 128)},
 }
 
 DKV: Table = DQ | {
-    (80, 2, 64): [Tile(32, 64, 8, 3)],
-    (80, 2, 128): [Tile(32, 128, 8, 3), Tile(32, 64, 4, 2)],
-    (80, 4, 64): [Tile(32, 32, 8, 2)],
-    (80, 4, 128): [Tile(16, 16, 8, 2)],
-    (90, 2, 128): [Tile(32, 128, 8, 2)],
-    (90, 2, 256): [Tile(16, 16, 8, 1)],
-    (100, 2, 64): [Tile(32, 128, 8, 2)],
-    (100, 2, 256): [Tile(16, 16, 8, 1)],
+    (80, 2, 64): [TileConfig(32, 64, 8, 3)],
+    (80, 2, 128): [TileConfig(32, 128, 8, 3), TileConfig(32, 64, 4, 2)],
+    (80, 4, 64): [TileConfig(32, 32, 8, 2)],
+    (80, 4, 128): [TileConfig(16, 16, 8, 2)],
+    (90, 2, 128): [TileConfig(32, 128, 8, 2)],
+    (90, 2, 256): [TileConfig(16, 16, 8, 1)],
+    (100, 2, 64): [TileConfig(32, 128, 8, 2)],
+    (100, 2, 256): [TileConfig(16, 16, 8, 1)],
 }
 
 
@@ -97,7 +100,7 @@ def family_of(device: torch.device) -> int:
     return family_of_arch(placement(device)[1])
 
 
-def config(tile: Tile) -> triton.Config:
+def config(tile: TileConfig) -> triton.Config:
     constants = {"ROWS": tile.rows, "KEYS": tile.keys, "SPECIALIZE": tile.specialize}
     return triton.Config(constants, num_warps=tile.warps, num_stages=tile.stages, pre_hook=_set_blocks)
 
@@ -134,13 +137,13 @@ def _set_blocks(arguments: dict[str, Any]) -> None:
 
 
 def shared_arguments(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, walk: Walk, scale: float
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, traversal: Traversal, scale: float
 ) -> dict[str, Any]:
     """Return the arguments that the forward and backward kernels have in common."""
     (_, q_tokens, heads, dim), k_tokens = q.shape, k.shape[1]
     family = family_of(q.device)
     # The autotuner's key has to be made of the kernel's arguments, so these go in as the digits of one number.
-    classes = family // 10, q_tokens.bit_length(), k_tokens.bit_length(), walk.diagonal < k_tokens, q.itemsize
+    classes = family // 10, q_tokens.bit_length(), k_tokens.bit_length(), traversal.diagonal < k_tokens, q.itemsize
     return {
         "q": source(q, family in TMA_FAMILIES),
         "k": source(k, family in TMA_FAMILIES),

@@ -55,9 +55,9 @@ def from_fp8_kernel(x, codes, exponents, values, GROUPS: tl.constexpr):
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["home", "first", "share", "count", "rows"])
+@triton.jit(do_not_specialize=["own_rank", "first", "share", "count", "rows"])
 def pack_kernel(
-    tensors, strides, send, own, block, home, first, share, count, rows, batch, dim,
+    tensors, strides, send, own, block, own_rank, first, share, count, rows, batch, dim,
     TENSORS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FP8: tl.constexpr,
 ):
     """Each program copies ROWS rows of (tokens, batch) by COLUMNS columns of one head, for one rank."""
@@ -66,13 +66,13 @@ def pack_kernel(
     head, column, rank = tl.program_id(1) // spans, tl.program_id(1) % spans * COLUMNS, tl.program_id(2)
     columns = column + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows)[:, None] & (columns < dim)
-    send += tl.where(rank < home, rank, rank - 1).to(tl.int64) * block
+    send += tl.where(rank < own_rank, rank, rank - 1).to(tl.int64) * block
     for index in tl.static_range(TENSORS):
         starts = row % batch * strides[index][0] + row // batch * strides[index][1]
         starts += (rank * share + first + head).to(tl.int64) * strides[index][2]
         values = tl.load(tensors[index] + starts[:, None] + columns * strides[index][3], mask=inside, other=0.0)
         places = ((row * TENSORS + index) * count + head) * dim
-        if rank == home:
+        if rank == own_rank:
             tl.store(own + places[:, None] + columns, values, mask=inside)
         elif FP8:
             codes, exponents = _encode(values)
@@ -84,15 +84,17 @@ def pack_kernel(
 # fmt: on
 
 
-def pack_heads(tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, home: int) -> None:
+def pack_heads(
+    tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, own_rank: int
+) -> None:
     (batch, tokens, heads, dim), fp8 = tensors[0].shape, send.dtype == torch.uint8
     columns, block = (
         fp8_format.GROUP if fp8 else triton.next_power_of_2(dim),
-        len(send) // max(1, ranks - (home < ranks)),
+        len(send) // max(1, ranks - (own_rank < ranks)),
     )
     # An empty tensor has no address, so another stands in for it and is never accessed.
     buffers = send if len(send) else own, own if len(own) else tensors[0]
-    sizes = block, home, first, heads // ranks, count, tokens * batch, batch, dim
+    sizes = block, own_rank, first, heads // ranks, count, tokens * batch, batch, dim
     grid = triton.cdiv(tokens * batch, _ROWS), count * triton.cdiv(dim, columns), ranks
     with torch.cuda.device_of(send):
         strides = tuple(x.stride() for x in tensors)

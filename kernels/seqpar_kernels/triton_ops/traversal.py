@@ -20,7 +20,7 @@ from ..regions import Band
 
 
 @triton.jit
-def own_tile(tokens, offset, TILE: tl.constexpr, SIZE: tl.constexpr):
+def program_tile(tokens, offset, TILE: tl.constexpr, SIZE: tl.constexpr):
     """Return this program's first token, the end of its tokens, its row of the map, and `batch * heads + head`.
 
     The grid has one axis, since the others stop at 65,535. Tiles of a head are neighbours and share its keys in L2.
@@ -39,7 +39,7 @@ def own_tile(tokens, offset, TILE: tl.constexpr, SIZE: tl.constexpr):
 
 
 @triton.jit
-def list_of(lists, batch, head, row, list_batch, list_head, list_row):
+def tile_list(lists, batch, head, row, list_batch, list_head, list_row):
     """Return pointers to the two halves of one row of `lists`: the running counts and the kept tiles."""
     if lists is not None:
         counts = lists + batch.to(tl.int64) * list_batch + tl.cast(head, tl.int64) * list_head + row * list_row
@@ -50,7 +50,7 @@ def list_of(lists, batch, head, row, list_batch, list_head, list_row):
 
 
 @triton.jit
-def reach(own, bounds, tokens, others, low, high):
+def token_range(own, bounds, tokens, others, low, high):
     """Return the range [start, stop) of the others that the token or tokens at `own` meet."""
     if bounds is not None:
         start = tl.load(bounds + tl.minimum(own, tokens - 1))
@@ -71,7 +71,7 @@ def steps_before(token, lists, offset, UP: tl.constexpr, STEP: tl.constexpr, SIZ
 
 
 @triton.jit
-def locate(step, order, offset, others, STEP: tl.constexpr, SIZE: tl.constexpr):
+def step_tokens(step, order, offset, others, STEP: tl.constexpr, SIZE: tl.constexpr):
     """Return a step's first token, and the end of the map's tile that contains it."""
     if SIZE:
         PER: tl.constexpr = (SIZE + STEP - 1) // STEP
@@ -84,7 +84,7 @@ def locate(step, order, offset, others, STEP: tl.constexpr, SIZE: tl.constexpr):
     return start, limit
 
 
-class Walk(NamedTuple):
+class Traversal(NamedTuple):
     """Describes which keys each query visits, and turns that into the kernels' grid and arguments."""
 
     rows: int
@@ -126,7 +126,7 @@ class Walk(NamedTuple):
             "SIZE": 0 if keep is None else self.size,
         }
 
-    def without(self, key_mask: Tensor) -> "Walk":
+    def for_unmasked_keys(self, key_mask: Tensor) -> "Traversal":
         """Return the traversal of the unmasked keys alone, for use after they have been moved to the front."""
         bounds = self.bounds
         if bounds is None:
@@ -162,19 +162,19 @@ def list_kernel(keep, lists, batch_step, head_step, row_step, tile_step, heads, 
 
 # cached, because every block of a model asks for the same bounds and a copy to the GPU synchronises
 @functools.lru_cache(maxsize=64)
-def bounds_of(band: Band, rows: int, keys: int, device: torch.device) -> Tensor:
+def band_bounds(band: Band, rows: int, keys: int, device: torch.device) -> Tensor:
     """Return each row's first key and the end of its keys, as an int32 tensor of (1, 2, rows)."""
     starts, stops = torch.full((rows,), keys), torch.zeros(rows, dtype=torch.int64)
-    for patch in band:
-        span, own = slice(patch.rows.start, patch.rows.stop), torch.arange(patch.rows.start, patch.rows.stop)
-        starts[span] = (own + patch.low).clamp_(min=patch.keys.start)
-        stops[span] = (own + patch.high + 1).clamp_(max=patch.keys.stop)
+    for rect in band:
+        span, own = slice(rect.rows.start, rect.rows.stop), torch.arange(rect.rows.start, rect.rows.stop)
+        starts[span] = (own + rect.low).clamp_(min=rect.keys.start)
+        stops[span] = (own + rect.high + 1).clamp_(max=rect.keys.stop)
     # A row that sees nothing takes the next row's start and the previous row's stop, so that neither ever decreases.
     bounds = torch.stack([starts.flip(0).cummin(0).values.flip(0), stops.cummax(0).values])
     return bounds[None].to(device, torch.int32)
 
 
-def kept_first(key_mask: Tensor) -> tuple[Tensor, Tensor]:
+def unmasked_first(key_mask: Tensor) -> tuple[Tensor, Tensor]:
     """Return an index into (batch, keys) that moves each row's unmasked keys to the front, keeping their order."""
     order = (~key_mask).to(torch.uint8).argsort(dim=1, stable=True)
     return torch.arange(len(order), device=order.device)[:, None], order
