@@ -41,7 +41,7 @@ def main() -> None:
     tokens, dense = layers[0][0].shape[1], [seqpar_kernels.attention(*qkv) for qkv in layers]
     print(f"{flags.model}, {tokens} tokens; means over {len(layers)} layers\n")
     print(
-        "| keep | tiles kept | mass kept | relative error | worst layer's | as it measures itself |\n"
+        "| keep | tiles kept | mass kept | relative error | worst layer's error | sparse_loss(): mass, error |\n"
         + "|---" * 6
         + "|"
     )
