@@ -44,7 +44,8 @@ def _check_parts(parts: tuple[Part, ...]) -> None:
         if out.ndim != 4 or out.shape != first.shape:
             raise UsageError(f"parts[{index}]: each out must be the same (batch, tokens, heads, dim), got {show(out)}")
         if lse.shape != (out.shape[0], out.shape[2], out.shape[1]):
-            raise UsageError(f"parts[{index}]: lse must be (batch, heads, tokens), got {show(lse)} for {show(out)}")
+            found = f"{show(lse)} for an out of {show(out)}"
+            raise UsageError(f"parts[{index}]: lse must be (batch, heads, tokens), got {found}")
         if out.device != first.device or lse.device != first.device:
             raise UsageError(f"parts[{index}] is not on device {first.device}, where the first out is")
 

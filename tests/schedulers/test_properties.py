@@ -76,12 +76,14 @@ def test_the_backward_pass_finds_the_forwards_scores_again(tokens, keys, dim, de
 def test_heads_are_dealt_once_and_evenly(seed):
     rng = random.Random(seed)
     kv_heads, group, ranks = rng.randint(1, 12), rng.randint(1, 6), rng.randint(1, 16)
-    assigned = list(zip(*rounds.deal(kv_heads * group, kv_heads, ranks, rng.randint(1, 8))))
-    assert [head for hand in assigned for heads in hand for head in heads.q] == list(range(kv_heads * group))
-    counts = [sum(len(heads.q) for heads in hand) for hand in assigned]
+    assigned = list(zip(*rounds.assign_heads(kv_heads * group, kv_heads, ranks, rng.randint(1, 8))))
+    assert [head for rank_heads in assigned for heads in rank_heads for head in heads.q] == list(
+        range(kv_heads * group)
+    )
+    counts = [sum(len(heads.q) for heads in rank_heads) for rank_heads in assigned]
     assert max(counts) - min(counts) <= 1
-    for hand in assigned:
-        sent = [head for heads in hand for head in heads.kv]
+    for rank_heads in assigned:
+        sent = [head for heads in rank_heads for head in heads.kv]
         assert len(sent) == len(set(sent))
-        for q, kv in hand:
+        for q, kv in rank_heads:
             assert [head // group for head in q] == [head for head in kv for _ in range(len(q) // len(kv))]

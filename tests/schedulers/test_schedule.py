@@ -105,7 +105,7 @@ def test_fp8_error_is_small_and_does_not_grow_around_a_ring():
         seqpar.attention(qkv[0].requires_grad_(), *qkv[1:], mesh=seqpar.init(), wire="fp8")
 
 
-def test_the_in_process_comm_punishes_carelessness():
+def test_the_in_process_comm_catches_misused_buffers():
     def swap(mesh, mistake):
         comm, send, receive = mesh.groups.ring, torch.ones(3), torch.zeros(3)
         transfer = comm.exchange({1 - comm.rank: send}, {1 - comm.rank: receive})
