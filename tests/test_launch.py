@@ -1,4 +1,4 @@
-"""However a job ends, it ends whole: soon, with its first cause, and leaving nothing behind."""
+"""However a job ends, all ranks stop promptly, the first cause is reported, and nothing is left behind."""
 
 import contextlib
 import os

@@ -41,7 +41,7 @@ def choose_layout(grid: Grid, q_lengths: tuple[int, ...], k_lengths: tuple[int, 
         # A tile map is never striped, since stripes would cut through every tile.
         if rule.kind == "tiles" or max(work) * len(work) <= BALANCE * sum(work):
             spans = [
-                [_covering_range([patch.keys for band in block for patch in band]) for block in row] for row in found
+                [_covering_range([rect.keys for band in block for rect in band]) for block in row] for row in found
             ]
             return _with_needed_keys(queries, keys, spans)
     return RingLayout(TokenPlacement.striped(grid, q_lengths), TokenPlacement.striped(grid, k_lengths))

@@ -43,9 +43,9 @@ def test_bands_cover_the_mask_once_for_any_stripe(seed):
     rows, columns = range(rng.randint(0, 9), queries, step), range(rng.randint(0, 9), keys, step)
     found = regions.bands(regions.Rule(causal, pattern.kind, pattern.numbers), (queries, keys), rows, columns)
     counts = torch.zeros(len(rows), len(columns), dtype=torch.int64)
-    for patch in (patch for band in found for patch in band):
-        for i in patch.rows:
-            counts[i, [j for j in patch.keys if patch.low <= j - i <= patch.high]] += 1
+    for rect in (rect for band in found for rect in band):
+        for i in rect.rows:
+            counts[i, [j for j in rect.keys if rect.low <= j - i <= rect.high]] += 1
     mask = oracle.allowed(pattern, queries, keys).tril(keys - queries if causal else keys)
     assert torch.equal(counts, mask[rows.start :: step, columns.start :: step].long())
     assert regions.area(found) == counts.sum()
@@ -61,9 +61,9 @@ def costs(monkeypatch):
             local.sent += sum(x.nbytes for x in sends.values())
         return post(comm, sends, receives)
 
-    def counting_attend(kernel, block, piece, running):
+    def counting_attend(kernel, block, kernel_call, running):
         q, k = block.q, block.k
-        local.scores += q.shape[1] * q.shape[2] * (k.shape[1] - piece.causal * (q.shape[1] - 1) / 2)
+        local.scores += q.shape[1] * q.shape[2] * (k.shape[1] - kernel_call.causal * (q.shape[1] - 1) / 2)
         return torch.zeros_like(q), q.new_zeros(1, q.shape[2], q.shape[1])
 
     monkeypatch.setattr(ThreadComm, "_post", counting_post)

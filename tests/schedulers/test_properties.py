@@ -1,4 +1,4 @@
-"""Random meshes and calls on the in-process Comm, which punishes a missing wait."""
+"""Random meshes and calls on the in-process Comm, which detects a missing wait."""
 
 import itertools
 import random
@@ -73,7 +73,7 @@ def test_the_backward_pass_finds_the_forwards_scores_again(tokens, keys, dim, de
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_heads_are_dealt_once_and_evenly(seed):
+def test_heads_are_assigned_once_and_evenly(seed):
     rng = random.Random(seed)
     kv_heads, group, ranks = rng.randint(1, 12), rng.randint(1, 6), rng.randint(1, 16)
     assigned = list(zip(*rounds.assign_heads(kv_heads * group, kv_heads, ranks, rng.randint(1, 8))))

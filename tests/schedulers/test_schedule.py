@@ -28,11 +28,11 @@ def record(monkeypatch):
         transfer = post(comm, sends, receives)
         return Transfer(lambda: (local.events.append(event._replace(kind="wait")), transfer.wait())[1])
 
-    def recording_attend(kernel, block, piece, *rest):
-        (q, k, *_), causal = block, piece.causal
+    def recording_attend(kernel, block, kernel_call, *rest):
+        (q, k, *_), causal = block, kernel_call.causal
         scores = torch.ones(q.shape[1], k.shape[1]).tril(k.shape[1] - (q.shape[1] if causal else 0)).sum()
         local.events.append(Event("compute", "", int(scores) * q.shape[2]))
-        return attend(kernel, block, piece, *rest)
+        return attend(kernel, block, kernel_call, *rest)
 
     monkeypatch.setattr(ThreadComm, "_post", recording_post)
     monkeypatch.setattr(LocalKernel, "_call", recording_attend)
