@@ -1,13 +1,13 @@
-"""`attention` on one device."""
+"""The public `attention` function for one device, with its forward and backward passes."""
 
 from torch import Tensor
 
 from . import contract
 from .autograd import attention_op
 from .contract import Inputs, Options, Part, Pattern, Upstream
-from .local import Block
+from .local import QKBlock
 from .merging import Merger, finish, sinks_grad
-from .regions import Region, Tiles, bands
+from .regions import Region, TileMap, bands
 from .selection import kernel_for
 
 
@@ -24,7 +24,7 @@ def attention(
     pattern: Pattern | None = None,
     **not_offered: object,
 ) -> Part:
-    """Softmax attention as `(out, lse)`, differentiable through both.
+    """Compute softmax attention and return `(out, lse)`. Gradients flow through both.
 
     q, k, v: (batch, tokens, heads, head_dim). k and v may have fewer heads, and v another head size.
     scale: defaults to head_dim ** -0.5.
@@ -40,14 +40,15 @@ def attention(
     return local_attention(*contract.checked(inputs, scale, causal, backend, pattern=pattern))
 
 
-def _block(inputs: Inputs, options: Options) -> Block:
+def _block(inputs: Inputs, options: Options) -> QKBlock:
+    """Describe the whole call as one block of queries and keys."""
     (q, k, v, key_mask, _, keep), rule = inputs, options.rule
     if not rule.ordered:
-        return Block(q, k, v, key_mask)
+        return QKBlock(q, k, v, key_mask)
     totals = q.shape[1], k.shape[1]
     contract.check_fit(inputs, rule, *totals)
-    tiles = None if keep is None else Tiles(keep.to(q.device), rule.numbers[0])
-    return Block(q, k, v, key_mask, Region(bands(rule, totals, *map(range, totals)), tiles))
+    tiles = None if keep is None else TileMap(keep.to(q.device), rule.numbers[0])
+    return QKBlock(q, k, v, key_mask, Region(bands(rule, totals, *map(range, totals)), tiles))
 
 
 def _forward(inputs: Inputs, options: Options) -> Part:

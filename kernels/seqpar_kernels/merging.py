@@ -1,4 +1,4 @@
-"""The algebra of parts: online-softmax merges, and sinks as one more part."""
+"""Merging of partial results by online softmax. Attention sinks are merged as one more partial result."""
 
 import functools
 import itertools
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from .contract import Part, Upstream, show, wide
 from .errors import UsageError
-from .operators import Fused, define, noise, on_gpu
+from .operators import Fused, define, on_gpu, seeded_randn
 
 
 def merge(*parts: Part) -> Part:
-    """Attention over the union of disjoint sets of keys, from each set's `(out, lse)`.
+    """Merge the `(out, lse)` of disjoint sets of keys into attention over all of those keys.
 
-    Sums in float32 and casts once, to the widest dtype among the parts. Differentiable.
+    The sum is computed in float32 and cast once, to the widest dtype among the parts. It is differentiable.
     """
     _check_parts(parts)
     dtype = functools.reduce(torch.promote_types, (out.dtype for out, _ in parts))
@@ -44,18 +44,19 @@ def _check_parts(parts: tuple[Part, ...]) -> None:
         if out.ndim != 4 or out.shape != first.shape:
             raise UsageError(f"parts[{index}]: each out must be the same (batch, tokens, heads, dim), got {show(out)}")
         if lse.shape != (out.shape[0], out.shape[2], out.shape[1]):
-            raise UsageError(f"parts[{index}]: lse must be (batch, heads, tokens), got {show(lse)} for {show(out)}")
+            found = f"{show(lse)} for an out of {show(out)}"
+            raise UsageError(f"parts[{index}]: lse must be (batch, heads, tokens), got {found}")
         if out.device != first.device or lse.device != first.device:
             raise UsageError(f"parts[{index}] is not on device {first.device}, where the first out is")
 
 
 def per_row(x: Tensor) -> Tensor:
-    """(batch, heads, tokens) as (batch, tokens, heads, 1), to broadcast against out."""
+    """View a (batch, heads, tokens) tensor as (batch, tokens, heads, 1), so that it broadcasts against out."""
     return x.transpose(1, 2).unsqueeze(3)
 
 
 def nothing(q: Tensor, dim: int) -> Part:
-    """The part for no keys at all."""
+    """Return the result of attending to no keys: out is 0 and lse is -inf."""
     batch, tokens, heads, _ = q.shape
     dtype = wide(q.dtype)
     out = q.new_zeros(batch, tokens, heads, dim, dtype=dtype)
@@ -63,9 +64,10 @@ def nothing(q: Tensor, dim: int) -> Part:
 
 
 class Merger:
-    """Collects the parts of one block of queries. Not differentiable.
+    """Collects and merges the partial results for one block of queries. It is not differentiable.
 
-    On a GPU up to HELD parts wait and merge in one pass, which moves a quarter of the bytes of one merge after another.
+    On a GPU, up to `HELD` results are kept and then merged by one kernel, which moves a quarter of the bytes that
+    merging them one at a time would.
     """
 
     HELD = 8
@@ -85,11 +87,12 @@ class Merger:
             self.running()
 
     def running(self) -> Part:
-        """All so far as one wide part, into which more may be merged in place."""
+        """Merge everything so far into one result in the accumulation dtype, which callers may update in place."""
         self._parts = [self.result(wide(self._q.dtype))]
         return self._parts[0]
 
     def result(self, dtype: torch.dtype) -> Part:
+        """Merge everything so far, and return it with out in `dtype`."""
         q, parts = self._q, self._parts
         if len(parts) < 2:
             out, lse = parts[0] if parts else nothing(q, self._dim)
@@ -103,16 +106,16 @@ class Merger:
 
 
 def accumulate(running: Part, parts: Iterator[Part]) -> None:
-    """Merge `parts` into a wide part, in place."""
+    """Merge `parts` into `running` in place. `running` must be in the accumulation dtype."""
     while some := list(itertools.islice(parts, Merger.HELD)):
         outs, lses = zip(running, *some)
         (_merge_into if on_gpu(outs[1]) else merge_into)(list(outs), list(lses), *running)
 
 
 def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> None:
-    """The result goes to `out` and `lse`, which may be the first part."""
+    """Merge the partial results and write to `out` and `lse`, which may be the tensors of the first one."""
     logs = functools.reduce(torch.logaddexp, lses)
-    # NaN only where no part saw a key, and every out is 0.
+    # The softmax is NaN only in rows where no part saw a key, and there every out is 0.
     first, *weights = torch.stack(lses).softmax(0).nan_to_num_(0.0).transpose(2, 3).unsqueeze(4)
     total = outs[0].to(lse.dtype, copy=outs[0] is not out).mul_(first)
     for more, weight in zip(outs[1:], weights):
@@ -122,8 +125,8 @@ def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor)
 
 
 def _merge_sample(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> tuple[Any, ...]:
-    values = [noise(x, 2, 19, 3, out.shape[3], seed=seed) for seed, x in enumerate([*outs, out])]
-    logs = [noise(x, 2, 3, 19, seed=seed) for seed, x in enumerate([*lses, lse])]
+    values = [seeded_randn(x, 2, 19, 3, out.shape[3], seed=seed) for seed, x in enumerate([*outs, out])]
+    logs = [seeded_randn(x, 2, 3, 19, seed=seed) for seed, x in enumerate([*lses, lse])]
     return values[:-1], logs[:-1], values[-1], logs[-1]
 
 
@@ -134,29 +137,29 @@ _merge_into = define(
 )
 
 
-def _share(lse: Tensor, other: Tensor) -> Tensor:
-    """The softmax weight of `lse` beside `other`, per row. It is NaN only where both are -inf and any will do."""
+def _merge_weight(lse: Tensor, other: Tensor) -> Tensor:
+    """Return each row's softmax weight of `lse` against `other`. Where both are -inf, any weight will do."""
     return per_row((lse - other).sigmoid_().nan_to_num_(0.0))
 
 
 def finish(merger: Merger, dtype: torch.dtype, sinks: Tensor | None) -> Part:
-    """The result over all keys, and the part `(0, sinks)`."""
+    """Return the final `(out, lse)`: all that `merger` holds, merged with the sinks, which count as `(0, sinks)`."""
     if sinks is None:
         return merger.result(dtype)
     out, lse = merger.running()
     logits = sinks.to(lse.dtype)[:, None]
-    return (out * _share(lse, logits)).to(dtype), torch.logaddexp(lse, logits)
+    return (out * _merge_weight(lse, logits)).to(dtype), torch.logaddexp(lse, logits)
 
 
 def sinks_grad(upstream: Upstream, sinks: Tensor) -> Tensor:
-    """The gradient of `sinks` from these queries, in lse's dtype."""
+    """Return these queries' contribution to the gradient of `sinks`, in lse's dtype."""
     dout, dlse, out, lse = upstream
-    pull = -row_delta(dout, dlse, out)
+    dlogits = -row_delta(dout, dlse, out)
     weight = (sinks.to(lse.dtype)[:, None] - lse.masked_fill(lse == -math.inf, 0)).exp()
-    return (weight * pull).sum((0, 2))
+    return (weight * dlogits).sum((0, 2))
 
 
 def row_delta(dout: Tensor, dlse: Tensor | None, out: Tensor) -> Tensor:
-    """The (batch, heads, tokens) term in the score gradient `P * (dP - delta)`."""
+    """Return delta, of shape (batch, heads, tokens), for the gradient of the scores `P * (dP - delta)`."""
     delta = (dout.to(wide(out.dtype)) * out).sum(3).transpose(1, 2)
     return delta if dlse is None else delta - dlse

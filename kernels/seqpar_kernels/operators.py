@@ -1,4 +1,4 @@
-"""Our Triton kernels as torch operators, each of which proves itself on the user's GPU before it is trusted."""
+"""Register our Triton kernels as torch operators, and test each on the user's GPU before its first use."""
 
 import logging
 import os
@@ -16,16 +16,18 @@ from .optional import require
 
 log = logging.getLogger("seqpar")
 
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # relative L2, against plain operations
+# The largest relative L2 error that a kernel may have against plain torch operations.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
-# For an operator that communicates, makes the host wait or keeps state in Python. A CUDA graph would replay its
-# kernels without any of that, so `torch.compile(mode="reduce-overhead")` must run it between graphs.
+# The tags for an operator that communicates, synchronises with the host or keeps state in Python. A CUDA graph would
+# replay its kernels without any of that, so `torch.compile(mode="reduce-overhead")` must run it between graphs.
 OUTSIDE_CUDA_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 
-launching = threading.RLock()  # for ranks that are threads: Triton's interpreter and autotuner keep global state
+# Triton's interpreter and autotuner keep global state, so threads must launch kernels one at a time.
+launch_lock = threading.RLock()
 
 _library = torch.library.Library("seqpar", "FRAGMENT")
-_proved: set[tuple[str, Hashable]] = set()
+_passed: set[tuple[str, Hashable]] = set()
 _failed: set[str] = set()
 
 
@@ -34,7 +36,7 @@ def interpreted() -> bool:
 
 
 def on_gpu(x: Tensor) -> bool:
-    """Whether `x` is on a GPU, and of a dtype, that our Triton kernels are for."""
+    """Return whether our Triton kernels support the device and dtype of `x`."""
     device, arch = contract.placement(x.device)
     return device == "cuda" and (arch or 80) >= 80 and x.dtype in TOLERANCE
 
@@ -42,32 +44,37 @@ def on_gpu(x: Tensor) -> bool:
 def define(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
 ) -> Callable[..., Any]:
-    """An operator with no backward pass, at a fraction of `torch.library.custom_op`'s host time."""
+    """Define an operator with no backward pass. A call takes a fraction of `torch.library.custom_op`'s host time."""
     name = _library.define(schema, tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"seqpar::{name}", fake, lib=_library)
     return getattr(torch.ops.seqpar, name).default
 
 
-def proves(name: str, variant: Hashable, check: Callable[[], None]) -> bool:
-    """Whether `check` passed, the first time that it was asked for this variant. One failure rules the kernel out."""
-    if name not in _failed and (name, variant) not in _proved:
-        # A new thread has none of the caller's modes: fake tensors, autocast, a profiler's counts.
+def passes_self_test(name: str, variant: Hashable, check: Callable[[], None]) -> bool:
+    """Run `check` once for each variant of a kernel, and return whether the kernel may be used.
+
+    One failure disables every variant of that kernel for the rest of the process.
+    """
+    if name not in _failed and (name, variant) not in _passed:
+        # A new thread inherits none of the caller's modes, such as fake tensors, autocast or a profiler.
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(check).exception()
         if error is None:
-            _proved.add((name, variant))
+            _passed.add((name, variant))
         else:
-            _rule_out(name, error)
+            _disable(name, error)
     return name not in _failed
 
 
-def _rule_out(name: str, error: BaseException) -> None:
-    if isinstance(error, torch.OutOfMemoryError):  # no fault of the kernel's
+def _disable(name: str, error: BaseException) -> None:
+    if isinstance(error, torch.OutOfMemoryError):  # running out of memory is not the kernel's fault
         raise error
     _failed.add(name)
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-    log.warning("seqpar: the %s kernel failed its check here, so other operations run in its place (%s)", name, cause)
+    log.warning(
+        "seqpar: the %s kernel failed its check on this device, so a fallback runs in its place (%s)", name, cause
+    )
 
 
 def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
@@ -77,17 +84,18 @@ def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: tor
             raise ArithmeticError(f"relative error {error:.2g}")
 
 
-def noise(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
-    """Leaves torch's own generators alone."""
+def seeded_randn(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
+    """Return random values with the device and dtype of `like`, without advancing torch's global generators."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape or like.shape, generator=generator, device="cpu").to(like.device, like.dtype)
 
 
 @dataclass(frozen=True)
 class Fused:
-    """`triton_ops.<module>.<plain's name>` where it works, and `plain` elsewhere.
+    """An operator that runs a Triton kernel where that works, and the torch function `plain` elsewhere.
 
-    `sample` makes small arguments like the real ones. What both write into them, and return, must agree.
+    The kernel is the function of the same name in `triton_ops.<module>`. For its self-test, `sample` makes small
+    arguments like the real ones. Both implementations must return the same values and write the same values in place.
     """
 
     module: str
@@ -99,12 +107,13 @@ class Fused:
         first = tensors[0]
         if first.numel() and (first.is_cuda or interpreted()):
             variant = first.device, first.shape[-1], *(x.dtype for x in tensors)
-            with launching:
-                if proves(name, variant, lambda: self._check(args)):
+            with launch_lock:
+                if passes_self_test(name, variant, lambda: self._check(args)):
                     try:
                         return self._kernel(*args)
-                    except Exception as error:  # these sizes can need a compilation that the sample did not
-                        _rule_out(name, error)
+                    # The real sizes may need a compilation that the self-test did not.
+                    except Exception as error:
+                        _disable(name, error)
         return self.plain(*args)
 
     def _kernel(self, *args: Any) -> Any:

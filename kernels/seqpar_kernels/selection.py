@@ -1,4 +1,4 @@
-"""Which backend runs, and why."""
+"""Choose the backend for a call, explain that choice, and register further backends."""
 
 import functools
 import logging
@@ -22,7 +22,7 @@ _registered: dict[str, Backend] = {}
 
 
 def backends() -> dict[str, Backend]:
-    """Every backend, in the order in which `auto` tries them."""
+    """Return every backend, in the order in which `auto` tries them."""
     return _registered | BUILT_IN
 
 
@@ -51,7 +51,7 @@ def register_backend(
 
 
 def requested(backend: str) -> str:
-    """The backend's name once SEQPAR_BACKEND has had its say."""
+    """Validate a backend's name and return it. If it is "auto" and SEQPAR_BACKEND is set, return that instead."""
     source = "backend"
     if backend == "auto":
         source, backend = "backend (from SEQPAR_BACKEND)", os.environ.get("SEQPAR_BACKEND") or "auto"
@@ -60,20 +60,23 @@ def requested(backend: str) -> str:
     return backend
 
 
-def _verdicts(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]]:
-    """Each candidate with its kernels or the reason against it. Lazy, so nothing past the choice is imported."""
+def _candidates(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]]:
+    """Yield each candidate backend with its kernels, or with the reason why it cannot be used.
+
+    This is lazy, so the libraries of backends after the chosen one are never imported.
+    """
     for backend in backends().values() if name == "auto" else [backends()[name]]:
-        verdict: Kernels | str | None = backend.refusal(case)
-        if verdict is None and name == "auto":
-            verdict = backend.passed_over(case)
-        if verdict is None:
+        outcome: Kernels | str | None = backend.refusal(case)
+        if outcome is None and name == "auto":
+            outcome = backend.auto_skip_reason(case)
+        if outcome is None:
             try:
-                verdict = backend.load()
+                outcome = backend.load()
             except ImportError as error:
-                verdict = str(error)
-        if isinstance(verdict, Kernels) and name == "auto" and not backend.proof(verdict, case):
-            verdict = "it failed its check on this GPU"
-        yield backend, verdict
+                outcome = str(error)
+        if isinstance(outcome, Kernels) and name == "auto" and not backend.self_test(outcome, case):
+            outcome = "it failed its check on this GPU"
+        yield backend, outcome
 
 
 def kernel_for(inputs: Inputs, options: Options, beside_transfers: bool = False) -> LocalKernel:
@@ -81,18 +84,19 @@ def kernel_for(inputs: Inputs, options: Options, beside_transfers: bool = False)
 
 
 def choose(backend: str, case: Case, scale: float, beside_transfers: bool = False) -> LocalKernel:
-    for candidate, verdict in _verdicts(name := requested(backend), case):
-        if isinstance(verdict, Kernels):
+    """Return the first backend that can run `case`. `beside_transfers` says that NCCL will run at the same time."""
+    for candidate, outcome in _candidates(name := requested(backend), case):
+        if isinstance(outcome, Kernels):
             if name == "auto" and candidate.name == "reference" and case.device == "cuda":
-                _warn_of_reference(case.dtype, BUILT_IN["sdpa"].refusal(case))
-            kernels = (beside_transfers and verdict.beside_transfers) or verdict
-            for_edges = functools.partial(_for_edges, case, scale)
-            return LocalKernel(candidate.name, candidate.capabilities, kernels, case, scale, for_edges)
-    raise UsageError(f"backend {candidate.name!r} cannot serve this call: {verdict}. Use backend='auto'")
+                _log_reference_fallback(case.dtype, BUILT_IN["sdpa"].refusal(case))
+            kernels = (beside_transfers and outcome.beside_transfers) or outcome
+            edge_kernel = functools.partial(_edge_kernel, case, scale, warn=candidate.name != "reference")
+            return LocalKernel(candidate.name, candidate.capabilities, kernels, case, scale, edge_kernel)
+    raise UsageError(f"backend {candidate.name!r} cannot serve this call: {outcome}. Use backend='auto'")
 
 
-@functools.cache  # once for each cause
-def _warn_of_reference(dtype: torch.dtype, reason: str | None) -> None:
+@functools.cache  # the cache makes it log once for each dtype and reason
+def _log_reference_fallback(dtype: torch.dtype, reason: str | None) -> None:
     log.warning(
         "seqpar: no fused attention kernel serves this call in %s on this GPU, so the slow `reference` backend runs "
         "(sdpa: %s). seqpar_kernels.explain(q, k, v) gives every backend's reason",
@@ -102,13 +106,19 @@ def _warn_of_reference(dtype: torch.dtype, reason: str | None) -> None:
 
 
 @functools.lru_cache(maxsize=16)
-def _for_edges(case: Case, scale: float) -> LocalKernel:
-    return choose("reference" if BUILT_IN["sdpa"].refusal(case) else "sdpa", case, scale)
+def _edge_kernel(case: Case, scale: float, warn: bool) -> LocalKernel:
+    """Return the kernel for the masked edges of a pattern. With `warn`, falling back to `reference` is logged."""
+    reason = BUILT_IN["sdpa"].refusal(case)
+    if reason and warn and case.device == "cuda":
+        _log_reference_fallback(case.dtype, reason)
+    return choose("reference" if reason else "sdpa", case, scale)
 
 
 @dataclass(frozen=True)
 class Explanation:
-    backend: str | None  # None where a named backend cannot serve
+    """The result of `explain`: which backend would run, and why the ones before it would not."""
+
+    backend: str | None  # None if the named backend cannot run the call
     skipped: dict[str, str]  # the backends tried before it, each with the reason
 
     def __str__(self) -> str:
@@ -118,9 +128,9 @@ class Explanation:
 
 def explain_case(backend: str, case: Case) -> Explanation:
     skipped = {}
-    for candidate, verdict in _verdicts(requested(backend), case):
-        if isinstance(verdict, str):
-            skipped[candidate.name] = verdict
+    for candidate, outcome in _candidates(requested(backend), case):
+        if isinstance(outcome, str):
+            skipped[candidate.name] = outcome
         else:
             return Explanation(candidate.name, skipped)
     return Explanation(None, skipped)
@@ -138,6 +148,6 @@ def explain(
     backend: str = "auto",
     pattern: Pattern | None = None,
 ) -> Explanation:
-    """Which backend `attention` would run for these arguments, and why not those before it. Print the result."""
+    """Report which backend `attention` would run for these arguments, and why it skips others. Print the result."""
     call = contract.checked(Inputs(q, k, v, key_mask, sinks), scale, causal, backend, pattern=pattern)
     return explain_case(backend, contract.describe(*call))

@@ -1,4 +1,4 @@
-"""`Comm` over torch.distributed: NCCL on GPUs, gloo on CPU."""
+"""The `Comm` for torch.distributed (NCCL on GPUs, gloo on CPUs), and the creation of its process groups."""
 
 import contextlib
 import functools
@@ -16,12 +16,13 @@ from seqpar_kernels.errors import UsageError
 
 from .base import Alone, Comm, Transfer
 
-_PLAIN = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
+_NATIVE_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
 
-# Ulysses, the ring and the weights have a communicator each, in flight together. NCCL may deadlock on that unless it
-# keeps the order in which the host launched them, which is the same on every rank. They still overlap. NCCL reads
-# this once, at its first launch, so it cannot wait for `start`: the program may start torch.distributed itself.
+# Ulysses, the ring and the sharded weights each have a communicator, and their transfers are in flight together. NCCL
+# may deadlock on that unless it keeps the order in which the host launched them, which is the same on every rank. They
+# still overlap. NCCL reads this variable once, at its first launch, and the program may start torch.distributed itself,
+# so it is set at import and not in `start`.
 _ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 _ORDERED = os.environ.get(_ORDER, "0" if dist.is_initialized() else "1") == "1"
 os.environ.setdefault(_ORDER, "1")
@@ -30,6 +31,8 @@ log = logging.getLogger("seqpar")
 
 
 class TorchComm(Comm):
+    """A `Comm` over one torch.distributed process group."""
+
     def __init__(self, group: Any, device: torch.device) -> None:
         super().__init__(dist.get_rank(group), dist.get_world_size(group), device)
         self.group = group
@@ -38,15 +41,16 @@ class TorchComm(Comm):
     def all_to_all(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer[None]:
-        width = 1 if send.dtype in _PLAIN else send.itemsize
+        width = 1 if send.dtype in _NATIVE_DTYPES else send.itemsize
         sizes = [n * width for n in receive_sizes], [n * width for n in send_sizes]
-        work = dist.all_to_all_single(_plain(receive), _plain(send), *sizes, group=self.group, async_op=True)
+        work = dist.all_to_all_single(_sendable(receive), _sendable(send), *sizes, group=self.group, async_op=True)
         return _in_flight([work], send, receive)
 
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
-        # Receives first: gloo announces a receive over the same socket, where it would queue behind our own data.
+        # Receives are posted first, because gloo announces a receive over the same socket, where the announcement would
+        # otherwise queue behind our own data.
         ops = [
-            dist.P2POp(op, _plain(x), self.world_ranks[peer], self.group)
+            dist.P2POp(op, _sendable(x), self.world_ranks[peer], self.group)
             for op, tensors in ((dist.irecv, receives), (dist.isend, sends))
             for peer, x in tensors.items()
             if x.numel()
@@ -54,11 +58,11 @@ class TorchComm(Comm):
         return _in_flight(dist.batch_isend_irecv(ops) if ops else [], sends, receives)
 
     def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
-        return _in_flight([_all_gather(_plain(whole), _plain(x), group=self.group, async_op=True)], x, whole)
+        return _in_flight([_all_gather(_sendable(whole), _sendable(x), group=self.group, async_op=True)], x, whole)
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         result = x.clone(memory_format=torch.contiguous_format)
-        dist.broadcast(_plain(result), self.world_ranks[source], group=self.group)
+        dist.broadcast(_sendable(result), self.world_ranks[source], group=self.group)
         return result
 
     def sum(self, x: Tensor) -> Tensor:
@@ -67,9 +71,9 @@ class TorchComm(Comm):
         return total.to(x.device)
 
 
-def _plain(x: Tensor) -> Tensor:
-    """As bytes, if its dtype is one that gloo or NCCL may refuse."""
-    if x.dtype in _PLAIN:
+def _sendable(x: Tensor) -> Tensor:
+    """View `x` as bytes if gloo or NCCL may not support its dtype."""
+    if x.dtype in _NATIVE_DTYPES:
         return x
     return x.view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
 
@@ -85,13 +89,13 @@ def _in_flight(works: list[Any], *buffers: object) -> Transfer[None]:
 
 
 def start(timeout: timedelta | None, store: dist.Store | None = None, device: str | None = None) -> None:
-    """Start torch.distributed from torchrun's environment, unless someone has or there is none."""
+    """Start torch.distributed from torchrun's environment variables, unless it is running or they are not set."""
     if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
         return
     options: dict[str, Any] = {"timeout": timeout}
     if store is not None:
         options.update(store=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
-    if cuda := _takes_gpu(device):
+    if cuda := _uses_gpu(device):
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         check_gpu_count(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
         torch.cuda.set_device(local_rank)
@@ -99,7 +103,7 @@ def start(timeout: timedelta | None, store: dist.Store | None = None, device: st
     dist.init_process_group("nccl" if cuda else "gloo", **options)
 
 
-def _takes_gpu(device: str | None) -> bool:
+def _uses_gpu(device: str | None) -> bool:
     if device not in (None, "cpu", "cuda"):
         raise UsageError(f"device must be 'cpu', 'cuda' or None, got {device!r}")
     if device == "cuda" and not torch.cuda.is_available():
@@ -113,7 +117,7 @@ def check_gpu_count(ranks: int) -> None:
 
 
 def _backends() -> dict[str, str]:
-    """By device type. `dist.get_backend()` says "undefined" if the program left the choice to torch."""
+    """Return the backend for each device type. `dist.get_backend()` says "undefined" if torch chose the backends."""
     return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
 
 
@@ -122,21 +126,24 @@ def _has_nccl() -> bool:
 
 
 def world(device: str | None = None) -> Comm:
-    """All the ranks. `device` is "cpu" or "cuda"; by default a GPU, if there is one and the ranks can use it."""
-    cuda = _takes_gpu(device)
+    """Return the group of all ranks. `device` is "cpu" or "cuda"; the default is a GPU if the ranks can use one."""
+    cuda = _uses_gpu(device)
     if not dist.is_initialized():
         return Alone(torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
     if (device == "cuda" and not _has_nccl()) or (device == "cpu" and "cpu" not in _backends()):
         raise UsageError(f"device is {device!r}, but torch.distributed was started with {dist.get_backend_config()}")
     if not (_has_nccl() and cuda):
         return TorchComm(dist.group.WORLD, torch.device("cpu"))
-    if torch.cuda.current_device() == 0 and "LOCAL_RANK" in os.environ:  # started by the user, and left on GPU 0
+    # The user started torch.distributed without selecting this rank's GPU.
+    if torch.cuda.current_device() == 0 and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return TorchComm(dist.group.WORLD, torch.device("cuda", torch.cuda.current_device()))
 
 
 def split(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta | None, reuse: bool = False) -> Comm:
-    """This rank's group among `groups` of world ranks. With `reuse`, a group of everyone is `parent` itself.
+    """Return this rank's group among `groups`, which list world ranks.
+
+    With `reuse`, a group that contains every rank is `parent` itself.
 
     Groups of one name and shape are made once, since each holds sockets and threads until the job ends.
     """
@@ -144,14 +151,15 @@ def split(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta |
         return Alone(parent.device)
     if reuse and len(groups[0]) == parent.size and timeout is None:
         return parent
-    made, key = _groups_of(dist.group.WORLD), (name, tuple(map(tuple, groups)), timeout, parent.device)
+    made, key = _group_cache(dist.group.WORLD), (name, tuple(map(tuple, groups)), timeout, parent.device)
     if key not in made:
         made[key] = _new_groups(parent, groups, timeout)
     return made[key]
 
 
 @functools.lru_cache(maxsize=1)
-def _groups_of(world_group: Any) -> dict[Any, Comm]:
+def _group_cache(world_group: Any) -> dict[Any, Comm]:
+    """Return the cache of subgroups for this world, which starts empty whenever torch.distributed is restarted."""
     if not _ORDERED and _has_nccl() and dist.get_rank() == 0:
         log.warning("seqpar: NCCL may deadlock: set %s=1, or import seqpar before starting torch.distributed", _ORDER)
     return {}
@@ -174,7 +182,10 @@ def _new_groups(parent: Comm, groups: list[list[int]], timeout: timedelta | None
 
 @contextlib.contextmanager
 def _unbound() -> Iterator[None]:
-    """While the world is bound to a device, a new group splits its communicator, which waits for all its ranks."""
+    """Temporarily unbind the world group from its device.
+
+    While it is bound, torch makes a new group by splitting the world's communicator, which waits for all ranks.
+    """
     world_group: Any = dist.group.WORLD
     device, world_group.bound_device_id = world_group.bound_device_id, None
     try:
@@ -184,7 +195,7 @@ def _unbound() -> Iterator[None]:
 
 
 def finish() -> None:
-    """Leave together: a rank that closes its connections early can cut off another's last transfer."""
+    """End torch.distributed after a barrier, since a rank that leaves early can cut off another's last transfer."""
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()

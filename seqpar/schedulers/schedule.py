@@ -1,4 +1,7 @@
-"""What one call does, as data. It follows from values that all ranks share, so they all post the same transfers."""
+"""The schedule of one attention call, as data.
+
+It depends only on values that all ranks share, so they all post the same transfers in the same order.
+"""
 
 import functools
 import itertools
@@ -10,21 +13,21 @@ from torch import Tensor
 from seqpar_kernels.regions import Rule
 
 from . import steps
-from .layout import Layout, Needs, lay_out, within_tiles
-from .positions import Grid, Positions
-from .rounds import Round, chunk_count, deal
+from .layout import NeededKeys, RingLayout, choose_layout, within_tiles
+from .positions import Grid, TokenPlacement
+from .rounds import Round, assign_heads, chunk_count
 
 
 class Problem(NamedTuple):
-    """All that a schedule depends on."""
+    """Everything that a schedule depends on, apart from a tile map."""
 
     grid: Grid
-    q_lengths: tuple[int, ...]  # each rank's tokens
+    q_lengths: tuple[int, ...]  # the number of tokens on each rank
     k_lengths: tuple[int, ...]
     batch: int
     heads: int
     kv_heads: int
-    dims: int  # of a key and a value together
+    dims: int  # the head size of k plus that of v
     device: str = "cuda"
     overlap: bool = True
     rule: Rule = Rule()
@@ -33,42 +36,53 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    queries: Positions
-    keys: Positions
-    needs: Needs | None  # None where every position needs all the keys
-    distances: tuple[int, ...]  # for each hop, how many positions back its keys are from
+    """The placement of tokens and heads for one call, and the steps of its forward and backward passes."""
+
+    queries: TokenPlacement
+    keys: TokenPlacement
+    needs: NeededKeys | None  # None where every position needs all the keys
+    distances: tuple[int, ...]  # for each hop, how many ring positions back its keys come from
     rounds: tuple[Round, ...]
-    forward: tuple[steps.Step, ...]
-    backward: tuple[steps.Step, ...]
+    forward: tuple[steps.ScheduleStep, ...]
+    backward: tuple[steps.ScheduleStep, ...]
 
     @functools.cached_property
     def overlaps(self) -> bool:
-        """Whether any transfer is in flight during a kernel call, which takes more than one call."""
+        """Whether any transfer is in flight during a kernel call. That is so if there is more than one call."""
         return sum(isinstance(step, steps.Attend) for step in self.forward) > 1
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.forward))
 
 
-def make_schedule(p: Problem, keep: Tensor | None = None) -> Schedule:
-    """Given `keep`, the map of a tiles pattern, keys in no kept tile do not travel."""
-    ring, ulysses = len(p.grid), len(p.grid[0])
-    tokens = sum(p.q_lengths) // ring, sum(p.k_lengths) // ring
-    chunks = chunk_count(p.device, ulysses, p.batch, -(-p.heads // ulysses), *tokens, p.dims) if p.overlap else 0
-    if p.rule.kind is not None:  # a pattern leaves less work to cut up, and each round repeats its many calls
-        chunks = min(chunks, 2 if ulysses > 1 else 1)
-    layout = lay_out(p.grid, p.q_lengths, p.k_lengths, p.rule)
-    return _listed(p, chunks, layout if keep is None else within_tiles(layout, keep, p.rule.numbers[0]))
+def make_schedule(problem: Problem, keep: Tensor | None = None) -> Schedule:
+    """Build the schedule. If a tile map `keep` is given, keys outside its kept tiles are not sent."""
+    ring, ulysses = len(problem.grid), len(problem.grid[0])
+    tokens = sum(problem.q_lengths) // ring, sum(problem.k_lengths) // ring
+    chunks = (
+        chunk_count(problem.device, ulysses, problem.batch, -(-problem.heads // ulysses), *tokens, problem.dims)
+        if problem.overlap
+        else 0
+    )
+    # A pattern leaves less work to split, and each round repeats all of its kernel calls.
+    if problem.rule.kind is not None:
+        chunks = min(chunks, 2)
+    layout = choose_layout(problem.grid, problem.q_lengths, problem.k_lengths, problem.rule)
+    return _cached_schedule(
+        problem, chunks, layout if keep is None else within_tiles(layout, keep, problem.rule.numbers[0])
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def _listed(p: Problem, chunks: int, layout: Layout) -> Schedule:
-    (queries, _, needs), ring, ulysses = layout, len(p.grid), len(p.grid[0])
-    rounds = deal(p.heads, p.kv_heads, ulysses, max(chunks, 1))
+def _cached_schedule(problem: Problem, chunks: int, layout: RingLayout) -> Schedule:
+    (queries, _, needs), ring, ulysses = layout, len(problem.grid), len(problem.grid[0])
+    rounds = assign_heads(problem.heads, problem.kv_heads, ulysses, max(chunks, 1))
     used = (needs is None or any(needs[at][at - back] for at in range(ring)) for back in range(1, ring))
     distances = (0, *itertools.compress(range(1, ring), used))
-    # The backward pass recomputes the scores that lse was made from. A CPU's products round by their shape, so there
-    # both passes must cut the tokens alike, or large logits give weights that do not sum to one.
-    edges = chunks > 0 and ulysses > 1 and not queries.ordered and not (p.training and p.device == "cpu")
-    forward = tuple(steps.forward(len(rounds), len(distances), ulysses, edges))
+    # The backward pass recomputes the scores from which lse was made. On a CPU, a matmul's rounding depends on its
+    # shape, so both passes must split the tokens in the same way, or large logits give weights that do not sum to one.
+    split_own = (
+        chunks > 0 and ulysses > 1 and not queries.ordered and not (problem.training and problem.device == "cpu")
+    )
+    forward = tuple(steps.forward(len(rounds), len(distances), ulysses, split_own))
     return Schedule(*layout, distances, rounds, forward, tuple(steps.backward(len(rounds), len(distances))))

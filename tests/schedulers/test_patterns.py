@@ -10,7 +10,7 @@ import torch.distributed as dist
 import seqpar
 import seqpar_kernels
 from seqpar import patterns
-from seqpar_kernels import contract, regions, selection
+from seqpar_kernels import regions, selection
 from seqpar_kernels.local import LocalKernel
 from tests.support import oracle
 from tests.support.metering import Meter
@@ -43,9 +43,9 @@ def test_bands_cover_the_mask_once_for_any_stripe(seed):
     rows, columns = range(rng.randint(0, 9), queries, step), range(rng.randint(0, 9), keys, step)
     found = regions.bands(regions.Rule(causal, pattern.kind, pattern.numbers), (queries, keys), rows, columns)
     counts = torch.zeros(len(rows), len(columns), dtype=torch.int64)
-    for patch in (patch for band in found for patch in band):
-        for i in patch.rows:
-            counts[i, [j for j in patch.keys if patch.low <= j - i <= patch.high]] += 1
+    for rect in (rect for band in found for rect in band):
+        for i in rect.rows:
+            counts[i, [j for j in rect.keys if rect.low <= j - i <= rect.high]] += 1
     mask = oracle.allowed(pattern, queries, keys).tril(keys - queries if causal else keys)
     assert torch.equal(counts, mask[rows.start :: step, columns.start :: step].long())
     assert regions.area(found) == counts.sum()
@@ -57,12 +57,13 @@ def costs(monkeypatch):
     local, post = threading.local(), ThreadComm._post
 
     def counting_post(comm, sends, receives):
-        local.sent += sum(x.nbytes for x in sends.values()) * (comm._name[0] == "ring")
+        if comm._name[0] == "ring":
+            local.sent += sum(x.nbytes for x in sends.values())
         return post(comm, sends, receives)
 
-    def counting_attend(kernel, block, piece, running):
+    def counting_attend(kernel, block, kernel_call, running):
         q, k = block.q, block.k
-        local.scores += q.shape[1] * q.shape[2] * (k.shape[1] - piece.causal * (q.shape[1] - 1) / 2)
+        local.scores += q.shape[1] * q.shape[2] * (k.shape[1] - kernel_call.causal * (q.shape[1] - 1) / 2)
         return torch.zeros_like(q), q.new_zeros(1, q.shape[2], q.shape[1])
 
     monkeypatch.setattr(ThreadComm, "_post", counting_post)
@@ -134,7 +135,7 @@ def test_memory_is_linear_in_the_tokens(name, training):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_scattered_keys_that_take_several_calls_equal_float64(causal):
+def test_many_scattered_keys_equal_float64(causal):
     keep = torch.stack([torch.arange(26) % step != 1 for step in (3, 4)])[None, None]
     qkv, options = oracle.inputs(200, 2550, batch=1, heads=1, dim=8, causal=causal, pattern=patterns.tiles(keep, 100))
     oracle.assert_matches(
@@ -142,8 +143,7 @@ def test_scattered_keys_that_take_several_calls_equal_float64(causal):
     )
 
 
-def test_on_a_gpu_a_strip_of_scattered_tiles_is_one_call_whose_keys_are_found_on_the_host(monkeypatch):
-    monkeypatch.setattr(contract, "placement", lambda device: ("cuda", None))
+def test_a_strip_of_scattered_tiles_is_one_call_whose_keys_are_found_on_the_host():
     x, keep = torch.ones(1, 4096, 2, 8), scattered(4096, heads=2)
     with torch.profiler.profile() as profile:
         seqpar_kernels.attention(x, x, x, pattern=patterns.tiles(keep), backend="sdpa")

@@ -1,6 +1,6 @@
-"""`Comm` inside one process, a thread a rank: for property tests, and for checking a large mesh on one GPU.
+"""A `Comm` whose ranks are threads of one process, for property tests and for checking a large mesh on one GPU.
 
-It is as unforgiving as NCCL may be. A receive buffer holds NaN until its transfer is waited for, completions are
+It exposes the mistakes that NCCL might. A receive buffer holds NaN until its transfer is waited for, completions are
 delayed at random, and it is an error to change a send buffer in flight or to leave a transfer unfinished.
 """
 
@@ -21,17 +21,17 @@ T = TypeVar("T")
 
 
 class Network:
-    """What the ranks of one in-process job share."""
+    """The state that the ranks of one in-process job share: the messages in flight, and any errors."""
 
     def __init__(self, size: int, device: torch.device, seed: int = 0, timeout: float = 120) -> None:
         self.size, self.device, self.seed, self.timeout = size, device, seed, timeout
         self._changed = threading.Condition()
-        self._letters: dict[object, Tensor] = {}
+        self._messages: dict[object, Tensor] = {}
         self._errors: list[BaseException] = []
         self.unfinished = [0] * size
 
     def run(self, job: Callable[[int], T]) -> list[T]:
-        """`job(rank)` on a thread for each rank. Raises the first error of any."""
+        """Run `job(rank)` on one thread for each rank. If any of them raises, raise the first error."""
         results: dict[int, T] = {}
 
         def rank_main(rank: int) -> None:
@@ -55,17 +55,17 @@ class Network:
             raise self._errors[0]
         return [results[rank] for rank in range(self.size)]
 
-    def post(self, address: object, letter: Tensor) -> None:
+    def post(self, address: object, message: Tensor) -> None:
         with self._changed:
-            self._letters[address] = letter
+            self._messages[address] = message
             self._changed.notify_all()
 
     def collect(self, address: object) -> Tensor:
         with self._changed:
-            self._changed.wait_for(lambda: address in self._letters or self._errors, self.timeout)
-            if address not in self._letters:
+            self._changed.wait_for(lambda: address in self._messages or self._errors, self.timeout)
+            if address not in self._messages:
                 raise RuntimeError("another rank failed" if self._errors else f"nothing arrived at {address}")
-            return self._letters.pop(address)
+            return self._messages.pop(address)
 
 
 class ThreadComm(Comm):
@@ -101,10 +101,10 @@ class ThreadComm(Comm):
             if self._random.random() < 0.1:
                 time.sleep(self._random.random() * 1e-3)
             for address, buffer in expected:
-                letter = self._network.collect(address)
-                if letter.shape != buffer.shape:
-                    raise RuntimeError(f"{len(letter)} bytes arrived for a buffer of {len(buffer)}")
-                buffer.copy_(letter)
+                message = self._network.collect(address)
+                if message.shape != buffer.shape:
+                    raise RuntimeError(f"{len(message)} bytes arrived for a buffer of {len(buffer)}")
+                buffer.copy_(message)
             if not all(torch.equal(buffer, copy) for _, buffer, copy in sent):
                 raise RuntimeError("a send buffer changed while it was in flight")
             self._network.unfinished[self._world_rank] -= 1
@@ -120,7 +120,7 @@ def _bytes(x: Tensor) -> Tensor:
 def run_in_threads(
     job: Callable[[Mesh], T], ulysses: int = 1, ring: int = 1, cfg: int = 1, device: str = "cpu", seed: int = 0
 ) -> list[T]:
-    """`job(mesh)` on every rank of a mesh that lives inside this process."""
+    """Run `job(mesh)` on every rank of a mesh inside this process, and return the results in rank order."""
     network = Network(cfg * ring * ulysses, torch.empty(0, device=device).device, seed)
     ranks = torch.arange(network.size, device="cpu").view(1, cfg, ring, ulysses)
 

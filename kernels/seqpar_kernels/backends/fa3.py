@@ -10,10 +10,10 @@ from types import ModuleType
 
 from ..backend import Backend, Kernels
 from ..optional import require
-from .flash import BACKWARD, FORWARD, HOPPER, VARLEN, Entries, bind
+from .flash import BACKWARD, FORWARD, HOPPER, VARLEN, FlashFunctions, bind
 
-# Required before November 2025, and None when unused. "sequed" is FA3's own spelling.
-_NEUTRAL = dict.fromkeys(
+# Releases before November 2025 require these arguments, which are None when unused. "sequed" is FA3's own spelling.
+_UNUSED_ARGUMENTS = dict.fromkeys(
     (
         *VARLEN,
         *("k_new", "v_new", "qv", "out", "cu_seqlens_k_new", "seqused_q", "seqused_k", "sequed_q", "sequed_k"),
@@ -23,18 +23,21 @@ _NEUTRAL = dict.fromkeys(
 )
 
 
-# FA3 keeps a block on every SM, each with a fixed share of the work, so one that NCCL displaces would end late.
-# NCCL takes an SM for each channel of a transfer.
+# The number of SMs to leave free during a transfer, where NCCL takes one SM for each channel. FA3 runs one thread block
+# on every SM, each with a fixed share of the work, so a block that NCCL displaces would delay the whole kernel.
 SM_MARGIN = 8
 
 
 @functools.cache
 def _kernels(interface: ModuleType) -> Kernels:
-    def entries(**fixed: int) -> Entries:
+    def entries(**fixed: int) -> FlashFunctions:
         forward, backward = ("_flash_attn_forward", FORWARD), ("_flash_attn_backward", BACKWARD)
         calls = ((name, given + more) for name, given in (forward, backward) for more in ((), VARLEN))
-        return Entries(
-            *(functools.partial(bind(interface, name, (*given, *fixed), _NEUTRAL), **fixed) for name, given in calls)
+        return FlashFunctions(
+            *(
+                functools.partial(bind(interface, name, (*given, *fixed), _UNUSED_ARGUMENTS), **fixed)
+                for name, given in calls
+            )
         )
 
     return replace(entries().kernels(), beside_transfers=entries(sm_margin=SM_MARGIN).kernels())
@@ -59,6 +62,6 @@ def _fetch(hub: ModuleType) -> Kernels:
     return _kernels(interface)
 
 
-UPSTREAM = Backend("fa3", HOPPER, _load, auto=lambda case: case.arch in (90, None))
-# Never `auto`: it downloads and runs code.
+BACKEND = Backend("fa3", HOPPER, _load, auto=lambda case: case.arch in (90, None))
+# `auto` never picks this backend, because it downloads and runs code.
 HUB = Backend("fa3_hub", HOPPER, lambda: _fetch(require("kernels")), auto=lambda case: False)
