@@ -21,7 +21,7 @@ from torch import Tensor
 import seqpar
 import seqpar_kernels
 from seqpar.comm.base import Alone, Comm, Transfer
-from seqpar.models.plans import PLANS
+from seqpar.models.modes.builtin_plans import PLANS
 
 if __package__:
     from . import model_zoo
@@ -82,7 +82,7 @@ def runner(name: str, layers: int, way: str, compiled: bool) -> Callable[[], tup
     if way != "unwrapped":
         handle = seqpar.parallelize(model, one_rank(), follow=way == "followed" or None)
         model(**inputs)
-        assert (handle._parts[0].last_mode == "followed") == (way == "followed")
+        assert (handle._components[0].last_mode.name == "followed") == (way == "followed")
     if compiled:
         model.compile_repeated_blocks(fullgraph=True)
     marks = [0.0, 0.0]
@@ -172,6 +172,8 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     torch._dynamo.config.recompile_limit = 32
     # GPU ranks compare no notes inside a block.
-    with mock.patch("seqpar.models.follow.transfers.contract", types.SimpleNamespace(placement=lambda _: ("cuda", 90))):
+    with mock.patch(
+        "seqpar.models.sharded.collectives.contract", types.SimpleNamespace(placement=lambda _: ("cuda", 90))
+    ):
         flags = parser.parse_args()
         (plans_table if flags.plans else wan_table)(flags.rounds)

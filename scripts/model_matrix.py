@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import seqpar
 from seqpar import launch
 from seqpar.comm.agreement import share
-from seqpar.models.follow.tensor import Sharded
+from seqpar.models.sharded.tensor import ShardedTensor
 from seqpar.models.verify import compare
 from seqpar_kernels.errors import UsageError
 
@@ -45,7 +45,7 @@ class CountWork(TorchDispatchMode):
         return True  # flex attention compiles itself
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Sharded in types:
+        if ShardedTensor in types:
             return NotImplemented
         result, name = func(*args, **kwargs or {}), func.__name__.partition(".")[0]
         if "flash_attention_for_cpu" in name or name == "flex_attention":
@@ -86,7 +86,9 @@ def judge(name: str, mesh: seqpar.Mesh, follow: bool | None = True) -> tuple[str
     detail = f"error {error:.0e}; linear {linear:.2f}, attention {attention:.2f}"
     if not all(result[0] for result in results):
         return "WRONG", detail
-    return (handle._parts[0].last_mode if max(linear, attention) <= 1.25 / mesh.size else "partly spread"), detail
+    return (
+        handle._components[0].last_mode.name if max(linear, attention) <= 1.25 / mesh.size else "partly spread"
+    ), detail
 
 
 def run(names: list[str], ulysses: int, ring: int, plans: bool) -> None:

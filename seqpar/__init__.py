@@ -2,11 +2,13 @@
 
 from seqpar_kernels import patterns
 
+from .families.wan import extension as _wan_extension  # noqa: F401 (registers itself with `parallelize`)
+from .families.wan.sparse import Sparse
 from .generate.generator import Generator
 from .generate.results import Cancelled
 from .mesh import Mesh, init
-from .models import Cut, Join, Keys, Plan, Sparse, parallelize
-from .schedulers import attention
+from .models import Cut, Join, Keys, Plan, parallelize
+from .models.follow.mesh_shim import attention
 
 __all__ = [
     "Cancelled",

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -45,6 +45,27 @@ class Groups:
     replica: Comm  # the ranks that share one request: both passes' sequences
 
 
+class Sharding:
+    """How `Mesh.shard` and `Mesh.gather` treat tensors. Here, a shard is an ordinary tensor.
+
+    Code that represents shards in another way assigns a subclass to `mesh.sharding` while it runs.
+    """
+
+    def shard(self, mesh: "Mesh", x: Tensor, dim: int) -> Tensor:
+        dim = _check_dim(x, dim)
+        return shards.shard(x, dim, shards.shard_lengths(x.shape[dim], mesh.size), mesh.groups.sequence)
+
+    def gather(self, mesh: "Mesh", x: Tensor, dim: int, lengths: Sequence[int] | None) -> Tensor:
+        if lengths is None:
+            exchange = torch.compiler.disable(_exchange_lengths) if torch.compiler.is_compiling() else _exchange_lengths
+            lengths = exchange(mesh, x, dim)
+        dim = _check_dim(x, dim)
+        return shards.gather(x, dim, mesh.check_lengths(lengths, x.shape[dim]), mesh.groups.sequence)
+
+
+PLAIN_SHARDING = Sharding()
+
+
 class Mesh(Named):
     """Made by `seqpar.init` or `Mesh.from_device_mesh`.
 
@@ -62,7 +83,7 @@ class Mesh(Named):
         self.dp, self.cfg, self.ring, self.ulysses = ranks.shape
         self.dp_rank, half, _, _ = (ranks == rank).nonzero()[0].tolist()
         self.overlap = overlap
-        self.stand_in: Any = None  # set while a followed model runs, where tensors have their whole shape
+        self.sharding = PLAIN_SHARDING
         comms: dict[str, Comm] = {}
         for name, axes in _GROUPS.items():
             dims = [_AXES.index(axis) for axis in axes]
@@ -110,29 +131,11 @@ class Mesh(Named):
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's part of `x`: `torch.tensor_split(x, size, dim)[rank]`, which may be uneven or empty."""
-        if self.stand_in is not None:
-            return self.stand_in.shard(x, dim)
-        dim = _check_dim(x, dim)
-        return shards.shard(x, dim, shards.shard_lengths(x.shape[dim], self.size), self.groups.sequence)
+        return self.sharding.shard(self, x, dim)
 
     def gather(self, x: Tensor, dim: int = 1, lengths: Sequence[int] | None = None) -> Tensor:
         """Every rank's `x`, joined along `dim`. Given each rank's length, it exchanges and checks nothing first."""
-        if self.stand_in is not None:
-            return self.stand_in.gather(x, dim, lengths)
-        if lengths is None:
-            ask = torch.compiler.disable(self._lengths_of) if torch.compiler.is_compiling() else self._lengths_of
-            lengths = ask(x, dim)
-        dim = _check_dim(x, dim)
-        return shards.gather(x, dim, self.check_lengths(lengths, x.shape[dim]), self.groups.sequence)
-
-    def _lengths_of(self, x: Tensor, dim: int) -> list[int]:
-        def report() -> Report:
-            axis = _check_dim(x, dim)
-            self.check_device("x", x)
-            rest = tuple("*" if index == axis else n for index, n in enumerate(x.shape))
-            return {"dim": axis, "shape": rest, "dtype": x.dtype, "requires_grad": needs_grad(x)}, [x.shape[axis]]
-
-        return [length for (length,) in agree(self.groups.sequence, "mesh.gather", report)]
+        return self.sharding.gather(self, x, dim, lengths)
 
     def check_lengths(self, lengths: Sequence[int], own: int) -> list[int]:
         found = lengths.tolist() if isinstance(lengths, Tensor) else lengths
@@ -149,6 +152,18 @@ class Mesh(Named):
     def check_device(self, name: str, x: Tensor) -> None:
         if self.size > 1 and self.device.type == "cuda" and x.device != self.device:
             raise UsageError(f"{name} is on device {x.device} but this rank of the mesh is on {self.device}")
+
+
+def _exchange_lengths(mesh: Mesh, x: Tensor, dim: int) -> list[int]:
+    """Return every rank's length along `dim`, after checking that their tensors can be concatenated."""
+
+    def report() -> Report:
+        axis = _check_dim(x, dim)
+        mesh.check_device("x", x)
+        rest = tuple("*" if index == axis else n for index, n in enumerate(x.shape))
+        return {"dim": axis, "shape": rest, "dtype": x.dtype, "requires_grad": needs_grad(x)}, [x.shape[axis]]
+
+    return [length for (length,) in agree(mesh.groups.sequence, "mesh.gather", report)]
 
 
 def _renamed(names: list[str], dims: Mapping[str, str]) -> list[str]:

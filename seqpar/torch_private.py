@@ -1,36 +1,92 @@
-"""The private names of torch that seqpar relies on. `tests/test_private_names.py` fails when a release moves one."""
+"""Every private name of torch that seqpar relies on, in one place.
+
+If a release of torch moves one, `import seqpar` still works: the function that needs the name raises an error that says
+which name and which feature. `tests/test_private_names.py` checks that each name still does what we need.
+"""
 
 import contextlib
+import pkgutil
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, is_fake, unset_fake_temporarily
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["TorchDispatchMode", "is_fake", "pytree", "unset_fake_temporarily"]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-# torch.compiler.disable would import Dynamo, and with it Triton, along with seqpar.
-eager = torch._disable_dynamo
+_WRAPPING, _FOLLOWING, _TRAINING = "seqpar.parallelize", "following a model's tokens", "training a wrapped model"
+_COMPILING, _RANK_CHECKS = "torch.compile with seqpar", "comparing the ranks' arguments"
+
+
+class _Missing:
+    """Takes the place of a name that this release of torch lacks, and raises when it is used."""
+
+    def __init__(self, name: str, feature: str) -> None:
+        self._name, self._feature = name.replace(":", "."), feature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{self._feature} needs {self._name}, which torch {torch.__version__} does not have. "
+            "Upgrade seqpar, or install a release of torch that it supports"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # introspection, such as inspect's and copy's
+            raise AttributeError(name)
+        self()
+
+
+def _find(name: str, feature: str) -> Any:
+    """Return the object named as "module:attribute", or a `_Missing` in its place."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return _Missing(name, feature)
+
+
+def _needs(feature: str, *names: str) -> Callable[[Function], Function]:
+    """Replace a function with a `_Missing` if torch lacks one of these names. It adds no cost to a call."""
+
+    def decorate(function: Any) -> Any:
+        found = (_find(name, feature) for name in names)
+        return next((x for x in found if isinstance(x, _Missing)), function)
+
+    return decorate
+
+
+pytree = _find("torch.utils._pytree:", _WRAPPING)
+TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", "counting operators")
+is_fake = _find("torch._subclasses.fake_tensor:is_fake", "attention over several ranks")
+unset_fake_temporarily = _find("torch._subclasses.fake_tensor:unset_fake_temporarily", _RANK_CHECKS)
+no_torch_function = _find("torch._C:_disabled_torch_function_impl", _FOLLOWING)
 
 # The function itself, whatever has since been assigned to its public name.
-scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
+scaled_dot_product_attention = _find("torch._C:_nn.scaled_dot_product_attention", _WRAPPING)
 
-OPERATOR_TYPES = frozenset((torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+OPERATOR_TYPES = frozenset(_find(f"torch._ops:{name}", _WRAPPING) for name in ("OpOverload", "OpOverloadPacket"))
 
-no_torch_function = torch._C._disabled_torch_function_impl
+_disable_dynamo = _find("torch:_disable_dynamo", _WRAPPING)
 
 
+def eager(function: Any = None, recursive: bool = True) -> Any:
+    """A decorator that keeps Dynamo out of a function, and unless `recursive=False`, out of all that it calls.
+
+    `torch.compiler.disable` does the same, but would import Dynamo, and with it Triton, along with seqpar.
+    """
+    if function is None:
+        return lambda function: eager(function, recursive)
+    return _disable_dynamo if isinstance(_disable_dynamo, _Missing) else _disable_dynamo(function, recursive)
+
+
+@_needs(_TRAINING, "torch.nn.parallel:DistributedDataParallel._get_active_ddp_module")
 def active_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward pass is running."""
     return DistributedDataParallel._get_active_ddp_module()
 
 
+@_needs(_TRAINING, "torch.autograd:Variable._execution_engine.queue_callback")
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the backward pass in progress ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -38,9 +94,13 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def allow_side_effects(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)` while Dynamo traces, with its checks on side effects inside a checkpoint switched off."""
+    # `_needs` would import Dynamo along with seqpar.
+    if not hasattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer"):
+        _Missing("torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer", _COMPILING)()
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
 
 
+@_needs(_WRAPPING, "torch.nn:Module._compiled_call_impl")
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
@@ -50,7 +110,7 @@ def is_traced_checkpoint(function: Any) -> bool:
     return function is torch.ops.higher_order.tag_activation_checkpoint
 
 
-def takes_functions(function: Any) -> bool:
+def is_higher_order_op(function: Any) -> bool:
     """Whether this is one of the operators behind `torch.cond`, `while_loop` and FlexAttention."""
     known = torch.ops.higher_order
     return function is known.cond or function is known.while_loop or function is known.flex_attention
@@ -61,11 +121,18 @@ def uncompiled(function: Any) -> Any:
     return getattr(function, "_torchdynamo_orig_callable", function)
 
 
+@_needs("counting transfers", "torch.distributed.distributed_c10d:_resolve_process_group")
 def group_named(name: Any) -> Any:
     """The process group that a functional collective names."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
+@_needs(
+    _FOLLOWING,
+    "torch:Tensor._make_wrapper_subclass",
+    "torch._C:_set_throw_on_mutable_data_ptr",
+    "torch._C:_disabled_torch_function_impl",
+)
 def wrapper(cls: Any, shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass that has no memory. C++ that asks for its address raises."""
     self = Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
@@ -73,56 +140,74 @@ def wrapper(cls: Any, shape: Any, stride: Any, offset: int, dtype: torch.dtype, 
     return self
 
 
-def set_geometry(x: Tensor, shape: Any, stride: Any, offset: int) -> None:
+@_needs(_FOLLOWING, "torch._C:_DisableTorchDispatch", "torch._C:_AutoDispatchBelowADInplaceOrView")
+def set_shape_and_strides(x: Tensor, shape: Any, stride: Any, offset: int) -> None:
     """Change what such a wrapper shows."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         torch.ops.aten.as_strided_(x, shape, stride, offset)
 
 
+@_needs(_WRAPPING, "torch:Tensor._version")
 def version(x: Tensor) -> int | None:
     """How often it has been written; inference mode does not count."""
     return None if x.is_inference() else x._version
 
 
+@_needs(_TRAINING, "torch:Tensor._base")
 def base_of(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
 
-def stands_for_plain(kind: type) -> bool:
+@_needs(
+    "following or fuse_norms",
+    "torch._subclasses.fake_tensor:FakeTensor",
+    "torch._subclasses.functional_tensor:FunctionalTensor",
+)
+def is_tracing_subclass(kind: type) -> bool:
     """Whether this subclass is what tracing puts in a plain tensor's place."""
-    return issubclass(kind, FakeTensor | FunctionalTensor)
+    subclasses = torch._subclasses
+    return issubclass(kind, subclasses.fake_tensor.FakeTensor | subclasses.functional_tensor.FunctionalTensor)
 
 
 def arguments_of(operator: Any) -> list[Any]:
     return operator._schema.arguments
 
 
+@_needs(_FOLLOWING, "torch._ops:OpOverload._can_decompose", "torch._C:DispatchKey")
 def is_composite(operator: Any) -> bool:
     """Whether it is only other operators, with no kernel of its own for a GPU."""
     return operator._can_decompose() and not operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA)
 
 
-def keep_in_order(operator: Any) -> None:
+def keep_in_order(operator: Any) -> Any:
     """The compiler may neither reorder, repeat nor drop the calls of this custom operator."""
-    operator.register_effect(torch._library.effects.EffectType.ORDERED)
+    ordered = _find("torch._library.effects:EffectType.ORDERED", "compiling a followed model")
+    if isinstance(ordered, _Missing):
+        return ordered
+    operator.register_effect(ordered)
+    return operator
 
 
+@_needs(_WRAPPING, "torch._ops:OpOverload", "torch._ops:OpOverloadPacket")
 def is_custom_op(function: Any) -> bool:
     if isinstance(function, torch._ops.OpOverload):
         return function.namespace != "aten"
     return isinstance(function, torch._ops.OpOverloadPacket) and not function._qualified_op_name.startswith("aten::")
 
 
+@_needs("gathering shards", "torch._guards:TracingContext.try_get")
 def is_tracing() -> bool:
     """Whether torch.compile is running this code on tensors without data."""
     return torch._guards.TracingContext.try_get() is not None
 
 
+@_needs(_FOLLOWING, "torch._C:_get_dispatch_mode", "torch._C:_TorchDispatchModeKey.FUNCTIONAL")
 def is_tracing_again() -> bool:
     """Whether it is, and for a graph that Dynamo has already been through."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
+@_needs(_COMPILING, "torch.compiler:_is_compiling_flag")
 @contextlib.contextmanager
 def flagged_as_compiling() -> Iterator[None]:
     """Before torch 2.13, `torch.compiler.is_compiling()` is false in code that Dynamo does not itself read."""
@@ -133,17 +218,20 @@ def flagged_as_compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
+@_needs(_WRAPPING, "torch.utils._python_dispatch:_disable_current_modes")
 @contextlib.contextmanager
 def outside_modes() -> Iterator[None]:
     """Unseen by tracing, fake tensors and profiling modes."""
-    with _disable_current_modes():
+    with torch.utils._python_dispatch._disable_current_modes():
         yield
 
 
+@_needs(_FOLLOWING, "torch._C:_current_graph_task_id")
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+@_needs(_WRAPPING, "torch.autograd.forward_ad:_current_level", "torch._C:_are_functorch_transforms_active")
 def is_transformed() -> bool:
     """Under forward-mode differentiation, or one of torch.func's transforms."""
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
@@ -154,13 +242,20 @@ def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
-def settle_hook_order(module: nn.Module) -> None:
+def fix_hook_order(module: nn.Module) -> None:
     """Call after `prepend=True`. Torch 2.11's compiler finds hooks by the order of adding, not of running."""
     for hooks in hooks_of(module):
         for key in list(hooks):
             hooks[key] = hooks.pop(key)
 
 
+@_needs(
+    _WRAPPING,
+    "torch.nn.modules.module:_global_forward_pre_hooks",
+    "torch.nn.modules.module:_global_forward_hooks",
+    "torch.nn.modules.module:_global_backward_pre_hooks",
+    "torch.nn.modules.module:_global_backward_hooks",
+)
 def global_hooks() -> tuple[dict[int, Any], ...]:
     m = nn.modules.module
     return m._global_forward_pre_hooks, m._global_forward_hooks, m._global_backward_pre_hooks, m._global_backward_hooks
@@ -170,10 +265,12 @@ def own_parameters(module: nn.Module) -> list[Tensor]:
     return [x for x in module._parameters.values() if x is not None]
 
 
+@_needs(_TRAINING, "torch:Tensor._backward_hooks")
 def count_gradient_hooks(x: Tensor) -> int:
     return len(x._backward_hooks or ())
 
 
+@_needs(_TRAINING, "torch:Tensor._backward_hooks")
 def hook_first(x: Tensor, hook: Callable[..., Any]) -> Any:
     """`x.register_hook(hook)`, but ahead of the hooks that it has."""
     handle = x.register_hook(hook)
@@ -183,24 +280,59 @@ def hook_first(x: Tensor, hook: Callable[..., Any]) -> Any:
     return handle
 
 
-def watch_checkpoints(adapt: Callable[[Callable[..., Any]], tuple[Callable[..., Any], bool]]) -> None:
-    """From now on, `adapt(recompute)` gives what a non-reentrant checkpoint runs, and whether that may stop early."""
-    frame: Any = torch.utils.checkpoint._CheckpointFrame
-    original = frame.__init__
+class _Patch:
+    """Replaces one attribute of a class until `undo` is called."""
 
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        self.recompute_fn, may_stop = adapt(self.recompute_fn)
-        self.early_stop = self.early_stop and may_stop
+    def __init__(self, replacement: Any) -> None:
+        self._replacement = replacement
+        self._is_installed = False
+        self.original: Any = None  # None if the class only inherited the attribute
+        self.callback: Any = None
 
-    frame.__init__ = init
+    def install(self, owner: type, name: str, callback: Callable[..., Any]) -> Callable[[], None]:
+        self.callback = callback
+        if not self._is_installed:
+            self.original, self._is_installed = vars(owner).get(name), True
+            setattr(owner, name, self._replacement)
+
+        def undo() -> None:
+            if vars(owner).get(name) is not self._replacement:
+                return  # another library has patched over ours and calls it, so it must stay
+            self._is_installed = False
+            if self.original is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, self.original)
+
+        return undo
 
 
-def watch_autograd_functions(around: Callable[..., Any]) -> None:
-    """From now on, `around(cls, apply, args, kwargs)` runs for each `autograd.Function`'s `apply`."""
-    base: Any = torch.autograd.function._SingleLevelFunction  # beneath `apply` methods that are already bound
+def _init_checkpoint_frame(self: Any, *args: Any, **kwargs: Any) -> None:
+    _checkpoint_patch.original(self, *args, **kwargs)
+    self.recompute_fn, may_stop_early = _checkpoint_patch.callback(self.recompute_fn)
+    self.early_stop = self.early_stop and may_stop_early
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(cls, super(base, cls).apply, args, kwargs)
 
-    base.apply = classmethod(apply)
+def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    return _function_patch.callback(cls, super(_FUNCTION_BASE, cls).apply, args, kwargs)
+
+
+# This class lies beneath `Function.apply`, so the patch also reaches `apply` methods that were bound earlier.
+_FUNCTION_BASE = _find("torch.autograd.function:_SingleLevelFunction", _FOLLOWING)
+_checkpoint_patch, _function_patch = _Patch(_init_checkpoint_frame), _Patch(classmethod(_apply_function))
+_WATCHING = "following, attention-only mode or training by a plan"
+
+
+@_needs(_WATCHING, "torch.utils.checkpoint:_CheckpointFrame")
+def patch_checkpoints(adapt: Callable[[Callable[..., Any]], tuple[Callable[..., Any], bool]]) -> Callable[[], None]:
+    """Pass each new non-reentrant checkpoint's recompute function through `adapt`, and return how to undo that.
+
+    `adapt` returns the function to run in its place, and whether the recomputation may stop early.
+    """
+    return _checkpoint_patch.install(torch.utils.checkpoint._CheckpointFrame, "__init__", adapt)
+
+
+@_needs(_WATCHING, "torch.autograd.function:_SingleLevelFunction")
+def patch_autograd_functions(around: Callable[..., Any]) -> Callable[[], None]:
+    """Call `around(cls, apply, args, kwargs)` for each `autograd.Function.apply`, and return how to undo that."""
+    return _function_patch.install(_FUNCTION_BASE, "apply", around)

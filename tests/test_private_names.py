@@ -47,7 +47,7 @@ class Wrapper(torch.Tensor):
 
 def test_a_wrapper_shows_any_geometry_and_has_no_memory():
     x = torch_private.wrapper(Wrapper, (2, 3), (3, 1), 0, torch.float32, torch.device("cpu"))
-    torch_private.set_geometry(x, (3, 1, 2), (1, 1, 3), 0)
+    torch_private.set_shape_and_strides(x, (3, 1, 2), (1, 1, 3), 0)
     assert (x.shape, x.stride()) == ((3, 1, 2), (1, 1, 3))
     with pytest.raises(RuntimeError, match="data pointer"):
         x.data_ptr()
@@ -78,7 +78,7 @@ def test_dynamos_operators_that_take_functions_are_known():
     import torch._dynamo  # which defines them
 
     known = torch.ops.higher_order
-    assert torch_private.takes_functions(known.cond) and not torch_private.takes_functions(torch.add)
+    assert torch_private.is_higher_order_op(known.cond) and not torch_private.is_higher_order_op(torch.add)
     assert torch_private.is_traced_checkpoint(known.tag_activation_checkpoint)
 
 
@@ -104,22 +104,24 @@ def test_a_prepended_hook_stays_first_and_is_first_for_the_compiler_too():
     module = torch.nn.Identity()
     last = module.register_forward_hook(lambda _, args, out: out + 1)
     first = module.register_forward_hook(lambda _, args, out: out * 2, prepend=True)
-    torch_private.settle_hook_order(module)
+    torch_private.fix_hook_order(module)
     assert list(dict.keys(torch_private.hooks_of(module)[1])) == [first.id, last.id]
     assert module(torch.ones(())) == 3
 
 
-def test_checkpoints_and_autograd_functions_can_be_watched(monkeypatch):
-    frame, base, seen = torch.utils.checkpoint._CheckpointFrame, torch.autograd.function._SingleLevelFunction, []
-    monkeypatch.setattr(frame, "__init__", frame.__init__)  # both are put back afterwards
-    monkeypatch.setattr(base, "apply", None, raising=False)
+def test_checkpoints_and_autograd_functions_can_be_patched(request):
+    seen = []
 
     class Negate(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: -x)
 
     bound_early = Negate.apply
-    torch_private.watch_checkpoints(lambda again: (lambda *args: seen.append("again") or again(*args), False))
-    torch_private.watch_autograd_functions(lambda cls, apply, args, kwargs: seen.append(cls) or apply(*args))
+    request.addfinalizer(
+        torch_private.patch_checkpoints(lambda again: (lambda *args: seen.append("again") or again(*args), False))
+    )
+    request.addfinalizer(
+        torch_private.patch_autograd_functions(lambda cls, apply, args, kwargs: seen.append(cls) or apply(*args))
+    )
     x = torch.ones((), requires_grad=True)
     torch.utils.checkpoint.checkpoint(lambda x: bound_early(x.sin()), x, use_reentrant=False).backward()
     own = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # torch 2.11's checkpoint has a function too
@@ -130,7 +132,7 @@ def test_diffusers_keeps_hooks_and_backends_where_we_look():
     import diffusers
 
     from scripts import model_zoo
-    from seqpar.models import diffusers_glue
+    from seqpar.models.adapters import diffusers_compat
 
     class Mine(diffusers.hooks.ModelHook):
         def post_forward(self, module, output):
@@ -138,7 +140,7 @@ def test_diffusers_keeps_hooks_and_backends_where_we_look():
 
     model = model_zoo.build("WanTransformer3DModel")
     diffusers.hooks.HookRegistry.check_if_exists_or_initialize(model).register_hook(hook := Mine(), "mine")
-    ((holder, name),) = diffusers_glue.users_hook_slots([model])
-    assert holder[name] == hook.post_forward and diffusers_glue.hooks_of([model]) == [hook]
+    ((holder, name),) = diffusers_compat.users_hook_slots([model])
+    assert holder[name] == hook.post_forward and diffusers_compat.hooks_of([model]) == [hook]
     with diffusers.attention_backend("_native_math"):
-        assert diffusers_glue.chosen_backend(model.modules()) == "reference"
+        assert diffusers_compat.chosen_backend(model.modules()) == "reference"

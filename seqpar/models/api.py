@@ -11,84 +11,88 @@ from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import requested
 
 from ..comm.agreement import share
-from ..families.wan.fusion import FusedNorms, check_triton
-from ..families.wan.sparse import Loss, Sparse, Sparsifier
-from ..families.wan.vae.parallel import WrappedVae, is_wan_vae
 from ..mesh import Mesh, check_mesh
 from ..schedulers.api import check_wire
-from . import diffusers_glue, swap, verify
-from .guidance import Guidance
+from . import extensions, verify
+from .adapters import swap
+from .extensions import Component, Extension, SparseAttention, SparseConfig
+from .guidance import CfgParallel
+from .modes.base import Settings
 from .plan import Plan
-from .wrapped import Settings, WrappedModel
-
-_Part = WrappedModel | WrappedVae | FusedNorms
+from .wrapped import WrappedModel
 
 
 class Handle:
     """What `parallelize` did to a model or a pipeline."""
 
     def __init__(
-        self, target: Any, mesh: Mesh, parts: list[_Part], guidance: Guidance | None, sparse: Sparsifier | None = None
+        self,
+        target: Any,
+        mesh: Mesh,
+        components: list[Component],
+        guidance: CfgParallel | None,
+        sparse: SparseAttention | None = None,
     ) -> None:
         self._sparse = sparse
-        self._target, self._mesh, self._parts, self._guidance = target, mesh, parts, guidance
-        for part in parts:
-            part.attach()
+        self._target, self._mesh, self._components, self._guidance = target, mesh, components, guidance
+        for component in components:
+            component.attach()
         if guidance is not None:
             swap.attach(target, guidance)
 
     def remove(self) -> None:
         """Make the model exactly what it was. A second call does nothing."""
-        for part in self._parts:
-            part.detach()
+        for component in self._components:
+            component.detach()
         if self._guidance is not None:
             swap.detach(self._target)
-        self._parts, self._guidance = [], None
+        self._components, self._guidance = [], None
 
     def explain(self) -> str:
         """Print how each model's last call ran: the share of its work on shards, and where it gathered."""
-        if not self._parts:
+        if not self._components:
             raise UsageError("explain: this handle has been removed")
-        text = "\n".join(part.explain() for part in self._parts if isinstance(part, WrappedModel))
+        models = [component for component in self._components if isinstance(component, WrappedModel)]
+        text = "\n".join(component.explain() for component in models or self._components)
         if self._sparse is not None:
             text += f"\n{self.sparse_loss() or 'sparse attention has not yet applied'}"
-        print(text := text or "a VAE runs on bands of rows, and gathers its result")
+        print(text)
         return text
 
-    def sparse_loss(self, reset: bool = False) -> Loss | None:
+    def sparse_loss(self, reset: bool = False) -> Any:
         """What `sparse` has been measured to lose on this rank's calls; None before the first that it applied to."""
         return self._sparse.loss(reset) if self._sparse else None
 
-    def verify(self, *args: Any, **kwargs: Any) -> verify.Report:
+    def verify(self, *args: Any, **kwargs: Any) -> verify.VerifyReport:
         """Make this call over the mesh, then on each device alone, and compare. All ranks get the same report.
 
         Of a pipeline, each call of a model is compared on the same inputs, and then the result. TF32 is off meanwhile.
         """
-        if not self._parts:
+        if not self._components:
             raise UsageError("verify: this handle has been removed")
-        dtypes = {parameter.dtype for part in self._parts for parameter in part.model.parameters()}
+        dtypes = {parameter.dtype for component in self._components for parameter in component.model.parameters()}
         if torch.is_autocast_enabled(self._mesh.device.type):
             dtypes.add(torch.get_autocast_dtype(self._mesh.device.type))
         results, replay = [], verify.Replay(dtypes)
-        models = [part for part in self._parts if isinstance(part, WrappedModel)]
+        models = [component for component in self._components if isinstance(component, WrappedModel)]
         try:
             for model in models:
                 model.replay = None if isinstance(self._target, nn.Module) else replay
             for parallel in (True, False):
-                for part in self._parts:
-                    part.enabled = parallel
-                    if (hooks := vars(part.model).get("_diffusers_hook")) is not None:
+                for component in self._components:
+                    component.enabled = parallel
+                    if (hooks := vars(component.model).get("_diffusers_hook")) is not None:
                         hooks.reset_stateful_hooks()  # step caches
                 with torch.no_grad(), verify.without_tf32(), verify.same_noise((args, kwargs), self._mesh.device):
                     results.append(self._target(*args, **kwargs))
         finally:
-            for part in self._parts:
-                part.enabled = True
+            for component in self._components:
+                component.enabled = True
             for model in models:
                 model.replay = None
         report = verify.worst([verify.compare(results[0], results[1], dtypes), *replay.reports()])
         reports = share(self._mesh.groups.replica, [report.ok, report.max_abs_error])
-        return verify.worst(verify.Report(*fields) for fields in reports)
+        return verify.worst(verify.VerifyReport(*fields) for fields in reports)
 
 
 def parallelize(
@@ -100,7 +104,7 @@ def parallelize(
     wire: str | None = None,
     fuse_norms: bool | None = None,
     follow: bool | None = None,
-    sparse: Sparse | None = None,
+    sparse: SparseConfig | None = None,
 ) -> Handle:
     """Spread a model over `mesh`, in place. It goes on taking and returning whole tensors, the same on every rank.
 
@@ -129,46 +133,46 @@ def parallelize(
             raise UsageError("cfg=2 needs a pipeline, which makes the two guidance passes; for a module use cfg=1")
         modules = [_unwrapped(target)]
     else:
-        modules = _components(target)
+        modules = _pipeline_modules(target)
     for module in modules:
         if any(swap.is_attached(x) for x in module.modules()):
             raise UsageError(f"{type(module).__name__} is already parallelized; call remove() on its handle first")
 
-    guidance = Guidance(mesh) if mesh.cfg > 1 else None
-    sparsifier = None if sparse is None else _sparsifier(sparse, target, modules, mesh)
-    parts: list[_Part] = []
+    guidance = CfgParallel(mesh) if mesh.cfg > 1 else None
+    sparse_attention = None if sparse is None else _sparse_attention(sparse, target, modules, mesh)
+    settings = Settings(plan, follow, backend, wire, sparse_attention)
+    components: list[Component] = []
     for module in modules:
-        if not is_wan_vae(module):
-            parts.append(WrappedModel(module, mesh, Settings(plan, follow, backend, wire, sparsifier), guidance))
+        if (extension := extensions.for_vae(module)) is None:
+            components.append(WrappedModel(module, mesh, settings, guidance))
             if fuse_norms or (fuse_norms is None and _fuses_by_default(module, mesh.device)):
-                parts.append(FusedNorms(module))
+                components.append(_extension_for("fuse_norms", module).fuse_norms(module))
         elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto"):
             raise UsageError("plan, backend, wire and fuse_norms do not apply to a VAE")
         else:
-            parts.append(WrappedVae(module, mesh.groups.replica))
-    return Handle(target, mesh, parts, guidance, sparsifier)
+            components.append(extension.wrap_vae(module, mesh))
+    return Handle(target, mesh, components, guidance, sparse_attention)
 
 
-def _sparsifier(sparse: Sparse, target: Any, modules: list[nn.Module], mesh: Mesh) -> Sparsifier:
-    if not isinstance(sparse, Sparse):
-        raise UsageError(f"sparse must be a seqpar.Sparse or None, got {contract.show(sparse)}")
-    for module in [module for module in modules if not is_wan_vae(module)] or modules:
-        if not diffusers_glue.is_wan(module):
-            raise UsageError(f"sparse is for Wan's transformer, not {type(module).__name__}")
-    return Sparsifier(sparse, mesh, None if isinstance(target, nn.Module) else target)
+def _extension_for(option: str, module: nn.Module) -> Extension:
+    """Return the extension that implements `option` for this module, or refuse the option."""
+    if (extension := extensions.for_denoiser(module)) is None:
+        raise UsageError(f"{option} is for {extensions.denoiser_names()}, not {type(module).__name__}")
+    return extension
 
 
-def _fuses_by_default(model: nn.Module, device: torch.device) -> bool:
-    if contract.placement(device)[0] != "cuda" or not diffusers_glue.is_stock_wan(model):
-        return False
-    try:
-        check_triton("fuse_norms")
-    except UsageError:
-        return False
-    return True
+def _sparse_attention(config: SparseConfig, target: Any, modules: list[nn.Module], mesh: Mesh) -> SparseAttention:
+    denoisers = [module for module in modules if extensions.for_vae(module) is None] or modules
+    found = [_extension_for("sparse", module) for module in denoisers]
+    return found[0].sparse_attention(config, mesh, None if isinstance(target, nn.Module) else target)
 
 
-def _components(pipeline: Any) -> list[nn.Module]:
+def _fuses_by_default(module: nn.Module, device: torch.device) -> bool:
+    extension = extensions.for_denoiser(module)
+    return extension is not None and extension.fuses_by_default(module, device)
+
+
+def _pipeline_modules(pipeline: Any) -> list[nn.Module]:
     components = getattr(pipeline, "components", None)
     modules = {name: _unwrapped(x) for name, x in (components or {}).items() if isinstance(x, nn.Module)}
     denoisers = [module for name, module in modules.items() if "transformer" in name or name == "unet"]
@@ -176,7 +180,7 @@ def _components(pipeline: Any) -> list[nn.Module]:
         raise UsageError(
             f"pipeline_or_module must be a module, or a pipeline with a transformer, got {type(pipeline).__name__}"
         )
-    return list(dict.fromkeys([*denoisers, *filter(is_wan_vae, modules.values())]))
+    return list(dict.fromkeys([*denoisers, *filter(extensions.for_vae, modules.values())]))
 
 
 def _unwrapped(module: Any) -> nn.Module:

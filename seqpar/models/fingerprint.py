@@ -13,14 +13,16 @@ _CHUNK = 2**22
 _SAMPLED = 2**18
 
 
-def of_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
+def describe_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
     fields, tensors = {}, {}
     named = {f"argument {index}": x for index, x in enumerate(args)} | dict(sorted(kwargs.items()))
     for name, value in named.items():
         for path, leaf in pytree.tree_flatten_with_path(value)[0]:
             key = name + pytree.keystr(path)
             if isinstance(leaf, Tensor):
-                fields[key] = f"{leaf.dtype}{list(leaf.shape)}" + " requiring grad" * leaf.requires_grad
+                fields[key] = f"{leaf.dtype}{list(leaf.shape)}"
+                if leaf.requires_grad:
+                    fields[key] += " requiring grad"
                 if _has_values(leaf):
                     tensors[key] = leaf
             else:
@@ -30,12 +32,12 @@ def of_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
     return fields
 
 
-def of_weights(model: nn.Module) -> str:
-    return of_samples(list(model.parameters()))
+def weights_checksum(model: nn.Module) -> str:
+    return sample_checksum(list(model.parameters()))
 
 
 @torch.no_grad()
-def of_samples(tensors: list[Tensor]) -> str:
+def sample_checksum(tensors: list[Tensor]) -> str:
     """From evenly spaced values of each tensor: all of a small model's, and a few hundred thousand of any."""
     plain = [x for x in tensors if _has_values(x)]
     most, groups = _SAMPLED // max(len(plain), 1), collections.defaultdict(list)
@@ -44,10 +46,10 @@ def of_samples(tensors: list[Tensor]) -> str:
         step = (count // most) | 1  # odd, so as not to stay in one column
         sample = x.as_strided((count // step,), (step,)) if x.is_contiguous() else x[(0,) * (x.ndim - 1)]
         groups[x.device, x.dtype].append(sample)
-    return of_all([torch.cat(samples) for samples in groups.values()])
+    return full_checksum([torch.cat(samples) for samples in groups.values()])
 
 
-def of_all(tensors: list[Tensor]) -> str:
+def full_checksum(tensors: list[Tensor]) -> str:
     return f"{hash(tuple(_checksums([x for x in tensors if _has_values(x)]))) % 2**64:016x}"
 
 

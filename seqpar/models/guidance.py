@@ -13,18 +13,20 @@ from ..comm import Comm
 from ..comm.agreement import Report, agree, share
 from ..mesh import Mesh
 from ..torch_private import eager, pytree
-from . import diffusers_glue, fingerprint, plans
-from .consensus import SAME_INPUTS, Agreed
-from .stock import original_class
+from . import fingerprint
+from .adapters import diffusers_compat
+from .checks.ranks import SAME_INPUTS, AgreedState
+from .checks.stock import original_class
+from .modes import builtin_plans
 
 log = logging.getLogger("seqpar")
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Run = Callable[[Agreed, Args, Kwargs], Any]
+Run = Callable[[AgreedState, Args, Kwargs], Any]
 
 # Models that treat the rows of a batch apart; their arguments with a row for each sample; and those without.
-_ROWS_APART = {
+_BATCH_SEPARABLE = {
     "AuraFlowTransformer2DModel",
     "CogVideoXTransformer3DModel",
     "CogView3PlusTransformer2DModel",
@@ -49,7 +51,7 @@ _STATELESS = {"group_offloading", "layerwise_casting"}
 _BY_PASS = {"first_block_cache", "mag_cache", "taylorseer_cache"}
 
 
-class Guidance:
+class CfgParallel:
     """Sits around the pipeline's call. A pipeline that doubles the batch has it split.
 
     One that calls its model twice gets placeholders at once, so the second half reaches its own pass while the first
@@ -60,7 +62,7 @@ class Guidance:
         self._mesh = mesh
         self._pipeline: Any = None
         self._pending: list[PendingPass] = []
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def __call__(self, pipeline: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         self._pipeline = pipeline
@@ -70,37 +72,41 @@ class Guidance:
             self._pipeline, self._pending = None, []
 
     @eager(recursive=False)
-    def call(self, model: nn.Module, check: Callable[[Comm], Agreed], run: Run, args: Args, kwargs: Kwargs) -> Any:
+    def call(self, model: nn.Module, check: Callable[[Comm], AgreedState], run: Run, args: Args, kwargs: Kwargs) -> Any:
         groups = self._mesh.groups
         if self._pipeline is None or torch.is_grad_enabled():  # not the pipeline's call: both halves answer it
             return run(check(groups.sequence), args, kwargs)
-        given = plans.by_name(model, args, kwargs)
+        given = builtin_plans.arguments_by_name(model, args, kwargs)
         if self._pending:
-            if len(self._pending) == 1 and self._pending[0].model is model and not self._unlike_a_pass(model, given):
+            if (
+                len(self._pending) == 1
+                and self._pending[0].model is model
+                and not self._reason_not_to_split_passes(model, given)
+            ):
                 return self._defer(model, lambda: run(check(groups.sequence), args, kwargs), (args, kwargs))
             self._exchange()
         agreed = check(groups.replica)
         if not getattr(self._pipeline, "do_classifier_free_guidance", True) and not _is_even(given):
             return run(agreed, args, kwargs)
-        reason = agreed.departure
-        if reason is None and original_class(model).__name__ in _ROWS_APART and _is_even(given):
-            if (reason := _unlike_a_batch(model, given)) is None:
+        reason = agreed.non_stock_reason
+        if reason is None and original_class(model).__name__ in _BATCH_SEPARABLE and _is_even(given):
+            if (reason := _reason_not_to_split_batch(model, given)) is None:
                 return self._split_batch(model, run, agreed, args, kwargs)
-        elif reason is None and (reason := self._unlike_a_pass(model, given)) is None:
+        elif reason is None and (reason := self._reason_not_to_split_passes(model, given)) is None:
             return self._defer(model, lambda: run(agreed, args, kwargs), None)
-        if reason not in self._said and groups.replica.rank == 0:
+        if reason not in self._warned and groups.replica.rank == 0:
             log.warning("seqpar: cfg=2 splits nothing, and both halves run all of %s: %s", type(model).__name__, reason)
-        self._said.add(reason)
+        self._warned.add(reason)
         return run(agreed, args, kwargs)
 
-    def _unlike_a_pass(self, model: nn.Module, given: Kwargs) -> str | None:
+    def _reason_not_to_split_passes(self, model: nn.Module, given: Kwargs) -> str | None:
         """Each half sees only some of the calls, so no call may leave anything behind for another."""
         pipeline = original_class(self._pipeline)
         names_its_passes = pipeline.__module__.startswith("diffusers.pipelines.wan.")
         if given.get("return_dict") is not False:
             return "the pipeline does not call it with return_dict=False"
         for name, value in given.items():
-            if not plans.is_plain_data(value) or ("cache" in name and value is not None):
+            if not builtin_plans.is_plain_data(value) or ("cache" in name and value is not None):
                 return f"`{name}` may carry state from call to call"
         return _stateful_hook(model, _STATELESS | (_BY_PASS if names_its_passes else set()))
 
@@ -110,7 +116,7 @@ class Guidance:
     ) -> "PendingPass":
         item = PendingPass(self._exchange, model)
         if unchecked is not None:  # the other half is busy, so these are compared later
-            item.inputs = fingerprint.of_inputs(*unchecked)
+            item.inputs = fingerprint.describe_inputs(*unchecked)
         if len(self._pending) == self._mesh.groups.cfg.rank:
             try:
                 item.keep(compute())
@@ -119,8 +125,8 @@ class Guidance:
         self._pending.append(item)
         return item
 
-    def _split_batch(self, model: nn.Module, run: Run, agreed: Agreed, args: Args, kwargs: Kwargs) -> Any:
-        comm, given = self._mesh.groups.cfg, plans.by_name(model, args, kwargs)
+    def _split_batch(self, model: nn.Module, run: Run, agreed: AgreedState, args: Args, kwargs: Kwargs) -> Any:
+        comm, given = self._mesh.groups.cfg, builtin_plans.arguments_by_name(model, args, kwargs)
         batch = len(_latents(given))
 
         def half(x: Tensor) -> Tensor:
@@ -159,20 +165,20 @@ def _is_even(given: Kwargs) -> bool:
     return isinstance(latents := _latents(given), Tensor) and len(latents) % 2 == 0
 
 
-def _unlike_a_batch(model: nn.Module, given: Kwargs) -> str | None:
+def _reason_not_to_split_batch(model: nn.Module, given: Kwargs) -> str | None:
     """Any even batch may be split, whatever its halves mean, if we know which tensors have a row for each sample."""
     batch = len(_latents(given))
     for name, value in given.items():
         tensors = [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor) and x.ndim]
         known = name in _SHARED or (name in _BY_SAMPLE and all(len(x) in (1, batch) for x in tensors))
-        if not plans.is_plain_data(value) or (tensors and not known):
+        if not builtin_plans.is_plain_data(value) or (tensors and not known):
             return f"it is not known how to halve `{name}`"
     return _stateful_hook(model, _STATELESS)
 
 
 def _stateful_hook(model: nn.Module, allowed: set[str]) -> str | None:
-    for hook in diffusers_glue.hooks_of(list(model.modules())):
-        if diffusers_glue.family(hook) not in allowed:
+    for hook in diffusers_compat.hooks_of(list(model.modules())):
+        if diffusers_compat.hook_kind(hook) not in allowed:
             return f"its {type(hook).__name__} needs to see both guidance passes"
     return None
 

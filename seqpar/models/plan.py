@@ -74,12 +74,12 @@ class Plan:
             entries = getattr(self, name)
             if not isinstance(entries, Sequence) or not entries or not all(isinstance(x, kind) for x in entries):
                 raise UsageError(f"plan: {name} must be a list of at least one seqpar.{kind.__name__}, got {entries!r}")
-        known = {stream for cut in self.cuts for stream in names(cut.stream)}
+        known = {stream for cut in self.cuts for stream in stream_names(cut.stream)}
         users: list[Keys | Join] = [*self.keys, *self.joins]
         for entry in users:
-            if unknown := set(names(entry.stream)) - known:
+            if unknown := set(stream_names(entry.stream)) - known:
                 raise UsageError(f"plan: {entry} uses the stream {unknown.pop()!r}, which no Cut makes")
 
 
-def names(stream: str | tuple[str, ...] | None) -> tuple[str, ...]:
+def stream_names(stream: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (stream,) if isinstance(stream, str) else tuple(stream or ())

@@ -8,7 +8,7 @@ from torch import Tensor
 from seqpar_kernels.errors import UsageError
 
 from .. import torch_private
-from .ledger import attention_work
+from .stats import attention_work
 
 SDPA = torch_private.scaled_dot_product_attention
 

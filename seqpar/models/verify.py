@@ -19,17 +19,17 @@ _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, tor
 
 
 @dataclass(frozen=True)
-class Report:
+class VerifyReport:
     ok: bool
     max_abs_error: float
 
 
-_UNLIKE = Report(False, float("inf"))
+_MISMATCH = VerifyReport(False, float("inf"))
 
 
-def worst(reports: Iterable[Report]) -> Report:
+def worst(reports: Iterable[VerifyReport]) -> VerifyReport:
     reports = list(reports)
-    return Report(all(report.ok for report in reports), max(report.max_abs_error for report in reports))
+    return VerifyReport(all(report.ok for report in reports), max(report.max_abs_error for report in reports))
 
 
 class Replay:
@@ -42,12 +42,12 @@ class Replay:
     def __init__(self, dtypes: set[torch.dtype]) -> None:
         self._dtypes = dtypes
         self._recorded: collections.deque[list[Tensor]] = collections.deque()
-        self._reports: list[Report] = []
+        self._reports: list[VerifyReport] = []
         self.in_call = False
 
-    def reports(self) -> list[Report]:
+    def reports(self) -> list[VerifyReport]:
         """A call that only the mesh made is a difference too."""
-        return [*self._reports, _UNLIKE] if self._recorded else self._reports
+        return [*self._reports, _MISMATCH] if self._recorded else self._reports
 
     @eager(recursive=False)
     def run(self, call: Callable[[], Any], on_mesh: bool) -> Any:
@@ -77,7 +77,7 @@ class Replay:
         own = [x for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
         recorded = self._recorded.popleft() if self._recorded else None
         if recorded is None or [x.shape for x in recorded] != [x.shape for x in own]:
-            self._reports.append(_UNLIKE)
+            self._reports.append(_MISMATCH)
             return output
         if any(x.numel() for x in own):
             self._reports.append(compare(recorded, own, self._dtypes))
@@ -85,7 +85,7 @@ class Replay:
         return pytree.tree_map_only(Tensor, lambda x: next(replacements).to(x.device), output)
 
 
-def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> Report:
+def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> VerifyReport:
     """`dtypes` are those that the model computes in; a pipeline's float32 output may come from bfloat16."""
     pairs = list(zip(_tensors(found), _tensors(expected), strict=True))
     if not pairs:
@@ -93,14 +93,14 @@ def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> Report:
     ok, largest = True, 0.0
     for a, b in pairs:
         if a.shape != b.shape:
-            return _UNLIKE
+            return _MISMATCH
         tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in (*dtypes, b.dtype))
         rounding = 1 if b.dtype == torch.uint8 else 0  # pixels
         a, b = a.detach().cpu().double(), b.detach().cpu().double()
         error = (a - b).masked_fill(a == b, 0).abs().nan_to_num(torch.inf, torch.inf).max().item()
         ok &= error <= max(rounding, tolerance * max(1.0, b.nan_to_num(0, 0, 0).abs().max().item()))
         largest = max(largest, error)
-    return Report(ok, largest)
+    return VerifyReport(ok, largest)
 
 
 def _tensors(output: Any) -> Iterator[Tensor]:

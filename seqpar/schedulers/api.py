@@ -54,16 +54,6 @@ def attention(
     key_lengths: beside `lengths`, every rank's count of keys, where that differs.
     """
     check_mesh(mesh)
-    if mesh.stand_in is not None:
-        keywords: dict[str, Any] = {
-            "scale": scale,
-            "causal": causal,
-            "key_mask": key_mask,
-            "sinks": sinks,
-            "pattern": pattern,
-        }
-        keywords |= {"backend": backend, "return_lse": return_lse, "wire": wire, **not_offered}
-        return mesh.stand_in.attention(q, k, v, lengths=lengths, key_lengths=key_lengths, **keywords)
 
     def check() -> tuple[Inputs, Options]:
         contract.refuse_options(not_offered)

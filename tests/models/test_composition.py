@@ -18,7 +18,7 @@ import seqpar
 import seqpar_kernels
 from scripts import model_zoo
 from seqpar.comm import agreement
-from seqpar.models.plans import PLANS
+from seqpar.models.modes.builtin_plans import PLANS
 from tests.support import models, oracle
 from tests.support.models import FLUX, WAN
 from tests.support.ranks import mesh_of
@@ -188,7 +188,7 @@ def _attention_backends():
     handle = models.wrap(model)
     for choice in ("flex", "_native_math", "native"):
         model.set_attention_backend(choice)
-        with mock.patch("seqpar.schedulers.attention", wraps=seqpar.attention) as spy:
+        with mock.patch("seqpar.schedulers.attention", wraps=seqpar.schedulers.attention) as spy:
             models.assert_same(model, reference, inputs) if choice == "native" else model(**inputs)
         assert spy.call_args.kwargs["backend"] == ("reference" if choice == "_native_math" else "auto")
         assert model.blocks[0].attn1.processor._attention_backend == choice
@@ -197,7 +197,7 @@ def _attention_backends():
     model.proj_out.register_forward_hook(lambda *_: active.append(registry.get_active_backend()[0]))
     with (
         diffusers.attention_backend("_native_math"),
-        mock.patch("seqpar.schedulers.attention", wraps=seqpar.attention) as spy,
+        mock.patch("seqpar.schedulers.attention", wraps=seqpar.schedulers.attention) as spy,
     ):
         model(**inputs)
     assert active == ["_native_math"] and spy.call_args.kwargs["backend"] == "reference"
@@ -381,6 +381,6 @@ def test_norms_are_fused_by_default_for_stock_wan_on_a_gpu(monkeypatch, device, 
     if not stock:
         model.blocks[1] = Around(model.blocks[1])
     monkeypatch.setattr(seqpar_kernels.contract, "placement", lambda _: (device, 90))
-    with mock.patch("seqpar.models.api.FusedNorms") as fusion:
+    with mock.patch("seqpar.families.wan.extension.FusedNorms") as fusion:
         seqpar.parallelize(model, seqpar.init())
     assert fusion.called == fused

@@ -353,7 +353,7 @@ def _exchanges_on_a_gpu():
         models.wrap(model, mesh_of(2, 1), follow=True)
         torch.manual_seed(0)
         with (
-            mock.patch("seqpar.models.follow.transfers.contract", placement=lambda _: ("cuda", 90)),
+            mock.patch("seqpar.models.sharded.collectives.contract", placement=lambda _: ("cuda", 90)),
             mock.patch.object(agreement, "_share_numbers", wraps=agreement._share_numbers) as spy,
         ):
             model(**model_zoo.inputs(WAN))

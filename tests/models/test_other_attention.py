@@ -50,7 +50,7 @@ def _flash(style, with_lse, degrees, by_heads):
     with flash_attn(with_lse):
         expected, alone = step(style()), sum(WORK)
         handle = models.wrap(model := style(), mesh)
-        with mock.patch("seqpar.models.follow.heads.suffice", return_value=by_heads):  # as on a GPU
+        with mock.patch("seqpar.models.adapters.heads.is_head_split_enough", return_value=by_heads):  # as on a GPU
             assert_same_in_half_precision(step(model), expected)
     assert sum(WORK) <= 1.25 * alone / mesh.size
     assert "attention work: 100% on shards" in handle.explain() and len(models.gathers(handle)) == 1
@@ -92,13 +92,13 @@ def _flex():
     model, reference = CausalStyle(), CausalStyle()
     handle = models.wrap(model, mesh_of(2, 1))
     models.assert_same(model, reference, inputs())
-    with mock.patch("seqpar.models.follow.flex._has_kernels", return_value=True):
+    with mock.patch("seqpar.models.adapters.flex._has_kernels", return_value=True):
         models.assert_same(model, reference, inputs())
     assert "attention work: 100% on shards" in handle.explain() and len(models.gathers(handle)) == 1
     # On a GPU torch has this backward pass; here it is there, behind a check of the device.
     with mock.patch.object(flex_attention, "_validate_device"):
         expected = step(reference)
-        with mock.patch("seqpar.models.follow.flex._has_kernels", return_value=True):
+        with mock.patch("seqpar.models.adapters.flex._has_kernels", return_value=True):
             models.assert_same_grads(step(model), expected)
     model.zero_grad()
     models.assert_same_grads(step(model), expected)
@@ -186,7 +186,7 @@ def _saving(name):
         for wrapped in (False, True):
             model = Direct(make())
             handle = wrapped and models.wrap(model, mesh)
-            with mock.patch("seqpar.schedulers.attention", wraps=seqpar.attention) as spy:
+            with mock.patch("seqpar.schedulers.attention", wraps=seqpar.schedulers.attention) as spy:
                 results.append(models.backward(model, {"x": x}, weight=1e3) | models.grads(model))
         with torch.no_grad(), model_matrix.CountWork() as work:
             results[1]["out"] = model(x)[0]

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from scripts import model_zoo
-from seqpar.models.plans import PLANS
+from seqpar.models.modes.builtin_plans import PLANS
 from tests.support import models, wan
 from tests.support.models import WAN
 from tests.support.ranks import mesh_of

@@ -21,7 +21,7 @@ def wrap(model, mesh=None, **options):
 
 
 def mode(handle):
-    return handle._parts[0].last_mode
+    return handle._components[0].last_mode.name
 
 
 def tokenwise(hook):
@@ -31,7 +31,7 @@ def tokenwise(hook):
 
 
 def gathers(handle):
-    return handle._parts[0]._ledger.places()
+    return handle._components[0].last_stats.gather_sites()
 
 
 @torch.no_grad()

@@ -12,7 +12,8 @@ from seqpar_kernels.errors import UsageError
 from seqpar_kernels.optional import require
 
 from ... import torch_private
-from ...models import diffusers_glue, origins
+from ...models import origins
+from ...models.adapters import diffusers_compat
 from . import block
 
 Forward = Callable[..., Tensor]
@@ -29,17 +30,18 @@ def check_triton(option: str) -> None:
 
 class FusedNorms:
     def __init__(self, model: Any) -> None:
-        if not diffusers_glue.is_wan(model):
-            raise UsageError(f"fuse_norms is for Wan's transformer, not {type(model).__name__}")
         check_triton("fuse_norms")
         self.model, self.enabled = model, True
         self._replaced: list[tuple[nn.Module, Forward]] = []
+
+    def explain(self) -> str:
+        return ""
 
     def attach(self) -> None:
         self.enabled = True
         for module in self.model.modules():
             fused = {"WanTransformerBlock": _block, "WanAttention": _attention}.get(type(module).__name__)
-            holder, name = diffusers_glue.innermost_forward(module)
+            holder, name = diffusers_compat.innermost_forward(module)
             if fused is not None and getattr(getattr(holder, name), "__func__", None) is type(module).forward:
                 ours = functools.update_wrapper(functools.partial(fused, self, module), module.forward)
                 setattr(holder, name, ours)
@@ -48,7 +50,7 @@ class FusedNorms:
     def detach(self) -> None:
         self.enabled = False  # for any that has since been wrapped out of our reach
         for module, ours in self._replaced:
-            holder, name = diffusers_glue.innermost_forward(module)
+            holder, name = diffusers_compat.innermost_forward(module)
             if getattr(holder, name) is not ours:
                 continue
             if holder is module and name == "forward":
@@ -98,7 +100,7 @@ def _is_plain(layer: nn.Module, name: str, x: Tensor) -> bool:
     if cls.__name__ != name or not _is_stock(cls.forward) or "forward" in vars(layer):
         return False
     weights = torch_private.own_parameters(layer)
-    ordinary = all(type(w) is nn.Parameter or torch_private.stands_for_plain(type(w)) for w in weights)
+    ordinary = all(type(w) is nn.Parameter or torch_private.is_tracing_subclass(type(w)) for w in weights)
     return ordinary and all(w.device == x.device for w in weights) and not any(torch_private.hooks_of(layer))
 
 

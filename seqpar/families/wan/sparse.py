@@ -58,9 +58,10 @@ class Loss(NamedTuple):
     samples: int
 
     def __str__(self) -> str:
+        noun = "attentions" if self.samples > 1 else "attention"
         return (
             f"sparse attention kept {self.mass_kept:.1%} of the softmax mass, with a relative error of "
-            f"{self.relative_error:.3f} (sampled rows of {self.samples} attention{'s' * (self.samples > 1)})"
+            f"{self.relative_error:.3f} (sampled rows of {self.samples} {noun})"
         )
 
 
@@ -73,7 +74,7 @@ class Sparsifier(Named):
         self.tokens = 0  # of the call's video, which tells self-attention from the rest
         self._frame = self._layer = self._first_sparse = self._measured_layer = self._calls = 0
         self._samples: list[Tensor] = []
-        self._said = False
+        self._logged = False
 
     def begin(self, model: Any, given: Mapping[str, Any], by_plan: bool) -> None:
         """Before each call of a model, with its arguments by name."""
@@ -89,9 +90,9 @@ class Sparsifier(Named):
             self._calls += 1
 
     def end(self) -> None:
-        if self._samples and not self._said and self.mesh.groups.replica.rank == 0:
+        if self._samples and not self._logged and self.mesh.groups.replica.rank == 0:
             log.warning("seqpar: in its first call, %s", self.loss())
-        self._said = self._said or bool(self._samples)
+        self._logged = self._logged or bool(self._samples)
 
     def _progress(self, timestep: Tensor) -> float:
         now, steps = timestep.max().item(), getattr(getattr(self._pipeline, "scheduler", None), "timesteps", None)
@@ -131,13 +132,7 @@ class Sparsifier(Named):
 def _run(
     q: Tensor, k: Tensor, v: Tensor, key: int, scale: float | None, backend: str, wire: str | None, lengths: list[int]
 ) -> Tensor:
-    sparsifier = Sparsifier.find(key)
-    mesh = sparsifier.mesh
-    stand_in, mesh.stand_in = mesh.stand_in, None  # these are shards, even where a followed model's compiled code runs
-    try:
-        return sparsifier.run(q, k, v, lengths, scale=scale, backend=backend, wire=wire)
-    finally:
-        mesh.stand_in = stand_in
+    return Sparsifier.find(key).run(q, k, v, lengths, scale=scale, backend=backend, wire=wire)
 
 
 _attention = define(

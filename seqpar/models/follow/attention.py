@@ -8,18 +8,18 @@ from torch import Tensor
 from seqpar_kernels.contract import Pattern
 
 from ... import shards, torch_private
+from ..call import ModelCall
+from ..replicated_attention import attend_locally, attend_replicated, kernels_support
 from ..sdpa_call import SdpaCall
-from ..streams import Call
-from ..whole import attend_here, attend_whole, kernels_serve
-from . import edges, transfers
-from .layout import Split, even
-from .streams import Streams
-from .tensor import Sharded, split_of
+from ..sharded import collectives, differentiable
+from ..sharded.spec import TokenSplit, even_runs
+from ..sharded.tensor import ShardedTensor, split_of
+from .split_policy import SplitPolicy
 
-_WHY = "attention"
+_REASON = "attention"
 
 
-def attend(sdpa: SdpaCall, call: Call, streams: Streams) -> Tensor:
+def attend(sdpa: SdpaCall, call: ModelCall, split_policy: SplitPolicy) -> Tensor:
     q, k, v, _, causal, _ = sdpa
     rows, comm, split = q.ndim - 2, call.mesh.groups.sequence, split_of(q)
     queries, keys = int(q.shape[rows]), int(k.shape[rows])
@@ -32,89 +32,101 @@ def attend(sdpa: SdpaCall, call: Call, streams: Streams) -> Tensor:
 
     same_batch = all(n >= max(m, o) for n, m, o in zip(q.shape[:rows], k.shape, v.shape))
     # Gathering short keys costs less than an exchange of the queries.
-    exchanges = kernels_serve(sdpa) and (queries == keys or (not causal and keys * comm.size >= queries))
+    exchanges = kernels_support(sdpa) and (queries == keys or (not causal and keys * comm.size >= queries))
     if split is None or (split.start, split.stop) != (rows, rows + 1):
-        split = streams.split(rows, rows + 1, queries) if queries >= comm.size > 1 else None
+        split = split_policy.split(rows, rows + 1, queries) if queries >= comm.size > 1 else None
     if split is None or not same_batch or (causal and not exchanges) or not q.numel() or not k.numel():
         return _whole(sdpa, call)
     ordered = causal or call.is_sparse(sdpa, queries, keys)
-    if exchanges and (ordered or isinstance(k, Sharded) or isinstance(v, Sharded)):
-        return by_exchange(sdpa, call, split)
+    if exchanges and (ordered or isinstance(k, ShardedTensor) or isinstance(v, ShardedTensor)):
+        return attend_on_schedulers(sdpa, call, split)
     return _by_rows(sdpa, call, split)
 
 
-def _heads_divide_badly(heads: int, call: Call) -> bool:
+def _heads_divide_badly(heads: int, call: ModelCall) -> bool:
     """Queries balance at any head count, for more traffic. A model with a built-in plan sends what that would."""
     ranks = call.mesh.ulysses
     return not (call.has_plan or call.wire or call.sparse) and math.ceil(heads / ranks) > 1.25 * heads / ranks
 
 
-def by_exchange(sdpa: SdpaCall, call: Call, split: Split, pattern: Pattern | None = None) -> Tensor:
+def attend_on_schedulers(sdpa: SdpaCall, call: ModelCall, split: TokenSplit, pattern: Pattern | None = None) -> Tensor:
     """Queries and keys both stay sharded, and meet on the schedulers. Here `causal` aligns bottom-right."""
     comm = call.mesh.groups.sequence
     by_position = sdpa.causal or pattern is not None or call.is_sparse(sdpa, sdpa.q.shape[2], sdpa.k.shape[2])
 
-    def usable(found: Split | None, tokens: int) -> Split:
+    def usable(found: TokenSplit | None, tokens: int) -> TokenSplit:
         if found is not None and found[:3] == split[:3] and (found.in_rank_order() or not by_position):
             return found
-        return split._replace(runs=even(int(tokens), comm.size))
+        return split._replace(runs=even_runs(int(tokens), comm.size))
 
     rows = usable(split, sdpa.q.shape[2])
     keys = rows if sdpa.k.shape[2] == sdpa.q.shape[2] else usable(split_of(sdpa.k), sdpa.k.shape[2])
-    q, k, v = (edges.part(x, where, _WHY) for x, where in zip(sdpa[:3], (rows, keys, keys)))
+    q, k, v = (differentiable.to_local(x, where, _REASON) for x, where in zip(sdpa[:3], (rows, keys, keys)))
     key_mask, lengths = sdpa.key_mask(), keys.lengths()
     if key_mask is not None:
-        key_mask = edges.part(key_mask, keys.at(1), _WHY)
-    _in_step(sdpa, call, (rows.runs, keys.runs, pattern and pattern.numbers))
+        key_mask = differentiable.to_local(key_mask, keys.at(1), _REASON)
+    _check_same_attention(sdpa, call, (rows.runs, keys.runs, pattern and pattern.numbers))
     if by_position or not _heads_divide_badly(q.shape[1], call):
         out = call.attend_shards(sdpa._replace(q=q, k=k, v=v), key_mask, rows.lengths(), lengths, pattern)
     else:  # the keys go to every rank, as they would round a ring; their order does not matter
         both = shards.replicated(shards.gather(torch.cat([k, v], 3), 2, lengths, comm), comm)
         k, v = both.split([k.shape[3], v.shape[3]], 3)
         mask = None if key_mask is None else shards.gather(key_mask, 1, lengths, comm)[:, None, None]
-        out = attend_here(sdpa._replace(q=q, k=k, v=v, mask=mask), call.backend)
+        out = attend_locally(sdpa._replace(q=q, k=k, v=v, mask=mask), call.backend)
     result = _result(out, sdpa, rows)
-    return result if rows == split else edges.move(result.transpose(1, 2), split.at(1), _WHY).transpose(1, 2)
+    return (
+        result
+        if rows == split
+        else differentiable.redistribute(result.transpose(1, 2), split.at(1), _REASON).transpose(1, 2)
+    )
 
 
-def _by_rows(sdpa: SdpaCall, call: Call, split: Split) -> Tensor:
+def _by_rows(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:
     """This rank's queries against all the keys: cross-attention, a KV cache, or a mask over pairs of tokens."""
     comm, mask = call.mesh.groups.sequence, sdpa.mask
-    k, v = (shards.replicated(edges.whole(x, "attention's keys"), comm) for x in (sdpa.k, sdpa.v))
+    k, v = (shards.replicated(differentiable.full_tensor(x, "attention's keys"), comm) for x in (sdpa.k, sdpa.v))
     if mask is not None:
         by_query = mask.shape[split.start] > 1
-        mask = edges.part(mask, split, _WHY) if by_query else shards.replicated(edges.whole(mask, _WHY), comm)
-    local = sdpa._replace(q=edges.part(sdpa.q, split, _WHY), k=k, v=v, mask=mask)
-    return _result(attend_here(local, call.backend), sdpa, split)
+        mask = (
+            differentiable.to_local(mask, split, _REASON)
+            if by_query
+            else shards.replicated(differentiable.full_tensor(mask, _REASON), comm)
+        )
+    local = sdpa._replace(q=differentiable.to_local(sdpa.q, split, _REASON), k=k, v=v, mask=mask)
+    return _result(attend_locally(local, call.backend), sdpa, split)
 
 
-def _by_batch(sdpa: SdpaCall, call: Call, split: Split) -> Tensor:
+def _by_batch(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:
     """The tokens are this attention's batch, as when each pixel attends over time."""
     mask, tokens = sdpa.mask, sdpa.q.shape[split.start : split.stop]
     if mask is not None and all(n == 1 for n in mask.shape[split.start : split.stop]):
-        mask = shards.replicated(edges.whole(mask, _WHY), call.mesh.groups.sequence)
+        mask = shards.replicated(differentiable.full_tensor(mask, _REASON), call.mesh.groups.sequence)
     elif mask is not None:
-        mask = edges.part(mask.expand(*mask.shape[: split.start], *tokens, *mask.shape[split.stop :]), split, _WHY)
-    q, k, v = (edges.part(x, split, _WHY) for x in sdpa[:3])
-    return _result(attend_here(sdpa._replace(q=q, k=k, v=v, mask=mask), call.backend), sdpa, split)
+        mask = differentiable.to_local(
+            mask.expand(*mask.shape[: split.start], *tokens, *mask.shape[split.stop :]), split, _REASON
+        )
+    q, k, v = (differentiable.to_local(x, split, _REASON) for x in sdpa[:3])
+    return _result(attend_locally(sdpa._replace(q=q, k=k, v=v, mask=mask), call.backend), sdpa, split)
 
 
-def _whole(sdpa: SdpaCall, call: Call) -> Tensor:
-    q, k, v, mask = (None if x is None else edges.whole(x, _WHY) for x in sdpa[:4])
-    _in_step(sdpa, call, None)
-    return attend_whole(sdpa._replace(q=q, k=k, v=v, mask=mask), call)  # type: ignore[arg-type]
+def _whole(sdpa: SdpaCall, call: ModelCall) -> Tensor:
+    q, k, v, mask = (None if x is None else differentiable.full_tensor(x, _REASON) for x in sdpa[:4])
+    _check_same_attention(sdpa, call, None)
+    return attend_replicated(sdpa._replace(q=q, k=k, v=v, mask=mask), call)  # type: ignore[arg-type]
 
 
-def _in_step(sdpa: SdpaCall, call: Call, layout: object) -> None:
+def _check_same_attention(sdpa: SdpaCall, call: ModelCall, layout: object) -> None:
     if not torch_private.is_tracing():
         details = sdpa.q.shape, sdpa.v.shape, sdpa.q.dtype, sdpa.mask is None, sdpa.causal, layout
-        transfers.in_step(call.mesh.groups.sequence, transfers.note(_WHY, details))
+        collectives.check_same_collective(call.mesh.groups.sequence, collectives.make_label(_REASON, details))
 
 
-def _result(local: Tensor, sdpa: SdpaCall, split: Split) -> Tensor:
+def _result(local: Tensor, sdpa: SdpaCall, split: TokenSplit) -> Tensor:
     """In memory the tokens come before the heads, as they do from torch's kernels."""
     shape = tuple(map(int, (*sdpa.q.shape[:-1], sdpa.v.shape[-1])))
     if len(shape) != 4 or (split.stop > 1 and split.start != 2):
-        return edges.of_parts(local, shape, split)
+        return differentiable.from_local(local, shape, split)
     swapped = (shape[0], shape[2], shape[1], shape[3])
-    return torch.transpose(edges.of_parts(local.transpose(1, 2), swapped, split.at(min(split.start, 1))), 1, 2)
+    return torch.transpose(
+        differentiable.from_local(local.transpose(1, 2), swapped, split.at(min(split.start, 1))), 1, 2
+    )

@@ -14,28 +14,29 @@ from seqpar_kernels.contract import needs_grad
 from seqpar_kernels.errors import UsageError
 
 from ... import torch_private
-from .. import ledger, running
-from ..ledger import ATTENTION, CONVOLUTIONS, PRODUCTS
-from ..running import SET_DATA, Scope, is_notable
+from ...mesh import PLAIN_SHARDING
+from .. import stats
+from ..call import ModelCall
+from ..scope import SET_DATA, CallScope, current_scope, may_be_intercepted
 from ..sdpa_call import SDPA, SdpaCall
-from ..streams import Call
-from . import attention, edges, layers
-from .containers import replace_sharded, tensors_in
-from .own_calls import StandIn
-from .streams import Streams
-from .tensor import Sharded, moved, split_of
+from ..sharded import differentiable
+from ..sharded.containers import replace_sharded, tensors_in
+from ..sharded.tensor import ShardedTensor, redistribute, split_of
+from ..stats import ATTENTION, CONVOLUTIONS, PRODUCTS
+from . import attention, layers
+from .split_policy import SplitPolicy
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _TAKE_TENSORS_AS_THEY_ARE = (F.multi_head_attention_forward, torch.autograd.grad, torch.autograd.backward)
 
 
-class Follower(Scope):
+class FollowScope(CallScope):
     follows = True
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ModelCall) -> None:
         super().__init__(call)
         _declare_to_dynamo()
-        self.streams = Streams(call.mesh.groups.sequence)
+        self.split_policy = SplitPolicy(call.mesh.groups.sequence)
         self.paused = False  # in code that has been given whole tensors, and may run on some ranks only
         self.busy = False  # in our own handling of a function
         # Passed to what Dynamo does not look into, so that it compiles again for other settings.
@@ -43,8 +44,6 @@ class Follower(Scope):
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        mesh = self.call.mesh
-        outer, mesh.stand_in = mesh.stand_in, StandIn(self)
         try:
             with super().entered():
                 yield
@@ -55,29 +54,27 @@ class Follower(Scope):
                 "C++ code asked for the memory of a tensor that is spread over the ranks. Call it from a custom "
                 "operator or an autograd.Function, which get whole tensors, or pass follow=False"
             ) from error
-        finally:
-            mesh.stand_in = outer
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def working_on_shards(self) -> Iterator[None]:
         """For our own work on parts."""
         mesh = self.call.mesh
-        before, self.paused, mesh.stand_in = (self.paused, mesh.stand_in), True, None
+        before, self.paused, mesh.sharding = (self.paused, mesh.sharding), True, PLAIN_SHARDING
         try:
             yield
         finally:
-            self.paused, mesh.stand_in = before
+            self.paused, mesh.sharding = before
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not (is_dynamo_compiling() or is_notable(func) or torch.is_grad_enabled()):
+        if not (is_dynamo_compiling() or may_be_intercepted(func) or torch.is_grad_enabled()):
             return func(*args, **kwargs)
         if not is_dynamo_compiling() and func == SET_DATA:
             return _assign_data(*args)
         if self.paused or self.busy:
-            return self.plainly(func, types, args, kwargs)
+            return self.run_unchanged(func, types, args, kwargs)
         if func is SDPA:
             return _attention(self._settings, *SdpaCall.of(*args, **kwargs))
         if func is F.linear and args:
@@ -86,14 +83,14 @@ class Follower(Scope):
             return _convolution(self._settings, CONVOLUTIONS.index(func), *args, **kwargs)
         if func in _MATMULS and len(args) == 2 and args[0].ndim > 2 and args[1].ndim == 2:
             return _linear(self._settings, args[0], args[1].T)
-        if is_dynamo_compiling() and torch_private.takes_functions(func):
-            return func(*self.whole(args, "a higher-order operator"), **kwargs)
+        if is_dynamo_compiling() and torch_private.is_higher_order_op(func):
+            return func(*self.gather_all(args, "a higher-order operator"), **kwargs)
         if torch.is_grad_enabled() and func not in _TAKE_TENSORS_AS_THEY_ARE:
             args, kwargs = _with_plain_gradients(args, kwargs)
-        result = self.plainly(func, types, args, kwargs)
+        result = self.run_unchanged(func, types, args, kwargs)
         if not torch.compiler.is_compiling():
             if func in PRODUCTS and "out" not in kwargs:
-                _count(self, ledger.work_of(func, args, result), result)
+                _count(self, stats.work_of(func, args, result), result)
                 layers.on_shards_in_backward(result)
             elif torch_private.is_custom_op(func):
                 self._count_custom_op(func, args, result)
@@ -101,27 +98,29 @@ class Follower(Scope):
 
     def _count_custom_op(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
         if "linear_gelu" in str(func):
-            _count(self, ledger.work_of(F.linear, args, result), result)
+            _count(self, stats.work_of(F.linear, args, result), result)
         elif not str(func).startswith("seqpar."):
-            self.count_hidden(args)
+            self.count_opaque_attention(args)
 
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.paused or cls.__module__.startswith("seqpar."):
             return apply(*args, **kwargs)
         if not cls.__module__.startswith(("torch.", "torchao.")):  # its kernels may need memory
-            self.count_hidden(args)
-            return self.shielded(apply, args, kwargs, cls.__name__)
+            self.count_opaque_attention(args)
+            return self.run_gathered(apply, args, kwargs, cls.__name__)
         result = apply(*args, **kwargs)
         if cls.__name__ == "CompiledFunction":  # whose backward pass was compiled for gradients split like its results
             for x in tensors_in(result):
                 layers.on_shards_in_backward(x)
         return result
 
-    def shielded(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], why: str) -> Any:
+    def run_gathered(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
+    ) -> Any:
         """Run `function` as one device would, on whole and plain tensors."""
-        (args, kwargs), lent = self.lend((args, kwargs), why)
+        (args, kwargs), copies = self.gather_args((args, kwargs), reason)
         result = self.while_paused(function, args, kwargs)
-        self.take_back(lent)
+        self.write_back(copies)
         return result
 
     def while_paused(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -131,37 +130,37 @@ class Follower(Scope):
         finally:
             self.paused = before
 
-    def whole(self, value: Any, why: str) -> Any:
-        return self.lend(value, why, watched=False)[0]
+    def gather_all(self, value: Any, reason: str) -> Any:
+        return self.gather_args(value, reason, watched=False)[0]
 
-    def lend(self, value: Any, why: str, watched: bool = True) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+    def gather_args(self, value: Any, reason: str, watched: bool = True) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
         """`value` with whole tensors, and each with the one that it stands for."""
-        lent: list[tuple[Tensor, Tensor]] = []
+        copies: list[tuple[Tensor, Tensor]] = []
 
         def gathered(x: Tensor) -> Tensor:
-            for original, whole in lent:
+            for original, whole in copies:
                 if original is x:
                     return whole
-            lent.append((x, _whole(self._settings, x, why, watched)))
-            return lent[-1][1]
+            copies.append((x, _whole(self._settings, x, reason, watched)))
+            return copies[-1][1]
 
-        return replace_sharded(value, gathered), lent
+        return replace_sharded(value, gathered), copies
 
-    def take_back(self, lent: list[tuple[Tensor, Tensor]]) -> None:
-        for original, whole in lent:
-            _take_back(original, whole)
+    def write_back(self, copies: list[tuple[Tensor, Tensor]]) -> None:
+        for original, whole in copies:
+            _write_back(original, whole)
 
 
 def _assign_data(target: Tensor, value: Tensor) -> None:
     """`target.data = value`, which torch does by copying a pointer that a sharded tensor does not have."""
-    if not isinstance(target, Sharded):
-        target.data = moved(value, None, "assigning .data")
+    if not isinstance(target, ShardedTensor):
+        target.data = redistribute(value, None, "assigning .data")
         return
-    if not isinstance(value, Sharded):
+    if not isinstance(value, ShardedTensor):
         split = split_of(target)
         if split is None or value.shape != target.shape:
             raise UsageError("assigning .data changes the shape of a tensor that is spread over the ranks")
-        value = moved(value, split, "assigning .data")
+        value = redistribute(value, split, "assigning .data")
     target.data = value
     vars(target).update(vars(value))
 
@@ -171,7 +170,7 @@ def _with_plain_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     if len(args) + len(kwargs) < 2 and not (args and isinstance(args[0], (list, tuple))):
         return args, kwargs
     tensors = list(tensors_in((args, kwargs)))
-    if not any([isinstance(x, Sharded) for x in tensors]) or not any([_is_plain_and_trained(x) for x in tensors]):  # noqa: C419
+    if not any([isinstance(x, ShardedTensor) for x in tensors]) or not any([_is_plain_and_trained(x) for x in tensors]):  # noqa: C419
         return args, kwargs
 
     def guarded(value: Any) -> Any:
@@ -218,69 +217,76 @@ def _declare_to_dynamo() -> None:
     torch.compiler.allow_in_graph(_OPAQUE)
 
 
-def _follower() -> Follower:
-    scope = running.current()
-    assert isinstance(scope, Follower)
+def _follower() -> FollowScope:
+    scope = current_scope()
+    assert isinstance(scope, FollowScope)
     return scope
 
 
-def _count(follower: Follower, work: tuple[str, int] | None, result: Tensor, spread: bool = False) -> None:
+def _count(follower: FollowScope, work: tuple[str, int] | None, result: Tensor, spread: bool = False) -> None:
     if work is not None and not torch_private.is_tracing_again():
-        spread = spread or isinstance(result, Sharded) or follower.call.mesh.size == 1
-        follower.call.ledger.count(work[0], int(work[1]), spread, torch_private.is_tracing())
+        spread = spread or isinstance(result, ShardedTensor) or follower.call.mesh.size == 1
+        follower.call.stats.count(work[0], int(work[1]), spread, torch_private.is_tracing())
 
 
 @_opaque
 def _linear(settings: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     follower = _follower()
-    if isinstance(weight, Sharded) or isinstance(bias, Sharded):
+    if isinstance(weight, ShardedTensor) or isinstance(bias, ShardedTensor):
         x, weight, bias = _with_plain_gradients((x, weight, bias), {})[0]
     else:
-        x = layers.rows_on_shards(x, follower.streams)
+        x = layers.rows_on_shards(x, follower.split_policy)
         if bias is not None and bias.ndim > 1 and needs_grad(bias):
             bias = _with_plain_gradient(bias)
     result = layers.linear(x, weight, bias)
-    _count(follower, ledger.work_of(F.linear, (x, weight), result), result)
+    _count(follower, stats.work_of(F.linear, (x, weight), result), result)
     return layers.on_shards_in_backward(result)
 
 
 @_opaque
 def _convolution(settings: str, kind: int, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     follower = _follower()
-    result = layers.patch_embedding(follower.streams, x, edges.whole(weight, "convolution"), *args, **kwargs)
+    result = layers.patch_embedding(
+        follower.split_policy, x, differentiable.full_tensor(weight, "convolution"), *args, **kwargs
+    )
     if result is None:
-        result = CONVOLUTIONS[kind](edges.whole(x, "convolution"), edges.whole(weight, "convolution"), *args, **kwargs)
-    _count(follower, ledger.work_of(CONVOLUTIONS[kind], (x, weight), result), result)
+        result = CONVOLUTIONS[kind](
+            differentiable.full_tensor(x, "convolution"),
+            differentiable.full_tensor(weight, "convolution"),
+            *args,
+            **kwargs,
+        )
+    _count(follower, stats.work_of(CONVOLUTIONS[kind], (x, weight), result), result)
     return result
 
 
 @_opaque
 def _attention(settings: str, *arguments: Any) -> Tensor:
     follower, sdpa = _follower(), SdpaCall(*arguments)
-    with follower.aside():
-        result = attention.attend(sdpa, follower.call, follower.streams)
+    with follower.working_on_shards():
+        result = attention.attend(sdpa, follower.call, follower.split_policy)
     _count(follower, (ATTENTION, sdpa.work()), result, spread=True)
     return result
 
 
 @_opaque
-def _whole(settings: str, x: Tensor, why: str, watched: bool) -> Tensor:
-    whole = edges.whole(x, why)
+def _whole(settings: str, x: Tensor, reason: str, watched: bool) -> Tensor:
+    whole = differentiable.full_tensor(x, reason)
     if watched:
         whole.seqpar_version = torch_private.version(whole)  # type: ignore[attr-defined]
     return whole
 
 
 @_opaque
-def _take_back(original: Tensor, whole: Tensor) -> None:
+def _write_back(original: Tensor, whole: Tensor) -> None:
     """What was written into a whole copy reaches its original. Inference mode keeps no count of writes."""
     version = torch_private.version(whole)
     if version is None and (split := split_of(original)) is not None and 0 not in original.stride():
-        original.copy_(moved(whole, split, "write"))
+        original.copy_(redistribute(whole, split, "write"))
     elif version != getattr(whole, "seqpar_version", 0):
         original.copy_(_with_plain_gradient(whole) if needs_grad(whole) else whole)
 
 
 @_opaque
 def _with_plain_gradient(x: Tensor) -> Tensor:
-    return edges.expect_gradient(x.view_as(x))
+    return differentiable.expect_gradient(x.view_as(x))

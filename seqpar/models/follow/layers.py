@@ -9,20 +9,20 @@ from torch import Tensor
 
 from seqpar_kernels.contract import needs_grad
 
-from . import edges
-from .streams import Streams
-from .tensor import Sharded, from_part, split_of
+from ..sharded import differentiable
+from ..sharded.tensor import ShardedTensor, from_local, split_of
+from .split_policy import SplitPolicy
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def rows_on_shards(x: Tensor, streams: Streams) -> Tensor:
+def rows_on_shards(x: Tensor, split_policy: SplitPolicy) -> Tensor:
     """The input of a linear layer, sharded by rows if they are many."""
     split = split_of(x)
     if split is not None and split.stop < x.ndim:
-        streams.seen(split, int(math.prod(x.shape[split.start : split.stop])))
+        split_policy.seen(split, int(math.prod(x.shape[split.start : split.stop])))
         return x
-    return edges.move(x, streams.of_rows([int(n) for n in x.shape[:-1]]), "linear")
+    return differentiable.redistribute(x, split_policy.of_rows([int(n) for n in x.shape[:-1]]), "linear")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -30,17 +30,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     split, plain = split_of(x), type(weight) in _PLAIN and (bias is None or (type(bias) in _PLAIN and bias.ndim == 1))
     if split is None or split.stop == x.ndim or not plain or weight.ndim != 2 or needs_grad(x, weight, bias):
         return F.linear(x, weight, bias)
-    assert isinstance(x, Sharded)
-    return from_part(F.linear(x.local, weight, bias), (*x.form.geometry.shape[:-1], int(weight.shape[0])), split)
+    assert isinstance(x, ShardedTensor)
+    return from_local(F.linear(x.local, weight, bias), (*x.spec.tensor_meta.shape[:-1], int(weight.shape[0])), split)
 
 
 def on_shards_in_backward(result: Tensor) -> Tensor:
     """Else a whole gradient, from something that gathered, would have every rank do this layer's backward whole."""
-    return edges.expect_gradient(result) if isinstance(result, Sharded) and needs_grad(result) else result
+    return (
+        differentiable.expect_gradient(result) if isinstance(result, ShardedTensor) and needs_grad(result) else result
+    )
 
 
 def patch_embedding(
-    streams: Streams,
+    split_policy: SplitPolicy,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -67,11 +69,13 @@ def patch_embedding(
         patches = x.flatten(2).transpose(1, 2)
     else:
         embeds = math.prod(patch) > 1 or weight.shape[0] > 2 * channels  # and is not a step between convolutions
-        split = streams.of_patches(math.prod(grid)) if embeds else None
+        split = split_policy.of_patches(math.prod(grid)) if embeds else None
         if split is None:
             return None
-        x = edges.whole(x, "convolution").reshape(batch, channels, *(n for pair in zip(grid, patch) for n in pair))
+        x = differentiable.full_tensor(x, "convolution").reshape(
+            batch, channels, *(n for pair in zip(grid, patch) for n in pair)
+        )
         x = x.permute(0, *range(2, x.ndim, 2), 1, *range(3, x.ndim, 2))
-        patches = edges.move(x.reshape(batch, math.prod(grid), -1), split, "convolution")
+        patches = differentiable.redistribute(x.reshape(batch, math.prod(grid), -1), split, "convolution")
     result = on_shards_in_backward(F.linear(patches, weight.flatten(1), bias))
     return result.transpose(1, 2).unflatten(2, grid).contiguous()

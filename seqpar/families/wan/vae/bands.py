@@ -3,7 +3,7 @@
 A band starts with as many extra rows as its convolutions reach, and drops them as they are used up, so it needs nothing
 from other bands or ranks. It goes through all the frames before the next band starts, because the frames that the
 causal convolutions cache are a large part of the memory. The layers at the latents' resolution include an attention
-over all rows, so they run on all the rows at once, split over the ranks as `vae_layers` does it.
+over all rows, so they run on all the rows at once, split over the ranks as `layers.py` does it.
 
 Tensors here are (batch, channels, frames, height, width).
 """
@@ -20,7 +20,7 @@ from .layout import Block, Layer, Window, layout, output_rows, windows
 _CACHED_FRAMES = 2
 
 
-def encode(vae: Any, encoder: nn.Module, video: Tensor, bands: Sequence[range], ranks: RankRows) -> Tensor:
+def encode_in_bands(vae: Any, encoder: nn.Module, video: Tensor, bands: Sequence[range], ranks: RankRows) -> Tensor:
     """What the encoder makes of `video`, on this rank's rows of latents, which `bands` cover."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
 
@@ -36,7 +36,7 @@ def encode(vae: Any, encoder: nn.Module, video: Tensor, bands: Sequence[range], 
     return torch.cat([run(torch.cat(parts, 3)) for parts in features], 2)
 
 
-def decode(
+def decode_in_bands(
     vae: Any, decoder: nn.Module, latents: Tensor, bands: Sequence[range], ranks: RankRows
 ) -> Generator[tuple[slice, slice, Tensor], None, None]:
     """This rank's rows of the video, a piece at a time: its frames, its rows among the rank's, and its values.

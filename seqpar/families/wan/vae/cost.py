@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .layout import DEFAULTS, Block, Layer, Layout, Stage, Window, layout, output_rows, split_rows, windows
+from .layout import DEFAULTS, Block, Layer, Stage, VaeLayout, Window, layout, output_rows, split_rows, windows
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "A14B": DEFAULTS | {"scale_factor_spatial": 8},
@@ -99,7 +99,7 @@ def _cost(key: str, stage: Stage, frames: int, height: int, width: int, ranks: i
     frames = 1 + (frames - 1) // 4 * 4 if stage == "decode" else frames
     rows, columns = height // parts.pixels_per_latent, width // parts.pixels_per_latent
     ranks = ranks if rows >= ranks else 1  # with fewer rows than ranks, every rank runs all of them
-    job = _Job(stage, parts, config["is_residual"], frames, rows, columns, ranks, itemsize)
+    job = _StageCost(stage, parts, config["is_residual"], frames, rows, columns, ranks, itemsize)
     shares = split_rows(rows, ranks, bands)
     if bands > 1:
         costs = list(map(job.encode_in_bands if stage == "encode" else job.decode_in_bands, shares))
@@ -109,11 +109,11 @@ def _cost(key: str, stage: Stage, frames: int, height: int, width: int, ranks: i
 
 
 @dataclass(frozen=True)
-class _Job:
+class _StageCost:
     """One encode or decode. `rows` and `columns` are those of the latents."""
 
     stage: Stage
-    parts: Layout
+    parts: VaeLayout
     is_residual: bool
     frames: int
     rows: int
@@ -138,7 +138,7 @@ class _Job:
     def encode_at_once(self, own: range) -> _Cost:
         """diffusers' own loop, on a rank's rows."""
         whole, banded, patch, _ = self.parts
-        run = _Run(self, banded + whole, own, stock=True).over_chunks(4)
+        run = _ChunkSimulator(self, banded + whole, own, stock=True).over_chunks(4)
         video = self._video_values(self.rows, self.frames) * self.itemsize
         if patch > 1:  # patchifying copies the video
             video *= 2
@@ -152,7 +152,7 @@ class _Job:
     def decode_at_once(self, own: range) -> _Cost:
         """diffusers' own loop, on a rank's rows."""
         whole, banded, *_ = self.parts
-        run = _Run(self, whole + banded, own, stock=True).over_chunks(1)
+        run = _ChunkSimulator(self, whole + banded, own, stock=True).over_chunks(1)
         latents = self._latent_bytes(whole[0].layers[0].channels_in, self.rows + len(own))
         frame = self._video_values(len(own), 1)
         video, last_chunk = frame * self.frames, frame * min(self.frames - 1, 4)
@@ -163,11 +163,11 @@ class _Job:
         return _Cost(latents + max(running, joining, to_uint8), run.flop)
 
     def encode_in_bands(self, bands: list[range]) -> _Cost:
-        """`vae_bands.encode`, on a rank's bands."""
+        """`bands.encode_in_bands`, on a rank's bands."""
         whole, banded, *_ = self.parts
         own = range(bands[0].start, bands[-1].stop)
-        runs = [_Run(self, banded, band, windows(banded, band, self.rows)).over_chunks(4) for band in bands]
-        rest = _Run(self, whole, own).over_chunks(1)
+        runs = [_ChunkSimulator(self, banded, band, windows(banded, band, self.rows)).over_chunks(4) for band in bands]
+        rest = _ChunkSimulator(self, whole, own).over_chunks(1)
         video = self._video_values(self.rows, self.frames)
         features = self._latent_bytes(whole[0].layers[0].channels_in, len(own))
         latents = self._latent_bytes(whole[-1].layers[0].channels_out, self.rows)
@@ -176,11 +176,11 @@ class _Job:
         return _Cost(peak, rest.flop + sum(run.flop for run in runs))
 
     def decode_in_bands(self, bands: list[range]) -> _Cost:
-        """`vae_bands.decode`, on a rank's bands."""
+        """`bands.decode_in_bands`, on a rank's bands."""
         whole, banded, *_ = self.parts
         own, first = range(bands[0].start, bands[-1].stop), banded[0].layers[0]
-        start = _Run(self, whole, own).over_chunks(1)
-        runs = [_Run(self, banded, band, windows(banded, band, self.rows)).over_chunks(1) for band in bands]
+        start = _ChunkSimulator(self, whole, own).over_chunks(1)
+        runs = [_ChunkSimulator(self, banded, band, windows(banded, band, self.rows)).over_chunks(1) for band in bands]
         latents = self._latent_bytes(whole[0].layers[0].channels_in, self.rows)
         features = self._latent_bytes(first.channels_in, len(windows(banded, own, self.rows)[first].reads))
         last_piece = self._video_values(len(bands[0]), min(self.frames, 4)) * self.itemsize
@@ -189,10 +189,10 @@ class _Job:
 
 
 @dataclass
-class _Run:
+class _ChunkSimulator:
     """Follows the chunks of a video through some blocks, and counts their peak memory and their arithmetic."""
 
-    job: _Job
+    job: _StageCost
     blocks: Sequence[Block]
     band: range  # of latent rows
     windows: Mapping[Layer, Window] | None = None  # None where the ranks exchange their edges, and need no extra rows
@@ -202,7 +202,7 @@ class _Run:
     caches: dict[tuple[Layer, int], tuple[int, int]] = field(default_factory=dict)  # frames, and the bytes of one
     cached: int = 0
 
-    def over_chunks(self, frames: int) -> "_Run":
+    def over_chunks(self, frames: int) -> "_ChunkSimulator":
         """`frames` is the length of a chunk's input, after the first. From the third on, all chunks cost the same."""
         for chunk in range(min(self.job.chunks, 3)):
             before = self.flop

@@ -15,7 +15,7 @@ from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS
 
 from .... import shards
 from ....comm import Comm
-from ....models import swap
+from ....models.adapters import swap
 
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d
 # Beside those and attention, every layer of the stock VAE treats rows apart, or in pairs that bands never part.
@@ -50,10 +50,10 @@ class RankRows:
             self.lengths = lengths
 
 
-def foreign_layer(coder: nn.Module) -> str | None:
+def unknown_layer(coder: nn.Module) -> str | None:
     """The first layer of an encoder or decoder that may mix rows in a way that we do not know."""
     for path, layer in coder.named_modules():
-        if isinstance(layer, _CONVOLUTIONS) and "_conv_forward" not in vars(layer):  # added since `attach`
+        if isinstance(layer, _CONVOLUTIONS) and "_conv_forward" not in vars(layer):  # added since `attach_layers`
             return path
         known = _owner(layer).__module__ in _STOCK or _owner(layer) in (nn.Conv2d, nn.Identity, nn.SiLU, nn.Module)
         if not known and type(layer) is not nn.ZeroPad2d:
@@ -65,7 +65,7 @@ def _owner(layer: nn.Module) -> type:
     return next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
 
 
-def attach(coder: nn.Module, ranks: RankRows, channels_last: bool) -> None:
+def attach_layers(coder: nn.Module, ranks: RankRows, channels_last: bool) -> None:
     """With `channels_last`, convolutions on a GPU use the layout that tensor cores read. It changes their rounding."""
     before = None
     for layer in coder.modules():
@@ -80,7 +80,7 @@ def attach(coder: nn.Module, ranks: RankRows, channels_last: bool) -> None:
         before = layer
 
 
-def detach(coder: nn.Module) -> None:
+def detach_layers(coder: nn.Module) -> None:
     for layer in coder.modules():
         vars(layer).pop("_conv_forward", None)
         if _is_attention(layer) or _is_resampler(layer):
@@ -134,13 +134,13 @@ def _convolve(
 def _with_halo(padded: Tensor, top: int, bottom: int, comm: Comm) -> Tensor:
     """Write the neighbours' rows over the padding."""
     end = padded.shape[-2] - bottom
-    trade = _trade_op if torch.compiler.is_compiling() else _trade
-    above, below = trade(padded[..., top : top + bottom, :], padded[..., end - top : end, :], comm.key)
+    exchange = _exchange_halo_op if torch.compiler.is_compiling() else _exchange_halo
+    above, below = exchange(padded[..., top : top + bottom, :], padded[..., end - top : end, :], comm.key)
     padded[..., :top, :], padded[..., end:, :] = above, below
     return padded
 
 
-def _trade(first_rows: Tensor, last_rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
+def _exchange_halo(first_rows: Tensor, last_rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
     """The last rows of the band above and the first of the band below; zeros at the picture's edges."""
     comm = Comm.find(group)
     above, below = last_rows.new_zeros(last_rows.shape), first_rows.new_zeros(first_rows.shape)
@@ -151,8 +151,10 @@ def _trade(first_rows: Tensor, last_rows: Tensor, group: int) -> tuple[Tensor, T
     return above, below
 
 
-_trade_op = torch.library.custom_op("seqpar::trade_rows", _trade, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
-_trade_op.register_fake(lambda first, last, _: (last.new_empty(last.shape), first.new_empty(first.shape)))
+_exchange_halo_op = torch.library.custom_op(
+    "seqpar::trade_rows", _exchange_halo, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS
+)
+_exchange_halo_op.register_fake(lambda first, last, _: (last.new_empty(last.shape), first.new_empty(first.shape)))
 
 
 def _attend(
@@ -160,11 +162,11 @@ def _attend(
 ) -> Any:
     if ranks.lengths is None:
         return forward(*args, **kwargs)
-    with _WholeKeys(ranks):
+    with _GatherKeys(ranks):
         return forward(*args, **kwargs)
 
 
-class _WholeKeys(TorchFunctionMode):
+class _GatherKeys(TorchFunctionMode):
     def __init__(self, ranks: RankRows) -> None:
         super().__init__()
         self._ranks = ranks

@@ -44,7 +44,7 @@ class Block:
     shortcut: str | None = None  # the submodule that resamples the block's input, which is then added to its output
 
 
-class Layout(NamedTuple):
+class VaeLayout(NamedTuple):
     """An encoder runs `banded` and then `whole`; a decoder runs `whole` and then `banded`."""
 
     whole: list[Block]  # at the latents' resolution. They include the attention, which reads every row
@@ -60,11 +60,11 @@ class Window(NamedTuple):
     keeps: range
 
 
-def layout(config: Mapping[str, Any], stage: Stage) -> Layout:
+def layout(config: Mapping[str, Any], stage: Stage) -> VaeLayout:
     config = DEFAULTS | dict(config)
     whole, banded = _encoder(config) if stage == "encode" else _decoder(config)
     patch = config["patch_size"] or 1
-    return Layout(whole, banded, patch, patch * 2 ** (len(config["dim_mult"]) - 1))
+    return VaeLayout(whole, banded, patch, patch * 2 ** (len(config["dim_mult"]) - 1))
 
 
 def _encoder(config: Mapping[str, Any]) -> tuple[list[Block], list[Block]]:

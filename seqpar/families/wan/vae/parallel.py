@@ -1,6 +1,6 @@
 """Wan's VAE over all the ranks of a replica, exactly: each takes some of the rows, and borrows its neighbours' edges.
 
-To use less memory, a rank can also run its rows in several bands, one after another (see `vae_bands`).
+To use less memory, a rank can also run its rows in several bands, one after another (see `bands.py`).
 """
 
 import contextlib
@@ -16,20 +16,18 @@ from seqpar_kernels.errors import UsageError
 from .... import shards
 from ....comm import Comm
 from ....comm.agreement import Report, agree, share
-from ....models import devices, diffusers_glue, fingerprint, swap
-from ....models.modules import Modules
+from ....models import fingerprint
+from ....models.adapters import diffusers_compat, swap
+from ....models.checks import devices
+from ....models.modules import ModuleIndex
 from ....torch_private import eager
-from . import bands as vae_bands
-from . import layers as vae_layers
-from . import layout as vae_layout
+from .bands import decode_in_bands, encode_in_bands
+from .layers import RankRows, attach_layers, detach_layers, unknown_layer
+from .layout import Stage, layout, split_rows
 
 log = logging.getLogger("seqpar")
 
 _FRAMES_PER_MESSAGE = 4  # finished pixels pass through the GPUs on their way to rank 0, so few travel at a time
-
-
-def is_wan_vae(module: object) -> bool:
-    return any(cls.__name__ == "AutoencoderKLWan" for cls in type(module).__mro__)
 
 
 def set_decoder_dtype(vae: Any, dtype: torch.dtype) -> None:
@@ -42,26 +40,29 @@ class WrappedVae:
     """Around the encoder and the decoder, which the VAE calls once for each chunk of frames."""
 
     def __init__(self, vae: Any, comm: Comm) -> None:
-        self.model, self._comm, self._ranks = vae, comm, vae_layers.RankRows(comm)
+        self.model, self._comm, self._ranks = vae, comm, RankRows(comm)
         # Inside a torch.compile wrapper, which the user may yet take off.
         self._coders = [getattr(coder, "_orig_mod", coder) for coder in (vae.encoder, vae.decoder)]
-        self._said = False
+        self._warned = False
         self.enabled = True
         # How many bands of its rows each rank runs one after another, in `vae.encode` and in `decode_frames`.
         self.encode_bands: int = 1
         self.decode_bands: int = 1
 
+    def explain(self) -> str:
+        return "a VAE runs on bands of rows, and gathers its result"
+
     def attach(self) -> None:
         for coder in self._coders:
             swap.attach(coder, self)
             # The encoder keeps diffusers' layout, and so its rounding, which would steer the whole denoising.
-            vae_layers.attach(coder, self._ranks, channels_last=coder is self._coders[1])
+            attach_layers(coder, self._ranks, channels_last=coder is self._coders[1])
         vars(self.model)["_encode"] = self._encode  # beneath `encode`, which offloading hooks into
 
     def detach(self) -> None:
         for coder in self._coders:
             swap.detach(coder)
-            vae_layers.detach(coder)
+            detach_layers(coder)
         vars(self.model).pop("_encode", None)
 
     def __call__(
@@ -70,7 +71,7 @@ class WrappedVae:
         if self._ranks.lengths is not None:  # `decode_frames` has cut this rank's rows already
             return forward(*args, **kwargs)
         x, *rest = args
-        if (own := self._cut(coder, x)) is None:
+        if (own := self._shard_rows(coder, x)) is None:
             return forward(*args, **kwargs)
         try:
             return self._ranks.gather(forward(own, *rest, **kwargs), 3)
@@ -78,7 +79,7 @@ class WrappedVae:
             self._ranks.lengths = None
 
     @eager
-    def _cut(self, coder: nn.Module, x: Tensor, patch: int = 1) -> Tensor | None:
+    def _shard_rows(self, coder: nn.Module, x: Tensor, patch: int = 1) -> Tensor | None:
         """This rank's rows of (batch, channels, frames, height, width), or None if every rank must take all of it."""
         comm = self._comm
         # Ranks take whole latent rows, so that every stride-2 layer meets an even height.
@@ -86,37 +87,37 @@ class WrappedVae:
         rows, odd = divmod(x.shape[3], unit)
         if not self.enabled or comm.size == 1:
             return None
-        foreign = vae_layers.foreign_layer(coder)
+        unknown = unknown_layer(coder)
         bands = self.encode_bands if coder is self._coders[0] else self.decode_bands
         # The halo exchange has no backward pass.
         training = torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in coder.parameters()))
 
         def report() -> Report:
-            devices.check_own_gpu("the VAE", comm.device, Modules(coder), x)
-            fields = {"a layer of your own": foreign, "grad mode": training, "running in bands": bands > 1}
-            fields |= fingerprint.of_inputs((x,), {})
-            if not diffusers_glue.hooks_of(list(coder.modules())):  # offloading to disk leaves weights uninitialised
-                fields["the weights' checksum"] = fingerprint.of_weights(coder)
+            devices.check_own_gpu("the VAE", comm.device, ModuleIndex(coder), x)
+            fields = {"a layer of your own": unknown, "grad mode": training, "running in bands": bands > 1}
+            fields |= fingerprint.describe_inputs((x,), {})
+            if not diffusers_compat.hooks_of(list(coder.modules())):  # offloading to disk leaves weights uninitialised
+                fields["the weights' checksum"] = fingerprint.weights_checksum(coder)
             return fields, ()
 
         agree(comm, "the call of the VAE", report, "Every rank must hold the same weights and pass the same input")
-        if foreign is not None and not self._said and comm.rank == 0:
-            log.warning("seqpar: the VAE runs whole on every rank, as its layer %s may mix rows", foreign)
-            self._said = True
-        if foreign is not None or training or odd or rows < comm.size:
+        if unknown is not None and not self._warned and comm.rank == 0:
+            log.warning("seqpar: the VAE runs whole on every rank, as its layer %s may mix rows", unknown)
+            self._warned = True
+        if unknown is not None or training or odd or rows < comm.size:
             return None
         self._ranks.lengths = shards.shard_lengths(rows, comm.size)
         return shards.own_slice(x, 3, [n * unit for n in self._ranks.lengths], comm.rank)
 
-    def _own_bands(self, stage: vae_layout.Stage, latent_rows: int, bands: int) -> list[range]:
+    def _own_bands(self, stage: Stage, latent_rows: int, bands: int) -> list[range]:
         """This rank's bands of latent rows, after `_cut`."""
-        if foreign := vae_layers.foreign_layer(self._coders[stage == "decode"]):
-            raise UsageError(f"the VAE cannot {stage} in {bands} bands, as its layer {foreign} may mix rows")
+        if unknown := unknown_layer(self._coders[stage == "decode"]):
+            raise UsageError(f"the VAE cannot {stage} in {bands} bands, as its layer {unknown} may mix rows")
         if self.model.use_tiling:
             raise UsageError(f"the VAE cannot {stage} in {bands} bands with tiling on. Call vae.disable_tiling()")
         if self._ranks.lengths is None:
-            return vae_layout.split_rows(latent_rows, 1, bands)[0]
-        return vae_layout.split_rows(latent_rows, self._comm.size, bands)[self._comm.rank]
+            return split_rows(latent_rows, 1, bands)[0]
+        return split_rows(latent_rows, self._comm.size, bands)[self._comm.rank]
 
     def _encode(self, video: Tensor) -> Tensor:
         """Takes the place of the VAE's `_encode`: the mean and log-variance of the latents, whole on every rank."""
@@ -126,14 +127,14 @@ class WrappedVae:
                 return type(vae)._encode(vae, video)
             finally:
                 vae.clear_cache()  # diffusers leaves it full after an error, such as running out of memory
-        *_, patch, unit = vae_layout.layout(vae.config, "encode")
+        *_, patch, unit = layout(vae.config, "encode")
         try:
-            self._cut(encoder, video, patch)
+            self._shard_rows(encoder, video, patch)
             rows, odd = divmod(video.shape[3], unit)
             if odd:
                 raise UsageError(f"to encode in bands, the height must be a multiple of {unit}, not {video.shape[3]}")
             bands = self._own_bands("encode", rows, self.encode_bands)
-            return vae.quant_conv(self._ranks.gather(vae_bands.encode(vae, encoder, video, bands, self._ranks), 3))
+            return vae.quant_conv(self._ranks.gather(encode_in_bands(vae, encoder, video, bands, self._ranks), 3))
         finally:
             self._ranks.lengths = None
 
@@ -147,7 +148,7 @@ class WrappedVae:
         vae, comm = self.model, self._comm
         mean, std = (torch.tensor(x).view(1, -1, 1, 1, 1) for x in (vae.config.latents_mean, vae.config.latents_std))
         z = (latents.cpu().float() * std + mean).to(comm.device, vae.post_quant_conv.weight.dtype)
-        own = self._cut(self._coders[1], z)
+        own = self._shard_rows(self._coders[1], z)
         own, lengths = z if own is None else own, self._ranks.lengths
         try:
             if self.decode_bands == 1:
@@ -166,11 +167,11 @@ class WrappedVae:
     def _decode_in_bands(self, latents: Tensor, bands: list[range]) -> tuple[Tensor, Tensor]:
         """What `_to_pixels` gives for this rank's rows of the video."""
         vae, (*_, chunks, rows, columns) = self.model, latents.shape
-        _, banded, _, unit = vae_layout.layout(vae.config, "decode")
+        _, banded, _, unit = layout(vae.config, "decode")
         frames = 1 + (chunks - 1) * 2 ** sum(layer.temporal for block in banded for layer in block.layers)
         pixels = torch.empty(frames, rows * unit, columns * unit, 3, dtype=torch.uint8, device="cpu")
         all_finite = latents.new_ones((), dtype=torch.bool)
-        with contextlib.closing(vae_bands.decode(vae, self._coders[1], latents, bands, self._ranks)) as pieces:
+        with contextlib.closing(decode_in_bands(vae, self._coders[1], latents, bands, self._ranks)) as pieces:
             for which_frames, which_rows, piece in pieces:
                 pixels[which_frames, which_rows], finite = _to_pixels(piece)
                 all_finite &= finite

@@ -1,0 +1,178 @@
+"""What we need to know of diffusers' attention backends and hooks. It imports diffusers only if the model has."""
+
+import collections
+import contextlib
+import copy
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from seqpar_kernels.errors import UsageError
+
+from ...comm import Comm
+from .. import origins
+
+# By the start of diffusers' name; the first match counts. The rest are exact kernels that `auto` stands in for.
+_BACKENDS = {
+    "flash_4": "fa4",
+    "_flash_3_hub": "fa3_hub",
+    "_flash_3_varlen_hub": "fa3_hub",
+    "_flash": "fa3",
+    "flash_hub": "auto",
+    "flash_varlen_hub": "auto",
+    "flash": "fa2",
+    "_native_cudnn": "cudnn",
+    "_native_math": "reference",
+    "_native": "sdpa",
+}
+
+# Modules of diffusers.hooks whose hooks treat every token alike and decide from values that all ranks share.
+# first_block_cache does so once `vote_as_one` is in force.
+_TOKENWISE = {
+    "faster_cache",
+    "first_block_cache",
+    "group_offloading",
+    "layerwise_casting",
+    "mag_cache",
+    "pyramid_attention_broadcast",
+    "taylorseer_cache",
+}
+
+
+def stock_name(module: object, method: str = "forward") -> str | None:
+    """The name of the class of diffusers whose `method` this object runs, if it runs one's."""
+    owners = (cls for cls in type(module).__mro__ if method in vars(cls) and "_seqpar_original" not in vars(cls))
+    owner = next(owners, object)
+    return owner.__name__ if owner.__module__.startswith("diffusers.") else None
+
+
+def hooks_of(modules: Iterable[nn.Module]) -> list[Any]:
+    registries = (vars(module).get("_diffusers_hook") for module in modules)
+    return [hook for registry in registries if registry is not None for hook in registry.hooks.values()]
+
+
+def innermost_forward(module: nn.Module) -> tuple[Any, str]:
+    """The object and attribute that hold the module's own `forward`, beneath diffusers' and accelerate's hooks."""
+    if (registry := vars(module).get("_diffusers_hook")) is not None and registry._fn_refs:
+        first = registry._fn_refs[0]
+        return first, "forward" if first.original_forward is None else "original_forward"
+    return module, "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def hook_kind(hook: object) -> str:
+    return type(hook).__module__.removeprefix("diffusers.hooks.")
+
+
+def refuse_context_parallel(hooks: list[Any]) -> None:
+    if any(hook_kind(hook) == "context_parallel" for hook in hooks):
+        raise UsageError("the model already has diffusers' context parallelism; use that or seqpar, not both")
+
+
+def users_hook_slots(modules: Iterable[nn.Module]) -> list[tuple[dict[Any, Any], Any]]:
+    """Where the `pre_forward` and `post_forward` of users' own `ModelHook`s are kept: a dict and a key for each."""
+    registries = filter(None, (vars(module).get("_diffusers_hook") for module in modules))
+    references = [vars(reference) for registry in registries for reference in registry._fn_refs]
+    slots = [(reference, name) for reference in references for name in ("pre_forward", "post_forward")]
+    return [(reference, name) for reference, name in slots if not origins.is_library(reference[name], ("diffusers",))]
+
+
+def needs_whole_tokens(hooks: list[Any]) -> str | None:
+    for hook in hooks:
+        if hook_kind(hook) not in _TOKENWISE or getattr(getattr(hook, "config", None), "calibrate", False):
+            return f"its {type(hook).__name__} may look across tokens"
+    return None
+
+
+class BlockRegistration:
+    """Tells diffusers' step caches about a class that `swap` has made, since they look a block up by its exact class.
+
+    The entry leaves diffusers' registry when the last registration of that class is removed.
+    """
+
+    _counts: ClassVar[collections.Counter[type]] = collections.Counter()
+
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+        self._counts[cls] += 1
+        original = vars(cls).get("_seqpar_original")
+        if original is not None and original.__module__.startswith("diffusers."):
+            from diffusers.hooks._helpers import TransformerBlockRegistry
+
+            with contextlib.suppress(ValueError):  # the caches do not know this kind of block
+                # A copy, because `register` writes the class into the entry.
+                TransformerBlockRegistry.register(cls, copy.copy(TransformerBlockRegistry.get(original)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BlockRegistration":
+        return BlockRegistration(self._cls)
+
+    def remove(self) -> None:
+        self._counts[self._cls] -= 1
+        helpers = sys.modules.get("diffusers.hooks._helpers")
+        if helpers is not None and not self._counts[self._cls] and "_seqpar_original" in vars(self._cls):
+            helpers.TransformerBlockRegistry._registry.pop(self._cls, None)
+
+
+def _backends(modules: Iterable[nn.Module]) -> Iterator[tuple[Any, str]]:
+    """Each processor that is set to another backend than SDPA, with that backend's name."""
+    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
+    if dispatch is None:
+        return
+    active = dispatch._AttentionBackendRegistry._active_backend
+    for processor in dict.fromkeys(vars(module).get("processor") for module in modules):
+        # A backend that a processor's class sets is not the user's choice but a need, such as flex's block masks.
+        if getattr(type(processor), "_attention_backend", "absent") is None:
+            name = dispatch.AttentionBackendName(processor._attention_backend or active).value  # type: ignore[union-attr]
+            if name != "native":
+                yield processor, name
+
+
+def chosen_backend(modules: Iterable[nn.Module]) -> str:
+    """Our name for the backend that the user chose in diffusers."""
+    return next((_ours(name) for _, name in _backends(modules)), "auto")
+
+
+@contextlib.contextmanager
+def native_attention(modules: list[nn.Module]) -> Iterator[None]:
+    """Route diffusers' attention through SDPA, where we intercept it."""
+    chosen = [(processor, processor._attention_backend) for processor, _ in _backends(modules)]
+    try:
+        for processor, _ in chosen:
+            processor._attention_backend = sys.modules[
+                "diffusers.models.attention_dispatch"
+            ].AttentionBackendName.NATIVE
+        yield
+    finally:
+        for processor, own in chosen:
+            processor._attention_backend = own
+
+
+def _ours(name: str) -> str:
+    if "sage" in name:
+        return "sage"  # served only if the user has registered it
+    return next((ours for start, ours in _BACKENDS.items() if name.startswith(start)), "auto")
+
+
+@contextlib.contextmanager
+def global_cache_decision(hooks: list[Any], comm: Comm) -> Iterator[None]:
+    """Have the first-block cache judge by all ranks' tokens, as one device would."""
+    voters = [hook for hook in hooks if hasattr(hook, "_should_compute_remaining_blocks")]
+    try:
+        for hook in voters:
+            hook._should_compute_remaining_blocks = torch.compiler.disable(functools.partial(_vote, hook, comm))
+        yield
+    finally:
+        for hook in voters:
+            del hook._should_compute_remaining_blocks
+
+
+def _vote(hook: Any, comm: Comm, residual: Tensor) -> bool:
+    before = hook.state_manager.get_state().head_block_residual
+    if before is None:
+        return True
+    sums = torch.stack([x.detach().abs().sum(dtype=torch.float32) for x in (residual - before, before)])
+    change, size = comm.gather(sums[None], 0, [1] * comm.size).sum(0)  # summed in one order on every rank
+    return (change / size).item() > hook.threshold

@@ -1,0 +1,180 @@
+"""One call of flash-attn's dense or varlen entry, of any release. Tokens lead, and heads are the last but one."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from seqpar_kernels import patterns
+from seqpar_kernels.contract import Pattern
+from seqpar_kernels.errors import UsageError
+
+from ... import shards, torch_private
+from ...comm import Comm
+from ..follow import attention
+from ..follow.follower import FollowScope
+from ..sdpa_call import SdpaCall
+from ..sharded import differentiable, shard_ops
+from ..sharded.spec import TokenSplit
+from ..sharded.tensor import ShardedTensor
+from ..stats import ATTENTION, attention_work
+from . import heads
+
+Given = dict[str, Any]
+"""A call's arguments, by name."""
+
+_TOKENS = {"q", "k", "v", "kv", "qkv"}
+_BY_HEAD = {"alibi_slopes", "learnable_sink"}
+_LENGTHS = {"cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen", "max_seqlen_q", "max_seqlen_k"}
+_USED = {"seqused_q", "seqused_k"}
+_HARMLESS = {"softmax_scale", "deterministic", "num_splits", "sm_margin"}
+_FOR_ANY_QUERIES = _TOKENS | _LENGTHS | _HARMLESS | {"softcap", "seqused_k"}
+_FOR_SCHEDULERS = {"q", "k", "v", "causal", "window_size"} | _LENGTHS | _HARMLESS
+_REASON = "flash-attn"
+
+_read: WeakIdKeyDictionary = WeakIdKeyDictionary()  # for each cu_seqlens on a device, its version and its values
+
+
+def run_flash_attn(follower: FollowScope, function: Callable[..., Any], given: Given) -> Any:
+    if dropout := given.get("dropout_p"):
+        raise UsageError(f"dropout_p={dropout}: attention dropout is not offered; set it to 0 or call eval()")
+    call, ranks = follower.call, follower.call.mesh.size
+    q, k = given.get("q", given.get("qkv")), given.get("k", given.get("kv", given.get("qkv")))
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor)):
+        return follower.run_gathered(function, (), given, _REASON)
+    on = {name for name, x in given.items() if not _is_off(name, x)}
+    dim = 0 if on & {"cu_seqlens", "cu_seqlens_q"} else 1
+    run = _choose(follower, function, given, on, q, k, dim) if ranks > 1 and q.numel() and k.numel() else None
+    work = attention_work((*q.shape[: dim + 1], *q.shape[-2:]), k.shape[dim])
+    call.stats.count(ATTENTION, work, spread=run is not None or ranks == 1)
+    return run() if run else follower.run_gathered(function, (), given, _REASON)
+
+
+def _is_off(name: str, value: Any) -> bool:
+    if name == "window_size":
+        return value is None or all(side in (-1, None) for side in value)
+    return value is None or (isinstance(value, int | float) and not value and name != "softmax_scale")
+
+
+def _choose(
+    follower: FollowScope, function: Callable[..., Any], given: Given, on: set[str], q: Tensor, k: Tensor, dim: int
+) -> Callable[[], Any] | None:
+    """None: only the whole call is sure to mean the same."""
+    call, comm = follower.call, follower.call.mesh.groups.sequence
+    rows, count = heads.rows_of(q, dim, follower.split_policy.split), q.shape[-2]
+    opaque = {name for name in on if not isinstance(given[name], int | float | tuple | list)}
+    fits_rows = "q" in given and on <= _FOR_ANY_QUERIES and min(rows.lengths()) > 0
+    fits_heads = opaque <= _TOKENS | _BY_HEAD | _LENGTHS | _USED and count >= comm.size
+    if fits_rows and (not isinstance(k, ShardedTensor) or k.shape[dim] * comm.size < q.shape[dim]):
+        return functools.partial(_by_rows, function, given, rows)
+    if on <= _FOR_SCHEDULERS and not (fits_heads and heads.is_head_split_enough(q, count, call)):
+        fits, pattern = _pattern(given, on)
+        if fits and (extras := _extras(function, given)) is not None:
+            return functools.partial(_on_schedulers, follower, given, rows, pattern, extras)
+    if fits_heads and not (fits_rows and count % comm.size):
+        return functools.partial(_by_heads, function, given, heads.HeadSplit(comm, count), rows)
+    return functools.partial(_by_rows, function, given, rows) if fits_rows else None
+
+
+def _pattern(given: Given, on: set[str]) -> tuple[bool, Pattern | None]:
+    """Whether our patterns can say what the call says, and which does."""
+    q, k = given["q"], given["k"]
+    if "cu_seqlens_q" not in on:
+        sides = [None if side is None or side < 0 else side for side in given.get("window_size") or ()]
+        return q.shape[1] <= k.shape[1], patterns.window(*sides) if "window_size" in on else None
+    of_queries, of_keys = given["cu_seqlens_q"], given["cu_seqlens_k"]
+    # Lengths that are made anew for each call would cost a host sync in every block.
+    if "window_size" in on or not (of_queries is of_keys or of_queries.is_cpu):
+        return False, None
+    ends = _values(of_queries)
+    fits = ends == _values(of_keys) and ends[0] == 0 and ends[-1] == len(q) == len(k)
+    return fits, patterns.packed(ends) if fits and len(ends) > 2 else None
+
+
+def _values(ends: Tensor) -> list[int]:
+    version = torch_private.version(ends)
+    if ends.is_cpu or ends not in _read or _read[ends][0] != version:
+        _read[ends] = version, ends.tolist()
+    return _read[ends][1]
+
+
+_returns: dict[tuple[Any, ...], tuple[None, ...] | None] = {}
+
+
+def _extras(function: Callable[..., Any], given: Given) -> tuple[None, ...] | None:
+    """What it returns after `out`, or None if that holds tensors. Releases differ, so it is asked, with one token."""
+    q = given["q"]
+    key = function, q.dtype, q.device
+    if key not in _returns:
+        one: Given = {
+            name: torch.zeros(1, *x.shape[-2:], dtype=x.dtype, device=q.device) for name in "qkv" for x in [given[name]]
+        }
+        if q.ndim == 4:
+            one = {name: x[None] for name, x in one.items()}
+        else:
+            ends = torch.arange(2, dtype=torch.int32, device=q.device)
+            one |= {name: ends if name.startswith("cu") else 1 for name in _LENGTHS & given.keys()}
+        with torch.no_grad():
+            found = function(**given | one)
+        extras = () if isinstance(found, Tensor) else tuple(found[1:])
+        _returns[key] = extras if all(x is None for x in extras) else None
+    return _returns[key]
+
+
+def _on_schedulers(
+    follower: FollowScope, given: Given, rows: TokenSplit, pattern: Pattern | None, extras: tuple[None, ...]
+) -> Any:
+    packed = rows.start == 0
+    q, k, v = ((given[name][None] if packed else given[name]).transpose(1, 2) for name in "qkv")
+    scale = given.get("softmax_scale")
+    sdpa = SdpaCall(q, k, v, None, bool(given.get("causal")), None if scale is None else float(scale))
+    out = attention.attend_on_schedulers(sdpa, follower.call, rows.at(2), pattern).transpose(1, 2)
+    out = out.squeeze(0) if packed else out
+    return (out, *extras) if extras else out
+
+
+def _by_heads(function: Callable[..., Any], given: Given, head_split: heads.HeadSplit, rows: TokenSplit) -> Any:
+    def own(name: str, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        if name in _LENGTHS | _USED:
+            return differentiable.full_tensor(x, _REASON)
+        return head_split.to_local(x, -2 if name in _TOKENS else -1).contiguous()
+
+    result = function(**{name: own(name, x) for name, x in given.items()})
+    if isinstance(result, Tensor):
+        return head_split.from_local(result, -2, rows)
+    out, *rest = result  # lse is (batch, heads, tokens), or (heads, tokens)
+    others = [
+        x if x is None or not x.numel() else head_split.from_local(x, rows.start, rows.at(x.ndim - 1)) for x in rest
+    ]
+    return head_split.from_local(out, -2, rows), *others
+
+
+def _by_rows(function: Callable[..., Any], given: Given, rows: TokenSplit) -> Any:
+    """This rank's queries against all the keys."""
+    q, comm = given["q"], Comm.find(rows.comm)
+    own = {
+        name: shards.replicated(differentiable.full_tensor(x, "attention's keys"), comm) if isinstance(x, Tensor) else x
+        for name, x in given.items()
+        if name != "q"
+    }
+    own["q"] = differentiable.to_local(q, rows, _REASON)
+    if given.get("cu_seqlens_q") is not None:  # how many of this rank's rows lie before each boundary
+        ends = own["cu_seqlens_q"]
+        positions = shard_ops.local_shard(torch.arange(len(q), dtype=ends.dtype, device=ends.device), rows).contiguous()
+        own["cu_seqlens_q"] = torch.searchsorted(positions, ends.contiguous(), out_int32=True)
+    result = function(**own)
+
+    def joined(x: Tensor | None, dim: int) -> Tensor | None:
+        if x is None or not x.numel():
+            return x
+        dim %= x.ndim
+        return differentiable.from_local(x, (*x.shape[:dim], q.shape[rows.start], *x.shape[dim + 1 :]), rows.at(dim))
+
+    if isinstance(result, Tensor):
+        return joined(result, rows.start)
+    return joined(result[0], rows.start), *(joined(x, -1) for x in result[1:])

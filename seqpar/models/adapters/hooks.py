@@ -1,0 +1,140 @@
+"""Give users' hooks whole tensors. Every rank gathers wherever any rank has a hook, so a hook may run on one alone."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import torch_private
+from .. import origins
+from ..follow.follower import FollowScope
+from ..modules import ModuleIndex
+from ..scope import CurrentCall
+from . import diffusers_compat
+
+INPUTS, OUTPUT_TOO = 1, 2
+"""What a module's hooks see."""
+
+
+def _is_users(hook: Any) -> bool:
+    """Libraries' hooks run alike on every rank, and are followed like the model's own code."""
+    return not (getattr(hook, "tokenwise", False) or origins.is_library(hook))
+
+
+def seen_by_hooks(modules: Mapping[str, nn.Module]) -> dict[str, int]:
+    found = {}
+    for path, module in modules.items():
+        before, after, *backward = torch_private.hooks_of(module)
+        if before or after or backward[0] or backward[1]:
+            if any(_is_users(hook) for hooks in (after, *backward) for hook in hooks.values()):
+                found[path] = OUTPUT_TOO
+            elif any(map(_is_users, before.values())):
+                found[path] = INPUTS
+    return found
+
+
+def any_global() -> bool:
+    return any(_is_users(hook) for hooks in torch_private.global_hooks() for hook in hooks.values())
+
+
+def _following(current: CurrentCall) -> FollowScope | None:
+    scope = current.scope
+    return scope if isinstance(scope, FollowScope) and not scope.paused else None
+
+
+def _with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """Inside a checkpoint Dynamo refuses any side effect, even one that is undone."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch_private.allow_side_effects(function, *args)
+    return function(*args)
+
+
+class _UserHook:
+    """A user's hook, in which no sharding starts."""
+
+    def __init__(self, hook: Callable[..., Any], current: CurrentCall) -> None:
+        self.__wrapped__, self._current = hook, current
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        follower = _following(self._current)
+        if follower is None:
+            return self.__wrapped__(*args, **kwargs)
+        return _with_side_effects(follower.run_gathered, self.__wrapped__, args, kwargs, "a hook")
+
+
+class _GatherHooks:
+    """Hooks of ours, before and after a module's others."""
+
+    def __init__(self, current: CurrentCall) -> None:
+        self._current = current
+        self._copies: list[list[tuple[Tensor, Tensor]]] = []
+
+    def gather_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        follower = _following(self._current)
+        return None if follower is None else _with_side_effects(self._gather_args, follower, (args, kwargs))
+
+    def _gather_args(self, follower: FollowScope, inputs: Any) -> Any:
+        inputs, copies = follower.gather_args(inputs, "a hook")
+        self._copies.append(copies)
+        return inputs
+
+    def gather_output(self, module: nn.Module, args: Any, output: Any) -> Any:
+        follower = _following(self._current)
+        return None if follower is None else follower.gather_all(output, "a hook")
+
+    def close(self, module: nn.Module, args: Any, output: Any) -> None:
+        follower = _following(self._current)
+        if follower is not None:
+            follower.write_back(_with_side_effects(self._copies.pop))
+
+    def forget(self) -> None:
+        """After a call that raised, or a checkpoint's repeat that ended early."""
+        self._copies.clear()
+
+
+class HookGatherer:
+    def __init__(self, current: CurrentCall) -> None:
+        self._current = current
+        self._handles: list[Any] = []
+        self._brackets: list[_GatherHooks] = []
+        self._paused: list[tuple[dict[Any, Any], Any]] = []
+        self._arranged: Any = None
+
+    def arrange(self, modules: ModuleIndex, seen: Mapping[str, int]) -> None:
+        """`seen` is the union over the ranks."""
+        for bracket in self._brackets:
+            bracket.forget()
+        hooked = {path: modules.all[path] for path in seen if path in modules.all}
+        slots = diffusers_compat.users_hook_slots(modules.customized.values())
+        if self._arranged == self._state(hooked, seen, slots):
+            return
+        self.remove()
+        for path, module in hooked.items():
+            for hooks in torch_private.hooks_of(module)[:2]:
+                slots += [(hooks, key) for key, hook in hooks.items() if _is_users(hook)]
+            self._brackets.append(bracket := _GatherHooks(self._current))
+            self._handles += [
+                module.register_forward_pre_hook(bracket.gather_inputs, prepend=True, with_kwargs=True),
+                module.register_forward_hook(bracket.close),
+            ]
+            if seen[path] == OUTPUT_TOO:
+                self._handles.append(module.register_forward_hook(bracket.gather_output, prepend=True))
+            torch_private.fix_hook_order(module)
+        for hooks, key in slots:
+            hooks[key] = _UserHook(hooks[key], self._current)
+        self._paused = slots
+        self._arranged = self._state(hooked, seen, diffusers_compat.users_hook_slots(modules.customized.values()))
+
+    @staticmethod
+    def _state(hooked: Mapping[str, nn.Module], seen: Mapping[str, int], slots: list[Any]) -> Any:
+        keys = [[list(hooks) for hooks in torch_private.hooks_of(module)] for module in hooked.values()]
+        return dict(hooked), dict(seen), keys, [hooks[key] for hooks, key in slots]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        for hooks, key in self._paused:
+            if isinstance(hooks.get(key), _UserHook):
+                hooks[key] = hooks[key].__wrapped__
+        self._handles, self._brackets, self._paused, self._arranged = [], [], [], None

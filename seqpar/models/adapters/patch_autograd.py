@@ -1,0 +1,54 @@
+"""Show checkpoints and `autograd.Function`s to the current scope, which torch's function modes do not do.
+
+The two patches of torch are in place only while a wrapped model's call, or a recomputed part of one, is running on
+some thread. On any other thread they change nothing.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ... import torch_private
+from ..scope import current_scope
+
+_lock = threading.RLock()  # the garbage collector may end a block that a failed backward pass left open
+_undo: list[Callable[[], None]] = []
+_users = 0
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    """Keep the patches in place inside this block. The last block to end, on any thread, restores torch."""
+    global _users
+    try:
+        with _lock:
+            _users += 1
+            if not _undo:
+                _undo.append(torch_private.patch_checkpoints(_adapt_checkpoint))
+                _undo.append(torch_private.patch_autograd_functions(_apply_function))
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            while _undo and not _users:
+                _undo.pop()()
+
+
+def _adapt_checkpoint(recompute: Callable[..., Any]) -> tuple[Callable[..., Any], bool]:
+    """If the ranks' hooks differ, they save different tensors, so a recomputation must not stop early."""
+    scope = current_scope()
+    if scope is None or torch_private.is_tracing():
+        return recompute, True
+    return scope.for_recomputation(recompute), not scope.call.hooks_differ
+
+
+def _apply_function(cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    scope = current_scope()
+    if scope is None or torch_private.is_tracing():
+        return apply(*args, **kwargs)
+    if cls is torch.utils.checkpoint.CheckpointFunction:
+        return apply(scope.for_recomputation(args[0]), *args[1:], **kwargs)
+    return scope.apply(cls, apply, args, kwargs)

@@ -1,0 +1,66 @@
+"""Following: the model runs on `ShardedTensor`s, so it needs no plan and is exact whatever its code does."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ...comm.agreement import agree
+from ...mesh import Mesh
+from ...torch_private import eager
+from ..adapters.hooks import HookGatherer
+from ..adapters.patch_attention import AttentionPatcher
+from ..call import ModelCall
+from ..follow.follower import FollowScope
+from ..follow.mesh_shim import MeshShim
+from ..scope import CallScope, CurrentCall
+from ..sharded.collectives import SAME_BRANCHES
+from ..stats import CallStats
+from .base import Invocation, Mode, Settings
+from .gradients import GradientAverager
+
+
+class FollowMode(Mode):
+    """Runs any model that has no plan, and any call that its built-in plan does not cover."""
+
+    name = "followed"
+
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, settings: Settings, current: CurrentCall, gradients: GradientAverager
+    ) -> None:
+        super().__init__(model, mesh, settings, current, gradients)
+        self._hooks, self._attention_patcher = HookGatherer(current), AttentionPatcher()
+
+    def prepare(self, invocation: Invocation, stack: contextlib.ExitStack) -> CallScope:
+        self._hooks.arrange(invocation.modules, invocation.agreed.hooks)
+        scope = FollowScope(self._new_call(ModelCall, invocation, self.settings.wire, by_plan=False))
+        self._share_rng(invocation, stack)
+        self._attention_patcher.patch(invocation.modules.all.values())
+        return scope
+
+    @eager(recursive=False)
+    def run(self, scope: Any, invocation: Invocation) -> Any:
+        return self._gather_output(scope, invocation.forward(*invocation.args, **invocation.kwargs))
+
+    def deactivate(self) -> None:
+        self._hooks.remove()
+
+    def remove(self) -> None:
+        super().remove()
+        self._attention_patcher.restore()
+
+    def has_counted_attention(self, stats: CallStats) -> bool:
+        return True
+
+    @eager
+    def _gather_output(self, scope: FollowScope, result: Any) -> Any:
+        result = scope.gather_all(result, "its output")
+        fields: dict[str, object] = {"the transfers made": scope.call.stats.collectives_checksum}
+        agree(self.mesh.groups.sequence, "a followed model", lambda: (fields, ()), SAME_BRANCHES)
+        return result
+
+    @contextlib.contextmanager
+    def _context(self, scope: Any, modules: list[nn.Module]) -> Iterator[None]:
+        with super()._context(scope, modules), MeshShim(scope).installed():
+            yield

@@ -1,0 +1,174 @@
+"""Which rank holds each token of a tensor, and the arithmetic on that. Nothing here touches a tensor's data."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ...comm import Comm
+from ...shards import shard_lengths
+
+Runs = tuple[tuple[int, int], ...]
+"""Consecutive tokens as (rank, count). No count is 0, and no neighbours share a rank."""
+
+_MAX_RUNS = 4096  # beyond this, gathering is cheaper than keeping track
+
+
+class TokenSplit(NamedTuple):
+    """The tokens are dimensions `start` to `stop`, flattened. A rank holds its own in order, as (n, 1, ..., 1)."""
+
+    comm: int  # the key of the group
+    start: int
+    stop: int
+    runs: Runs
+
+    def at(self, start: int) -> "TokenSplit":
+        return TokenSplit(self.comm, start, start + self.stop - self.start, self.runs)
+
+    def lengths(self) -> list[int]:
+        lengths = [0] * Comm.find(self.comm).size
+        for rank, count in self.runs:
+            lengths[rank] += count
+        return lengths
+
+    def in_rank_order(self) -> bool:
+        return all(a[0] < b[0] for a, b in itertools.pairwise(self.runs))
+
+    def local_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        own = self.lengths()[Comm.find(self.comm).rank]
+        return (*shape[: self.start], own, *[1] * (self.stop - self.start - 1), *shape[self.stop :])
+
+
+def merge_runs(runs: Iterable[tuple[int, int]]) -> Runs:
+    groups = itertools.groupby((run for run in runs if run[1]), key=lambda run: run[0])
+    return tuple((rank, sum(count for _, count in group)) for rank, group in groups)
+
+
+def even_runs(total: int, ranks: int) -> Runs:
+    return merge_runs(enumerate(shard_lengths(total, ranks)))
+
+
+def slice_runs(runs: Runs, first: int, end: int) -> Runs:
+    starts = itertools.accumulate((count for _, count in runs), initial=0)
+    return merge_runs((rank, max(0, min(at + count, end) - max(at, first))) for (rank, count), at in zip(runs, starts))
+
+
+def overlay_runs(old: Runs, new: Runs) -> list[tuple[int, int, int]]:
+    """The same tokens as (rank in `old`, rank in `new`, count)."""
+    ends = [list(itertools.accumulate(count for _, count in runs)) for runs in (old, new)]
+    cuts = itertools.pairwise(sorted({0, *ends[0], *ends[1]}))
+    return [(old[bisect.bisect(ends[0], a)][0], new[bisect.bisect(ends[1], a)][0], b - a) for a, b in cuts]
+
+
+def tokens_on_rank(runs: Runs, rank: int) -> int:
+    return sum(count for owner, count in runs if owner == rank)
+
+
+def reshape_split(split: TokenSplit, old: Sequence[int], new: Sequence[int]) -> TokenSplit | None:
+    """The same elements' split under another shape, over as few dimensions as tell the ranks apart."""
+    before, after = math.prod(old[: split.start]), math.prod(old[split.stop :])
+    if math.prod(old[split.start : split.stop]) < 2 or not before * after:
+        return None
+    start = max(dim for dim in range(len(new) + 1) if before % math.prod(new[:dim]) == 0)
+    stop = min(dim for dim in range(len(new) + 1) if after % math.prod(new[dim:]) == 0)
+    repeats, scale = before // math.prod(new[:start]), after // math.prod(new[stop:])
+    if repeats * len(split.runs) > _MAX_RUNS:
+        return None
+    runs = merge_runs([(rank, count * scale) for rank, count in split.runs] * repeats)
+    while stop - start > 1:
+        period = slice_runs(runs, 0, math.prod(new[start + 1 : stop]))
+        if len(period) * new[start] <= 2 * len(runs) and merge_runs(period * new[start]) == runs:
+            start, runs = start + 1, period
+        elif all(count % new[stop - 1] == 0 for _, count in runs):
+            stop, runs = stop - 1, tuple((rank, count // new[stop - 1]) for rank, count in runs)
+        else:
+            break
+    return TokenSplit(split.comm, start, stop, runs)
+
+
+def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
+    """Strides with no gaps, that order the dimensions as `like` does."""
+    strides, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (like[dim], -dim)):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def tokens_are_flattenable(shape: Sequence[int], stride: Sequence[int], split: TokenSplit) -> bool:
+    """Whether the tokens' dimensions lie in memory as one would."""
+    dims = [dim for dim in range(split.start, split.stop) if shape[dim] > 1]
+    return all(stride[a] == stride[b] * shape[b] for a, b in itertools.pairwise(dims))
+
+
+class ViewOp(NamedTuple):
+    """A view operation, with its arguments after the tensor, and which of its results is meant."""
+
+    name: str
+    overload: str
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    item: int | None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        result = getattr(getattr(torch.ops.aten, self.name), self.overload)(x, *self.args, **dict(self.kwargs))
+        return result if self.item is None else result[self.item]
+
+
+class TensorMeta(NamedTuple):
+    """What one device would show of a tensor."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(x: torch.Tensor) -> "TensorMeta":
+        return TensorMeta(tuple(map(int, x.shape)), tuple(map(int, x.stride())), int(x.storage_offset()), x.dtype)
+
+    def extent(self) -> int:
+        """How many elements of storage it needs."""
+        return self.offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.stride))
+
+    def meta(self) -> torch.Tensor:
+        storage = torch.empty(self.extent(), dtype=self.dtype, device="meta")
+        return storage.as_strided(self.shape, self.stride, self.offset)
+
+
+class DeferredView(NamedTuple):
+    """A view that no split describes. Its tensor holds a part of `base`, and takes the steps once that is whole."""
+
+    base: TensorMeta
+    steps: tuple[ViewOp, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ShardSpec:
+    """All that decides how an operation runs on a tensor. `form_of` makes equal ones identical, so they hash fast."""
+
+    tensor_meta: TensorMeta
+    split: TokenSplit  # of `deferred.base`, if there is one
+    deferred: DeferredView | None
+    local_shape: tuple[int, ...]
+    local_stride: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=2**14)
+def make_spec(tensor_meta: TensorMeta, split: TokenSplit, deferred: DeferredView | None = None) -> ShardSpec:
+    shape, stride, _, _ = deferred.base if deferred else tensor_meta
+    local_shape = split.local_shape(shape)
+    token_stride = min([stride[d] for d in range(split.start, split.stop) if shape[d] > 1] or [stride[split.start]])
+    like = [token_stride if split.start <= dim < split.stop else step for dim, step in enumerate(stride)]
+    return ShardSpec(tensor_meta, split, deferred, local_shape, dense_strides(local_shape, like))
+
+
+@functools.lru_cache(maxsize=2**12)
+def dense_spec(
+    shape: tuple[int, ...], order: tuple[int, ...] | None, dtype: torch.dtype, split: TokenSplit
+) -> ShardSpec:
+    return make_spec(TensorMeta(shape, dense_strides(shape, order or range(len(shape), 0, -1)), 0, dtype), split)

@@ -1,0 +1,220 @@
+"""A tensor that shows its whole shape and holds this rank's tokens.
+
+Autograd runs above it, so the graph is the one-device graph, and the backward pass is followed like the forward one.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ... import torch_private
+from ...comm import Comm
+from ...torch_private import eager
+from .. import origins
+from . import shard_ops
+from .spec import DeferredView, ShardSpec, TensorMeta, TokenSplit, dense_spec, make_spec
+
+
+@dataclass(slots=True)
+class SharedStorage:
+    """What a sharded tensor and its views share."""
+
+    local: Tensor
+    spec: ShardSpec
+    comm: Comm  # kept alive for as long as the tensor
+    exposed: Tensor | None = None  # the whole storage, which holds the values once someone has asked for its address
+
+    def expose(self) -> Tensor:
+        if self.exposed is None:
+            tensor_meta = _base(self.spec)
+            with torch.no_grad():
+                full_tensor = shard_ops.gather(self.local, tensor_meta, self.spec.split, "raw memory")
+                self.exposed = full_tensor.new_empty(tensor_meta.extent())
+                _without_broadcast(self._whole()).copy_(_without_broadcast(full_tensor, tensor_meta.stride))
+        return self.exposed
+
+    def unexpose(self) -> None:
+        """Go back to holding a part."""
+        if self.exposed is not None:
+            with torch.no_grad():
+                _without_broadcast(self.local).copy_(
+                    _without_broadcast(shard_ops.local_shard(self._whole(), self.spec.split), self.local.stride())
+                )
+            self.exposed = None
+
+    def _whole(self) -> Tensor:
+        assert self.exposed is not None
+        return self.exposed.as_strided(*_base(self.spec)[:3])
+
+
+class ShardedTensor(Tensor):
+    local: Tensor
+    spec: ShardSpec
+    store: SharedStorage
+    dispatch: ClassVar[Callable[..., Any]]  # `dispatch.run`
+
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(
+        cls: Any, local: Tensor, spec: ShardSpec, store: SharedStorage | None = None, like: Any = None
+    ) -> "ShardedTensor":
+        """`store` is the base's, for a view. `like` overrides the form's shape and strides with symbolic ones."""
+        shape, stride, offset, dtype = spec.tensor_meta
+        if like is not None:
+            shape, stride = like
+        self = torch_private.wrapper(cls, shape, stride, offset, dtype, local.device)
+        self.local, self.spec, self.store = local, spec, store or SharedStorage(local, spec, Comm.find(spec.split.comm))
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return ShardedTensor.dispatch(func, types, args, kwargs or {})
+
+    # What torch.compile needs.
+
+    @eager
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[TokenSplit, DeferredView | None]]:
+        self.store.unexpose()
+        return ["local"], (self.spec.split, self.spec.deferred)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> "ShardedTensor":
+        split, deferred = context
+        local = inner["local"]
+        dtype = local.dtype if deferred is None else apply_deferred_views(deferred.base.meta(), deferred).dtype
+        tensor_meta = TensorMeta(tuple(map(int, shape)), tuple(map(int, stride)), 0, dtype)
+        return ShardedTensor(local, make_spec(tensor_meta, split, deferred), None, (shape, stride))
+
+    def __coerce_same_metadata_as_tangent__(self, context: Any, kind: type | None = None) -> Tensor:
+        return redistribute(self, None if kind is Tensor else context[0], "backward")
+
+    # Users see whole gradients.
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        if origins.is_library(hook):
+            return super().register_hook(hook)
+        return super().register_hook(lambda grad: hook(full_tensor(grad, "a hook")))
+
+    def retain_grad(self) -> None:
+        alive, passes = weakref.ref(self), itertools.count()
+
+        def keep(grad: Tensor) -> None:
+            grad, x = full_tensor(grad, "retain_grad"), alive()
+            if x is not None:
+                x.grad = x.grad + grad if next(passes) and x.grad is not None else grad.clone()
+
+        if not self.is_leaf and "retained" not in vars(self):
+            vars(self)["retained"] = super().register_hook(keep)
+
+    # Code that wants memory gets that of the whole tensor, and what it writes there counts.
+
+    def data_ptr(self) -> int:
+        return super().data_ptr() if torch_private.is_tracing() else self.materialize().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return super().untyped_storage() if torch_private.is_tracing() else self.materialize().untyped_storage()
+
+    @eager
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.materialize().requires_grad_(self.requires_grad).numpy(force=force)
+
+    @eager
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.materialize().__dlpack__(*args, **kwargs)
+
+    @eager
+    def materialize(self) -> Tensor:
+        """A plain view of the whole storage, which from now on holds the values of this tensor and of its views."""
+        shape, stride, offset, dtype = self.spec.tensor_meta
+        storage = self.store.expose().untyped_storage()
+        return torch.empty(0, dtype=dtype, device=self.local.device).set_(storage, offset, shape, stride)
+
+    @eager
+    def tolist(self) -> Any:
+        return redistribute(self, None, "tolist").tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return redistribute(self, None, "deepcopy").requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return redistribute(self, None, "pickle").requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        """It sends nothing: a debugger or a log line may ask on one rank."""
+        shape, _, _, dtype = self.spec.tensor_meta
+        return f"Sharded(shape={shape}, dtype={dtype}, on this rank: {self.form.local_shape})"
+
+
+def split_of(x: Tensor) -> TokenSplit | None:
+    """None if `x` cannot be used without gathering, or is whole."""
+    described = isinstance(x, ShardedTensor) and x.spec.deferred is None and x.store.exposed is None
+    return x.spec.split if described else None  # type: ignore[attr-defined]
+
+
+def from_local(
+    local: Tensor, shape: tuple[int, ...], split: TokenSplit, order: tuple[int, ...] | None = None
+) -> ShardedTensor:
+    """`order` are strides that order the dimensions in memory; by default the tensor is contiguous."""
+    spec = dense_spec(shape, order, local.dtype, split)
+    return ShardedTensor(shard_ops.with_strides(local, spec.local_stride), spec)
+
+
+def full_tensor(x: Tensor, reason: str) -> Tensor:
+    if not isinstance(x, ShardedTensor):
+        return x
+    if x.store.exposed is not None:
+        return x.materialize()
+    if 0 in x.spec.tensor_meta.shape:
+        return x.local.new_empty(x.spec.tensor_meta.shape, dtype=x.dtype)
+    return apply_deferred_views(full_base(x, reason), x.spec.deferred)
+
+
+def full_base(x: ShardedTensor, reason: str) -> Tensor:
+    """The whole of which `x.local` is a part."""
+    return shard_ops.gather(x.local, _base(x.spec), x.spec.split, reason)
+
+
+def redistribute(x: Tensor, split: TokenSplit | None, reason: str) -> Tensor:
+    """The same values with another split, or whole."""
+    old = split_of(x)
+    if split is None:
+        return full_tensor(x, reason)
+    if split == old:
+        return x
+    shape = tuple(map(int, x.shape))
+    if old is not None and isinstance(x, ShardedTensor):
+        if old[:3] == split[:3]:
+            return from_local(shard_ops.resplit(x.local, x.spec.tensor_meta, old, split), shape, split)
+        if old.stop - old.start == split.stop - split.start == 1:
+            return from_local(shard_ops.change_shard_dim(x.local, x.spec.tensor_meta, old, split), shape, split)
+    # A copy: a view would keep the whole tensor alive.
+    return from_local(
+        shard_ops.local_shard(full_tensor(x, reason), split).clone(memory_format=torch.contiguous_format), shape, split
+    )
+
+
+def _base(spec: ShardSpec) -> TensorMeta:
+    return spec.deferred.base if spec.deferred else spec.tensor_meta
+
+
+def apply_deferred_views(base: Tensor, deferred: DeferredView | None) -> Tensor:
+    for step in deferred.steps if deferred else ():
+        base = step(base)
+    return base
+
+
+def _without_broadcast(x: Tensor, stride: tuple[int, ...] | None = None) -> Tensor:
+    """Without the repeats that expanding made."""
+    return x[tuple(slice(None if step else 1) for step in stride or x.stride())]
