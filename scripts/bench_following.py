@@ -72,7 +72,7 @@ def runner(name: str, layers: int, way: str, compiled: bool) -> Callable[[], tup
     model, inputs = model_zoo.build(name, num_layers=layers, **narrow), model_zoo.inputs(name)
     if name == WAN:  # one sample of 16 tokens
         inputs = {key: x[:1] for key, x in inputs.items()} | {"hidden_states": torch.randn(1, 4, 1, 8, 8)}
-    elif "encoder_hidden_states" in inputs:  # a word for each rank
+    elif "encoder_hidden_states" in inputs:  # one text token for each rank
         inputs |= {
             key: x.repeat_interleave(2, 1)
             for key, x in inputs.items()
@@ -171,7 +171,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     torch._dynamo.config.recompile_limit = 32
-    # GPU ranks compare no notes inside a block.
+    # Act as GPU ranks do, which do not compare their collectives' labels inside a block.
     with mock.patch(
         "seqpar.models.sharded.collectives.contract", types.SimpleNamespace(placement=lambda _: ("cuda", 90))
     ):

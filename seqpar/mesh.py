@@ -1,4 +1,4 @@
-"""The mesh: which ranks share a sequence, and how."""
+"""The mesh: which ranks share a sequence, and how they are arranged for Ulysses, the ring, CFG and data parallelism."""
 
 import math
 import numbers
@@ -41,8 +41,8 @@ class Groups:
     sequence: Comm  # the ranks that share one sequence
     ulysses: Comm
     ring: Comm
-    cfg: Comm  # this rank, and its twin in the other guidance pass
-    replica: Comm  # the ranks that share one request: both passes' sequences
+    cfg: Comm  # this rank, and the rank that holds the same tokens in the other guidance pass
+    replica: Comm  # the ranks that share one request, over both guidance passes
 
 
 class Sharding:
@@ -67,18 +67,22 @@ PLAIN_SHARDING = Sharding()
 
 
 class Mesh(Named):
-    """Made by `seqpar.init` or `Mesh.from_device_mesh`.
+    """The ranks of a job, arranged as (dp, cfg, ring, ulysses). Create it with `seqpar.init` or
+    `Mesh.from_device_mesh`.
 
-    size, rank: how many ranks share one sequence (ulysses x ring), and this rank's place among them.
-    ulysses, ring, cfg, dp: the degrees.
-    dp_rank: which replica this rank belongs to; give each its own data.
-    device: where this rank computes.
+    size, rank: the number of ranks that share one sequence (ulysses x ring), and this rank's index among them.
+    ulysses, ring, cfg, dp: the degree of each kind of parallelism.
+    dp_rank: the replica that this rank belongs to. Give each replica its own data.
+    device: the device that this rank computes on.
     """
 
     def __init__(
         self, ranks: Tensor, rank: int, connect: Callable[[str, list[list[int]]], Comm], overlap: bool = True
     ) -> None:
-        """`ranks` holds world ranks as (dp, cfg, ring, ulysses); `connect` makes this rank's group among a list."""
+        """`ranks` holds the world ranks in the shape (dp, cfg, ring, ulysses).
+
+        `connect` is called with a name and a list of groups, and returns the group that this rank belongs to.
+        """
         super().__init__()
         self.dp, self.cfg, self.ring, self.ulysses = ranks.shape
         self.dp_rank, half, _, _ = (ranks == rank).nonzero()[0].tolist()
@@ -106,9 +110,10 @@ class Mesh(Named):
     def from_device_mesh(
         device_mesh: "DeviceMesh", dims: Mapping[str, str] | None = None, *, overlap: bool | None = None
     ) -> "Mesh":
-        """From dimensions named "ulysses", "ring" and "cfg"; any other counts as replicas. All its ranks call this.
+        """Build a mesh from a `DeviceMesh`. Every rank of that mesh must call this.
 
-        dims: your names for those dimensions, as {"cp": "ring", "sp": "ulysses"}.
+        Its dimensions named "ulysses", "ring" and "cfg" have those roles, and any other dimension counts as replicas.
+        `dims` maps your own names to those, for example {"cp": "ring", "sp": "ulysses"}.
         """
         names = _renamed(list(getattr(device_mesh, "mesh_dim_names", None) or ()), dims or {})
         if not set(names) & set(_AXES[1:]):
@@ -130,21 +135,26 @@ class Mesh(Named):
         return _connect(ranks, distributed.world("cpu" if device_mesh.device_type == "cpu" else None), None, overlap)
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
-        """This rank's part of `x`: `torch.tensor_split(x, size, dim)[rank]`, which may be uneven or empty."""
+        """Return this rank's shard of `x`: `torch.tensor_split(x, size, dim)[rank]`. Shards may be uneven or empty."""
         return self.sharding.shard(self, x, dim)
 
     def gather(self, x: Tensor, dim: int = 1, lengths: Sequence[int] | None = None) -> Tensor:
-        """Every rank's `x`, joined along `dim`. Given each rank's length, it exchanges and checks nothing first."""
+        """Concatenate every rank's `x` along `dim`.
+
+        If `lengths` gives every rank's size along `dim`, the ranks skip the exchange in which they compare their
+        shapes.
+        """
         return self.sharding.gather(self, x, dim, lengths)
 
     def check_lengths(self, lengths: Sequence[int], own: int) -> list[int]:
+        """Validate a caller's list of every rank's token count against this rank's `own`, and return it as a list."""
         found = lengths.tolist() if isinstance(lengths, Tensor) else lengths
         if not (
             isinstance(found, Sequence)
             and len(found) == self.size
             and all(isinstance(n, int | torch.SymInt) and n >= 0 for n in found)
         ):
-            raise UsageError(f"lengths must be {self.size} token counts, one a rank, got {show(lengths)}")
+            raise UsageError(f"lengths must be {self.size} token counts, one for each rank, got {show(lengths)}")
         if found[self.rank] != own:
             raise UsageError(f"lengths gives rank {self.rank} {found[self.rank]} tokens, but it holds {own}")
         return list(found)
@@ -201,12 +211,14 @@ def init(
     overlap: bool | None = None,
     device: str | None = None,
 ) -> Mesh:
-    """The mesh over all ranks. Starts torch.distributed from torchrun's environment if nobody has.
+    """Create the mesh over all ranks. If torch.distributed has not been started, start it from torchrun's environment.
 
-    The degrees' product is the world size; `None` is chosen for you, Ulysses within a node and the ring across.
-    timeout: seconds after which a stalled transfer ends the job; by default torch's.
-    overlap: pipeline Ulysses over chunks of heads; by default, wherever its ranks are not joined by NVLink.
-    device: "cpu" or "cuda"; by default a GPU for each rank, or the CPU on a machine with none.
+    The product of the degrees must be the world size. A degree of `None` is chosen for you, with Ulysses within a node
+    and the ring across nodes.
+
+    timeout: the seconds after which a stalled transfer ends the job. The default is torch's.
+    overlap: pipeline Ulysses over chunks of heads. By default this is on unless its ranks are joined by NVLink.
+    device: "cpu" or "cuda". The default is a GPU for each rank, or the CPU on a machine that has no GPU.
     """
     if isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf:
         timeout = timedelta(seconds=float(timeout))
@@ -225,7 +237,8 @@ def init(
     ulysses, ring = topology.choose_degrees(world.size, ulysses, ring, cfg, dp, per_node)
     with unset_fake_temporarily():
         ranks = torch.arange(world.size, device="cpu").view(dp, cfg, ring, ulysses)
-        duplex = world.device.type == "cpu" and not _within_nodes(ranks, per_node)  # on loopback it only costs
+        # within one node, a duplex link only adds cost
+        duplex = world.device.type == "cpu" and not _within_nodes(ranks, per_node)
         return _connect(ranks, world, limit, overlap, duplex)
 
 
@@ -236,7 +249,8 @@ def _within_nodes(ranks: Tensor, per_node: int) -> bool:
 
 
 def _connect(ranks: Tensor, world: Comm, timeout: timedelta | None, overlap: bool | None, duplex: bool = False) -> Mesh:
-    # The Ulysses and ring groups are apart: a group is one NCCL stream, and theirs must not queue behind weights.
+    # Ulysses and the ring get process groups of their own. Each group is one NCCL stream, and their transfers must not
+    # queue behind those of the weights.
     def connect(name: str, groups: list[list[int]]) -> Comm:
         comm = distributed.split(world, name, groups, timeout, reuse=name in ("sequence", "replica"))
         if duplex and name == "ulysses":

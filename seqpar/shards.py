@@ -1,4 +1,7 @@
-"""Cutting a tensor over a group and joining it again, differentiably, with the loss the same on every rank."""
+"""Differentiable sharding and gathering of plain tensors.
+
+The gradients assume that every rank computes the same loss.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +16,7 @@ from .torch_private import is_tracing
 
 
 def shard_lengths(total: int, ranks: int) -> list[int]:
-    """The lengths of `torch.tensor_split`."""
+    """Return the lengths of the pieces that `torch.tensor_split` makes."""
     return [total // ranks + (rank < total % ranks) for rank in range(ranks)]
 
 
@@ -22,21 +25,24 @@ def own_slice(x: Tensor, dim: int, lengths: Sequence[int], rank: int) -> Tensor:
 
 
 def shard(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm) -> Tensor:
-    """This rank's slice of a tensor that all ranks hold. The backward pass gathers."""
+    """Return this rank's slice of a tensor that all ranks hold. The backward pass gathers the gradient."""
     if torch.is_grad_enabled() and x.requires_grad:
         return _Shard.apply(x, dim, list(lengths), comm.key, comm.rank)
     return own_slice(x, dim, lengths, comm.rank)
 
 
 def gather(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm, grad_scale: int = 1) -> Tensor:
-    """All ranks' slices as one tensor. The backward pass keeps this rank's slice, times `grad_scale`."""
+    """Concatenate all ranks' slices. The backward pass keeps this rank's slice of the gradient, times `grad_scale`."""
     if torch.is_grad_enabled() and x.requires_grad:
         return _Gather.apply(x, dim, list(lengths), comm.key, comm.rank, grad_scale)
     return _run_gather(x, dim, list(lengths), comm.key)
 
 
 def replicated(x: Tensor, comm: Comm, grad_scale: float = 1.0) -> Tensor:
-    """A tensor that every rank uses for its own share of the work. The backward pass sums, times `grad_scale`."""
+    """Mark a tensor that every rank uses for its own share of the work.
+
+    The backward pass sums the gradient over the ranks, and multiplies it by `grad_scale`.
+    """
     if torch.is_grad_enabled() and x.requires_grad:
         return _Replicated.apply(x, comm.key, grad_scale)
     return x

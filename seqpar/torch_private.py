@@ -82,7 +82,7 @@ def eager(function: Any = None, recursive: bool = True) -> Any:
 
 @_needs(_TRAINING, "torch.nn.parallel:DistributedDataParallel._get_active_ddp_module")
 def active_ddp() -> DistributedDataParallel | None:
-    """The DDP wrapper whose forward pass is running."""
+    """Return the DDP wrapper whose forward pass is running, if any."""
     return DistributedDataParallel._get_active_ddp_module()
 
 
@@ -93,7 +93,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def allow_side_effects(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)` while Dynamo traces, with its checks on side effects inside a checkpoint switched off."""
+    """Call `function(*args)` while Dynamo traces, with its checks on side effects inside a checkpoint switched off."""
     # `_needs` would import Dynamo along with seqpar.
     if not hasattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer"):
         _Missing("torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer", _COMPILING)()
@@ -106,12 +106,12 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def is_traced_checkpoint(function: Any) -> bool:
-    """Whether this is what Dynamo shows a mode in place of `torch.utils.checkpoint.checkpoint`."""
+    """Return whether this is what Dynamo shows a function mode in place of `torch.utils.checkpoint.checkpoint`."""
     return function is torch.ops.higher_order.tag_activation_checkpoint
 
 
 def is_higher_order_op(function: Any) -> bool:
-    """Whether this is one of the operators behind `torch.cond`, `while_loop` and FlexAttention."""
+    """Return whether this is the operator behind `torch.cond`, `while_loop` or FlexAttention."""
     known = torch.ops.higher_order
     return function is known.cond or function is known.while_loop or function is known.flex_attention
 
@@ -134,7 +134,7 @@ def group_named(name: Any) -> Any:
     "torch._C:_disabled_torch_function_impl",
 )
 def wrapper(cls: Any, shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Any:
-    """An instance of a tensor subclass that has no memory. C++ that asks for its address raises."""
+    """Create an instance of a tensor subclass that has no memory. C++ code that asks for its address raises."""
     self = Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(self)
     return self
@@ -142,19 +142,20 @@ def wrapper(cls: Any, shape: Any, stride: Any, offset: int, dtype: torch.dtype, 
 
 @_needs(_FOLLOWING, "torch._C:_DisableTorchDispatch", "torch._C:_AutoDispatchBelowADInplaceOrView")
 def set_shape_and_strides(x: Tensor, shape: Any, stride: Any, offset: int) -> None:
-    """Change what such a wrapper shows."""
+    """Change in place the shape, strides and offset that a tensor made by `wrapper` reports."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         torch.ops.aten.as_strided_(x, shape, stride, offset)
 
 
 @_needs(_WRAPPING, "torch:Tensor._version")
 def version(x: Tensor) -> int | None:
-    """How often it has been written; inference mode does not count."""
+    """Return how many times `x` has been written in place, or None for an inference tensor, which has no counter."""
     return None if x.is_inference() else x._version
 
 
 @_needs(_TRAINING, "torch:Tensor._base")
 def base_of(x: Tensor) -> Tensor:
+    """Return the tensor that `x` is a view of, or `x` itself."""
     return x if x._base is None else x._base
 
 
@@ -164,7 +165,7 @@ def base_of(x: Tensor) -> Tensor:
     "torch._subclasses.functional_tensor:FunctionalTensor",
 )
 def is_tracing_subclass(kind: type) -> bool:
-    """Whether this subclass is what tracing puts in a plain tensor's place."""
+    """Return whether this is a subclass that tracing uses in place of a plain tensor."""
     subclasses = torch._subclasses
     return issubclass(kind, subclasses.fake_tensor.FakeTensor | subclasses.functional_tensor.FunctionalTensor)
 
@@ -175,12 +176,12 @@ def arguments_of(operator: Any) -> list[Any]:
 
 @_needs(_FOLLOWING, "torch._ops:OpOverload._can_decompose", "torch._C:DispatchKey")
 def is_composite(operator: Any) -> bool:
-    """Whether it is only other operators, with no kernel of its own for a GPU."""
+    """Return whether the operator decomposes into others, and has no CUDA kernel of its own."""
     return operator._can_decompose() and not operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA)
 
 
 def keep_in_order(operator: Any) -> Any:
-    """The compiler may neither reorder, repeat nor drop the calls of this custom operator."""
+    """Stop the compiler from reordering, repeating or dropping calls of this custom operator, and return it."""
     ordered = _find("torch._library.effects:EffectType.ORDERED", "compiling a followed model")
     if isinstance(ordered, _Missing):
         return ordered
@@ -197,20 +198,20 @@ def is_custom_op(function: Any) -> bool:
 
 @_needs("gathering shards", "torch._guards:TracingContext.try_get")
 def is_tracing() -> bool:
-    """Whether torch.compile is running this code on tensors without data."""
+    """Return whether torch.compile is running this code on tensors without data."""
     return torch._guards.TracingContext.try_get() is not None
 
 
 @_needs(_FOLLOWING, "torch._C:_get_dispatch_mode", "torch._C:_TorchDispatchModeKey.FUNCTIONAL")
 def is_tracing_again() -> bool:
-    """Whether it is, and for a graph that Dynamo has already been through."""
+    """Return whether AOTAutograd is tracing a graph that Dynamo has already traced."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
 @_needs(_COMPILING, "torch.compiler:_is_compiling_flag")
 @contextlib.contextmanager
 def flagged_as_compiling() -> Iterator[None]:
-    """Before torch 2.13, `torch.compiler.is_compiling()` is false in code that Dynamo does not itself read."""
+    """Make `torch.compiler.is_compiling()` true. Before torch 2.13, it is false wherever Dynamo does not trace."""
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield
@@ -221,7 +222,7 @@ def flagged_as_compiling() -> Iterator[None]:
 @_needs(_WRAPPING, "torch.utils._python_dispatch:_disable_current_modes")
 @contextlib.contextmanager
 def outside_modes() -> Iterator[None]:
-    """Unseen by tracing, fake tensors and profiling modes."""
+    """Hide the block's operators from tracing, fake tensors and any other dispatch mode."""
     with torch.utils._python_dispatch._disable_current_modes():
         yield
 
@@ -233,17 +234,17 @@ def in_backward() -> bool:
 
 @_needs(_WRAPPING, "torch.autograd.forward_ad:_current_level", "torch._C:_are_functorch_transforms_active")
 def is_transformed() -> bool:
-    """Under forward-mode differentiation, or one of torch.func's transforms."""
+    """Return whether forward-mode differentiation, or one of torch.func's transforms, is active."""
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    """Those before and after the forward pass, then those of the backward pass. The dicts are the module's own."""
+    """Return the module's own dicts of forward pre-hooks, forward hooks, backward pre-hooks and backward hooks."""
     return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
 def fix_hook_order(module: nn.Module) -> None:
-    """Call after `prepend=True`. Torch 2.11's compiler finds hooks by the order of adding, not of running."""
+    """Call this after `prepend=True`, because torch 2.11's compiler runs hooks in the order in which they were added."""
     for hooks in hooks_of(module):
         for key in list(hooks):
             hooks[key] = hooks.pop(key)
@@ -257,6 +258,7 @@ def fix_hook_order(module: nn.Module) -> None:
     "torch.nn.modules.module:_global_backward_hooks",
 )
 def global_hooks() -> tuple[dict[int, Any], ...]:
+    """Return the dicts of hooks that run for every module, in the order of `hooks_of`."""
     m = nn.modules.module
     return m._global_forward_pre_hooks, m._global_forward_hooks, m._global_backward_pre_hooks, m._global_backward_hooks
 
@@ -272,7 +274,7 @@ def count_gradient_hooks(x: Tensor) -> int:
 
 @_needs(_TRAINING, "torch:Tensor._backward_hooks")
 def hook_first(x: Tensor, hook: Callable[..., Any]) -> Any:
-    """`x.register_hook(hook)`, but ahead of the hooks that it has."""
+    """Register a gradient hook on `x` that runs before the hooks that it already has."""
     handle = x.register_hook(hook)
     hooks: Any = x._backward_hooks
     for key in [key for key in hooks if key != handle.id]:

@@ -1,4 +1,4 @@
-"""Wrapping models: which tensors are token streams, and how their attention reaches the schedulers."""
+"""The model layer: `parallelize` keeps a model's tokens on shards, and sends its attention to the schedulers."""
 
 from .api import parallelize
 from .plan import Cut, Join, Keys, Plan

@@ -23,7 +23,7 @@ from .wrapped import WrappedModel
 
 
 class Handle:
-    """What `parallelize` did to a model or a pipeline."""
+    """Returned by `parallelize`. Use it to inspect, verify or undo the parallelization."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Handle:
             swap.attach(target, guidance)
 
     def remove(self) -> None:
-        """Make the model exactly what it was. A second call does nothing."""
+        """Restore the model to exactly what it was before `parallelize`. A second call does nothing."""
         for component in self._components:
             component.detach()
         if self._guidance is not None:
@@ -49,7 +49,7 @@ class Handle:
         self._components, self._guidance = [], None
 
     def explain(self) -> str:
-        """Print how each model's last call ran: the share of its work on shards, and where it gathered."""
+        """Print and return how each model's last call ran: the share of its work on shards, and where it gathered."""
         if not self._components:
             raise UsageError("explain: this handle has been removed")
         models = [component for component in self._components if isinstance(component, WrappedModel)]
@@ -60,13 +60,17 @@ class Handle:
         return text
 
     def sparse_loss(self, reset: bool = False) -> Any:
-        """What `sparse` has been measured to lose on this rank's calls; None before the first that it applied to."""
+        """Return the measured error of sparse attention on this rank, or None if no call has been sparse yet.
+
+        The result has the fields `mass_kept`, `relative_error` and `samples`. `reset` starts a new measurement.
+        """
         return self._sparse.loss(reset) if self._sparse else None
 
     def verify(self, *args: Any, **kwargs: Any) -> verify.VerifyReport:
-        """Make this call over the mesh, then on each device alone, and compare. All ranks get the same report.
+        """Run this call over the mesh, run it again on each device alone, and compare the results.
 
-        Of a pipeline, each call of a model is compared on the same inputs, and then the result. TF32 is off meanwhile.
+        For a pipeline, each call of a model is compared on the same inputs, and then the final result is compared. TF32
+        is off meanwhile. Every rank gets the same report.
         """
         if not self._components:
             raise UsageError("verify: this handle has been removed")
@@ -106,15 +110,16 @@ def parallelize(
     follow: bool | None = None,
     sparse: SparseConfig | None = None,
 ) -> Handle:
-    """Spread a model over `mesh`, in place. It goes on taking and returning whole tensors, the same on every rank.
+    """Spread a model over `mesh`, in place. It still takes and returns full tensors, the same on every rank.
 
-    Of a diffusers pipeline, this wraps every transformer (or the UNet), and Wan's VAE.
-    plan: a plan of your own, which is trusted. With none, the tokens are followed, which is exact for any model.
-    follow: by default a stock model with a built-in plan runs by that, for less host time. True always follows;
-        False spreads attention alone.
-    wire: "fp8" halves attention's traffic. Lossy, and for inference only.
-    fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels; by default, for stock Wan on a GPU.
-    sparse: a `seqpar.Sparse`, for Wan's self-attention. Lossy, and for inference only.
+    For a diffusers pipeline, this wraps every transformer (or the UNet), and Wan's VAE.
+
+    plan: your own plan, which is trusted. Without one, seqpar follows the tokens, which is exact for any model.
+    follow: by default, a stock model that has a built-in plan runs by that plan, which takes less host time. True
+        always follows the tokens. False spreads only the attention.
+    wire: "fp8" halves attention's traffic. It is lossy, and for inference only.
+    fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels. It is on by default for stock Wan on a GPU.
+    sparse: a `seqpar.Sparse`, which makes Wan's self-attention sparse. It is lossy, and for inference only.
     """
     target = pipeline_or_module
     check_mesh(mesh)
@@ -173,6 +178,7 @@ def _fuses_by_default(module: nn.Module, device: torch.device) -> bool:
 
 
 def _pipeline_modules(pipeline: Any) -> list[nn.Module]:
+    """Return the pipeline's denoisers, followed by any VAE that an extension can parallelize."""
     components = getattr(pipeline, "components", None)
     modules = {name: _unwrapped(x) for name, x in (components or {}).items() if isinstance(x, nn.Module)}
     denoisers = [module for name, module in modules.items() if "transformer" in name or name == "unet"]
@@ -184,7 +190,7 @@ def _pipeline_modules(pipeline: Any) -> list[nn.Module]:
 
 
 def _unwrapped(module: Any) -> nn.Module:
-    """The model inside DDP, torch.compile, a checkpoint wrapper or PEFT."""
+    """Return the model inside DDP, torch.compile, a checkpoint wrapper or PEFT."""
     if isinstance(module, DistributedDataParallel):
         return _unwrapped(module.module)
     for name in ("_orig_mod", "_checkpoint_wrapped_module"):

@@ -1,4 +1,4 @@
-"""One call of a model: its settings, and under a plan its token streams, with the cuts and joins on them."""
+"""One call of a wrapped model, and the single place where its attention reaches the schedulers."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class ModelCall:
     hooks_differ: bool = False  # whether some ranks have module hooks that others lack
 
     def is_sparse(self, sdpa: SdpaCall, queries: int, keys: int) -> bool:
-        """Whether this is a self-attention that `sparse` is for. Its shards must then be in the sequence's order."""
+        """Return whether sparse attention applies to this attention. If so, its shards must be in sequence order."""
         plain = sdpa.mask is None and not sdpa.causal and sdpa.q.ndim == 4 and sdpa.q.shape[:2] == sdpa.k.shape[:2]
         return self.sparse is not None and plain and queries == keys == self.sparse.tokens
 
@@ -39,7 +39,7 @@ class ModelCall:
         key_lengths: list[int] | None = None,
         pattern: Pattern | None = None,
     ) -> Tensor:
-        """Every attention whose keys are sharded reaches the schedulers here. `sdpa` holds this rank's parts."""
+        """Run an attention whose keys are sharded. `sdpa` holds this rank's shards, and so does the result."""
         qkv = [x.transpose(1, 2) for x in (sdpa.q, sdpa.k, sdpa.v)]
         if self.sparse and lengths and not pattern and self.is_sparse(sdpa, sum(lengths), sum(key_lengths or lengths)):
             return self.sparse.attend(qkv, sdpa.scale, self.backend, self.wire, lengths).transpose(1, 2)

@@ -14,6 +14,7 @@ _SAMPLED = 2**18
 
 
 def describe_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
+    """Describe each leaf of a call's arguments in a short string. A tensor's description includes its checksum."""
     fields, tensors = {}, {}
     named = {f"argument {index}": x for index, x in enumerate(args)} | dict(sorted(kwargs.items()))
     for name, value in named.items():
@@ -38,29 +39,33 @@ def weights_checksum(model: nn.Module) -> str:
 
 @torch.no_grad()
 def sample_checksum(tensors: list[Tensor]) -> str:
-    """From evenly spaced values of each tensor: all of a small model's, and a few hundred thousand of any."""
+    """Return a checksum of evenly spaced values: all values of a small model, and a few hundred thousand at most."""
     plain = [x for x in tensors if _has_values(x)]
     most, groups = _SAMPLED // max(len(plain), 1), collections.defaultdict(list)
     for x in plain:
         count = x.numel()
-        step = (count // most) | 1  # odd, so as not to stay in one column
+        step = (count // most) | 1  # an odd step does not stay in one column
         sample = x.as_strided((count // step,), (step,)) if x.is_contiguous() else x[(0,) * (x.ndim - 1)]
         groups[x.device, x.dtype].append(sample)
     return full_checksum([torch.cat(samples) for samples in groups.values()])
 
 
 def full_checksum(tensors: list[Tensor]) -> str:
+    """Return a checksum of every value in the tensors."""
     return f"{hash(tuple(_checksums([x for x in tensors if _has_values(x)]))) % 2**64:016x}"
 
 
 def _has_values(x: Tensor) -> bool:
-    """Not fake, meta, quantised, sparse or sharded."""
+    """Return False for a fake, meta, quantised, sparse or sharded tensor, whose values cannot simply be read."""
     plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
     return plain and not (x.is_meta or x.is_quantized or x.is_nested) and x.untyped_storage().nbytes() > 0
 
 
 def _checksums(tensors: list[Tensor]) -> list[int]:
-    """Each a wrapping sum of the values' bits, scrambled with their places: the order counts. One host sync."""
+    """Return a checksum for each tensor, with one host sync in all.
+
+    Each value's bits are mixed with its position before the wrapping sum, so the order of the values matters.
+    """
     sums = []
     for x in tensors:
         x = x.detach().resolve_conj()

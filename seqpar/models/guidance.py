@@ -1,4 +1,4 @@
-"""CFG parallel under a pipeline: each half of the mesh computes one of the two guidance passes, where that is right."""
+"""CFG parallel for a pipeline: each half of the mesh computes one of the two guidance passes, where that is exact."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -25,7 +25,8 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Run = Callable[[AgreedState, Args, Kwargs], Any]
 
-# Models that treat the rows of a batch apart; their arguments with a row for each sample; and those without.
+# Models that treat the samples of a batch independently, then the arguments that have a row for each sample, and then
+# the arguments that all samples share.
 _BATCH_SEPARABLE = {
     "AuraFlowTransformer2DModel",
     "CogVideoXTransformer3DModel",
@@ -46,16 +47,17 @@ _BY_SAMPLE = {
 }
 _SHARED = {"image_rotary_emb"}
 
-# diffusers' hooks that keep nothing from call to call, and those that keep it apart for each guidance pass.
+# diffusers' hooks that keep no state between calls, and those that keep a separate state for each guidance pass.
 _STATELESS = {"group_offloading", "layerwise_casting"}
 _BY_PASS = {"first_block_cache", "mag_cache", "taylorseer_cache"}
 
 
 class CfgParallel:
-    """Sits around the pipeline's call. A pipeline that doubles the batch has it split.
+    """Wraps a pipeline's call, and divides its guidance passes between the two halves of the mesh.
 
-    One that calls its model twice gets placeholders at once, so the second half reaches its own pass while the first
-    is still computing; the results cross when one is first used.
+    If the pipeline doubles the batch, each half takes half of it. If it calls the model twice, each call returns a
+    placeholder at once, so the second half reaches its own pass while the first half is still computing. The halves
+    exchange their results when a placeholder is first used.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -73,8 +75,10 @@ class CfgParallel:
 
     @eager(recursive=False)
     def call(self, model: nn.Module, check: Callable[[Comm], AgreedState], run: Run, args: Args, kwargs: Kwargs) -> Any:
+        """Handle one call of a model. `check` compares the ranks of a group, and `run` runs the model."""
         groups = self._mesh.groups
-        if self._pipeline is None or torch.is_grad_enabled():  # not the pipeline's call: both halves answer it
+        # outside the pipeline's inference, both halves run all of the call
+        if self._pipeline is None or torch.is_grad_enabled():
             return run(check(groups.sequence), args, kwargs)
         given = builtin_plans.arguments_by_name(model, args, kwargs)
         if self._pending:
@@ -100,7 +104,7 @@ class CfgParallel:
         return run(agreed, args, kwargs)
 
     def _reason_not_to_split_passes(self, model: nn.Module, given: Kwargs) -> str | None:
-        """Each half sees only some of the calls, so no call may leave anything behind for another."""
+        """Each half sees only some of the calls, so a split is exact only if no call leaves state for another."""
         pipeline = original_class(self._pipeline)
         names_its_passes = pipeline.__module__.startswith("diffusers.pipelines.wan.")
         if given.get("return_dict") is not False:
@@ -114,13 +118,14 @@ class CfgParallel:
     def _defer(
         self, model: nn.Module, compute: Callable[[], Any], unchecked: tuple[Args, Kwargs] | None
     ) -> "PendingPass":
+        """Compute this pass if it belongs to this half of the mesh, and return a placeholder for its result."""
         item = PendingPass(self._exchange, model)
         if unchecked is not None:  # the other half is busy, so these are compared later
             item.inputs = fingerprint.describe_inputs(*unchecked)
         if len(self._pending) == self._mesh.groups.cfg.rank:
             try:
                 item.keep(compute())
-            except UsageError as error:  # all of this half has it, and the other half must hear of it
+            except UsageError as error:  # every rank of this half has raised it, and the other half must be told
                 item.error = error
         self._pending.append(item)
         return item
@@ -138,6 +143,7 @@ class CfgParallel:
 
     @eager
     def _exchange(self) -> None:
+        """Send each pending pass's result from the half that computed it to the other half."""
         groups, pending, self._pending = self._mesh.groups, self._pending, []
 
         def report() -> Report:
@@ -166,7 +172,7 @@ def _is_even(given: Kwargs) -> bool:
 
 
 def _reason_not_to_split_batch(model: nn.Module, given: Kwargs) -> str | None:
-    """Any even batch may be split, whatever its halves mean, if we know which tensors have a row for each sample."""
+    """Any even batch can be split, whatever its halves mean, if we know which tensors have a row for each sample."""
     batch = len(_latents(given))
     for name, value in given.items():
         tensors = [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor) and x.ndim]
@@ -184,7 +190,7 @@ def _stateful_hook(model: nn.Module, allowed: set[str]) -> str | None:
 
 
 class PendingPass:
-    """Stands for the tuple of tensors that one guidance pass returns."""
+    """A placeholder for the tuple of tensors that one guidance pass returns."""
 
     def __init__(self, exchange: Callable[[], None], model: nn.Module) -> None:
         self._exchange, self.model, self.arrived = exchange, model, False
@@ -216,6 +222,8 @@ class PendingPass:
 
 
 class _Placeholder(Tensor):
+    """A tensor that the first torch function to use it replaces with the real result."""
+
     resolve: Callable[[], Tensor]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""One walk over a model's modules for each call, which everything that looks at them shares."""
+"""An index of a model's modules and parameters."""
 
 from torch import Tensor, nn
 
@@ -9,9 +9,11 @@ _CUSTOM_ATTRIBUTES = frozenset(("processor", "forward", "_diffusers_hook", "_hf_
 
 
 class ModuleIndex:
+    """Built once for each call of a model, so that the checks need not each walk the model again."""
+
     def __init__(self, model: nn.Module) -> None:
         self.all = dict(model.named_modules())
-        # Those with a hook of any kind, a processor, or a `forward` of their own: few of a model's.
+        # The few modules that have a hook of any kind, an attention processor, or a `forward` set on the instance.
         self.customized = {
             path: module
             for path, module in self.all.items()
@@ -23,4 +25,5 @@ class ModuleIndex:
 
 
 def plain_path(path: str) -> str:
+    """Remove the levels that checkpoint and compile wrappers add to a module's path."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)

@@ -1,4 +1,4 @@
-"""Whose code a callable runs."""
+"""Find out which package a callable's code comes from."""
 
 import functools
 import types
@@ -9,7 +9,10 @@ _LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "torch
 
 
 def modules_of(function: Any) -> Iterator[str]:
-    """Where it, and all that it wraps, was written. `functools.wraps` copies `__module__`, but not the globals."""
+    """Yield the names of the modules that define `function` and everything that it wraps.
+
+    This reads a function's globals, because `functools.wraps` overwrites its `__module__`.
+    """
     if isinstance(function, functools.partial):
         yield from modules_of(function.func)
     elif isinstance(function, types.MethodType):
@@ -23,6 +26,6 @@ def modules_of(function: Any) -> Iterator[str]:
 
 
 def is_library(function: Any, libraries: tuple[str, ...] = _LIBRARIES) -> bool:
-    """Whether all of it comes from these packages or modules."""
+    """Return whether `function`, and everything that it wraps, is defined in these packages or modules."""
     prefixes = tuple(f"{name}." for name in (*libraries, "contextlib"))
     return all(f"{module}.".startswith(prefixes) for module in modules_of(function))

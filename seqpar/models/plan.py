@@ -11,15 +11,15 @@ from seqpar_kernels.errors import UsageError
 
 @dataclass(frozen=True)
 class Cut:
-    """Keep this rank's tokens of a module's output, or of its `argument`. Containers are cut item by item.
+    """Keep only this rank's tokens of a module's output, or of its `argument`. Containers are cut item by item.
 
-    stream: a name of your choice; a stream's first cut in a call sets its length, and the others must match it.
-        Several names mean that the tensor holds those streams end to end.
-    dim: the tokens' dimension; or several neighbouring ones, as (frames, height, width), which come out as (n, 1, 1).
+    stream: a name of your choice. A stream's first cut in a call sets its length, and later cuts must match it. Several
+        names mean that the tensor holds those streams one after another.
+    dim: the token dimension. Several adjacent dimensions, such as (frames, height, width), come out as (n, 1, 1).
     item: cut only this item of a tuple.
-    ndim: cut only tensors with this many dimensions, as for a timestep that may or may not be per token.
-    broadcast: leave alone a tensor whose `dim` is 1.
-    prefix: the value covers only the stream's first tokens: a shorter tensor, or an int that counts them.
+    ndim: cut only tensors with this many dimensions, for example a timestep that may or may not be per token.
+    broadcast: do not cut a tensor whose size along `dim` is 1.
+    prefix: the value covers only the stream's first tokens. It is a shorter tensor, or an int that counts them.
     """
 
     module: str
@@ -35,7 +35,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Join:
-    """Gather a stream from a module's output. From there on every rank holds all of it."""
+    """Gather a stream from a module's output. From there on, every rank holds all of its tokens."""
 
     module: str
     stream: str
@@ -82,4 +82,5 @@ class Plan:
 
 
 def stream_names(stream: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """Return the `stream` field of a `Cut`, `Join` or `Keys` as a tuple of names."""
     return (stream,) if isinstance(stream, str) else tuple(stream or ())

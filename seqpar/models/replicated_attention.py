@@ -1,4 +1,4 @@
-"""Attention-only mode: every rank holds q, k and v whole, computes some heads or some queries, and gathers."""
+"""Attention for which a rank already holds all of the keys, so that the schedulers are not needed."""
 
 import torch
 from torch import Tensor
@@ -14,14 +14,18 @@ from .sdpa_call import SdpaCall
 
 
 def attend_replicated(sdpa: SdpaCall, call: ModelCall) -> Tensor:
-    """Exact for any mask or bias, since no row of the softmax is ever split."""
+    """Attend when every rank holds all of q, k and v: compute some heads or some queries, and gather the result.
+
+    This is exact for any mask or bias, because no row of the softmax is ever split.
+    """
     comm, (q, k, v, mask, causal, scale) = call.mesh.groups.sequence, sdpa
     if call.is_sparse(sdpa, q.shape[-2], k.shape[-2]):
         lengths = shards.shard_lengths(q.shape[2], comm.size)
         q, k, v = (shards.shard(x, 2, lengths, comm) for x in (q, k, v))
         return shards.gather(call.attend_shards(sdpa._replace(q=q, k=k, v=v), None, lengths), 2, lengths, comm)
     heads = q.shape[-3] if q.ndim > 2 else 1
-    # Queries balance at any head count. Heads suit causal attention, whose rows differ in cost, and few queries.
+    # Splitting the queries balances the work at any head count. Splitting the heads is better for causal attention,
+    # whose rows differ in cost, and when the queries do not divide evenly.
     by_heads = heads >= comm.size and (causal or (q.shape[-2] % comm.size > 0 and heads % comm.size == 0))
     dim = q.ndim - (3 if by_heads and q.ndim > 2 else 2)
     lengths = shards.shard_lengths(q.shape[dim], comm.size)
@@ -45,12 +49,13 @@ def attend_replicated(sdpa: SdpaCall, call: ModelCall) -> Tensor:
 
 
 def attend_locally(sdpa: SdpaCall, backend: str) -> Tensor:
-    """Attention that sends nothing, because this rank holds all of its keys."""
+    """Attend with no communication, because this rank holds all of the keys that its queries need."""
     kernels = kernels_support(sdpa)
     return _attend(sdpa, 0, kernels, backend if kernels else "sdpa")
 
 
 def kernels_support(sdpa: SdpaCall) -> bool:
+    """Return whether `seqpar_kernels` can take this call. If not, it goes to torch's own SDPA."""
     q, k, v, mask, causal, _ = sdpa
     if q.ndim != 4 or k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[1] < k.shape[1]:
         return False  # it relies on broadcasting
@@ -58,10 +63,13 @@ def kernels_support(sdpa: SdpaCall) -> bool:
 
 
 def _attend(sdpa: SdpaCall, first_row: int, kernels: bool, backend: str) -> Tensor:
+    """`first_row` is the position of this rank's first query in the sequence, which a causal mask needs."""
     q, k, v, mask, causal, scale = sdpa
     if kernels:
         key_mask = sdpa.key_mask()
-        if causal:  # top-left, which is bottom-right once the keys that no query sees are gone
+        # SDPA aligns a causal mask top-left and our kernels bottom-right. The two agree once the keys that no query
+        # sees are dropped.
+        if causal:
             end = first_row + q.shape[2]
             k, v, key_mask = k[:, :, :end], v[:, :, :end], None if key_mask is None else key_mask[:, :end]
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -73,10 +81,11 @@ def _attend(sdpa: SdpaCall, first_row: int, kernels: bool, backend: str) -> Tens
     if causal:
         seen = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril(first_row)
         mask = seen if mask is None else mask & seen if mask.dtype == torch.bool else mask.where(seen, -torch.inf)
-    if q.shape[-2] == 0:  # fused kernels refuse it; this keeps every input in the graph, as on the other ranks
+    # Fused kernels refuse zero queries. A dummy query keeps every input in the graph, as on the other ranks.
+    if q.shape[-2] == 0:
         q = torch.cat([q, q.new_zeros(*q.shape[:-2], 1, q.shape[-1])], -2)
         mask = None if mask is None else mask.sum(-2, keepdim=True).to(mask.dtype)
     gqa = q.ndim > 2 and q.shape[-3] > k.shape[-3]
-    # The aten operator, which no mode of ours takes for the model's own call.
+    # Call the aten operator, so that our function modes do not take this for the model's own attention.
     out = torch.ops.aten.scaled_dot_product_attention.default(q, k, v, mask, scale=scale, enable_gqa=gqa)
     return out[..., : sdpa.q.shape[-2], :]

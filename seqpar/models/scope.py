@@ -1,4 +1,4 @@
-"""The model call that this thread is in, and how it reaches code that runs apart from the model's `forward`."""
+"""The torch function mode that is active during a model's call, and how other code finds it."""
 
 import contextlib
 import threading
@@ -22,12 +22,12 @@ _INTERCEPTED = {SET_DATA, SDPA, F.linear, F.multi_head_attention_forward, *CONVO
 
 
 def may_be_intercepted(func: Any) -> bool:
-    """Whether a scope may have more to do than to call it. Most calls end here, so it is quick."""
+    """Return whether a scope may have to do more than call `func`. It runs for every torch function, so it is quick."""
     return func in _INTERCEPTED or type(func) in torch_private.OPERATOR_TYPES
 
 
 class CallScope(TorchFunctionMode):
-    """Sees every torch function in one call of a model, and again wherever a checkpoint repeats a part of it."""
+    """Sees every torch function in one call of a model, and again when a checkpoint recomputes a part of that call."""
 
     follows = False
     watches_autograd = True  # whether it needs to see checkpoints and autograd functions
@@ -41,6 +41,7 @@ class CallScope(TorchFunctionMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        """Make this the thread's current scope, set up its context, and enter it unless it is already current."""
         outer, _thread.scope = current_scope(), self
         try:
             with self.context(), contextlib.nullcontext() if outer is self else self.entered():
@@ -50,6 +51,7 @@ class CallScope(TorchFunctionMode):
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        """Push this scope on torch's stack of function modes."""
         before, self.is_entered = self.is_entered, True
         try:
             with self:
@@ -58,7 +60,7 @@ class CallScope(TorchFunctionMode):
             self.is_entered = before
 
     def for_recomputation(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, to be run now or in the backward pass."""
+        """Wrap `function` so that it runs in this scope, whether it is called now or in the backward pass."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             with self.active():
@@ -67,23 +69,24 @@ class CallScope(TorchFunctionMode):
         return run
 
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Stands in for an `autograd.Function`'s `apply`."""
+        """Called in place of an `autograd.Function`'s `apply`, which is passed as `apply`."""
         return apply(*args, **kwargs)
 
     def count_opaque_attention(self, inputs: Sequence[Any]) -> None:
-        """Code that we cannot see into runs whole, and may be attention."""
+        """Count a call of code that we cannot see into as unsharded attention, if its inputs look like q, k and v."""
         work = opaque_attention_work([x for x in inputs if isinstance(x, Tensor)])
         self.call.stats.count(ATTENTION, work, spread=self.call.mesh.size == 1)
 
     def run_unchanged(self, func: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a function that is none of our business."""
+        """Call a torch function that this scope does not change, but keep the scope on for any model code inside it."""
         if func is Tensor.unflatten:  # Dynamo cannot trace the method under a mode
             return torch.unflatten(*args, **kwargs)
         if func is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
             with self:  # it calls SDPA inside, where a mode is normally off
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         if torch.compiler.is_dynamo_compiling() and torch_private.is_traced_checkpoint(func):
-            # Dynamo reads its function with this mode off, and refuses there even a change that is undone at once.
+            # Dynamo traces a checkpoint's function with this mode off, and there it refuses any side effect, even one
+            # that is undone at once.
             def body(*inner: Any, **options: Any) -> Any:
                 return torch_private.allow_side_effects(self._under, args[0], inner, options)
 
@@ -96,11 +99,12 @@ class CallScope(TorchFunctionMode):
 
 
 def current_scope() -> CallScope | None:
+    """Return the scope of the model call that this thread is in, if any."""
     return getattr(_thread, "scope", None)
 
 
 def is_followed() -> bool:
-    """Whether all ranks are now running the same operations on sharded tensors, so that their results may stay so."""
+    """Return whether all ranks now run the same operators on sharded tensors, so that results may stay sharded."""
     scope = current_scope()
     return (scope is not None and scope.follows) or torch_private.in_backward() or torch_private.is_tracing()
 

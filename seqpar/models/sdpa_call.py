@@ -18,7 +18,7 @@ class SdpaCall(NamedTuple):
     k: Tensor
     v: Tensor
     mask: Tensor | None  # with as many dimensions as q
-    causal: bool  # top-left
+    causal: bool  # aligned top-left, as in torch
     scale: float | None
 
     @staticmethod
@@ -32,12 +32,14 @@ class SdpaCall(NamedTuple):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> "SdpaCall":
+        """Check and normalise the arguments of `scaled_dot_product_attention`, whose signature this has."""
         if dropout_p:
             raise UsageError(f"dropout_p={dropout_p}: attention dropout is not offered; set it to 0 or call eval()")
         if query.ndim > 2 and not enable_gqa and query.shape[-3] > 1 and key.shape[-3] not in (1, query.shape[-3]):
             raise UsageError(f"key has {key.shape[-3]} heads and query {query.shape[-3]}, without enable_gqa=True")
         device = query.device.type
-        if device != "meta" and torch.is_autocast_enabled(device):  # we sit above autocast
+        # function modes run before autocast has cast the inputs
+        if device != "meta" and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
             query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
         ndim = max(query.ndim, key.ndim, value.ndim)
@@ -46,10 +48,15 @@ class SdpaCall(NamedTuple):
         return SdpaCall(query, key, value, mask, bool(is_causal), None if scale is None else float(scale))
 
     def work(self) -> int:
+        """Return the number of multiplications in this attention."""
         return attention_work(self.q.shape, self.k.shape[-2])
 
     def key_mask(self, from_pairs: bool = False) -> Tensor | None:
-        """The mask as bool (batch, keys), if its shape shows that it says no more than that."""
+        """Return the mask as bool (batch, keys), or None if its shape shows that it may be more than a key mask.
+
+        `from_pairs` promises that a (queries, keys) mask is a key mask times its transpose, so that its diagonal is
+        enough.
+        """
         mask = self.mask
         if mask is None or mask.dtype != torch.bool or mask.ndim != 4 or mask.shape[1] != 1:
             return None

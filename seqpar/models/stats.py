@@ -1,4 +1,4 @@
-"""What one call of a model did on shards, and where it gathered."""
+"""Statistics of one call of a model: how much of its work ran on shards, and where it gathered."""
 
 import collections
 import math
@@ -12,41 +12,46 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 LINEAR, ATTENTION = "linear", "attention"
-WARNING_THRESHOLD = 0.8  # the share of the work below which we warn
+WARNING_THRESHOLD = 0.8  # we warn if a smaller fraction of the work than this ran on shards
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm, torch.baddbmm, torch.einsum)
 
 Work = collections.Counter[tuple[str, bool]]
-"""Multiplications, by kind and by whether the ranks shared them."""
+"""Counts of multiplications, keyed by the kind of work and by whether it ran on shards."""
 
 
 class CallStats:
+    """The figures behind `Handle.explain` and the warning that too little work was spread."""
+
     def __init__(self, modules: dict[str, nn.Module], traced: Work | None = None) -> None:
-        """`modules` are by path. `traced` is what earlier calls found in compiled code."""
+        """`modules` maps paths to modules. `traced` is the work that earlier calls counted in compiled code."""
         self._names = dict(zip(map(id, modules.values()), modules))
         self._run: Work = collections.Counter()
         self._traced_before, self._traced = traced or Work(), Work()
         self._gather_sites: dict[tuple[str, str], list[int]] = {}
-        self.collectives_checksum = 0  # a checksum of the transfers, in their order
+        self.collectives_checksum = 0  # covers every collective so far, in order
 
     @property
     def traced(self) -> Work:
+        """The work in compiled code, which is counted only while it is traced, and so perhaps in an earlier call."""
         return self._traced or self._traced_before
 
     def count(self, kind: str, multiplications: int, spread: bool, traced: bool = False) -> None:
         (self._traced if traced else self._run)[kind, spread] += multiplications
 
     def gathered(self, operation: str, size: int) -> None:
+        """Record that `operation` gathered `size` bytes in the module that is running."""
         place = self._gather_sites.setdefault((self._module(), operation), [0, 0])
         place[0] += 1
         place[1] += size
 
     def sent(self, note: str) -> None:
+        """Add a collective's label to the checksum that the ranks compare at the end of the call."""
         self.collectives_checksum = zlib.crc32(note.encode(), self.collectives_checksum)
 
     def _module(self) -> str:
-        """The innermost of the model's modules that is running."""
+        """Return the path of the innermost running module, which is found from the Python stack."""
         frame: Any = sys._getframe()
         while frame is not None:
             if frame.f_code.co_varnames[:1] == ("self",):
@@ -57,7 +62,7 @@ class CallStats:
         return "the model"
 
     def share(self, kind: str) -> float | None:
-        """None if there was no such work."""
+        """Return the fraction of this kind of work that ran on shards, or None if there was no such work."""
         work = self._run + self.traced
         total = work[kind, True] + work[kind, False]
         return work[kind, True] / total if total else None
@@ -80,7 +85,10 @@ class CallStats:
 
 
 def work_of(func: Any, args: Sequence[Any], result: Any) -> tuple[str, int] | None:
-    """The work in a call of a torch function. A product of two activations is attention written out by hand."""
+    """Return the kind and number of multiplications in a call of a torch function, or None if it is not a product.
+
+    A product of two activations counts as attention that was written out by hand.
+    """
     if not isinstance(result, Tensor) or len(args) < 2:
         return None
     if func is F.linear or func in CONVOLUTIONS:
@@ -96,12 +104,12 @@ def work_of(func: Any, args: Sequence[Any], result: Any) -> tuple[str, int] | No
 
 
 def attention_work(q: Sequence[int], keys: int) -> int:
-    """`q` is the queries' shape. There are two products."""
+    """Return the multiplications in attention's two products. `q` is the shape of the queries."""
     return 2 * math.prod(q) * keys
 
 
 def opaque_attention_work(tensors: Sequence[Tensor]) -> int:
-    """The work in code that we cannot see into, if what it takes looks like q, k and v."""
+    """Estimate the work in code that we cannot see into. It is 0 unless the inputs look like q, k and v."""
     if len(tensors) < 3 or not all(x.ndim in (3, 4) and x.is_floating_point() for x in tensors[:3]):
         return 0
     q, k, v = (x.shape for x in tensors[:3])

@@ -14,12 +14,14 @@ from seqpar_kernels.errors import UsageError
 from ..torch_private import eager, pytree
 from .guidance import PendingPass
 
-# The largest error, as a share of the largest value (or of 1). Half precision rounds differently on shards.
+# The largest error allowed, as a fraction of the largest value (or of 1). Half precision rounds differently on shards.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 @dataclass(frozen=True)
 class VerifyReport:
+    """The result of `Handle.verify`: whether the outputs agree within the tolerance, and their largest difference."""
+
     ok: bool
     max_abs_error: float
 
@@ -33,10 +35,11 @@ def worst(reports: Iterable[VerifyReport]) -> VerifyReport:
 
 
 class Replay:
-    """Compares each of a pipeline's model calls, given the same inputs.
+    """Compares each call that a pipeline makes to a model, on the same inputs.
 
-    Denoising steps amplify rounding, so two whole runs drift apart even where every call is right. So the run over
-    the mesh records each call's output. The one-device run compares its own with that, and continues from the record.
+    Denoising steps amplify rounding, so two complete runs drift apart even if every call is right. The run over the
+    mesh therefore records each call's output. The one-device run compares its own output with the recorded one, and
+    then continues from the recorded one.
     """
 
     def __init__(self, dtypes: set[torch.dtype]) -> None:
@@ -46,7 +49,7 @@ class Replay:
         self.in_call = False
 
     def reports(self) -> list[VerifyReport]:
-        """A call that only the mesh made is a difference too."""
+        """Return a report for each call. A call that only the run over the mesh made counts as a mismatch."""
         return [*self._reports, _MISMATCH] if self._recorded else self._reports
 
     @eager(recursive=False)
@@ -86,7 +89,10 @@ class Replay:
 
 
 def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> VerifyReport:
-    """`dtypes` are those that the model computes in; a pipeline's float32 output may come from bfloat16."""
+    """Compare two outputs. The coarsest dtype sets the tolerance.
+
+    `dtypes` are those that the model computes in, since a pipeline's float32 output may come from bfloat16.
+    """
     pairs = list(zip(_tensors(found), _tensors(expected), strict=True))
     if not pairs:
         raise UsageError("verify found no tensor, array or image in the output")
@@ -95,7 +101,7 @@ def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> VerifyReport
         if a.shape != b.shape:
             return _MISMATCH
         tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in (*dtypes, b.dtype))
-        rounding = 1 if b.dtype == torch.uint8 else 0  # pixels
+        rounding = 1 if b.dtype == torch.uint8 else 0  # a pixel may round either way
         a, b = a.detach().cpu().double(), b.detach().cpu().double()
         error = (a - b).masked_fill(a == b, 0).abs().nan_to_num(torch.inf, torch.inf).max().item()
         ok &= error <= max(rounding, tolerance * max(1.0, b.nan_to_num(0, 0, 0).abs().max().item()))
@@ -115,7 +121,7 @@ def _tensors(output: Any) -> Iterator[Tensor]:
 
 @contextlib.contextmanager
 def same_noise(inputs: Any, device: torch.device) -> Iterator[None]:
-    """The same random numbers in every such block and on every rank; the caller's generators are left as they were."""
+    """Draw the same random numbers in every such block and on every rank, and then restore the caller's generators."""
     generators = [(x, x.get_state()) for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Generator)]
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(0)

@@ -84,13 +84,15 @@ class WrappedModel:
     def __call__(self, model: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if self.replay is not None and not self.replay.in_call:
             return self.replay.run(lambda: self(model, forward, args, kwargs), on_mesh=self.enabled)
-        if self._running or not self.enabled:  # `__call__` has come through here, and now `forward` does
+        # `_running` means that `__call__` has already come through here, and that this is its call of `forward`.
+        if self._running or not self.enabled:
             return forward(*args, **kwargs)
         return self._dispatch(forward, args, kwargs)
 
     @eager(recursive=False)
     def _dispatch(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        if isinstance(outer := current_scope(), FollowScope) and not outer.paused:  # another wrapped model calls this
+        # A followed model is calling this one, so give it full tensors.
+        if isinstance(outer := current_scope(), FollowScope) and not outer.paused:
             return outer.run_gathered(self._dispatch, (forward, args, kwargs), {}, self._name)
         modules = self._modules()
 
@@ -115,10 +117,10 @@ class WrappedModel:
 
     @eager
     def _check(self, comm: Comm, modules: ModuleIndex, args: Args, kwargs: Kwargs) -> ranks.AgreedState:
-        """The call's one exchange, unless the ranks differ in something that they may differ in."""
+        """Compare the ranks. This takes one exchange, and one more if they differ in a way that is allowed."""
         settings = self.settings
 
-        def survey() -> tuple[dict[str, object], ranks.RankState]:
+        def describe_rank() -> tuple[dict[str, object], ranks.RankState]:
             if torch_private.is_transformed():
                 raise UsageError(f"{self._name} is parallelized, so jvp, vmap and torch.func's other transforms fail")
             theirs = diffusers_compat.hooks_of(modules.customized.values())
@@ -140,7 +142,7 @@ class WrappedModel:
                 non_stock_reason, hooks.seen_by_hooks(modules.customized), hooks.any_global()
             )
 
-        return ranks.check_ranks_agree(comm, self._name, survey, self._weights, modules, args, kwargs)
+        return ranks.check_ranks_agree(comm, self._name, describe_rank, self._weights, modules, args, kwargs)
 
     @eager(recursive=False)
     def _run(self, invocation: Invocation) -> Any:

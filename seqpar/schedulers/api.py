@@ -1,4 +1,4 @@
-"""`seqpar.attention`: checks, agreement between the ranks, and the steps around the loops."""
+"""Attention over a mesh: it checks the arguments, has the ranks agree on them, and runs the schedule."""
 
 import functools
 import zlib
@@ -42,16 +42,16 @@ def attention(
     key_lengths: Sequence[int] | None = None,
     **not_offered: object,
 ) -> Any:
-    """This rank's shard of attention over all ranks' shards: `out`, or `(out, lse)` with `return_lse`.
+    """Attend over the tokens of all ranks, and return this rank's shard: `out`, or `(out, lse)` with `return_lse`.
 
     q, k, v: (batch, this rank's tokens, heads, head_dim). Shards may be uneven or empty.
-    causal: in the order of the gathered sequence, aligned bottom-right.
-    key_mask: bool (batch, this rank's keys), True = attend.
-    sinks: (heads,) logits that join the softmax denominator, the same on every rank.
+    causal: mask by position in the gathered sequence, aligned bottom-right.
+    key_mask: bool (batch, this rank's keys), where True means that the key is attended to.
+    sinks: (heads,) logits that join the softmax denominator. They must be the same on every rank.
     lengths: every rank's token count. With it, the ranks neither exchange counts nor check each other's arguments.
-    wire: "fp8" halves the bytes of half-precision transfers. Lossy, and for inference only.
-    pattern: from `seqpar.patterns`, by position in the gathered sequence; the same on every rank.
-    key_lengths: beside `lengths`, every rank's count of keys, where that differs.
+    wire: "fp8" halves the bytes of half-precision transfers. It is lossy, and for inference only.
+    pattern: a pattern from `seqpar.patterns`, by position in the gathered sequence, and the same on every rank.
+    key_lengths: every rank's key count, if it differs from `lengths`, which must then be given too.
     """
     check_mesh(mesh)
 
@@ -74,7 +74,8 @@ def attention(
         nonlocal call
         call = check()
         fields, counts = _report(mesh, *call, wire)
-        given = {"scale": float(q.shape[3] ** -0.5 if scale is None else scale)}  # with its sign
+        # the scale as the caller gave it, including its sign
+        given = {"scale": float(q.shape[3] ** -0.5 if scale is None else scale)}
         return {**fields, **given, "requires_grad": [contract.needs_grad(x) for x in (q, k, v, sinks)]}, counts
 
     q_lengths: list[int] = []
@@ -98,12 +99,14 @@ def check_wire(wire: str | None) -> None:
 
 
 def _agreed_lengths(mesh: Mesh, report: Callable[[], Report]) -> tuple[list[int], list[int]]:
+    """Compare the ranks' reports, and return every rank's query count and key count."""
     counts = agree(mesh.groups.sequence, "seqpar.attention", report)
     return [row[0] for row in counts], [row[1] for row in counts]
 
 
 def _report(mesh: Mesh, inputs: Inputs, options: Options, wire: str | None) -> Report:
-    kernel_for(inputs, options)  # a backend that cannot serve one rank must be every rank's error
+    """Return the fields that must be equal on all ranks, and this rank's query and key counts."""
+    kernel_for(inputs, options)  # if the backend cannot serve one rank, every rank must raise
     q, _, v, key_mask, sinks, keep = inputs
     fields = {
         "the mesh": f"ulysses {mesh.ulysses} x ring {mesh.ring}",
@@ -126,9 +129,10 @@ def _report(mesh: Mesh, inputs: Inputs, options: Options, wire: str | None) -> R
 
 
 def _digest(x: Tensor) -> str:
+    """Describe a tensor's values in a short string, for the ranks to compare."""
     if x.is_meta or is_fake(x):
         return "given"
-    if x.dtype == torch.bool:  # too many to list: weigh each by its place, and list the rows' sums
+    if x.dtype == torch.bool:  # a mask has too many values to list, so sum each row with random weights
         generator = torch.Generator().manual_seed(0)
         weights = torch.randint(2**30, x.shape[3:], generator=generator, device="cpu").to(x.device)
         return f"{tuple(x.shape)}, {_digest((x * weights).sum(3))}"
@@ -154,7 +158,7 @@ def _forward(
     forward = Forward(seat, _dealt(inputs, seat, comm), options.return_lse or options.training)
     forward.run(seat.schedule.forward)
     out = seat.schedule.queries.undeal(forward.out, comm)
-    if forward.lse is None:  # nobody reads it, but the operator has one signature
+    if forward.lse is None:  # the caller does not use lse, but the operator must still return a tensor for it
         return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.wide(q.dtype))
     lse = seat.schedule.queries.undeal(forward.lse, comm)
     return out, lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
@@ -177,7 +181,7 @@ def _backward(
     mesh, (q, k, v, _, sinks, _), (dout, dlse, out, lse) = Mesh.find(mesh_key), inputs, upstream
     if q.shape[0] == 0 or q.shape[2] == 0:
         return [x.new_zeros(x.shape) for x in (q, k, v, sinks) if x is not None]
-    if not q_lengths:  # the forward pass has compared the rest
+    if not q_lengths:  # the forward pass has already compared everything but the lengths
         q_lengths, k_lengths = _agreed_lengths(mesh, lambda: ({}, (q.shape[1], k.shape[1])))
     seat, comm = Seat(mesh, inputs, options, wire, (q_lengths, k_lengths)), mesh.groups.sequence
     queries, keys = seat.schedule.queries, seat.schedule.keys

@@ -192,7 +192,7 @@ def _saving(name):
             results[1]["out"] = model(x)[0]
         results[0]["out"] = Direct(make())(x)[0]
     assert_same_in_half_precision(results[1], results[0])
-    assert [call.kwargs["pattern"].kind for call in spy.call_args_list] == [kind] * bool(kind)
+    assert [call.kwargs["pattern"].kind for call in spy.call_args_list] == ([kind] if kind else [])
     assert len(models.gathers(handle)) == 1
     return work.attention / (2 * TOKENS**2 * 32)
 

@@ -115,7 +115,7 @@ for (owner, name), value in zip(moved, values):  # torch's own code still uses t
 mesh, q = seqpar.init(), torch.ones(1, 3, 2, 8)
 assert torch.allclose(seqpar.attention(q, q, q, mesh=mesh), q)
 seqpar.parallelize(model := torch.nn.Linear(8, 8), mesh)
-with pytest.raises(RuntimeError, match="seqpar.parallelize needs torch._C._are_functorch_transforms_active, which torch"):
+with pytest.raises(RuntimeError, match="seqpar.parallelize needs torch._C._are_functorch_transforms_active"):
     model(q)
 with pytest.raises(RuntimeError, match="following .* needs torch._C._set_throw_on_mutable_data_ptr"):
     seqpar.torch_private.wrapper()

@@ -163,7 +163,7 @@ WAYS = {
 
 
 class Recompute(torch.autograd.Function):
-    """A checkpoint of somebody's own."""
+    """A user's own checkpoint, written as an autograd function."""
 
     @staticmethod
     def forward(ctx, block, *args):
@@ -225,7 +225,7 @@ def _dropout(way):
             models.backward(m, inputs)
             draws.append(torch.rand(()).item())
         results.append(draws)
-    if way != "own plan":  # which draws for shards
+    if way != "own plan":  # under a user's plan, each rank draws a mask for its own shard
         models.assert_same_grads(models.grads(model), models.grads(reference))
         assert results[0] == results[1]
     return results[0]

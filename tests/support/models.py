@@ -25,7 +25,7 @@ def mode(handle):
 
 
 def tokenwise(hook):
-    """A hook that sees what the module sees, and leaves a stock model stock."""
+    """Mark a hook as token-wise, so that it sees the module's own tensors and the model still counts as stock."""
     hook.tokenwise = True
     return hook
 

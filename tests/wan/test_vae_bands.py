@@ -1,4 +1,4 @@
-"""Wan's VAE, a band of rows after another: the result is the whole one's, on one rank and on several."""
+"""Wan's VAE, run one band of rows after another, gives the same result as in one piece, on one rank and on several."""
 
 import functools
 from unittest import mock

@@ -1,7 +1,7 @@
-"""Wan's block and its attention, written over fused operators: one pass over the tokens between any two matmuls.
+"""Wan's block and its attention, written with fused operators so that one pass over the tokens separates two matmuls.
 
-Every layer with weights of its own is still called, so LoRAs, quantised layers and their hooks work. The norms and
-the activation are not, which `fusion` allows only while they are stock.
+Every linear layer is still called as a module, so LoRAs, quantised layers and their hooks work. The norms and the
+activation are not called, which `fusion.py` allows only while they are unmodified.
 """
 
 from typing import Any
@@ -17,7 +17,11 @@ Rope = tuple[Tensor, Tensor]
 
 
 def block(self: Any, x: Tensor, text: Tensor, temb: Tensor, rope: Rope, plain_feed_forward: bool) -> Tensor:
-    # TI2V has a timestep for each token, and the others one for all.
+    """The fused form of `WanTransformerBlock.forward`.
+
+    `plain_feed_forward` also fuses its first linear layer with GELU.
+    """
+    # TI2V has a timestep for each token, while the other models have one for all tokens.
     terms = self.scale_shift_table + (temb if temb.ndim == 4 else temb.unsqueeze(1))
     shift, scale, gate, ff_shift, ff_scale, ff_gate = terms.float().unbind(2)
 
@@ -26,7 +30,7 @@ def block(self: Any, x: Tensor, text: Tensor, temb: Tensor, rope: Rope, plain_fe
     x, normed = ops.residual_norm(x, update, gate, self.norm2.weight, self.norm2.bias, self.norm2.eps)
     update = self.attn2(normed, text, None, None)
     x, normed = ops.residual_norm(x, update, None, 1 + ff_scale, ff_shift, self.norm3.eps)
-    del update  # the feed-forward is the block's peak of memory
+    del update  # free it now, because the feed-forward is the block's memory peak
     if not plain_feed_forward:
         return ops.gated_residual(x, self.ffn(normed), ff_gate)
     first, dropout, second = self.ffn.net
@@ -34,6 +38,7 @@ def block(self: Any, x: Tensor, text: Tensor, temb: Tensor, rope: Rope, plain_fe
 
 
 def attention(self: Any, x: Tensor, text: Tensor | None, rope: Rope | None) -> Tensor:
+    """The fused form of `WanAttention.forward`. It is self-attention if `text` is None."""
     source, tables = x if text is None else text, rope or (None, None)
     if not self.fused_projections:
         q, k, v = self.to_q(x), self.to_k(source), self.to_v(source)

@@ -1,4 +1,6 @@
-"""Put `block`'s functions in the place of stock Wan's `forward`s, for each call in which they mean the same."""
+"""Replace the `forward` of Wan's blocks and attention with the fused functions of `block.py`, where they are
+equivalent.
+"""
 
 import functools
 from collections.abc import Callable
@@ -20,6 +22,7 @@ Forward = Callable[..., Tensor]
 
 
 def check_triton(option: str) -> None:
+    """Refuse `option` by name unless Triton kernels can run here."""
     if not (torch.cuda.is_available() or operators.interpreted()):
         raise UsageError(f"{option} needs a GPU, or TRITON_INTERPRET=1")
     try:
@@ -29,6 +32,8 @@ def check_triton(option: str) -> None:
 
 
 class FusedNorms:
+    """Installs and removes the fused `forward`s of one Wan transformer. Each call checks again that fusing is safe."""
+
     def __init__(self, model: Any) -> None:
         check_triton("fuse_norms")
         self.model, self.enabled = model, True
@@ -48,7 +53,7 @@ class FusedNorms:
                 self._replaced.append((module, ours))
 
     def detach(self) -> None:
-        self.enabled = False  # for any that has since been wrapped out of our reach
+        self.enabled = False  # this disables any `forward` that other code has since wrapped, and that we cannot remove
         for module, ours in self._replaced:
             holder, name = diffusers_compat.innermost_forward(module)
             if getattr(holder, name) is not ours:
@@ -60,7 +65,7 @@ class FusedNorms:
         self._replaced = []
 
     def applies(self, module: nn.Module, x: Tensor) -> bool:
-        """In eager inference. Compiled code has the compiler's own fusions."""
+        """Return whether to fuse this call. Only eager inference is fused, since the compiler makes its own fusions."""
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type):
             return False
         runs = operators.on_gpu(x) or (operators.interpreted() and x.dtype != torch.float64)
@@ -95,7 +100,9 @@ def _is_plain_feed_forward(ffn: Any, x: Tensor) -> bool:
 
 
 def _is_plain(layer: nn.Module, name: str, x: Tensor) -> bool:
-    """Whether leaving out the layer's call leaves out nothing else, and its weights are at hand."""
+    """Return whether the layer is unmodified, has no hooks and has its weights on this device, so that its call can be
+    skipped.
+    """
     cls = type(layer)
     if cls.__name__ != name or not _is_stock(cls.forward) or "forward" in vars(layer):
         return False

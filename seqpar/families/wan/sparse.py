@@ -1,4 +1,4 @@
-"""Sparse self-attention for Wan: when it applies, and what it has been measured to lose."""
+"""Sparse self-attention for Wan: which calls it applies to, and how its error is measured."""
 
 import logging
 import numbers
@@ -25,12 +25,13 @@ _LAST_TIMESTEP = 1000
 
 @dataclass(frozen=True)
 class Sparse:
-    """Lossy: each tile of 128 queries attends only to the tiles of keys that matter most to it.
+    """Settings for lossy sparse attention: each tile of 128 queries attends only to its most important tiles of keys.
 
-    keep: their share. Its neighbours and the first frame count towards it, and stay even if they exceed it.
-    dense_steps: the share of a pipeline's steps, from the first, that stay exact. A model wrapped alone has no steps,
-        and stays exact over that share of the timesteps from 1000 down.
-    dense_layers: how many blocks, from the first, stay exact.
+    keep: the fraction of key tiles to keep. A tile's neighbours and the first frame count towards it, and are kept even
+        if they exceed it.
+    dense_steps: the fraction of a pipeline's steps, from the first, that stay exact. A model that is wrapped on its own
+        has no steps, so it stays exact over that fraction of the timesteps from 1000 down.
+    dense_layers: the number of blocks, from the first, that stay exact.
     """
 
     keep: float = 0.25
@@ -51,10 +52,10 @@ def _is_share(value: object) -> bool:
 
 
 class Loss(NamedTuple):
-    """Means over the sampled rows of one block in each sparse call."""
+    """The measured error of sparse attention, averaged over sampled queries of one block in each sparse call."""
 
-    mass_kept: float  # of the softmax
-    relative_error: float  # L2, of attention's output
+    mass_kept: float  # the fraction of the softmax's weight that lay in the kept tiles
+    relative_error: float  # the relative L2 error of attention's output
     samples: int
 
     def __str__(self) -> str:
@@ -66,22 +67,29 @@ class Loss(NamedTuple):
 
 
 class Sparsifier(Named):
-    """Shared by a pipeline's experts. What changes from block to block is hidden from torch.compile, in an operator."""
+    """Runs sparse attention for all denoisers of a pipeline.
+
+    The state that changes from block to block is used only inside a custom operator, so torch.compile does not see it.
+    """
 
     def __init__(self, settings: Sparse, mesh: Mesh, pipeline: Any = None) -> None:
         super().__init__()
         self.settings, self.mesh, self._pipeline = settings, mesh, pipeline
-        self.tokens = 0  # of the call's video, which tells self-attention from the rest
+        self.tokens = 0  # the video's token count in the current call, which identifies self-attention
         self._frame = self._layer = self._first_sparse = self._measured_layer = self._calls = 0
         self._samples: list[Tensor] = []
         self._logged = False
 
     def begin(self, model: Any, given: Mapping[str, Any], by_plan: bool) -> None:
-        """Before each call of a model, with its arguments by name."""
+        """Decide which blocks of this call are sparse, and which one is measured.
+
+        `given` holds the arguments by name.
+        """
         latents, text, layers = given["hidden_states"], given["encoder_hidden_states"], len(model.blocks)
         frames, rows, columns = (n // patch for n, patch in zip(latents.shape[2:], model.config.patch_size))
         self._frame, self._layer = rows * columns, 0
-        # Without a plan, text as long as the video could pass for it. Such a video is a few tiles, and runs dense.
+        # Without a plan, cross-attention to a text as long as the video would look like self-attention. Such a video is
+        # only a few tiles, so it runs dense.
         self.tokens = frames * self._frame if by_plan or text.shape[1] != frames * self._frame else 0
         early = self._progress(given["timestep"]) < self.settings.dense_steps
         self._first_sparse = layers if early else self.settings.dense_layers
@@ -95,6 +103,7 @@ class Sparsifier(Named):
         self._logged = self._logged or bool(self._samples)
 
     def _progress(self, timestep: Tensor) -> float:
+        """Return the fraction of the denoising steps that come before this timestep."""
         now, steps = timestep.max().item(), getattr(getattr(self._pipeline, "scheduler", None), "timesteps", None)
         return 1 - now / _LAST_TIMESTEP if steps is None else sum(t > now for t in steps.tolist()) / len(steps)
 
@@ -110,12 +119,13 @@ class Sparsifier(Named):
     def attend(
         self, qkv: list[Tensor], scale: float | None, backend: str, wire: str | None, lengths: list[int]
     ) -> Tensor:
-        """Shards of (batch, tokens, heads, head_dim), in the sequence's order."""
+        """Attend over shards of shape (batch, tokens, heads, head_dim), which are in the sequence's order."""
         if needs_grad(*qkv):
             raise UsageError("sparse is for inference only, and this call needs gradients; use torch.no_grad()")
         return _attention(*qkv, self.key, scale, backend, wire, lengths)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], **options: Any) -> Tensor:
+        """The body of the custom operator. It is called once for each block, in order."""
         layer, mesh = self._layer, self.mesh
         self._layer += 1
         options |= {"mesh": mesh, "lengths": lengths}

@@ -1,4 +1,4 @@
-"""What we need to know of diffusers' attention backends and hooks. It imports diffusers only if the model has."""
+"""What seqpar knows about diffusers' attention backends and hooks. It imports diffusers only for a diffusers model."""
 
 import collections
 import contextlib
@@ -16,7 +16,8 @@ from seqpar_kernels.errors import UsageError
 from ...comm import Comm
 from .. import origins
 
-# By the start of diffusers' name; the first match counts. The rest are exact kernels that `auto` stands in for.
+# Our backend for each prefix of diffusers' names. The first match counts. diffusers' other backends are exact kernels,
+# which `auto` replaces.
 _BACKENDS = {
     "flash_4": "fa4",
     "_flash_3_hub": "fa3_hub",
@@ -30,8 +31,8 @@ _BACKENDS = {
     "_native": "sdpa",
 }
 
-# Modules of diffusers.hooks whose hooks treat every token alike and decide from values that all ranks share.
-# first_block_cache does so once `vote_as_one` is in force.
+# The modules of diffusers.hooks whose hooks treat tokens independently, and decide from values that all ranks share.
+# first_block_cache qualifies only inside `global_cache_decision`.
 _TOKENWISE = {
     "faster_cache",
     "first_block_cache",
@@ -44,19 +45,20 @@ _TOKENWISE = {
 
 
 def stock_name(module: object, method: str = "forward") -> str | None:
-    """The name of the class of diffusers whose `method` this object runs, if it runs one's."""
+    """Return the name of the diffusers class that defines this object's `method`, or None if it is not diffusers'."""
     owners = (cls for cls in type(module).__mro__ if method in vars(cls) and "_seqpar_original" not in vars(cls))
     owner = next(owners, object)
     return owner.__name__ if owner.__module__.startswith("diffusers.") else None
 
 
 def hooks_of(modules: Iterable[nn.Module]) -> list[Any]:
+    """Return the diffusers `ModelHook`s that are registered on these modules."""
     registries = (vars(module).get("_diffusers_hook") for module in modules)
     return [hook for registry in registries if registry is not None for hook in registry.hooks.values()]
 
 
 def innermost_forward(module: nn.Module) -> tuple[Any, str]:
-    """The object and attribute that hold the module's own `forward`, beneath diffusers' and accelerate's hooks."""
+    """Return the object and attribute that hold the module's `forward` beneath diffusers' and accelerate's hooks."""
     if (registry := vars(module).get("_diffusers_hook")) is not None and registry._fn_refs:
         first = registry._fn_refs[0]
         return first, "forward" if first.original_forward is None else "original_forward"
@@ -64,6 +66,7 @@ def innermost_forward(module: nn.Module) -> tuple[Any, str]:
 
 
 def hook_kind(hook: object) -> str:
+    """Return the name of the module in `diffusers.hooks` that defines this hook, such as "group_offloading"."""
     return type(hook).__module__.removeprefix("diffusers.hooks.")
 
 
@@ -73,7 +76,7 @@ def refuse_context_parallel(hooks: list[Any]) -> None:
 
 
 def users_hook_slots(modules: Iterable[nn.Module]) -> list[tuple[dict[Any, Any], Any]]:
-    """Where the `pre_forward` and `post_forward` of users' own `ModelHook`s are kept: a dict and a key for each."""
+    """Return a dict and a key for each `pre_forward` and `post_forward` of a user's own `ModelHook`."""
     registries = filter(None, (vars(module).get("_diffusers_hook") for module in modules))
     references = [vars(reference) for registry in registries for reference in registry._fn_refs]
     slots = [(reference, name) for reference in references for name in ("pre_forward", "post_forward")]
@@ -81,6 +84,7 @@ def users_hook_slots(modules: Iterable[nn.Module]) -> list[tuple[dict[Any, Any],
 
 
 def needs_whole_tokens(hooks: list[Any]) -> str | None:
+    """Return the reason why one of these hooks must see all tokens, or None if none must."""
     for hook in hooks:
         if hook_kind(hook) not in _TOKENWISE or getattr(getattr(hook, "config", None), "calibrate", False):
             return f"its {type(hook).__name__} may look across tokens"
@@ -117,13 +121,14 @@ class BlockRegistration:
 
 
 def _backends(modules: Iterable[nn.Module]) -> Iterator[tuple[Any, str]]:
-    """Each processor that is set to another backend than SDPA, with that backend's name."""
+    """Yield each processor that is set to a backend other than SDPA, with that backend's name."""
     dispatch = sys.modules.get("diffusers.models.attention_dispatch")
     if dispatch is None:
         return
     active = dispatch._AttentionBackendRegistry._active_backend
     for processor in dict.fromkeys(vars(module).get("processor") for module in modules):
-        # A backend that a processor's class sets is not the user's choice but a need, such as flex's block masks.
+        # If a processor's class sets a backend, it needs that one (as for FlexAttention's block masks), so it is left
+        # alone.
         if getattr(type(processor), "_attention_backend", "absent") is None:
             name = dispatch.AttentionBackendName(processor._attention_backend or active).value  # type: ignore[union-attr]
             if name != "native":
@@ -131,8 +136,8 @@ def _backends(modules: Iterable[nn.Module]) -> Iterator[tuple[Any, str]]:
 
 
 def chosen_backend(modules: Iterable[nn.Module]) -> str:
-    """Our name for the backend that the user chose in diffusers."""
-    return next((_ours(name) for _, name in _backends(modules)), "auto")
+    """Return our name for the attention backend that the user chose in diffusers."""
+    return next((_our_backend_name(name) for _, name in _backends(modules)), "auto")
 
 
 @contextlib.contextmanager
@@ -150,26 +155,28 @@ def native_attention(modules: list[nn.Module]) -> Iterator[None]:
             processor._attention_backend = own
 
 
-def _ours(name: str) -> str:
+def _our_backend_name(name: str) -> str:
     if "sage" in name:
-        return "sage"  # served only if the user has registered it
+        return "sage"  # this works only if the user has registered such a backend
     return next((ours for start, ours in _BACKENDS.items() if name.startswith(start)), "auto")
 
 
 @contextlib.contextmanager
 def global_cache_decision(hooks: list[Any], comm: Comm) -> Iterator[None]:
-    """Have the first-block cache judge by all ranks' tokens, as one device would."""
-    voters = [hook for hook in hooks if hasattr(hook, "_should_compute_remaining_blocks")]
+    """Make diffusers' first-block cache decide from the tokens of all ranks, as it would on one device."""
+    caches = [hook for hook in hooks if hasattr(hook, "_should_compute_remaining_blocks")]
     try:
-        for hook in voters:
-            hook._should_compute_remaining_blocks = torch.compiler.disable(functools.partial(_vote, hook, comm))
+        for hook in caches:
+            hook._should_compute_remaining_blocks = torch.compiler.disable(
+                functools.partial(_should_compute, hook, comm)
+            )
         yield
     finally:
-        for hook in voters:
+        for hook in caches:
             del hook._should_compute_remaining_blocks
 
 
-def _vote(hook: Any, comm: Comm, residual: Tensor) -> bool:
+def _should_compute(hook: Any, comm: Comm, residual: Tensor) -> bool:
     before = hook.state_manager.get_state().head_block_residual
     if before is None:
         return True

@@ -1,4 +1,7 @@
-"""One call of flash-attn's dense or varlen entry, of any release. Tokens lead, and heads are the last but one."""
+"""Run one call of a dense or varlen function of flash-attn, of any release, in a followed model.
+
+The tensors are (batch, tokens, heads, head_dim), or (tokens, heads, head_dim) for a varlen function.
+"""
 
 import functools
 from collections.abc import Callable
@@ -35,7 +38,7 @@ _FOR_ANY_QUERIES = _TOKENS | _LENGTHS | _HARMLESS | {"softcap", "seqused_k"}
 _FOR_SCHEDULERS = {"q", "k", "v", "causal", "window_size"} | _LENGTHS | _HARMLESS
 _REASON = "flash-attn"
 
-_read: WeakIdKeyDictionary = WeakIdKeyDictionary()  # for each cu_seqlens on a device, its version and its values
+_read: WeakIdKeyDictionary = WeakIdKeyDictionary()  # caches the version and the values of each cu_seqlens tensor
 
 
 def run_flash_attn(follower: FollowScope, function: Callable[..., Any], given: Given) -> Any:
@@ -54,6 +57,7 @@ def run_flash_attn(follower: FollowScope, function: Callable[..., Any], given: G
 
 
 def _is_off(name: str, value: Any) -> bool:
+    """Return whether an argument has a value that leaves its feature switched off."""
     if name == "window_size":
         return value is None or all(side in (-1, None) for side in value)
     return value is None or (isinstance(value, int | float) and not value and name != "softmax_scale")
@@ -62,7 +66,7 @@ def _is_off(name: str, value: Any) -> bool:
 def _choose(
     follower: FollowScope, function: Callable[..., Any], given: Given, on: set[str], q: Tensor, k: Tensor, dim: int
 ) -> Callable[[], Any] | None:
-    """None: only the whole call is sure to mean the same."""
+    """Choose how to spread the call, given the arguments that are `on`. None means that it must run on full tensors."""
     call, comm = follower.call, follower.call.mesh.groups.sequence
     rows, count = heads.rows_of(q, dim, follower.split_policy.split), q.shape[-2]
     opaque = {name for name in on if not isinstance(given[name], int | float | tuple | list)}
@@ -80,13 +84,13 @@ def _choose(
 
 
 def _pattern(given: Given, on: set[str]) -> tuple[bool, Pattern | None]:
-    """Whether our patterns can say what the call says, and which does."""
+    """Return whether the schedulers can express the call's mask, and the pattern that they need for it, if any."""
     q, k = given["q"], given["k"]
     if "cu_seqlens_q" not in on:
         sides = [None if side is None or side < 0 else side for side in given.get("window_size") or ()]
         return q.shape[1] <= k.shape[1], patterns.window(*sides) if "window_size" in on else None
     of_queries, of_keys = given["cu_seqlens_q"], given["cu_seqlens_k"]
-    # Lengths that are made anew for each call would cost a host sync in every block.
+    # If the lengths are made anew on the GPU for each call, reading them would cost a host sync in every block.
     if "window_size" in on or not (of_queries is of_keys or of_queries.is_cpu):
         return False, None
     ends = _values(of_queries)
@@ -105,7 +109,10 @@ _returns: dict[tuple[Any, ...], tuple[None, ...] | None] = {}
 
 
 def _extras(function: Callable[..., Any], given: Given) -> tuple[None, ...] | None:
-    """What it returns after `out`, or None if that holds tensors. Releases differ, so it is asked, with one token."""
+    """Return the Nones that the function returns after `out`, or None if it returns more tensors.
+
+    Releases of flash-attn differ in this, so we find out once, by calling the function with a single token.
+    """
     q = given["q"]
     key = function, q.dtype, q.device
     if key not in _returns:
@@ -137,6 +144,8 @@ def _on_schedulers(
 
 
 def _by_heads(function: Callable[..., Any], given: Given, head_split: heads.HeadSplit, rows: TokenSplit) -> Any:
+    """Call the user's function on this rank's heads, over all tokens."""
+
     def own(name: str, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
@@ -155,7 +164,7 @@ def _by_heads(function: Callable[..., Any], given: Given, head_split: heads.Head
 
 
 def _by_rows(function: Callable[..., Any], given: Given, rows: TokenSplit) -> Any:
-    """This rank's queries against all the keys."""
+    """Call the user's function on this rank's queries, against all keys."""
     q, comm = given["q"], Comm.find(rows.comm)
     own = {
         name: shards.replicated(differentiable.full_tensor(x, "attention's keys"), comm) if isinstance(x, Tensor) else x
@@ -163,7 +172,7 @@ def _by_rows(function: Callable[..., Any], given: Given, rows: TokenSplit) -> An
         if name != "q"
     }
     own["q"] = differentiable.to_local(q, rows, _REASON)
-    if given.get("cu_seqlens_q") is not None:  # how many of this rank's rows lie before each boundary
+    if given.get("cu_seqlens_q") is not None:  # count how many of this rank's queries lie before each boundary
         ends = own["cu_seqlens_q"]
         positions = shard_ops.local_shard(torch.arange(len(q), dtype=ends.dtype, device=ends.device), rows).contiguous()
         own["cu_seqlens_q"] = torch.searchsorted(positions, ends.contiguous(), out_int32=True)

@@ -1,4 +1,4 @@
-"""One call of FlexAttention: (batch, heads, tokens, head_dim)."""
+"""Run one call of FlexAttention in a followed model. The tensors are (batch, heads, tokens, head_dim)."""
 
 import functools
 import weakref
@@ -22,7 +22,8 @@ from . import heads
 
 _REASON = "FlexAttention"
 
-_derived: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()  # from each block mask
+# caches what has been computed from each block mask
+_derived: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def run_flex_attention(follower: FollowScope, function: Callable[..., Any], given: dict[str, Any]) -> Any:
@@ -34,14 +35,14 @@ def run_flex_attention(follower: FollowScope, function: Callable[..., Any], give
 
 
 def _choose(follower: FollowScope, function: Callable[..., Any], given: dict[str, Any]) -> Callable[[], Any] | None:
-    """None: only the whole call is sure to mean the same."""
+    """Choose how to spread the call. None means that it must run on full tensors."""
     q, k, v, mask, score_mod = (given.get(name) for name in ("query", "key", "value", "block_mask", "score_mod"))
     assert q is not None and k is not None and v is not None
     call, comm = follower.call, follower.call.mesh.groups.sequence
     rows, head_split = heads.rows_of(q, 2, follower.split_policy.split), heads.HeadSplit(comm, q.shape[1])
     plain = score_mod is None and not given.get("return_lse") and given.get("return_aux") is None
     if mask is not None and torch_private.uncompiled(function) is function and _has_no_mask_mod(mask):
-        mask = None  # unless it is compiled, FlexAttention goes by `mask_mod` alone
+        mask = None  # uncompiled FlexAttention uses only `mask_mod`, and ignores the list of tiles
     if plain:
         sdpa = SdpaCall.of(q, k, v, scale=given.get("scale"), enable_gqa=given.get("enable_gqa", False))
         if mask is None:
@@ -56,14 +57,14 @@ def _choose(follower: FollowScope, function: Callable[..., Any], given: dict[str
         if fits and not (_has_kernels(q) and q.shape[1] >= comm.size):
             function = functools.partial(_row_by_row, call.backend)
             return functools.partial(_by_heads, function, given, head_split, rows)
-    # Each rank would find only its own heads' part of the gradient of a tensor that `score_mod` captures.
+    # If `score_mod` captures a tensor, each rank would compute only its own heads' part of that tensor's gradient.
     if q.shape[1] < comm.size or (score_mod is not None and torch.is_grad_enabled()):
         return None
     return functools.partial(_by_heads, function, given, head_split, rows)
 
 
 def _has_kernels(q: Tensor) -> bool:
-    """On a CPU it has no backward pass, and unless compiled it computes every score."""
+    """On a CPU, FlexAttention has no backward pass, and it computes every score unless it is compiled."""
     return not q.is_cpu
 
 
@@ -74,6 +75,7 @@ def _has_no_mask_mod(mask: Any) -> bool:
 
 
 def _cached(derive: Callable[..., Any], mask: Any, *args: Any) -> Any:
+    """Return `derive(mask, *args)`, which is computed only once for each block mask."""
     known, key = _derived.setdefault(mask, {}), (derive, *args)
     if key not in known:
         known[key] = derive(mask, *args)
@@ -81,14 +83,14 @@ def _cached(derive: Callable[..., Any], mask: Any, *args: Any) -> Any:
 
 
 def _listed(counts: Tensor, indices: Tensor, tiles: int) -> Tensor:
-    """bool (batch or 1, heads or 1, q tiles, k tiles)."""
+    """Turn a block mask's lists of tiles into a bool map of shape (batch or 1, heads or 1, q tiles, k tiles)."""
     counts, indices = differentiable.full_tensor(counts, _REASON), differentiable.full_tensor(indices, _REASON).long()
     used = torch.arange(indices.shape[3], device=indices.device) < counts[..., None]
     return used.new_zeros(*indices.shape[:3], tiles + 1).scatter_(3, indices.where(used, tiles), True)[..., :tiles]
 
 
 def _maps(mask: Any) -> tuple[Tensor, Tensor]:
-    """The tiles in which `mask_mod` decides, and those that count in full."""
+    """Return bool maps of the partial tiles, in which `mask_mod` decides, and of the full tiles."""
     tiles = -(-mask.seq_lengths[1] // mask.BLOCK_SIZE[1])
     partial = _listed(mask.kv_num_blocks, mask.kv_indices, tiles)
     if mask.full_kv_num_blocks is None:
@@ -97,7 +99,7 @@ def _maps(mask: Any) -> tuple[Tensor, Tensor]:
 
 
 def _tiles(mask: Any) -> Pattern | None:
-    """If it is all whole tiles."""
+    """Return the mask as a pattern of tiles, or None unless all of its tiles are square and full."""
     (partial, full), (rows, columns) = _cached(_maps, mask), mask.BLOCK_SIZE
     if rows != columns or (not _has_no_mask_mod(mask) and partial.any()):
         return None
@@ -105,6 +107,7 @@ def _tiles(mask: Any) -> Pattern | None:
 
 
 def _by_heads(function: Callable[..., Any], given: dict[str, Any], head_split: heads.HeadSplit, rows: Any) -> Any:
+    """Call `function` on this rank's heads, with the head indices in `score_mod` and the block mask shifted."""
     own = given | {name: head_split.to_local(given[name], 1).contiguous() for name in ("query", "key", "value")}
     first, score_mod = head_split.own.start, given.get("score_mod")
     if score_mod is not None:
@@ -121,6 +124,8 @@ def _by_heads(function: Callable[..., Any], given: dict[str, Any], head_split: h
 
 
 def _of_heads(mask: Any, first: int, end: int) -> Any:
+    """Return the block mask for the heads from `first` up to `end`."""
+
     def own(x: Tensor | None) -> Tensor | None:
         x = None if x is None else differentiable.full_tensor(x, _REASON)
         return x if x is None or x.shape[1] == 1 else x[:, first:end].contiguous()
@@ -135,7 +140,7 @@ def _of_heads(mask: Any, first: int, end: int) -> Any:
 
 
 def _row_by_row(backend: str, query: Tensor, key: Tensor, value: Tensor, block_mask: Any, **options: Any) -> Tensor:
-    """FlexAttention from SDPA: each row of tiles attends to the keys of the tiles that it lists."""
+    """Compute FlexAttention with SDPA: each row of tiles attends to the keys of the tiles that it lists."""
     from torch.nn.attention.flex_attention import create_mask
 
     (partial, full), (height, width), outs = _cached(_maps, block_mask), block_mask.BLOCK_SIZE, []
@@ -151,7 +156,7 @@ def _row_by_row(backend: str, query: Tensor, key: Tensor, value: Tensor, block_m
 
 
 def _keys_by_row(mask: Any) -> list[Tensor]:
-    """For each row of tiles, the keys that any sample or head lists; one at least."""
+    """Return, for each row of tiles, the indices of the keys that any sample or head lists. There is at least one."""
     partial, full = _cached(_maps, mask)
     tile_of = torch.arange(mask.seq_lengths[1], device=full.device) // mask.BLOCK_SIZE[1]
     found = [row[tile_of].nonzero()[:, 0] for row in (partial | full).flatten(0, 1).any(0)]
@@ -159,4 +164,5 @@ def _keys_by_row(mask: Any) -> list[Tensor]:
 
 
 def _within(mask_mod: Callable[..., Tensor], first: int, keys: Tensor) -> Callable[..., Tensor]:
+    """Adapt `mask_mod` to queries that start at position `first`, and to the keys at the positions `keys`."""
     return lambda batch, head, query, key: mask_mod(batch, head, query + first, keys[key])

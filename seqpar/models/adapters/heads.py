@@ -1,4 +1,4 @@
-"""Run somebody else's attention kernel on this rank's heads, over all the tokens."""
+"""Helpers for running another library's attention kernel on this rank's heads, over all tokens."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +17,8 @@ _REASON = "attention by heads"
 
 
 class HeadSplit:
+    """An even split of the query heads over the ranks. `own` is this rank's slice of them."""
+
     def __init__(self, comm: Comm, heads: int) -> None:
         self._split, self._heads = TokenSplit(comm.key, 0, 1, even_runs(heads, comm.size)), heads
         lengths = self._split.lengths()
@@ -24,7 +26,7 @@ class HeadSplit:
         self._ranks = comm.size
 
     def to_local(self, x: Tensor, dim: int) -> Tensor:
-        """`dim` holds the queries' heads, or the fewer of the keys."""
+        """Return this rank's heads of `x`. Dimension `dim` holds the query heads, or the fewer key heads under GQA."""
         dim, heads = dim % x.ndim, x.shape[dim]
         if heads == self._heads:
             return differentiable.to_local(x, self._split.at(dim), _REASON)
@@ -33,7 +35,7 @@ class HeadSplit:
         return self.to_local(x.repeat_interleave(self._heads // heads, dim), dim)
 
     def from_local(self, local: Tensor, dim: int, tokens: TokenSplit | None = None) -> Tensor:
-        """From every rank's heads, to `tokens` or else whole."""
+        """Combine every rank's heads into a tensor that is split by `tokens`, or into a full tensor if that is None."""
         dim %= local.ndim
         shape = (*local.shape[:dim], self._heads, *local.shape[dim + 1 :])
         return differentiable.redistribute(
@@ -42,12 +44,15 @@ class HeadSplit:
 
 
 def is_head_split_enough(q: Tensor, heads: int, call: ModelCall) -> bool:
-    """Whether the user's own kernel on a share of the heads is what our schedulers would do, and needs no host sync."""
+    """Return whether the user's kernel on a share of the heads does what our schedulers would do.
+
+    It is then preferred, because it needs no host sync to read a mask.
+    """
     as_asked = call.mesh.ring == 1 and call.backend == "auto" and not call.wire
     return as_asked and heads % call.mesh.size == 0 and contract.placement(q.device)[0] == "cuda"
 
 
 def rows_of(x: Tensor, dim: int, otherwise: Callable[[int, int, int], TokenSplit]) -> TokenSplit:
-    """The split of `x` if it is along `dim` alone, or else `otherwise(start, stop, tokens)`."""
+    """Return the split of `x` if it is along `dim` alone, and `otherwise(start, stop, tokens)` if not."""
     split: Any = split_of(x)
     return split if split and (split.start, split.stop) == (dim, dim + 1) else otherwise(dim, dim + 1, x.shape[dim])

@@ -1,4 +1,7 @@
-"""Give users' hooks whole tensors. Every rank gathers wherever any rank has a hook, so a hook may run on one alone."""
+"""Give full tensors to users' module hooks in a followed model.
+
+Every rank gathers wherever any rank has a hook, so a hook may be registered on one rank only.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,15 +17,16 @@ from ..scope import CurrentCall
 from . import diffusers_compat
 
 INPUTS, OUTPUT_TOO = 1, 2
-"""What a module's hooks see."""
+"""Whether a module's hooks see only its inputs, or its output too."""
 
 
 def _is_users(hook: Any) -> bool:
-    """Libraries' hooks run alike on every rank, and are followed like the model's own code."""
+    """Hooks from known libraries run on every rank, so they are followed like the model's own code."""
     return not (getattr(hook, "tokenwise", False) or origins.is_library(hook))
 
 
 def seen_by_hooks(modules: Mapping[str, nn.Module]) -> dict[str, int]:
+    """Return, for each module that has a user's hook, whether it sees only the inputs or the output too."""
     found = {}
     for path, module in modules.items():
         before, after, *backward = torch_private.hooks_of(module)
@@ -35,6 +39,7 @@ def seen_by_hooks(modules: Mapping[str, nn.Module]) -> dict[str, int]:
 
 
 def any_global() -> bool:
+    """Return whether the user has registered a hook that runs for every module."""
     return any(_is_users(hook) for hooks in torch_private.global_hooks() for hook in hooks.values())
 
 
@@ -44,14 +49,14 @@ def _following(current: CurrentCall) -> FollowScope | None:
 
 
 def _with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
-    """Inside a checkpoint Dynamo refuses any side effect, even one that is undone."""
+    """Call `function`. Inside a checkpoint, Dynamo would otherwise refuse any side effect, even one that is undone."""
     if torch.compiler.is_dynamo_compiling():
         return torch_private.allow_side_effects(function, *args)
     return function(*args)
 
 
 class _UserHook:
-    """A user's hook, in which no sharding starts."""
+    """Wraps a user's hook so that it gets full tensors, and so that nothing inside it starts to be sharded."""
 
     def __init__(self, hook: Callable[..., Any], current: CurrentCall) -> None:
         self.__wrapped__, self._current = hook, current
@@ -64,7 +69,7 @@ class _UserHook:
 
 
 class _GatherHooks:
-    """Hooks of ours, before and after a module's others."""
+    """Our own hooks around a module's other hooks. They gather on every rank, and afterwards write back any edits."""
 
     def __init__(self, current: CurrentCall) -> None:
         self._current = current
@@ -89,22 +94,24 @@ class _GatherHooks:
             follower.write_back(_with_side_effects(self._copies.pop))
 
     def forget(self) -> None:
-        """After a call that raised, or a checkpoint's repeat that ended early."""
+        """Drop the copies that were left by a call that raised, or by a recomputation that stopped early."""
         self._copies.clear()
 
 
 class HookGatherer:
+    """Installs and removes the `_GatherHooks` and `_UserHook`s of one model."""
+
     def __init__(self, current: CurrentCall) -> None:
         self._current = current
         self._handles: list[Any] = []
-        self._brackets: list[_GatherHooks] = []
-        self._paused: list[tuple[dict[Any, Any], Any]] = []
+        self._gather_hooks: list[_GatherHooks] = []
+        self._wrapped_slots: list[tuple[dict[Any, Any], Any]] = []
         self._arranged: Any = None
 
     def arrange(self, modules: ModuleIndex, seen: Mapping[str, int]) -> None:
-        """`seen` is the union over the ranks."""
-        for bracket in self._brackets:
-            bracket.forget()
+        """Bring the hooks up to date before a call. `seen` is the union of every rank's `seen_by_hooks`."""
+        for ours in self._gather_hooks:
+            ours.forget()
         hooked = {path: modules.all[path] for path in seen if path in modules.all}
         slots = diffusers_compat.users_hook_slots(modules.customized.values())
         if self._arranged == self._state(hooked, seen, slots):
@@ -113,17 +120,17 @@ class HookGatherer:
         for path, module in hooked.items():
             for hooks in torch_private.hooks_of(module)[:2]:
                 slots += [(hooks, key) for key, hook in hooks.items() if _is_users(hook)]
-            self._brackets.append(bracket := _GatherHooks(self._current))
+            self._gather_hooks.append(ours := _GatherHooks(self._current))
             self._handles += [
-                module.register_forward_pre_hook(bracket.gather_inputs, prepend=True, with_kwargs=True),
-                module.register_forward_hook(bracket.close),
+                module.register_forward_pre_hook(ours.gather_inputs, prepend=True, with_kwargs=True),
+                module.register_forward_hook(ours.close),
             ]
             if seen[path] == OUTPUT_TOO:
-                self._handles.append(module.register_forward_hook(bracket.gather_output, prepend=True))
+                self._handles.append(module.register_forward_hook(ours.gather_output, prepend=True))
             torch_private.fix_hook_order(module)
         for hooks, key in slots:
             hooks[key] = _UserHook(hooks[key], self._current)
-        self._paused = slots
+        self._wrapped_slots = slots
         self._arranged = self._state(hooked, seen, diffusers_compat.users_hook_slots(modules.customized.values()))
 
     @staticmethod
@@ -134,7 +141,7 @@ class HookGatherer:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        for hooks, key in self._paused:
+        for hooks, key in self._wrapped_slots:
             if isinstance(hooks.get(key), _UserHook):
                 hooks[key] = hooks[key].__wrapped__
-        self._handles, self._brackets, self._paused, self._arranged = [], [], [], None
+        self._handles, self._gather_hooks, self._wrapped_slots, self._arranged = [], [], [], None

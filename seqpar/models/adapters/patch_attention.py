@@ -1,7 +1,7 @@
-"""flash-attn and FlexAttention in a followed model.
+"""Intercept flash-attn, FlexAttention and SageAttention in a followed model.
 
-A model calls these by a name of its own, which no mode sees, so each such name is bound to a stand-in. Outside a
-followed call the stand-in calls the function. Inside one, each rank calls it for its share of the heads or of the
+torch's function modes do not see these functions, so every name that refers to one is rebound to a wrapper. Outside a
+followed call, the wrapper just calls the function. Inside one, each rank calls it on its share of the heads or of the
 queries, so that every option keeps its meaning and its saving.
 """
 
@@ -99,11 +99,14 @@ def _functions_in(holders: list[Any]) -> Iterator[tuple[dict[str, Any], str, Cal
 
 
 def _may_call(module: str) -> bool:
-    """torch's compilers know FlexAttention by identity, and flash-attn's entries may call each other."""
+    """Return whether to patch names in this Python module. torch's are skipped, because its compilers recognise
+    FlexAttention by identity.
+    """
     return module == _FLEX_MODULE or not module.startswith(("torch.", "seqpar.", "seqpar_kernels."))
 
 
 def _handlers() -> dict[Any, Handler]:
+    """Map each attention function that the program has imported to the handler that spreads it."""
     found: dict[Any, Handler] = {}
     entries: list[tuple[str, str, Handler]] = [
         (module, name, flash.run_flash_attn) for module in _FLASH_MODULES for name in _FLASH_NAMES
@@ -117,7 +120,7 @@ def _handlers() -> dict[Any, Handler]:
 
 
 def _run_on_full_tensors(follower: FollowScope, function: Callable[..., Any], given: dict[str, Any]) -> Any:
-    """For kernels in C++ that no operator or autograd function stands around."""
+    """The handler for C++ kernels that are not inside a custom operator or an autograd function."""
     follower.count_opaque_attention(list(given.values()))
     return follower.run_gathered(function, (), given, function.__name__)
 
@@ -153,5 +156,5 @@ def _wrap(function: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
 
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Our stand-in breaks the graph, and FlexAttention outside one would build every score."""
+    """Our wrapper breaks the compiled graph, and uncompiled FlexAttention would build the whole score matrix."""
     return torch.compile(function, dynamic=False)

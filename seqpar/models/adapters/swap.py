@@ -1,4 +1,4 @@
-"""Put a behaviour around an object's `__call__`, by swapping its class for a subclass, as FSDP2 does.
+"""Wrap an object's `__call__` by swapping its class for a subclass, as FSDP2 does.
 
 Unlike a hook or a patched `forward`, this survives fullgraph compiles, checkpointing, deepcopy and offloading.
 """
@@ -30,7 +30,10 @@ def _around(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Forward:
-    """Whatever `forward` the original class has now: step caches assign theirs to it, and call the one they found."""
+    """A descriptor that wraps whichever `forward` the original class has at the moment.
+
+    Some step caches assign their own `forward` to the class, and call the one that they found there.
+    """
 
     def __init__(self, cls: Any) -> None:
         self._cls = cls
@@ -43,7 +46,7 @@ class _Forward:
 @functools.cache
 def _metaclass(base: Any) -> type:
     def assign(cls: Any, name: str, value: Any) -> None:
-        """`type(model).name = value` means the class that the user knows."""
+        """Send `type(model).name = value` to the original class, which is the one that the user means."""
         if _ORIGINAL in vars(cls) and not name.startswith(("__", "_abc")):
             setattr(original(cls), name, value)
         else:
@@ -52,7 +55,7 @@ def _metaclass(base: Any) -> type:
     return type(base.__name__, (base,), {"__setattr__": assign})
 
 
-@functools.cache  # one subclass a class, so that compiled code is shared between blocks
+@functools.cache  # one subclass for each class, so that blocks share their compiled code
 def _subclass(cls: Any, forward_too: bool) -> type:
     method = cls.__call__
 
@@ -94,6 +97,7 @@ def _deep_copy(self: Any, memo: dict[int, Any]) -> Any:
 
 
 def attach(target: Any, wrapper: CallWrapper, forward_too: bool = False) -> None:
+    """Route calls of `target` through `wrapper`. With `forward_too`, do the same for direct calls of `forward`."""
     if not hasattr(type(target), _SLOT):
         target.__class__ = _subclass(target.__class__, forward_too)
     target.__dict__[_SLOT] = wrapper
@@ -101,11 +105,12 @@ def attach(target: Any, wrapper: CallWrapper, forward_too: bool = False) -> None
 
 def detach(target: Any) -> None:
     target.__dict__.pop(_SLOT, None)
-    # If another subclass has come on top since (FSDP's), ours stays beneath it and does nothing.
+    # If another subclass, such as FSDP's, has been put on top since, ours stays beneath it and does nothing.
     target.__class__ = original(type(target))
 
 
 def original(cls: type) -> type:
+    """Return the class that `cls` replaced, or `cls` itself if it is not one of our subclasses."""
     return vars(cls).get(_ORIGINAL, cls)
 
 

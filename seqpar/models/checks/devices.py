@@ -13,7 +13,10 @@ from ..modules import ModuleIndex
 
 
 def check_own_gpu(name: str, device: torch.device, modules: ModuleIndex, inputs: Any) -> None:
-    """`device` is this rank's. Call it inside `agree`, so that the ranks that are on the right GPU raise too."""
+    """Raise if the model computes on a GPU other than `device`, which is this rank's.
+
+    Call this inside `agree`, so that the ranks that are on the right GPU raise too.
+    """
     if device.type != "cuda":
         return
     other = None
@@ -30,7 +33,7 @@ def check_own_gpu(name: str, device: torch.device, modules: ModuleIndex, inputs:
 
 
 def _devices(modules: ModuleIndex, inputs: Any) -> Iterator[torch.device]:
-    """Where the weights are or will be moved to, and where the inputs are. accelerate's hooks move the inputs too."""
+    """Yield the devices that accelerate's hooks will move the weights and inputs to, or else those that they are on."""
     hooks = (vars(module).get("_hf_hook") for module in modules.customized.values())
     targets = (getattr(x, "execution_device", None) for hook in hooks for x in getattr(hook, "hooks", [hook]))
     if moved_to := [torch.device(target) for target in targets if target is not None]:

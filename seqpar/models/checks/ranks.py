@@ -1,4 +1,4 @@
-"""What the ranks settle before each call of a model: what must be alike, and what all must know of any one."""
+"""The exchange before each call of a model, in which the ranks check that their inputs, weights and settings match."""
 
 import collections
 import json
@@ -27,14 +27,16 @@ SAME_INPUTS = (
 
 
 class RankState(NamedTuple):
-    """What one rank finds of its model. The ranks may differ in this."""
+    """What one rank finds in its own copy of the model. The ranks are allowed to differ in this."""
 
-    non_stock_reason: str | None  # how it is not stock
-    hooks: dict[str, int]  # what hooks see, by module
+    non_stock_reason: str | None  # None if the model is stock
+    hooks: dict[str, int]  # for each module that has a user's hook, `hooks.INPUTS` or `hooks.OUTPUT_TOO`
     global_hooks: bool
 
 
 class AgreedState(NamedTuple):
+    """The union of every rank's `RankState`, so that all ranks choose the same mode and gather in the same places."""
+
     non_stock_reason: str | None
     hooks: dict[str, int]
     global_hooks: bool
@@ -43,16 +45,19 @@ class AgreedState(NamedTuple):
 
 
 class WeightSampler:
-    """Reading every weight in every call would cost too much. Samples, and torch's count of writes, say when to."""
+    """Notices cheaply that the ranks' weights may differ, since reading every weight in every call costs too much."""
 
     def __init__(self) -> None:
         self._versions: list[tuple[int, int | None]] = []
-        self._calls: collections.Counter[int] = collections.Counter()  # by group: not all ranks make every call
+        # counted for each group, because not all ranks make every call
+        self._calls: collections.Counter[int] = collections.Counter()
 
     def sample_checksum(self, tensors: list[Tensor], comm: Comm) -> int:
+        """Return a checksum of sampled values, and of which tensors' version counters changed since the last call."""
         before, self._versions = self._versions, [(id(p), torch_private.version(p)) for p in tensors]
         changed = bytes(map(operator.ne, before, self._versions))
-        # Only a write through `.data` goes uncounted. After the first call, a large model's tensors take turns.
+        # Only a write through `.data` escapes the version counter. So after the first call, each call samples a
+        # different subset of a large model's tensors.
         calls, turns = self._calls[comm.key], math.ceil(len(tensors) / _SAMPLED_TENSORS)
         self._calls[comm.key] += 1
         sampled = tensors[calls % turns :: turns] if calls and tensors and not any(changed) else tensors
@@ -60,7 +65,7 @@ class WeightSampler:
 
 
 def _resident(modules: ModuleIndex) -> list[Tensor]:
-    """Between calls, weights that are streamed in may hold anything."""
+    """Return the parameters that stay in memory. Between calls, a weight that is streamed in may hold anything."""
     streamed = tuple(f"{path}." if path else "" for path, module in modules.customized.items() if _is_streamed(module))
     return [p for path, own in modules.parameters.items() if not f"{path}.".startswith(streamed) for p in own]
 
@@ -75,34 +80,38 @@ def _is_streamed(module: nn.Module) -> bool:
 def check_ranks_agree(
     comm: Comm,
     name: str,
-    survey: Callable[[], tuple[dict[str, object], RankState]],
+    describe_rank: Callable[[], tuple[dict[str, object], RankState]],
     weights: WeightSampler,
     modules: ModuleIndex,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> AgreedState:
-    """`survey` gives the fields that must be alike, and this rank's view. It may raise `UsageError`."""
+    """Raise on every rank unless all have the same inputs, weights and settings, and return their combined state.
+
+    `describe_rank` returns the fields that must be equal, and this rank's state. It may raise `UsageError`.
+    """
     if comm.size == 1:
-        return AgreedState(*survey()[1])
+        return AgreedState(*describe_rank()[1])
     call, tensors = f"the call of {name}", _resident(modules)
     own: list[Any] = []
 
     def report() -> Report:
         devices.check_own_gpu(name, comm.device, modules, (args, kwargs))
-        fields, view = survey()
+        fields, rank_state = describe_rank()
         state = rng.checksum(comm.device)
-        own.extend([*view, state])
-        # A stock model draws no random numbers, and most programs that run one seed no global generator.
-        summary = json.dumps([view, view.non_stock_reason and state])
+        own.extend([*rank_state, state])
+        # Generator states matter only for a modified model: a stock model draws no random numbers, and most programs
+        # that run one do not seed the global generator.
+        summary = json.dumps([rank_state, rank_state.non_stock_reason and state])
         return fields | fingerprint.describe_inputs(args, kwargs), (
             zlib.crc32(summary.encode()),
             weights.sample_checksum(tensors, comm),
         )
 
-    views, weight_checksums = map(set, zip(*agree(comm, call, report, SAME_INPUTS)))
+    state_checksums, weight_checksums = map(set, zip(*agree(comm, call, report, SAME_INPUTS)))
     if len(weight_checksums) > 1:
         agree(comm, call, lambda: ({"the weights' checksum": fingerprint.full_checksum(tensors)}, ()), SAME_INPUTS)
-    if len(views) == 1:
+    if len(state_checksums) == 1:
         return AgreedState(*own[:3])
     reasons, hooks, global_hooks, states = zip(*share(comm, own))
     union = {path: max(found.get(path, 0) for found in hooks) for path in sorted(set().union(*hooks))}

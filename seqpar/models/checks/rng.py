@@ -1,4 +1,4 @@
-"""Keep the ranks' random generators in one state, so that what each computes whole comes out alike."""
+"""Keep the ranks' random number generators in the same state, so that replicated computations give equal results."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,13 +20,14 @@ def _checksum(state: Tensor) -> int:
 
 
 def checksum(device: torch.device) -> list[int]:
+    """Return a checksum of the state of the CPU's default generator, and of the device's if it is a GPU."""
     with outside_modes():
         return [_checksum(generator.get_state()) for generator in _generators(device)]
 
 
 @contextlib.contextmanager
 def use_first_ranks_state(comm: Comm) -> Iterator[None]:
-    """Draw from the first rank's state. A generator that nothing draws from gets its own state back."""
+    """Give every rank the first rank's generator states. A generator that is not used gets its own state back."""
     with outside_modes():
         own = {generator: generator.get_state() for generator in _generators(comm.device)}
         for generator, state in own.items():
@@ -42,7 +43,10 @@ def use_first_ranks_state(comm: Comm) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reseed_if_used(comm: Comm) -> Iterator[None]:
-    """For code that draws for uneven shards: if any rank has drawn, all go on from a seed that follows from before."""
+    """Reseed each generator that the block draws from, with a seed derived from its state before the block.
+
+    Ranks with uneven shards draw different amounts, and this brings them back to a common state.
+    """
     before = checksum(comm.device)
     yield
     for generator, old, new in zip(_generators(comm.device), before, checksum(comm.device)):

@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention` in a followed model, where each of its tensors may be sharded or whole."""
+"""`scaled_dot_product_attention` in a followed model, where each input may be a sharded or a full tensor."""
 
 import math
 
@@ -20,6 +20,7 @@ _REASON = "attention"
 
 
 def attend(sdpa: SdpaCall, call: ModelCall, split_policy: SplitPolicy) -> Tensor:
+    """Choose how to spread one attention from the shapes and splits of its inputs, and run it."""
     q, k, v, _, causal, _ = sdpa
     rows, comm, split = q.ndim - 2, call.mesh.groups.sequence, split_of(q)
     queries, keys = int(q.shape[rows]), int(k.shape[rows])
@@ -31,12 +32,12 @@ def attend(sdpa: SdpaCall, call: ModelCall, split_policy: SplitPolicy) -> Tensor
         return _by_batch(sdpa, call, split)
 
     same_batch = all(n >= max(m, o) for n, m, o in zip(q.shape[:rows], k.shape, v.shape))
-    # Gathering short keys costs less than an exchange of the queries.
+    # If the keys are few, gathering them costs less than exchanging the queries.
     exchanges = kernels_support(sdpa) and (queries == keys or (not causal and keys * comm.size >= queries))
     if split is None or (split.start, split.stop) != (rows, rows + 1):
         split = split_policy.split(rows, rows + 1, queries) if queries >= comm.size > 1 else None
     if split is None or not same_batch or (causal and not exchanges) or not q.numel() or not k.numel():
-        return _whole(sdpa, call)
+        return _on_full_tensors(sdpa, call)
     ordered = causal or call.is_sparse(sdpa, queries, keys)
     if exchanges and (ordered or isinstance(k, ShardedTensor) or isinstance(v, ShardedTensor)):
         return attend_on_schedulers(sdpa, call, split)
@@ -44,13 +45,17 @@ def attend(sdpa: SdpaCall, call: ModelCall, split_policy: SplitPolicy) -> Tensor
 
 
 def _heads_divide_badly(heads: int, call: ModelCall) -> bool:
-    """Queries balance at any head count, for more traffic. A model with a built-in plan sends what that would."""
+    """Return whether to gather the keys instead of using Ulysses, because some ranks would get too many heads.
+
+    Splitting by queries balances at any head count, but sends more. A model that has a built-in plan never does it, so
+    that it sends the same bytes whether or not it is followed.
+    """
     ranks = call.mesh.ulysses
     return not (call.has_plan or call.wire or call.sparse) and math.ceil(heads / ranks) > 1.25 * heads / ranks
 
 
 def attend_on_schedulers(sdpa: SdpaCall, call: ModelCall, split: TokenSplit, pattern: Pattern | None = None) -> Tensor:
-    """Queries and keys both stay sharded, and meet on the schedulers. Here `causal` aligns bottom-right."""
+    """Attend with both queries and keys sharded. Here `causal` is aligned bottom-right."""
     comm = call.mesh.groups.sequence
     by_position = sdpa.causal or pattern is not None or call.is_sparse(sdpa, sdpa.q.shape[2], sdpa.k.shape[2])
 
@@ -68,7 +73,7 @@ def attend_on_schedulers(sdpa: SdpaCall, call: ModelCall, split: TokenSplit, pat
     _check_same_attention(sdpa, call, (rows.runs, keys.runs, pattern and pattern.numbers))
     if by_position or not _heads_divide_badly(q.shape[1], call):
         out = call.attend_shards(sdpa._replace(q=q, k=k, v=v), key_mask, rows.lengths(), lengths, pattern)
-    else:  # the keys go to every rank, as they would round a ring; their order does not matter
+    else:  # every rank gets all keys, as it would in a ring, and their order does not matter
         both = shards.replicated(shards.gather(torch.cat([k, v], 3), 2, lengths, comm), comm)
         k, v = both.split([k.shape[3], v.shape[3]], 3)
         mask = None if key_mask is None else shards.gather(key_mask, 1, lengths, comm)[:, None, None]
@@ -82,7 +87,7 @@ def attend_on_schedulers(sdpa: SdpaCall, call: ModelCall, split: TokenSplit, pat
 
 
 def _by_rows(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:
-    """This rank's queries against all the keys: cross-attention, a KV cache, or a mask over pairs of tokens."""
+    """Attend this rank's queries to all keys. This serves cross-attention, a KV cache, or a mask over token pairs."""
     comm, mask = call.mesh.groups.sequence, sdpa.mask
     k, v = (shards.replicated(differentiable.full_tensor(x, "attention's keys"), comm) for x in (sdpa.k, sdpa.v))
     if mask is not None:
@@ -97,7 +102,7 @@ def _by_rows(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:
 
 
 def _by_batch(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:
-    """The tokens are this attention's batch, as when each pixel attends over time."""
+    """Attend locally where the sharded dimension is the attention's batch, as when each pixel attends over time."""
     mask, tokens = sdpa.mask, sdpa.q.shape[split.start : split.stop]
     if mask is not None and all(n == 1 for n in mask.shape[split.start : split.stop]):
         mask = shards.replicated(differentiable.full_tensor(mask, _REASON), call.mesh.groups.sequence)
@@ -109,20 +114,22 @@ def _by_batch(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:
     return _result(attend_locally(sdpa._replace(q=q, k=k, v=v, mask=mask), call.backend), sdpa, split)
 
 
-def _whole(sdpa: SdpaCall, call: ModelCall) -> Tensor:
+def _on_full_tensors(sdpa: SdpaCall, call: ModelCall) -> Tensor:
+    """Gather all inputs, and spread the attention as attention-only mode does."""
     q, k, v, mask = (None if x is None else differentiable.full_tensor(x, _REASON) for x in sdpa[:4])
     _check_same_attention(sdpa, call, None)
     return attend_replicated(sdpa._replace(q=q, k=k, v=v, mask=mask), call)  # type: ignore[arg-type]
 
 
 def _check_same_attention(sdpa: SdpaCall, call: ModelCall, layout: object) -> None:
+    """Check that every rank is about to run this same attention."""
     if not torch_private.is_tracing():
         details = sdpa.q.shape, sdpa.v.shape, sdpa.q.dtype, sdpa.mask is None, sdpa.causal, layout
         collectives.check_same_collective(call.mesh.groups.sequence, collectives.make_label(_REASON, details))
 
 
 def _result(local: Tensor, sdpa: SdpaCall, split: TokenSplit) -> Tensor:
-    """In memory the tokens come before the heads, as they do from torch's kernels."""
+    """Wrap the local output as a sharded tensor. In memory, tokens come before heads, as in torch's own kernels."""
     shape = tuple(map(int, (*sdpa.q.shape[:-1], sdpa.v.shape[-1])))
     if len(shape) != 4 or (split.stop > 1 and split.start != 2):
         return differentiable.from_local(local, shape, split)

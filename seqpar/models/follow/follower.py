@@ -1,4 +1,4 @@
-"""The scope of a followed call: it starts the sharding, serves attention, and shields code that needs plain tensors."""
+"""The scope of a followed call."""
 
 import contextlib
 import functools
@@ -31,15 +31,17 @@ _TAKE_TENSORS_AS_THEY_ARE = (F.multi_head_attention_forward, torch.autograd.grad
 
 
 class FollowScope(CallScope):
+    """Starts sharding at linear layers and patch embeddings, spreads attention, and gathers for opaque code."""
+
     follows = True
 
     def __init__(self, call: ModelCall) -> None:
         super().__init__(call)
         _declare_to_dynamo()
         self.split_policy = SplitPolicy(call.mesh.groups.sequence)
-        self.paused = False  # in code that has been given whole tensors, and may run on some ranks only
-        self.busy = False  # in our own handling of a function
-        # Passed to what Dynamo does not look into, so that it compiles again for other settings.
+        self.paused = False  # true in code that was given full tensors, and that may run on some ranks only
+        self.busy = False  # true while this scope is itself handling a function
+        # This is passed to the functions that Dynamo does not trace, so that it recompiles when a setting changes.
         self._settings = f"{call.mesh.key} {call.backend} {call.wire}"
 
     @contextlib.contextmanager
@@ -57,7 +59,7 @@ class FollowScope(CallScope):
 
     @contextlib.contextmanager
     def working_on_shards(self) -> Iterator[None]:
-        """For our own work on parts."""
+        """Pause following while seqpar's own code works on local shards."""
         mesh = self.call.mesh
         before, self.paused, mesh.sharding = (self.paused, mesh.sharding), True, PLAIN_SHARDING
         try:
@@ -105,11 +107,12 @@ class FollowScope(CallScope):
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.paused or cls.__module__.startswith("seqpar."):
             return apply(*args, **kwargs)
-        if not cls.__module__.startswith(("torch.", "torchao.")):  # its kernels may need memory
+        if not cls.__module__.startswith(("torch.", "torchao.")):  # its kernels may read a tensor's memory directly
             self.count_opaque_attention(args)
             return self.run_gathered(apply, args, kwargs, cls.__name__)
         result = apply(*args, **kwargs)
-        if cls.__name__ == "CompiledFunction":  # whose backward pass was compiled for gradients split like its results
+        # Its backward pass was compiled for gradients that are split like its outputs.
+        if cls.__name__ == "CompiledFunction":
             for x in tensors_in(result):
                 layers.on_shards_in_backward(x)
         return result
@@ -117,7 +120,7 @@ class FollowScope(CallScope):
     def run_gathered(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
     ) -> Any:
-        """Run `function` as one device would, on whole and plain tensors."""
+        """Run `function` as one device would, on full plain tensors, and write back any in-place edits."""
         (args, kwargs), copies = self.gather_args((args, kwargs), reason)
         result = self.while_paused(function, args, kwargs)
         self.write_back(copies)
@@ -131,17 +134,21 @@ class FollowScope(CallScope):
             self.paused = before
 
     def gather_all(self, value: Any, reason: str) -> Any:
+        """Return `value` with every sharded tensor in it replaced by the full tensor."""
         return self.gather_args(value, reason, watched=False)[0]
 
     def gather_args(self, value: Any, reason: str, watched: bool = True) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
-        """`value` with whole tensors, and each with the one that it stands for."""
+        """Return `value` with full tensors in place of sharded ones, and the list of (sharded, full) pairs.
+
+        With `watched`, `write_back` can later tell which of the full tensors were edited.
+        """
         copies: list[tuple[Tensor, Tensor]] = []
 
         def gathered(x: Tensor) -> Tensor:
             for original, whole in copies:
                 if original is x:
                     return whole
-            copies.append((x, _whole(self._settings, x, reason, watched)))
+            copies.append((x, _gather(self._settings, x, reason, watched)))
             return copies[-1][1]
 
         return replace_sharded(value, gathered), copies
@@ -152,7 +159,7 @@ class FollowScope(CallScope):
 
 
 def _assign_data(target: Tensor, value: Tensor) -> None:
-    """`target.data = value`, which torch does by copying a pointer that a sharded tensor does not have."""
+    """Implement `target.data = value`. torch does it by copying a data pointer, which a sharded tensor lacks."""
     if not isinstance(target, ShardedTensor):
         target.data = redistribute(value, None, "assigning .data")
         return
@@ -166,7 +173,7 @@ def _assign_data(target: Tensor, value: Tensor) -> None:
 
 
 def _with_plain_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A whole tensor that meets a sharded one may be cut to match, and must still get a whole gradient."""
+    """Make each plain trainable tensor among sharded ones get a full gradient, even if the operator shards it."""
     if len(args) + len(kwargs) < 2 and not (args and isinstance(args[0], (list, tuple))):
         return args, kwargs
     tensors = list(tensors_in((args, kwargs)))
@@ -190,11 +197,15 @@ _OPAQUE: list[Callable[..., Any]] = []
 
 
 def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo puts a call of it in the graph unread, and the operations that it makes are traced later."""
+    """Make Dynamo put a call of `function` in its graph without tracing it.
+
+    Its operators are traced later, by AOTAutograd.
+    """
 
     @torch_private.eager
     def body(*args: Any, **kwargs: Any) -> Any:
-        # A graph that runs uncompiled calls this with the mode still on, which must not see the work on parts.
+        # With an eager backend, the graph calls this while the mode is still on, and the mode must not see our work on
+        # shards.
         follower = _follower()
         before, follower.busy = follower.busy, True
         try:
@@ -213,7 +224,7 @@ def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _declare_to_dynamo() -> None:
-    """Not at import, since this imports Dynamo, and with it Triton."""
+    """This is not done at import, because it imports Dynamo, and with it Triton."""
     torch.compiler.allow_in_graph(_OPAQUE)
 
 
@@ -270,7 +281,7 @@ def _attention(settings: str, *arguments: Any) -> Tensor:
 
 
 @_opaque
-def _whole(settings: str, x: Tensor, reason: str, watched: bool) -> Tensor:
+def _gather(settings: str, x: Tensor, reason: str, watched: bool) -> Tensor:
     whole = differentiable.full_tensor(x, reason)
     if watched:
         whole.seqpar_version = torch_private.version(whole)  # type: ignore[attr-defined]
@@ -279,7 +290,10 @@ def _whole(settings: str, x: Tensor, reason: str, watched: bool) -> Tensor:
 
 @_opaque
 def _write_back(original: Tensor, whole: Tensor) -> None:
-    """What was written into a whole copy reaches its original. Inference mode keeps no count of writes."""
+    """Copy edits from a gathered tensor to its sharded original.
+
+    Inference mode has no version counter, so there it always copies.
+    """
     version = torch_private.version(whole)
     if version is None and (split := split_of(original)) is not None and 0 not in original.stride():
         original.copy_(redistribute(whole, split, "write"))

@@ -1,4 +1,4 @@
-"""Where sharding starts: at a linear layer over many rows, or at the convolution that makes patches."""
+"""Where sharding starts: at a linear layer over many rows, or at the convolution that embeds patches."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def rows_on_shards(x: Tensor, split_policy: SplitPolicy) -> Tensor:
-    """The input of a linear layer, sharded by rows if they are many."""
+    """Return the input of a linear layer, sharded by rows if it has enough of them."""
     split = split_of(x)
     if split is not None and split.stop < x.ndim:
         split_policy.seen(split, int(math.prod(x.shape[split.start : split.stop])))
@@ -26,7 +26,7 @@ def rows_on_shards(x: Tensor, split_policy: SplitPolicy) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`. In inference that is one operation on this rank's part, where torch would make it three."""
+    """Compute `F.linear`. In inference this is one operator on the local shard, where torch would dispatch three."""
     split, plain = split_of(x), type(weight) in _PLAIN and (bias is None or (type(bias) in _PLAIN and bias.ndim == 1))
     if split is None or split.stop == x.ndim or not plain or weight.ndim != 2 or needs_grad(x, weight, bias):
         return F.linear(x, weight, bias)
@@ -35,7 +35,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def on_shards_in_backward(result: Tensor) -> Tensor:
-    """Else a whole gradient, from something that gathered, would have every rank do this layer's backward whole."""
+    """Make the gradient of `result` arrive sharded.
+
+    If a later operator gathered, the gradient would otherwise be a full tensor, and every rank would compute all of
+    this layer's backward pass.
+    """
     return (
         differentiable.expect_gradient(result) if isinstance(result, ShardedTensor) and needs_grad(result) else result
     )
@@ -51,7 +55,7 @@ def patch_embedding(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor | None:
-    """A convolution whose windows tile its input, as a linear layer over the patches. None for any other."""
+    """Run a convolution whose windows tile its input as a linear layer over sharded patches. Otherwise, return None."""
     patch = tuple(map(int, weight.shape[2:]))
 
     def is_(value: Any, expected: tuple[int, ...]) -> bool:
@@ -68,7 +72,8 @@ def patch_embedding(
     if math.prod(patch) == 1 and (held := split_of(x)) is not None and held.start > 1:
         patches = x.flatten(2).transpose(1, 2)
     else:
-        embeds = math.prod(patch) > 1 or weight.shape[0] > 2 * channels  # and is not a step between convolutions
+        # a 1x1 convolution that barely widens is an inner layer, not an embedding
+        embeds = math.prod(patch) > 1 or weight.shape[0] > 2 * channels
         split = split_policy.of_patches(math.prod(grid)) if embeds else None
         if split is None:
             return None

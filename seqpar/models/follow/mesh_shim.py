@@ -1,6 +1,7 @@
-"""`mesh.shard`, `mesh.gather` and `seqpar.attention`, called inside a followed model or its hooks.
+"""`mesh.shard`, `mesh.gather` and `seqpar.attention`, when they are called inside a followed model or its hooks.
 
-Such code was written for shards. Its tensors now show their whole shape, so the mesh answers as a mesh of one would.
+Such code was written for local shards, but under following its tensors report their full shape. So these functions
+behave as they would on a mesh of one rank, while attention is still spread.
 """
 
 import contextlib
@@ -86,7 +87,7 @@ class MeshShim(Sharding):
 
     @eager
     def _is_whole(self, *tensors: Tensor) -> bool:
-        """False for what the caller has cut by hand, or made differently on each rank."""
+        """Return False for tensors that the caller has sharded by hand, or that otherwise differ between the ranks."""
         if any(isinstance(x, ShardedTensor) for x in tensors):
             return True
         with self._follower.working_on_shards():

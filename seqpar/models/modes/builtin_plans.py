@@ -2,8 +2,9 @@
 
 A plan is here only while `scripts/bench_following.py --plans` shows it faster than following.
 
-Cuts sit on embedders where they can: a cut on a block is lost when that block is skipped, and makes it compile
-apart from its siblings. Attention keyword arguments carry masks and IP-Adapter keys, which follow no cut.
+Cuts are placed on embedding layers where possible, because a cut on a block is lost when a cache skips that block, and
+makes it compile separately from the other blocks. The plans exclude attention keyword arguments, which can carry masks
+and IP-Adapter keys that no cut describes.
 """
 
 import functools
@@ -26,7 +27,7 @@ _JOINT = [Keys("*transformer_blocks.*.attn", _BOTH)]
 
 _WAN = Plan(
     cuts=[
-        Cut("", "image", argument="timestep", ndim=2, broadcast=True),  # TI2V-5B has one a token
+        Cut("", "image", argument="timestep", ndim=2, broadcast=True),  # TI2V-5B has a timestep for each token
         Cut("rope", "image"),
         Cut("patch_embedding", "image", dim=(2, 3, 4)),
     ],
@@ -137,7 +138,7 @@ PLANS = {
 }
 
 
-# The dimensions that each tensor argument has in the calls that a plan covers.
+# The numbers of dimensions that each tensor argument may have in a call that a plan covers.
 _DIMENSIONS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("guidance", "class_labels", "additional_t_cond", "control_hidden_states_scale"), (0, 1)),
     **dict.fromkeys(("pooled_projections", "encoder_attention_mask", "encoder_hidden_states_mask"), (2,)),
@@ -154,10 +155,15 @@ _DIMENSIONS: dict[str, tuple[int, ...]] = {
 
 
 class BuiltInPlan(NamedTuple):
+    """One of the plans in this file, with the check of which calls it covers."""
+
     plan: Plan
 
     def unsupported_reason(self, model: Any, given: dict[str, Any], ranks: int) -> str | None:
-        """Why the plan may not hold for this call of a stock model. It is all decided before the call starts."""
+        """Return why the plan may not hold for this call of a stock model, or None.
+
+        It is decided before the call starts.
+        """
         if (reason := excluded_argument_reason(self.plan, given)) is not None:
             return reason
         by_token = {cut.argument: cut.ndim for cut in self.plan.cuts if cut.argument and cut.ndim}
@@ -185,7 +191,10 @@ def _tokens(config: Any, latents: Tensor) -> int:
 
 
 def built_in_for(model: nn.Module) -> BuiltInPlan | None:
-    """For the class, or for the one it derives from. It holds only while the model is stock."""
+    """Return the plan for the model's class or a base class, if there is one.
+
+    It holds only while the model is stock.
+    """
     found = (PLANS.get(cls.__name__) for cls in type(model).__mro__ if cls.__module__.startswith("diffusers."))
     return next((BuiltInPlan(plan) for plan in found if plan is not None), None)
 
@@ -197,17 +206,18 @@ def _parameters(forward: Any) -> list[str]:
 
 
 def arguments_by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments, in the order given."""
+    """Return a call's arguments as a dict by parameter name, in the order in which they were given."""
     known = itertools.chain(_parameters(type(model).forward), (f"argument {index}" for index in itertools.count()))
     return dict(zip(known, args)) | kwargs
 
 
 def is_plain_data(value: Any) -> bool:
-    """Tensors, numbers and strings, in any containers: nothing that a call could keep state in."""
+    """Return whether `value` holds only tensors, numbers, strings and None, so that a call cannot keep state in it."""
     return all(isinstance(x, Tensor | numbers.Number | str | None) for x in pytree.tree_leaves(value))
 
 
 def excluded_argument_reason(plan: Plan, given: dict[str, Any]) -> str | None:
+    """Return a reason if the call sets an argument that the plan lists under `unless`, and None otherwise."""
     for name in plan.unless:
         value = given.get(name)
         if isinstance(value, dict):  # diffusers passes the LoRA scale among the attention's keyword arguments

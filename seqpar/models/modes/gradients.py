@@ -16,7 +16,7 @@ _UNORDERED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTransp
 
 
 class GradientAverager:
-    """Averaging twice changes nothing, so wherever it is unclear whether someone else does it, we do."""
+    """Holds the gradient hooks of one model. Averaging twice changes nothing, so when in doubt it averages."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -27,10 +27,11 @@ class GradientAverager:
         return GradientAverager(self._mesh)  # copied parameters have no hooks
 
     def watch(self, modules: Mapping[str, nn.Module], on_shards: bool) -> None:
-        """Called before each training step, since LoRA and FSDP2 may have brought new parameters.
+        """Hook any new parameters. Call this before each training step, since LoRA and FSDP2 can add parameters.
 
-        `on_shards`: each rank's gradient covers only its own tokens. Otherwise every rank has the whole, and only
-        those are averaged that a GPU sums in no fixed order, so that the ranks' weights do not drift apart.
+        `on_shards` means that each rank's gradient covers only its own tokens. Otherwise every rank already has the
+        full gradient, and only the gradients that a GPU sums in a nondeterministic order are averaged, so that the
+        ranks' weights do not drift apart.
         """
         ddp = active_ddp()
         self._ddp_averages = ddp is not None and self._spans(dist.get_process_group_ranks(ddp.process_group))
@@ -43,7 +44,7 @@ class GradientAverager:
                 self._hooks[parameter] = hook_first(parameter, functools.partial(self._mean, weakref.ref(parameter)))
             elif self._spans(device_mesh.mesh.flatten().tolist()):
                 self._hooks[parameter] = None
-            else:  # FSDP2 over the replicas alone: it assigns `.grad` itself, then runs this kind of hook
+            else:  # FSDP2 spans only the replicas. It assigns `.grad` itself, and then runs post-accumulate hooks.
                 self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._mean_of_shard)
 
     def remove(self) -> None:
@@ -55,7 +56,7 @@ class GradientAverager:
         return set(self._mesh.world_ranks) <= set(ranks)
 
     def _mean(self, parameter: Callable[[], Any], grad: Tensor | None) -> Tensor | None:
-        """It runs before the user's hooks, which may clamp: they must see the whole gradient, under DDP too."""
+        """Average a gradient. This runs before the user's hooks, which may clamp, and so must see the full gradient."""
         if grad is None or (self._ddp_averages and count_gradient_hooks(parameter()) == 1):
             return grad
         return self._mesh.groups.sequence.sum(grad / self._mesh.size)

@@ -1,4 +1,4 @@
-"""The scope of a call that runs by a plan, or attention-only: it runs `scaled_dot_product_attention` over the mesh."""
+"""The part of the scope that running by a plan and attention-only mode share."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -19,6 +19,8 @@ _COUNTED = {F.linear, *CONVOLUTIONS, *PRODUCTS}
 
 
 class SdpaScope(CallScope):
+    """Intercepts `scaled_dot_product_attention`, and counts the work of linear layers. Tensors stay plain."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -36,12 +36,15 @@ class PlannedCall(ModelCall):
     visit: AttentionVisit | None = None  # set while a module that the plan lists under `keys` runs
 
     def is_shard(self, rows: Sequence[int]) -> bool:
-        """Whether a tensor with these leading dimensions holds this rank's part of a stream, or of all together."""
+        """Return whether a tensor with these leading dimensions holds this rank's shard of one stream, or of all
+        streams.
+        """
         own = [lengths[self.mesh.rank] for lengths in self.lengths.values()]
         found = (*rows[1:], math.prod(rows[1:])) if len(rows) > 1 else rows
         return self.mesh.size == 1 or self.visit is not None or any(n in found for n in (*own, sum(own)))
 
     def lengths_of(self, streams: tuple[str, ...], where: str) -> list[int]:
+        """Return every rank's token count over these streams together. `where` names the module for an error."""
         for stream in streams:
             if stream not in self.lengths:
                 raise UsageError(f"plan: {where} needs the stream {stream!r}, which has not been cut in this call")
@@ -81,14 +84,14 @@ class PlannedCall(ModelCall):
                     f"{rule} found {total} tokens in shape {tuple(x.shape)}, where {expected} were expected"
                 )
             segments = x.split([sum(self.lengths[stream]) for stream in streams], dim)
-            # A copy even of one segment: a view would keep the whole tensor alive.
+            # This copies even a single segment, because a view would keep the full tensor alive.
             x = torch.cat(
                 [shards.own_slice(s, dim, self.lengths[n], self.mesh.rank) for s, n in zip(segments, streams)], dim
             )
         return x.reshape(*x.shape[: dim + 1], *[1] * (len(dims) - 1), *x.shape[dim + 1 :])
 
     def _own_prefix(self, count: int, rule: Cut) -> tuple[int, int]:
-        """The start and length of this rank's part of the stream's first `count` tokens."""
+        """Return the start and length of this rank's share of the stream's first `count` tokens."""
         lengths = self.lengths_of(stream_names(rule.stream), rule.module)
         start = min(sum(lengths[: self.mesh.rank]), count)
         return start, min(lengths[self.mesh.rank], count - start)
@@ -101,11 +104,13 @@ class PlannedCall(ModelCall):
         lengths, dim = self.lengths_of((rule.stream,), rule.module), rule.dim % value.ndim
         if value.shape[dim] != lengths[self.mesh.rank]:
             raise UsageError(f"{rule} found {value.shape[dim]} tokens, where this rank's are {lengths[self.mesh.rank]}")
-        # Each rank's gradients then hold `size` times its share, and their mean over the ranks is the whole.
+        # With this scale, each rank's gradients are `size` times its share, so their mean over the ranks is the full
+        # gradient.
         whole = shards.gather(value, dim, lengths, self.mesh.groups.sequence, grad_scale=self.mesh.size)
         self.record_gather(f"the join after {rule.module or 'it'}", whole)
         return whole
 
 
 def _like(original: Any, items: list[Any]) -> Any:
+    """Return `items` in a list, tuple or named tuple of the same type as `original`."""
     return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)

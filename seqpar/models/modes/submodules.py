@@ -1,4 +1,4 @@
-"""A plan bound to a model's modules: what happens around each module's call."""
+"""Apply a plan to a model's submodules, by wrapping each one at which it cuts, attends or joins."""
 
 import fnmatch
 import inspect
@@ -22,12 +22,17 @@ from .streams import AttentionVisit, PlannedCall
 
 @dataclass
 class ModuleWrapper:
+    """Runs around one module's call.
+
+    It cuts the arguments, marks the module's attention, and cuts or joins the output.
+    """
+
     current: CurrentCall
     arguments: list[tuple[int | None, Cut]] = field(default_factory=list)  # each with the argument's position
     outputs: list[Cut] = field(default_factory=list)
     joins: list[Join] = field(default_factory=list)
     keys: Keys | None = None
-    may_attend: bool = False  # with no plan, any module may attend
+    may_attend: bool = False  # without a plan, any module that is not torch's may call attention
 
     def __call__(
         self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -47,7 +52,8 @@ class ModuleWrapper:
                 args = (*args[:position], call.cut(args[position], rule), *args[position + 1 :])
         if self.keys is None:
             result = forward(*args, **kwargs)
-        elif torch.compiler.is_dynamo_compiling():  # inside a checkpoint it refuses even a change that is undone
+        # inside a checkpoint, Dynamo refuses even a side effect that is undone
+        elif torch.compiler.is_dynamo_compiling():
             result = allow_side_effects(_attend, call, self.keys, module, forward, args, kwargs)
         else:
             result = _attend(call, self.keys, module, forward, args, kwargs)
@@ -66,7 +72,7 @@ class ModuleWrapper:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        """In the backward pass, under a checkpoint that is not torch's."""
+        """Enter the scope again, because a checkpoint that is not torch's is recomputing this module."""
         with scope.entered():
             return self(module, forward, args, kwargs)
 
@@ -74,13 +80,14 @@ class ModuleWrapper:
 def _attend(
     call: PlannedCall, keys: Keys, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
 ) -> Any:
+    """Call a module that the plan lists under `keys`, and check that its attention was intercepted."""
     outer, visit = call.visit, AttentionVisit(keys)
     call.visit = visit
     try:
         result = forward(*args, **kwargs)
     finally:
         call.visit = outer
-    # A step cache may answer for the module, which then computes nothing.
+    # A step cache may return a stored result, in which case the module computes nothing.
     if not visit.attended and (visit.projected or not hasattr(module, "_diffusers_hook")):
         raise UsageError(
             f"{keys.module} ({type(module).__name__}) cannot be split exactly: it finished without calling "
@@ -120,8 +127,12 @@ class SubmoduleWrappers:
 
 
 def bind(model: nn.Module, plan: Plan | None, current: CurrentCall, strict: bool) -> dict[str, ModuleWrapper]:
-    """The sites by module path. `strict` refuses an entry that matches nothing; built-in plans have optional ones."""
-    # Of a wrapper and the module inside it, the inner one comes later and takes the name.
+    """Return the wrappers that the plan needs, by module path.
+
+    `strict` refuses a plan entry that matches nothing. Built-in plans have optional entries, so they are not strict.
+    """
+    # A checkpoint or compile wrapper has the same plain path as the module inside it. The inner one comes later and
+    # wins.
     modules = {plain_path(path): (path, module) for path, module in model.named_modules()}
     if plan is None:
         found = (path for path, module in modules.values() if not path or _may_attend(module))

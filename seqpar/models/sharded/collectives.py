@@ -1,4 +1,4 @@
-"""The transfers that following makes. Each carries a note of what it is for, which the ranks compare."""
+"""The collectives that sharded tensors use. Each has a label that says what it is for, which the ranks compare."""
 
 import math
 import zlib
@@ -16,17 +16,19 @@ from ...comm import Comm
 from ...comm.agreement import agree
 from ..scope import current_scope
 
-SAME_BRANCHES = "Every rank must run the same code on a model's activations; a hook may do as it likes"
+SAME_BRANCHES = "Every rank must run the same code on a model's activations. Only hooks may differ between ranks"
 
 
 def make_label(reason: str, *details: object) -> str:
+    """Return a readable reason followed by a checksum of the details, such as shapes, that all ranks must share."""
     return f"{reason} #{zlib.crc32(repr(details).encode()):08x}"
 
 
 def check_same_collective(comm: Comm, label: str) -> None:
-    """Ranks in different transfers hang, or swap the wrong bytes. CPU ranks compare notes first.
+    """Check that every rank is about to start the same collective, since otherwise they hang or swap wrong bytes.
 
-    On a GPU that would stall the host in every block, so there the notes are compared when the call ends.
+    CPU ranks compare their labels now. On a GPU that would stall the host in every block, so there the labels are
+    compared when the model's call ends.
     """
     if (scope := current_scope()) is not None:
         scope.call.stats.sent(label)
@@ -53,7 +55,7 @@ def _all_reduce(x: Tensor, key: int, label: str) -> Tensor:
 def _change_shard_dim(
     x: Tensor, old: int, held: list[int], new: int, wanted: list[int], key: int, label: str
 ) -> Tensor:
-    """Each rank holds `held` of dimension `old`, and ends with all of that, and with `wanted` of dimension `new`."""
+    """Go from shards of lengths `held` along dimension `old` to shards of lengths `wanted` along dimension `new`."""
     check_same_collective(comm := Comm.find(key), label)
     sent = x.split(wanted, new)
     shapes = [(*sent[comm.rank].shape[:old], n, *sent[comm.rank].shape[old + 1 :]) for n in held]
@@ -64,7 +66,7 @@ def _change_shard_dim(
 
 
 def _exchange_tokens(x: Tensor, dim: int, sent: list[int], received: list[int], key: int, label: str) -> Tensor:
-    """Consecutive runs of dimension `dim` go to each rank in turn, and arrive likewise."""
+    """Run an all-to-all along `dim`, in which `sent[r]` tokens go to rank r and `received[r]` tokens come from it."""
     check_same_collective(comm := Comm.find(key), label)
     return comm.deal(x.movedim(dim, 0), sent, received).movedim(0, dim).contiguous()
 
@@ -74,10 +76,10 @@ def _resized(x: Tensor, sizes: dict[int, int]) -> Tensor:
 
 
 def _as_custom_op(name: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """torch.compile sees an operator; eager calls skip the operator's overhead."""
+    """Return a function that is a custom operator under torch.compile, and calls `run` directly in eager mode."""
     operator = torch.library.custom_op(f"seqpar::{name}", run, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
     operator.register_fake(fake)
-    ordered = torch_private.keep_in_order(operator)  # each rank compiles alone, for its own sizes
+    ordered = torch_private.keep_in_order(operator)  # each rank compiles separately, for its own sizes
 
     def call(*args: Any) -> Tensor:
         return ordered(*args) if torch_private.is_tracing() else run(*args)

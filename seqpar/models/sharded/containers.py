@@ -1,4 +1,4 @@
-"""Find sharded tensors in whatever holds them."""
+"""Find and replace sharded tensors inside tuples, lists, dicts and other objects."""
 
 import dataclasses
 import types
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .tensor import ShardedTensor
 
 _OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, str, int, float, types.NoneType)
-_MAX_DEPTH = 8  # which also ends a cycle
+_MAX_DEPTH = 8  # this limit also ends a reference cycle
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -22,12 +22,16 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def replace_sharded(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
-    """Tuples are rebuilt. Lists, dicts and other objects change in place, since someone may hold them to read later."""
+    """Apply `replace` to every sharded tensor in `value`.
+
+    Tuples are rebuilt, but lists, dicts and other objects are changed in place, since other code may hold a reference
+    to them.
+    """
     return _replaced(value, replace, 0)[0]
 
 
 def _replaced(value: Any, replace: Callable[[Tensor], Tensor], depth: int) -> tuple[Any, bool]:
-    """Also whether it is a new object."""
+    """Return the result, and whether it is a new object that the caller must store."""
     if isinstance(value, ShardedTensor):
         return replace(value), True
     if isinstance(value, _OPAQUE) or depth >= _MAX_DEPTH:

@@ -1,4 +1,8 @@
-"""Differentiable ways between sharded and plain tensors. Across each, a gradient takes the form of its tensor."""
+"""Differentiable conversions between sharded and plain tensors, named as in DTensor.
+
+Through each of them, a gradient gets the same split as the tensor that it belongs to. Every `reason` argument names the
+operation for `Handle.explain`.
+"""
 
 import functools
 from typing import Any
@@ -14,7 +18,7 @@ from .tensor import ShardedTensor, split_of
 
 
 def redistribute(x: Tensor, split: TokenSplit | None, reason: str) -> Tensor:
-    """`x` with this split, or whole and plain."""
+    """Return `x` with this split, or as a full plain tensor if `split` is None."""
     if split == split_of(x) and (split is not None or not isinstance(x, ShardedTensor)):
         return x
     return _Redistribute.apply(x, split, reason) if needs_grad(x) else tensor.redistribute(x, split, reason)
@@ -25,7 +29,7 @@ def full_tensor(x: Tensor, reason: str) -> Tensor:
 
 
 def to_local(x: Tensor, split: TokenSplit, reason: str) -> Tensor:
-    """This rank's part of `x`, as a plain tensor."""
+    """Return this rank's shard of `x` under `split`, as a plain tensor."""
     if not isinstance(x, ShardedTensor) and not needs_grad(x):
         return shard_ops.local_shard(x, split)
     sharded: Any = redistribute(x, split, reason)
@@ -33,12 +37,12 @@ def to_local(x: Tensor, split: TokenSplit, reason: str) -> Tensor:
 
 
 def from_local(local: Tensor, shape: tuple[int, ...], split: TokenSplit) -> Tensor:
-    """The tensor of which each rank's `local` is a part. It is contiguous."""
+    """Return the contiguous sharded tensor whose shard on each rank is that rank's `local`."""
     return _FromLocal.apply(local, shape, split) if needs_grad(local) else tensor.from_local(local, shape, split)
 
 
 def expect_gradient(x: Tensor) -> Tensor:
-    """Have the gradient of `x`, which must be no leaf, arrive split as `x` is, or plain if `x` is."""
+    """Make the gradient of the non-leaf tensor `x` arrive with the split of `x`, or plain if `x` is plain."""
     x.register_hook(functools.partial(_gradient, split_of(x)))
     return x
 
@@ -52,7 +56,7 @@ class _Redistribute(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, split: TokenSplit | None, reason: str) -> Tensor:
         ctx.split = split_of(x)
         result = tensor.redistribute(x, split, reason)
-        return result if split else result.detach()  # autograd forbids writing to a view that a function returns
+        return result if split else result.detach()  # autograd forbids in-place edits of a view that a Function returns
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

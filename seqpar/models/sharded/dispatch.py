@@ -1,4 +1,4 @@
-"""Run one of torch's operations on sharded tensors: on this rank's part if a rule allows, else on the whole."""
+"""Run a torch operator on sharded tensors: on the local shards if a rule allows it, and else on full tensors."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -27,15 +27,16 @@ Runner = Callable[[Args, Kwargs, list[Any]], Any]
 _runners: dict[tuple[Any, ...], Runner] = {}
 _MAX_RUNNERS = 2**14
 _LISTS = frozenset((list, tuple, torch.Size))
-_SHAPE_INDEPENDENT = frozenset((float, complex, torch.Generator))  # their values decide no shape
+_SHAPE_INDEPENDENT = frozenset((float, complex, torch.Generator))  # their values do not affect any shape
 
 
 @torch_private.eager
 def run(func: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
+    """This is `ShardedTensor.__torch_dispatch__`."""
     if len(types) > 1 and any(
         kind is not ShardedTensor and not torch_private.is_tracing_subclass(kind) for kind in types
     ):
-        return NotImplemented  # a quantised weight, say, whose own code we then follow
+        return NotImplemented  # let the other subclass, such as a quantised weight, go first
     if torch_private.is_tracing():
         args, kwargs = torch_private.pytree.tree_map_only(torch.SymInt, int, (args, kwargs))
         with torch_private.flagged_as_compiling():
@@ -51,6 +52,7 @@ def _geometry(x: Tensor) -> Any:
 
 
 def _run(func: Any, args: Args, kwargs: Kwargs, describe: Callable[[Tensor], Any]) -> Any:
+    """Look up the cached runner for this operator and these shapes and splits, or make one, and call it."""
     key: list[Any] = [func, *kwargs]
     tensors: list[Any] = []
     exposed = False
@@ -74,7 +76,8 @@ def _run(func: Any, args: Args, kwargs: Kwargs, describe: Callable[[Tensor], Any
         ]
         return _as_given(_call(func, args, kwargs, plain), plain, tensors)
     if not is_followed() and not func.is_view and torch.Tag.inplace_view not in func.tags:
-        return _run_gathered(func, args, kwargs, tensors)  # a tensor that the model kept, used after its call
+        # the model kept this tensor, and it is being used after the call
+        return _run_gathered(func, args, kwargs, tensors)
     runner = _runners.get(signature := tuple(key))
     if runner is None:
         if len(_runners) > _MAX_RUNNERS:
@@ -85,11 +88,12 @@ def _run(func: Any, args: Args, kwargs: Kwargs, describe: Callable[[Tensor], Any
 
 
 def _runner(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Runner:
-    if torch_private.is_composite(func):  # these arrive whole in inference mode
+    """Decide how to run the operator, by trying it on meta tensors of the full shapes."""
+    if torch_private.is_composite(func):  # in inference mode, composite operators arrive undecomposed
         return lambda args, kwargs, _: func.decompose(*args, **kwargs)
     if torch.Tag.inplace_view in func.tags:
         return functools.partial(_reshape_in_place, func)
-    if func.namespace == "c10d" or func is aten.as_strided.default:  # they address memory
+    if func.namespace == "c10d" or func is aten.as_strided.default:  # these need the tensor's real storage
         return lambda args, kwargs, tensors: _call(func, args, kwargs, list(map(_materialize, tensors)))
 
     gathering = functools.partial(_run_gathered, func)
@@ -109,7 +113,8 @@ def _runner(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Runner
         return lambda args, kwargs, _: rewrite(func, _by_name(func, args, kwargs))
     try:
         result = func(*meta_args, **meta_kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-    except Exception:  # the caller's mistake, which torch names best; or an operation with no meta kernel
+    # Either the call is invalid, which torch reports best on full tensors, or the operator has no meta kernel.
+    except Exception:
         return gathering
     results = list(result) if isinstance(result, list | tuple) else [result]
     if rule is None:
@@ -121,34 +126,35 @@ def _runner(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Runner
     specs = [x.spec if isinstance(x, ShardedTensor) else None for x in tensors]
     names = list(_argument_of_each_tensor(func, args, kwargs))
     operands = [Operand(name, meta, spec, name in _written(func)) for name, meta, spec in zip(names, metas, specs)]
-    recipe = propagate_sharding(rule, operands, results)
-    return gathering if recipe is None else functools.partial(_run_on_shards, func, recipe, _name(func))
+    local_plan = propagate_sharding(rule, operands, results)
+    return gathering if local_plan is None else functools.partial(_run_on_shards, func, local_plan, _name(func))
 
 
 def _views(found: list[views.ViewResult], single: bool, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
     base = tensors[0]
-    if torch.is_inference_mode_enabled() and not base.is_inference():  # a view must be of its base's kind
+    # a view is an inference tensor only if its base is
+    if torch.is_inference_mode_enabled() and not base.is_inference():
         with torch.inference_mode(False):
             return _views(found, single, args, kwargs, tensors)
     results = [ShardedTensor(part(base.local), spec, base.store) for spec, part in found]
     return results[0] if single else results
 
 
-def _run_on_shards(func: Any, recipe: LocalPlan, name: str, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    local = [x.local if how is USE_LOCAL else _prepared(x, how, name) for x, how in zip(tensors, recipe.inputs)]
-    if recipe.sizes is not None and recipe.outputs[0] is not None:
-        args, kwargs = (), _by_name(func, args, kwargs) | {recipe.sizes: recipe.outputs[0].local_shape}
+def _run_on_shards(func: Any, local_plan: LocalPlan, name: str, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+    local = [x.local if how is USE_LOCAL else _prepared(x, how, name) for x, how in zip(tensors, local_plan.inputs)]
+    if local_plan.sizes is not None and local_plan.outputs[0] is not None:
+        args, kwargs = (), _by_name(func, args, kwargs) | {local_plan.sizes: local_plan.outputs[0].local_shape}
     result = _call(func, args, kwargs, local)
     if _written(func):
         return _as_given(result, local, tensors)
     results: list[Any] = []
-    for x, spec in zip((result,) if isinstance(result, Tensor) else result, recipe.outputs):
+    for x, spec in zip((result,) if isinstance(result, Tensor) else result, local_plan.outputs):
         if spec is not None and x is not None:
-            if x.dtype is not spec.tensor_meta.dtype:  # a norm's statistics, whose dtype depends on the device
+            if x.dtype is not spec.tensor_meta.dtype:  # the dtype of a norm's statistics depends on the device
                 spec = make_spec(spec.tensor_meta._replace(dtype=x.dtype), spec.split)
             results.append(ShardedTensor(shard_ops.with_strides(x, spec.local_stride), spec))
         else:
-            results.append(None if x is None else shard_ops.sum_over_ranks(x, recipe.split, name))
+            results.append(None if x is None else shard_ops.sum_over_ranks(x, local_plan.split, name))
     return results[0] if isinstance(result, Tensor) else tuple(results)
 
 
@@ -164,22 +170,22 @@ def _prepared(x: Tensor, how: Reshard | str, reason: str) -> Tensor:
 
 
 def _run_gathered(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    """Always right: gather, run as one device would, and keep this rank's part of whatever was written."""
+    """This fallback is always correct: gather, run as one device would, and reshard what was written to."""
     name, written = _name(func), _written(func)
     bases = {id(x): x for x in tensors if isinstance(x, ShardedTensor)}
-    wholes = {key: full_base(x, name) for key, x in bases.items()}
+    full_bases = {key: full_base(x, name) for key, x in bases.items()}
     plain = [
-        apply_deferred_views(wholes[id(x)], x.spec.deferred) if isinstance(x, ShardedTensor) else x for x in tensors
+        apply_deferred_views(full_bases[id(x)], x.spec.deferred) if isinstance(x, ShardedTensor) else x for x in tensors
     ]
     result = _call(func, args, kwargs, plain)
     for argument, x in zip(_argument_of_each_tensor(func, args, kwargs), tensors) if written else ():
         if argument in written and isinstance(x, ShardedTensor):
-            x.local.copy_(shard_ops.local_shard(wholes[id(x)], x.spec.split))
+            x.local.copy_(shard_ops.local_shard(full_bases[id(x)], x.spec.split))
     return _as_given(result, plain, tensors) if written else result
 
 
 def _reshape_in_place(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    """`unsqueeze_`, `transpose_` and the like."""
+    """Run an operator that changes a tensor's shape in place, such as `unsqueeze_` or `transpose_`."""
     x, name = args[0], _name(func)
     if name == "resize_" and tuple(args[1]) == x.shape:
         return x
@@ -201,6 +207,7 @@ def _call(func: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
 
 
 def _replaced(args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> tuple[Args, Kwargs]:
+    """Return the arguments with their tensors replaced, in order, by `tensors`."""
     supply = iter(tensors)
 
     def replace(value: Any) -> Any:
@@ -212,7 +219,9 @@ def _replaced(args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> tuple[Args, 
 
 
 def _as_given(result: Any, used: list[Tensor], given: list[Tensor]) -> Any:
-    """An operation that writes an argument returns that argument."""
+    """An in-place operator returns its argument, so map each `used` tensor in `result` back to the one that was
+    `given`.
+    """
     if isinstance(result, tuple):
         return tuple(_as_given(x, used, given) for x in result)
     return next((original for x, original in zip(used, given) if x is result), result)
@@ -231,6 +240,7 @@ def _argument_of_each_tensor(func: Any, args: Args, kwargs: Kwargs) -> Iterator[
 
 @functools.cache
 def _written(func: Any) -> frozenset[str]:
+    """Return the names of the arguments that the operator writes to."""
     return frozenset(x.name for x in torch_private.arguments_of(func) if x.alias_info and x.alias_info.is_write)
 
 

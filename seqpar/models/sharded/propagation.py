@@ -1,4 +1,4 @@
-"""How one operation runs on sharded tensors, worked out once from shapes that all ranks share."""
+"""Sharding propagation: work out how an operator runs on local shards, from shapes that all ranks share."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,16 @@ from .spec import ShardSpec, TensorMeta, TokenSplit, make_spec, tokens_are_flatt
 
 
 class Operand(NamedTuple):
-    name: str  # of its argument
+    """One tensor argument of an operator."""
+
+    name: str  # the argument's name in the operator's schema
     meta: Tensor
-    spec: ShardSpec | None  # None: every rank holds it whole
+    spec: ShardSpec | None  # None for a plain tensor, which every rank holds in full
     written: bool
 
 
 class Reshard(NamedTuple):
-    """Cut a whole operand, which has `ndim` dimensions once leading ones are added for broadcasting."""
+    """Tells the dispatcher to give an operand this split. It has `ndim` dimensions once broadcasting has added any."""
 
     split: TokenSplit
     tokens: tuple[int, ...]
@@ -27,30 +29,38 @@ class Reshard(NamedTuple):
 
 
 USE_LOCAL, USE_FULL = "own", "whole"
-"""The other ways to prepare an operand: take this rank's part as it is, or all of it."""
+"""The other ways to prepare an operand: use its local shard as it is, or use the full tensor."""
 
 
 @dataclass(frozen=True)
 class LocalPlan:
+    """How to prepare each input of an operator that runs on local shards, and the spec of each output."""
+
     split: TokenSplit
     inputs: list[Reshard | str]
-    outputs: list[ShardSpec | None]  # None: a partial sum, or no tensor
+    outputs: list[ShardSpec | None]  # None for a partial sum, or for an output that is not a tensor
     sizes: str | None
 
 
 def propagate_sharding(rule: ShardingRule, operands: list[Operand], results: Sequence[Any]) -> LocalPlan | None:
-    """Follow the split of an operand that is written; else of the largest that the operation can keep."""
+    """Return how to run on local shards, or None if the operator must gather.
+
+    The split is that of an operand that is written to, or else that of the largest operand whose split can be kept.
+    """
     written = [x for x in operands if x.written]
     candidates = written[:1] or sorted(operands, key=lambda x: -x.meta.numel())
     for lead in candidates:
         if lead.spec is not None and lead.spec.deferred is None:
-            found = _following(rule, lead, operands, results)
+            found = _with_split_of(rule, lead, operands, results)
             if found and all(how == USE_LOCAL for how, x in zip(found.inputs, operands) if x.written):
                 return found
     return None
 
 
-def _following(rule: ShardingRule, lead: Operand, operands: list[Operand], results: Sequence[Any]) -> LocalPlan | None:
+def _with_split_of(
+    rule: ShardingRule, lead: Operand, operands: list[Operand], results: Sequence[Any]
+) -> LocalPlan | None:
+    """Try to run the operator with the split of `lead`."""
     assert lead.spec is not None
     split = lead.spec.split
     labels = list(rule.of_input(lead.name, lead.meta)[split.start : split.stop])
@@ -90,5 +100,5 @@ def _following(rule: ShardingRule, lead: Operand, operands: list[Operand], resul
 
 
 def _find(labels: list[Any], among: Labels) -> int | None:
-    """Where `labels` stand together and in order."""
+    """Return the index at which `labels` appear consecutively and in order, or None."""
     return next((at for at in range(len(among)) if list(among[at : at + len(labels)]) == labels), None)

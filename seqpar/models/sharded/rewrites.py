@@ -1,4 +1,4 @@
-"""Operations that cross the tokens, and still need not gather them."""
+"""Operators that mix tokens or draw random numbers, rewritten so that they need not gather their inputs."""
 
 import math
 from collections.abc import Callable
@@ -24,11 +24,11 @@ _NEW = {"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"}
 
 
 def find(func: Any, a: Arguments, tensors: list[Tensor]) -> Rewrite | None:
-    """`a` holds meta tensors in place of `tensors`."""
+    """Return the rewrite for this call, if there is one. `a` holds the arguments, with meta tensors for `tensors`."""
     name = func.overloadpacket.__name__ if func.namespace == "aten" and "out" not in a else ""
     if name in _NEW:
         return _new
-    if name in ("_conj", "_neg_view"):  # lazy in torch, by a flag on the tensor
+    if name in ("_conj", "_neg_view"):  # torch does these lazily, by setting a flag on the tensor
         return lambda _, a: (torch.conj_physical if name == "_conj" else torch.neg)(a["self"])
     if name == "cat":
         split = _longest_split(tensors)
@@ -66,7 +66,7 @@ def _only_tokens(a: Arguments, tokens: set[int]) -> bool:
 
 
 def _new(func: Any, a: Arguments) -> Tensor:
-    """Whole, unless it has the shape of the tensor that makes it."""
+    """Run `new_zeros` or a relative. The result is sharded only if it has the shape of the tensor that makes it."""
     x = a.pop("self")
     if tuple(a["size"]) != x.shape or split_of(x) is None or tuple(a.get("stride", x.stride())) != x.stride():
         return func(x.local, **a | {"dtype": a["dtype"] or x.dtype})
@@ -84,11 +84,12 @@ def _longest_split(tensors: list[Tensor]) -> TokenSplit | None:
 
 
 def _has_legacy_empty(a: Arguments) -> bool:
+    """Return whether a `cat` includes a tensor of shape (0,), which torch accepts beside any other shape."""
     return any(x.shape == (0,) for x in a["tensors"]) and any(x.ndim > 1 for x in a["tensors"])
 
 
 def _cat(func: Any, a: Arguments) -> Tensor:
-    """Along the tokens, each piece stays where it is, and a whole one is dealt out evenly."""
+    """Concatenate along the tokens. Sharded inputs stay where they are, and a full input is split evenly."""
     dtype = a["tensors"][0].dtype
     for x in a["tensors"]:
         dtype = torch.promote_types(dtype, x.dtype)
@@ -128,7 +129,7 @@ def _slice_backward(func: Any, a: Arguments) -> Tensor:
 
 
 def _sum(func: Any, a: Arguments) -> Tensor:
-    """Each rank sums its own tokens, and the ranks add up the sums."""
+    """Compute a sum or mean over tokens: each rank sums its own, and the partial sums are all-reduced."""
     x, dims, name = a["self"], _reduced(a), func.overloadpacket.__name__
     (shape, _, _, dtype), split = x.spec.tensor_meta, x.spec.split
     tokens, others = range(split.start, split.stop), [d for d in dims if not split.start <= d < split.stop]
@@ -136,7 +137,7 @@ def _sum(func: Any, a: Arguments) -> Tensor:
     kept = [1 if dim in dims else n for dim, n in enumerate(shape)]
     if set(tokens) <= set(dims):
         partial = x.local.sum(dims, keepdim=True, dtype=wide(dtype))
-    else:  # over the tokens of each frame, say
+    else:  # only some token dimensions are reduced, for example within each frame
         rows = x.local.sum(others, keepdim=True, dtype=wide(dtype)) if others else x.local.to(wide(dtype))
         groups = torch.arange(math.prod(kept[split.start : split.stop]), device=rows.device)
         sizes = shape[split.start : split.stop]
@@ -151,7 +152,7 @@ def _sum(func: Any, a: Arguments) -> Tensor:
 
 
 def _in_two_stages(func: Any, a: Arguments) -> Tensor:
-    """Only one value a token is gathered."""
+    """Reduce the other dimensions locally first, so that only one value for each token is gathered."""
     x, name = a.pop("self"), func.overloadpacket.__name__
     others = [dim for dim in _reduced(a | {"self": x}) if not x.spec.split.start <= dim < x.spec.split.stop]
     first = getattr(torch, {"max": "amax", "min": "amin"}.get(name, name))
@@ -163,7 +164,7 @@ def _empty_full(x: ShardedTensor) -> Tensor:
 
 
 def _draw(func: Any, a: Arguments) -> Tensor:
-    """Every rank draws what one device would, so the generators stay in step."""
+    """Every rank draws the full tensor that one device would, and keeps its shard, so the generators stay equal."""
     x = a.pop("self")
     drawn = func(_empty_full(x), **a)
     if not func.overloadpacket.__name__.endswith("_"):

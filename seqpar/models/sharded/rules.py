@@ -1,7 +1,7 @@
-"""The operations that are known to treat tokens apart.
+"""Sharding rules for the operators that are known to treat tokens independently.
 
-A rule labels the dimensions of an operation's tensors, as `einsum` does. Dimensions that share a label go together,
-so the operation can run on any part of them; `None` marks a dimension that the operation mixes.
+A rule labels the dimensions of an operator's tensors, as `einsum` does. Dimensions with the same label correspond, so
+the operator can run on any slice of them. `None` marks a dimension that the operator mixes.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,15 +16,17 @@ Arguments = dict[str, Any]
 
 
 class ShardingRule(NamedTuple):
-    of_input: Callable[[str, Tensor], Labels]  # given the argument's name, and a tensor in it
+    """The labels of the dimensions of an operator's inputs and outputs."""
+
+    of_input: Callable[[str, Tensor], Labels]  # called with an argument's name and a tensor in that argument
     of_output: Callable[[Tensor], Labels]
-    broadcasts: bool = False  # an input's dimension of size 1 stands for any size
-    sums: bool = False  # an output without the tokens is a sum over them
-    sizes: str | None = None  # an argument that holds the output's shape
+    broadcasts: bool = False  # whether an input dimension of size 1 broadcasts
+    sums: bool = False  # whether an output that lacks the token dimension is a sum over it
+    sizes: str | None = None  # the name of an argument that holds the output's shape
 
 
 def _from_last(x: Tensor, mixed: Iterable[int] = ()) -> list[int | None]:
-    """Labels as broadcasting aligns dimensions: -1 is the last."""
+    """Label the dimensions by their negative indices, which is how broadcasting aligns them."""
     return [None if dim in mixed else dim for dim in range(-x.ndim, 0)]
 
 
@@ -38,13 +40,13 @@ def _first(a: Arguments) -> Tensor:
 
 
 def _named_dims(a: Arguments) -> list[int]:
-    """From the last. No dimensions means all."""
+    """Return the operator's `dim` or `dims` argument as negative indices. An empty one means all dimensions."""
     ndim, dims = _first(a).ndim, a.get("dim", a.get("dims"))
     return [dim % ndim - ndim for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))]
 
 
 def _along(a: Arguments, sums: bool = False) -> ShardingRule:
-    """It mixes or reduces the dimensions in `dim`."""
+    """The rule for an operator that mixes or reduces the dimensions in its `dim` argument."""
     first, dims = _first(a), _named_dims(a)
 
     def of_input(_: str, x: Tensor) -> Labels:
@@ -62,7 +64,7 @@ def _index_select(a: Arguments) -> ShardingRule:
 
 
 def _index(a: Arguments) -> ShardingRule | None:
-    """One integer index, in one dimension."""
+    """The rule for indexing one dimension with one integer tensor. Any other indexing gathers."""
     given = [(dim, x) for dim, x in enumerate(a["indices"]) if x is not None]
     if len(given) != 1 or given[0][1].dtype not in (torch.int32, torch.int64):
         return None
@@ -80,7 +82,7 @@ def _embedding(a: Arguments) -> ShardingRule:
 
 
 def _norm(a: Arguments) -> ShardingRule:
-    """Layer norm and RMS norm, forward and backward. The weights' gradients are sums over the tokens."""
+    """The rule for layer norm and RMS norm, forward and backward. The weights' gradients are sums over the tokens."""
     dims = range(-len(a["normalized_shape"]), 0)
     return ShardingRule(lambda _, x: _from_last(x, dims), lambda x: _from_last(x, dims), sums=True)
 
@@ -102,7 +104,7 @@ def _with_new_dimension(a: Arguments, sizes: str | None = None) -> ShardingRule:
 
 
 def _product(left: str, right: str, batch: str = "") -> Callable[[Arguments], ShardingRule]:
-    """Any other tensor is a bias or a scale, which broadcasts to the output."""
+    """The rule for a matrix product of the arguments `left` and `right`. Any other tensor broadcasts to the output."""
 
     def rule(a: Arguments) -> ShardingRule:
         def of_input(name: str, x: Tensor) -> Labels:
@@ -116,7 +118,7 @@ def _product(left: str, right: str, batch: str = "") -> Callable[[Arguments], Sh
 
 
 def _scaled_product(a: Arguments) -> ShardingRule | None:
-    """Scaled by tensor or by row. Scales by block are laid out in ways of their own."""
+    """The rule for fp8 matmul with a scale per tensor or per row. Block scales have special layouts, so they gather."""
     if a["scale_a"].numel() > 1 and a["scale_a"].shape != (len(a["self"]), 1):
         return None
     rows = {"self": ("i", None), "scale_a": ("i", None)}
@@ -126,7 +128,7 @@ def _scaled_product(a: Arguments) -> ShardingRule | None:
 
 
 def _fused(a: Arguments) -> ShardingRule:
-    """Our own fused operations: batch and tokens lead, in those tensors that have them."""
+    """The rule for seqpar's fused operators, whose tensors of three or more dimensions start with (batch, tokens)."""
 
     def labels(x: Tensor) -> Labels:
         return [None, "tokens", *[None] * (x.ndim - 2)] if x.ndim > 2 else [None] * x.ndim
@@ -187,5 +189,5 @@ def rule_for(func: Any, arguments: Arguments) -> ShardingRule | None:
     if torch.Tag.pointwise in func.tags:
         return _pointwise(arguments)
     name = func.name().partition(".")[0]
-    make = _RULES.get(name) or _RULES.get(name.removesuffix("_"))  # in place
+    make = _RULES.get(name) or _RULES.get(name.removesuffix("_"))  # an in-place operator shares the rule
     return make(arguments) if make else None

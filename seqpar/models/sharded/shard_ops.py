@@ -1,4 +1,4 @@
-"""Between whole tensors and this rank's part of them: plain tensors in, plain tensors out, and no autograd."""
+"""Slice, gather and redistribute local shards. These functions take and return plain tensors, without autograd."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from .spec import TensorMeta, TokenSplit, dense_strides, overlay_runs
 
 
 def local_shard(x: Tensor, split: TokenSplit, tokens: Sequence[int] | None = None) -> Tensor:
-    """This rank's part of `x`, perhaps as a view. `x` may broadcast to the token dimensions `tokens`."""
+    """Return this rank's shard of the full tensor `x`, which may be a view. `x` may broadcast to the sizes `tokens`."""
     rank, (_, start, stop, runs) = Comm.find(split.comm).rank, split
     sizes, flat = tuple(x.shape[start:stop]), x.flatten(start, stop - 1)
     firsts = itertools.accumulate((count for _, count in runs), initial=0)
@@ -31,7 +31,7 @@ def local_shard(x: Tensor, split: TokenSplit, tokens: Sequence[int] | None = Non
 
 
 def gather(local: Tensor, tensor_meta: TensorMeta, split: TokenSplit, reason: str) -> Tensor:
-    """The whole tensor, in new memory that is ordered as one device's would be."""
+    """Return the full tensor, in new memory whose dimensions are ordered as they would be on one device."""
     comm, dim = Comm.find(split.comm), split.start
     label = collectives.make_label(reason, tensor_meta.shape, tensor_meta.dtype, split[1:])
     flat = collectives.gather(_sendable(local, comm), dim, split.lengths(), comm.key, label).to(local.device)
@@ -40,33 +40,33 @@ def gather(local: Tensor, tensor_meta: TensorMeta, split: TokenSplit, reason: st
 
 
 def sum_over_ranks(partial: Tensor, split: TokenSplit, reason: str) -> Tensor:
-    """The sum of every rank's `partial`."""
+    """Return the sum of every rank's `partial`."""
     label = collectives.make_label(f"{reason} (only sums)", tuple(map(int, partial.shape)), partial.dtype, split[1:])
     return collectives.all_reduce(partial, split.comm, label)
 
 
 def change_shard_dim(local: Tensor, tensor_meta: TensorMeta, old: TokenSplit, new: TokenSplit) -> Tensor:
-    """From a part along one dimension to a part along another, in one all-to-all."""
+    """Turn a shard along one dimension into a shard along another, with one all-to-all."""
     shape, comm = tensor_meta.shape, Comm.find(old.comm)
-    label = collectives.make_label("regrouping", shape, tensor_meta.dtype, old[1:], new[1:])
+    label = collectives.make_label("changing the sharded dimension", shape, tensor_meta.dtype, old[1:], new[1:])
     by_rank = _reordered(local, new, to_ranks=True)
     arrived = collectives.change_shard_dim(by_rank, old.start, old.lengths(), new.start, new.lengths(), comm.key, label)
     return _reordered(arrived, old, to_ranks=False)
 
 
 def resplit(local: Tensor, tensor_meta: TensorMeta, old: TokenSplit, new: TokenSplit) -> Tensor:
-    """From one part to another of the same dimensions, in one all-to-all."""
+    """Move tokens between the ranks along the same dimensions, from the split `old` to `new`, with one all-to-all."""
     comm, moves = Comm.find(old.comm), overlay_runs(old.runs, new.runs)
     leaving = old._replace(runs=tuple((to, count) for source, to, count in moves if source == comm.rank))
     arriving = old._replace(runs=tuple((source, count) for source, to, count in moves if to == comm.rank))
-    label = collectives.make_label("dealing anew", tensor_meta.shape, tensor_meta.dtype, old[1:], new[1:])
+    label = collectives.make_label("redistributing tokens", tensor_meta.shape, tensor_meta.dtype, old[1:], new[1:])
     by_rank = _reordered(_sendable(local, comm), leaving, to_ranks=True)
     arrived = collectives.exchange_tokens(by_rank, old.start, leaving.lengths(), arriving.lengths(), comm.key, label)
     return _reordered(arrived.to(local.device), arriving, to_ranks=False)
 
 
 def _reordered(x: Tensor, split: TokenSplit, to_ranks: bool) -> Tensor:
-    """From the tokens' order to the ranks', or back."""
+    """Reorder tokens from sequence order to the order of the ranks that hold them, or back."""
     if split.in_rank_order():
         return x
     by_token = list(range(len(split.runs)))
@@ -77,7 +77,7 @@ def _reordered(x: Tensor, split: TokenSplit, to_ranks: bool) -> Tensor:
 
 
 def with_strides(x: Tensor, stride: tuple[int, ...]) -> Tensor:
-    """`x` with these strides: itself if it has them."""
+    """Return `x` if it has these strides, and otherwise a copy that has them."""
     found = x.stride()
     if found == stride or all(a == b or n == 1 for a, b, n in zip(found, stride, x.shape)):
         return x
@@ -85,5 +85,5 @@ def with_strides(x: Tensor, stride: tuple[int, ...]) -> Tensor:
 
 
 def _sendable(local: Tensor, comm: Comm) -> Tensor:
-    """A cache may have moved its tensors to the host, which NCCL does not reach."""
+    """Move a shard back to the GPU if a cache has offloaded it, since NCCL cannot send host memory."""
     return local.to(comm.device) if local.is_cpu and comm.device.type == "cuda" else local

@@ -1,4 +1,4 @@
-"""Which rank holds each token of a tensor, and the arithmetic on that. Nothing here touches a tensor's data."""
+"""Describe which rank holds each token of a tensor. This is arithmetic on shapes, and never touches a tensor's data."""
 
 import bisect
 import functools
@@ -14,29 +14,36 @@ from ...comm import Comm
 from ...shards import shard_lengths
 
 Runs = tuple[tuple[int, int], ...]
-"""Consecutive tokens as (rank, count). No count is 0, and no neighbours share a rank."""
+"""The sequence as runs of consecutive tokens, each (rank, count). No run is empty, and neighbours differ in rank."""
 
-_MAX_RUNS = 4096  # beyond this, gathering is cheaper than keeping track
+_MAX_RUNS = 4096  # with more runs than this, gathering is cheaper than keeping track of them
 
 
 class TokenSplit(NamedTuple):
-    """The tokens are dimensions `start` to `stop`, flattened. A rank holds its own in order, as (n, 1, ..., 1)."""
+    """How a tensor's tokens are divided among the ranks, like a DTensor placement that may be uneven or interleaved.
 
-    comm: int  # the key of the group
+    The tokens are the dimensions from `start` up to `stop`, flattened. A rank holds its own tokens in sequence order,
+    with the sizes (n, 1, ..., 1) in those dimensions.
+    """
+
+    comm: int  # the `key` of the process group's `Comm`
     start: int
     stop: int
     runs: Runs
 
     def at(self, start: int) -> "TokenSplit":
+        """Return the same split for a tensor whose token dimensions begin at `start`."""
         return TokenSplit(self.comm, start, start + self.stop - self.start, self.runs)
 
     def lengths(self) -> list[int]:
+        """Return the number of tokens on each rank."""
         lengths = [0] * Comm.find(self.comm).size
         for rank, count in self.runs:
             lengths[rank] += count
         return lengths
 
     def in_rank_order(self) -> bool:
+        """Return whether concatenating the shards by rank gives the sequence."""
         return all(a[0] < b[0] for a, b in itertools.pairwise(self.runs))
 
     def local_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -45,6 +52,7 @@ class TokenSplit(NamedTuple):
 
 
 def merge_runs(runs: Iterable[tuple[int, int]]) -> Runs:
+    """Drop empty runs, and merge neighbouring runs of the same rank."""
     groups = itertools.groupby((run for run in runs if run[1]), key=lambda run: run[0])
     return tuple((rank, sum(count for _, count in group)) for rank, group in groups)
 
@@ -54,12 +62,13 @@ def even_runs(total: int, ranks: int) -> Runs:
 
 
 def slice_runs(runs: Runs, first: int, end: int) -> Runs:
+    """Return the runs of the tokens from `first` up to `end`."""
     starts = itertools.accumulate((count for _, count in runs), initial=0)
     return merge_runs((rank, max(0, min(at + count, end) - max(at, first))) for (rank, count), at in zip(runs, starts))
 
 
 def overlay_runs(old: Runs, new: Runs) -> list[tuple[int, int, int]]:
-    """The same tokens as (rank in `old`, rank in `new`, count)."""
+    """Describe the same tokens under two splits at once, as runs of (rank in `old`, rank in `new`, count)."""
     ends = [list(itertools.accumulate(count for _, count in runs)) for runs in (old, new)]
     cuts = itertools.pairwise(sorted({0, *ends[0], *ends[1]}))
     return [(old[bisect.bisect(ends[0], a)][0], new[bisect.bisect(ends[1], a)][0], b - a) for a, b in cuts]
@@ -70,7 +79,7 @@ def tokens_on_rank(runs: Runs, rank: int) -> int:
 
 
 def reshape_split(split: TokenSplit, old: Sequence[int], new: Sequence[int]) -> TokenSplit | None:
-    """The same elements' split under another shape, over as few dimensions as tell the ranks apart."""
+    """Return the split after a reshape from `old` to `new`, over the fewest dimensions, or None if none fits."""
     before, after = math.prod(old[: split.start]), math.prod(old[split.stop :])
     if math.prod(old[split.start : split.stop]) < 2 or not before * after:
         return None
@@ -92,7 +101,7 @@ def reshape_split(split: TokenSplit, old: Sequence[int], new: Sequence[int]) -> 
 
 
 def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
-    """Strides with no gaps, that order the dimensions as `like` does."""
+    """Return strides without gaps that order the dimensions in memory as the strides `like` do."""
     strides, step = [0] * len(shape), 1
     for dim in sorted(range(len(shape)), key=lambda dim: (like[dim], -dim)):
         strides[dim], step = step, step * max(shape[dim], 1)
@@ -100,13 +109,13 @@ def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
 
 
 def tokens_are_flattenable(shape: Sequence[int], stride: Sequence[int], split: TokenSplit) -> bool:
-    """Whether the tokens' dimensions lie in memory as one would."""
+    """Return whether the token dimensions can be flattened into one without a copy."""
     dims = [dim for dim in range(split.start, split.stop) if shape[dim] > 1]
     return all(stride[a] == stride[b] * shape[b] for a, b in itertools.pairwise(dims))
 
 
 class ViewOp(NamedTuple):
-    """A view operation, with its arguments after the tensor, and which of its results is meant."""
+    """A call of an aten view operator that can be replayed on any tensor. `item` picks one of several results."""
 
     name: str
     overload: str
@@ -120,7 +129,7 @@ class ViewOp(NamedTuple):
 
 
 class TensorMeta(NamedTuple):
-    """What one device would show of a tensor."""
+    """The shape, strides, storage offset and dtype that the tensor would have on one device."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -132,7 +141,7 @@ class TensorMeta(NamedTuple):
         return TensorMeta(tuple(map(int, x.shape)), tuple(map(int, x.stride())), int(x.storage_offset()), x.dtype)
 
     def extent(self) -> int:
-        """How many elements of storage it needs."""
+        """Return how many elements its storage needs."""
         return self.offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.stride))
 
     def meta(self) -> torch.Tensor:
@@ -141,7 +150,10 @@ class TensorMeta(NamedTuple):
 
 
 class DeferredView(NamedTuple):
-    """A view that no split describes. Its tensor holds a part of `base`, and takes the steps once that is whole."""
+    """A view that no `TokenSplit` can describe.
+
+    It keeps a shard of `base`, and applies `steps` once gathered.
+    """
 
     base: TensorMeta
     steps: tuple[ViewOp, ...]
@@ -149,10 +161,13 @@ class DeferredView(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ShardSpec:
-    """All that decides how an operation runs on a tensor. `form_of` makes equal ones identical, so they hash fast."""
+    """Everything that decides how an operator runs on a sharded tensor, like DTensor's spec.
+
+    Create one with `make_spec`, which returns the same object for equal specs, so that they hash by identity.
+    """
 
     tensor_meta: TensorMeta
-    split: TokenSplit  # of `deferred.base`, if there is one
+    split: TokenSplit  # for a deferred view, this is the split of `deferred.base`
     deferred: DeferredView | None
     local_shape: tuple[int, ...]
     local_stride: tuple[int, ...]
@@ -171,4 +186,5 @@ def make_spec(tensor_meta: TensorMeta, split: TokenSplit, deferred: DeferredView
 def dense_spec(
     shape: tuple[int, ...], order: tuple[int, ...] | None, dtype: torch.dtype, split: TokenSplit
 ) -> ShardSpec:
+    """Return the spec of a tensor without gaps, whose dimensions are ordered like the strides `order`, or contiguous."""
     return make_spec(TensorMeta(shape, dense_strides(shape, order or range(len(shape), 0, -1)), 0, dtype), split)

@@ -1,7 +1,4 @@
-"""A tensor that shows its whole shape and holds this rank's tokens.
-
-Autograd runs above it, so the graph is the one-device graph, and the backward pass is followed like the forward one.
-"""
+"""`ShardedTensor`, and conversions to and from it that bypass autograd."""
 
 import itertools
 import weakref
@@ -22,41 +19,48 @@ from .spec import DeferredView, ShardSpec, TensorMeta, TokenSplit, dense_spec, m
 
 @dataclass(slots=True)
 class SharedStorage:
-    """What a sharded tensor and its views share."""
+    """The state that a sharded tensor shares with its views."""
 
     local: Tensor
     spec: ShardSpec
-    comm: Comm  # kept alive for as long as the tensor
-    exposed: Tensor | None = None  # the whole storage, which holds the values once someone has asked for its address
+    comm: Comm  # this reference keeps the group alive for as long as the tensor
+    # Once code has asked for the tensor's memory, this full storage holds the values in place of `local`.
+    exposed: Tensor | None = None
 
     def expose(self) -> Tensor:
+        """Gather the values into a full storage, which holds them from now on."""
         if self.exposed is None:
             tensor_meta = _base(self.spec)
             with torch.no_grad():
-                full_tensor = shard_ops.gather(self.local, tensor_meta, self.spec.split, "raw memory")
-                self.exposed = full_tensor.new_empty(tensor_meta.extent())
-                _without_broadcast(self._whole()).copy_(_without_broadcast(full_tensor, tensor_meta.stride))
+                values = shard_ops.gather(self.local, tensor_meta, self.spec.split, "raw memory")
+                self.exposed = values.new_empty(tensor_meta.extent())
+                _without_broadcast(self._full_view()).copy_(_without_broadcast(values, tensor_meta.stride))
         return self.exposed
 
     def unexpose(self) -> None:
-        """Go back to holding a part."""
+        """Copy this rank's values back into `local`, and drop the full storage."""
         if self.exposed is not None:
             with torch.no_grad():
                 _without_broadcast(self.local).copy_(
-                    _without_broadcast(shard_ops.local_shard(self._whole(), self.spec.split), self.local.stride())
+                    _without_broadcast(shard_ops.local_shard(self._full_view(), self.spec.split), self.local.stride())
                 )
             self.exposed = None
 
-    def _whole(self) -> Tensor:
+    def _full_view(self) -> Tensor:
         assert self.exposed is not None
         return self.exposed.as_strided(*_base(self.spec)[:3])
 
 
 class ShardedTensor(Tensor):
+    """A tensor that reports its full shape, and holds only this rank's tokens in `local`.
+
+    Autograd runs above it, so the graph is the same as on one device, and the backward pass runs on shards too.
+    """
+
     local: Tensor
     spec: ShardSpec
     store: SharedStorage
-    dispatch: ClassVar[Callable[..., Any]]  # `dispatch.run`
+    dispatch: ClassVar[Callable[..., Any]]  # set by `dispatch.py`, which imports this module
 
     __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
 
@@ -64,7 +68,7 @@ class ShardedTensor(Tensor):
     def __new__(
         cls: Any, local: Tensor, spec: ShardSpec, store: SharedStorage | None = None, like: Any = None
     ) -> "ShardedTensor":
-        """`store` is the base's, for a view. `like` overrides the form's shape and strides with symbolic ones."""
+        """For a view, `store` is that of its base. `like` replaces the spec's shape and strides with symbolic ones."""
         shape, stride, offset, dtype = spec.tensor_meta
         if like is not None:
             shape, stride = like
@@ -79,7 +83,7 @@ class ShardedTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return ShardedTensor.dispatch(func, types, args, kwargs or {})
 
-    # What torch.compile needs.
+    # torch.compile needs the next three methods.
 
     @eager
     def __tensor_flatten__(self) -> tuple[list[str], tuple[TokenSplit, DeferredView | None]]:
@@ -97,7 +101,7 @@ class ShardedTensor(Tensor):
     def __coerce_same_metadata_as_tangent__(self, context: Any, kind: type | None = None) -> Tensor:
         return redistribute(self, None if kind is Tensor else context[0], "backward")
 
-    # Users see whole gradients.
+    # A user's gradient hook, and `retain_grad`, get the full gradient.
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
         if origins.is_library(hook):
@@ -115,7 +119,7 @@ class ShardedTensor(Tensor):
         if not self.is_leaf and "retained" not in vars(self):
             vars(self)["retained"] = super().register_hook(keep)
 
-    # Code that wants memory gets that of the whole tensor, and what it writes there counts.
+    # Code that asks for the tensor's memory gets that of the full tensor, and its writes take effect.
 
     def data_ptr(self) -> int:
         return super().data_ptr() if torch_private.is_tracing() else self.materialize().data_ptr()
@@ -133,7 +137,7 @@ class ShardedTensor(Tensor):
 
     @eager
     def materialize(self) -> Tensor:
-        """A plain view of the whole storage, which from now on holds the values of this tensor and of its views."""
+        """Return a plain view of the full storage, which from now on holds the values of this tensor and its views."""
         shape, stride, offset, dtype = self.spec.tensor_meta
         storage = self.store.expose().untyped_storage()
         return torch.empty(0, dtype=dtype, device=self.local.device).set_(storage, offset, shape, stride)
@@ -152,13 +156,13 @@ class ShardedTensor(Tensor):
         return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        """It sends nothing: a debugger or a log line may ask on one rank."""
+        """This does not communicate, because a debugger or a log line may call it on one rank only."""
         shape, _, _, dtype = self.spec.tensor_meta
         return f"Sharded(shape={shape}, dtype={dtype}, on this rank: {self.form.local_shape})"
 
 
 def split_of(x: Tensor) -> TokenSplit | None:
-    """None if `x` cannot be used without gathering, or is whole."""
+    """Return the split of `x`, or None if it is a plain tensor or cannot be used without gathering."""
     described = isinstance(x, ShardedTensor) and x.spec.deferred is None and x.store.exposed is None
     return x.spec.split if described else None  # type: ignore[attr-defined]
 
@@ -166,12 +170,13 @@ def split_of(x: Tensor) -> TokenSplit | None:
 def from_local(
     local: Tensor, shape: tuple[int, ...], split: TokenSplit, order: tuple[int, ...] | None = None
 ) -> ShardedTensor:
-    """`order` are strides that order the dimensions in memory; by default the tensor is contiguous."""
+    """Wrap this rank's shard. `order` holds strides that order the dimensions in memory; the default is contiguous."""
     spec = dense_spec(shape, order, local.dtype, split)
     return ShardedTensor(shard_ops.with_strides(local, spec.local_stride), spec)
 
 
 def full_tensor(x: Tensor, reason: str) -> Tensor:
+    """Gather `x` into a plain tensor. `reason` names the operation for `Handle.explain`."""
     if not isinstance(x, ShardedTensor):
         return x
     if x.store.exposed is not None:
@@ -182,12 +187,12 @@ def full_tensor(x: Tensor, reason: str) -> Tensor:
 
 
 def full_base(x: ShardedTensor, reason: str) -> Tensor:
-    """The whole of which `x.local` is a part."""
+    """Gather the tensor that `x.local` is a shard of, without applying any deferred view."""
     return shard_ops.gather(x.local, _base(x.spec), x.spec.split, reason)
 
 
 def redistribute(x: Tensor, split: TokenSplit | None, reason: str) -> Tensor:
-    """The same values with another split, or whole."""
+    """Return the same values with another split, or as a full plain tensor if `split` is None."""
     old = split_of(x)
     if split is None:
         return full_tensor(x, reason)
@@ -199,7 +204,7 @@ def redistribute(x: Tensor, split: TokenSplit | None, reason: str) -> Tensor:
             return from_local(shard_ops.resplit(x.local, x.spec.tensor_meta, old, split), shape, split)
         if old.stop - old.start == split.stop - split.start == 1:
             return from_local(shard_ops.change_shard_dim(x.local, x.spec.tensor_meta, old, split), shape, split)
-    # A copy: a view would keep the whole tensor alive.
+    # This copies, because a view would keep the full tensor alive.
     return from_local(
         shard_ops.local_shard(full_tensor(x, reason), split).clone(memory_format=torch.contiguous_format), shape, split
     )
@@ -216,5 +221,5 @@ def apply_deferred_views(base: Tensor, deferred: DeferredView | None) -> Tensor:
 
 
 def _without_broadcast(x: Tensor, stride: tuple[int, ...] | None = None) -> Tensor:
-    """Without the repeats that expanding made."""
+    """Keep one element of each dimension whose stride is 0, so that the result can be written to."""
     return x[tuple(slice(None if step else 1) for step in stride or x.stride())]

@@ -1,4 +1,7 @@
-"""What a view of a sharded tensor is: a view of this rank's part if a split describes it, and deferred otherwise."""
+"""Views of sharded tensors.
+
+A view uses the local shard if a `TokenSplit` can describe it, and is deferred otherwise.
+"""
 
 import math
 from typing import Any
@@ -22,7 +25,7 @@ from .spec import (
 aten = torch.ops.aten
 
 ViewResult = tuple[ShardSpec, Any]
-"""The view's form, and a function that gives its part from its base's."""
+"""The view's spec, and a function that makes its local shard from that of its base."""
 
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "_reshape_alias"}
 _PERMUTES = {"permute", "transpose", "t"}
@@ -30,7 +33,7 @@ _LAST_DIMENSION = {"view_as_real", "view_as_complex", "view"}  # `view` to anoth
 
 
 def view(step: ViewOp, spec: ShardSpec, tensor_meta: TensorMeta) -> ViewResult:
-    """`geometry` is that of the step's result."""
+    """Work out the view that `step` makes of a tensor with this spec. `tensor_meta` describes the result."""
     if spec.deferred is not None:
         return make_spec(
             tensor_meta, spec.split, DeferredView(spec.deferred.base, (*spec.deferred.steps, step))
@@ -38,7 +41,8 @@ def view(step: ViewOp, spec: ShardSpec, tensor_meta: TensorMeta) -> ViewResult:
     found = _described(step, spec, tensor_meta) if all(tensor_meta.shape) else None
     if found is not None:
         return found
-    if step.name == "select" and all(tensor_meta.shape):  # only that token need ever be gathered
+    # narrow first, so that only the selected token is ever gathered
+    if step.name == "select" and all(tensor_meta.shape):
         dim, index = _dim(step.args[0], spec), step.args[1] % spec.tensor_meta.shape[step.args[0]]
         narrow = ViewOp("slice", "Tensor", (dim, index, index + 1), (), None)
         if (found := _described(narrow, spec, TensorMeta.of(narrow(spec.tensor_meta.meta())))) is not None:
@@ -48,6 +52,7 @@ def view(step: ViewOp, spec: ShardSpec, tensor_meta: TensorMeta) -> ViewResult:
 
 
 def _described(step: ViewOp, spec: ShardSpec, tensor_meta: TensorMeta) -> ViewResult | None:
+    """Return the view if a `TokenSplit` can describe it, and None otherwise."""
     split, old, new = spec.split, spec.tensor_meta.shape, tensor_meta.shape
     if step.name in ("alias", "detach"):
         return make_spec(tensor_meta, split), aten.alias
@@ -83,6 +88,7 @@ def _reshaped(split: TokenSplit, old: tuple[int, ...], tensor_meta: TensorMeta) 
 
 
 def _some_tokens(step: ViewOp, spec: ShardSpec, tensor_meta: TensorMeta, dim: int) -> ViewResult | None:
+    """Handle a slice or a select along one of the token dimensions."""
     split, shape = spec.split, spec.tensor_meta.shape
     if step.name == "select":
         kept = range(step.args[1] % shape[dim], step.args[1] % shape[dim] + 1)
@@ -116,7 +122,7 @@ def _dim(dim: int, spec: ShardSpec) -> int:
 
 
 def steps_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[ViewOp]:
-    """One step for each tensor in `result`, which a view operation gave for `args`."""
+    """Return a `ViewOp` for each tensor in `result`, which the view operator `func` returned for these arguments."""
     name, overload = func.overloadpacket.__name__, func.__name__.partition(".")[2]
     rest, options = tuple(map(_frozen, args[1:])), tuple((key, _frozen(x)) for key, x in kwargs.items())
     if isinstance(result, Tensor):

@@ -21,7 +21,7 @@ _CACHED_FRAMES = 2
 
 
 def encode_in_bands(vae: Any, encoder: nn.Module, video: Tensor, bands: Sequence[range], ranks: RankRows) -> Tensor:
-    """What the encoder makes of `video`, on this rank's rows of latents, which `bands` cover."""
+    """Encode `video`, and return this rank's rows of the encoder's output. `bands` cover those latent rows."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
 
     whole, banded, patch, pixels_per_latent = layout(vae.config, "encode")
@@ -39,9 +39,9 @@ def encode_in_bands(vae: Any, encoder: nn.Module, video: Tensor, bands: Sequence
 def decode_in_bands(
     vae: Any, decoder: nn.Module, latents: Tensor, bands: Sequence[range], ranks: RankRows
 ) -> Generator[tuple[slice, slice, Tensor], None, None]:
-    """This rank's rows of the video, a piece at a time: its frames, its rows among the rank's, and its values.
+    """Decode this rank's rows of `latents`, which `bands` cover, and yield the video a piece at a time.
 
-    `latents` are this rank's rows, which `bands` cover.
+    Each piece comes with the slice of frames, and the slice of this rank's pixel rows, that it fills.
     """
     from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 
@@ -120,4 +120,5 @@ class _ChunkRunner:
 
 
 def _crop(x: Tensor, has: range, wanted: range) -> Tensor:
+    """Return the rows `wanted` of a tensor that holds the rows `has`."""
     return x.narrow(3, wanted.start - has.start, len(wanted))

@@ -25,7 +25,7 @@ _MARGIN = 1.01  # for small tensors that the model leaves out, such as a norm's 
 
 
 def weight_bytes(config: Mapping[str, Any], decoder_itemsize: int = 4) -> int:
-    """The encoder's weights, which are always float32, and the decoder's."""
+    """Return the bytes of the VAE's weights. The encoder's are always float32."""
     z_dim = (DEFAULTS | dict(config))["z_dim"]
 
     def parameters(stage: Stage, quant_channels: int) -> int:
@@ -57,7 +57,7 @@ def peak_bytes(
 def flop(
     config: Mapping[str, Any], stage: Stage, frames: int, height: int, width: int, ranks: int = 1, bands: int = 1
 ) -> float:
-    """The arithmetic of the convolutions and the attention, on the rank that has the most."""
+    """Return the floating-point operations of the convolutions and the attention, on the busiest rank."""
     return _cost(_key(config), stage, frames, height, width, ranks, bands, 4).flop
 
 
@@ -110,7 +110,7 @@ def _cost(key: str, stage: Stage, frames: int, height: int, width: int, ranks: i
 
 @dataclass(frozen=True)
 class _StageCost:
-    """One encode or decode. `rows` and `columns` are those of the latents."""
+    """The cost model of one encode or decode. `rows` and `columns` are those of the latents."""
 
     stage: Stage
     parts: VaeLayout
@@ -136,7 +136,7 @@ class _StageCost:
         return 16 * min(values, 2**22) if self.ranks > 1 else 0
 
     def encode_at_once(self, own: range) -> _Cost:
-        """diffusers' own loop, on a rank's rows."""
+        """Model diffusers' own encoding loop on a rank's rows."""
         whole, banded, patch, _ = self.parts
         run = _ChunkSimulator(self, banded + whole, own, stock=True).over_chunks(4)
         video = self._video_values(self.rows, self.frames) * self.itemsize
@@ -150,7 +150,7 @@ class _StageCost:
         return _Cost(video + latents + max(run.peak, run.cached + latents, checking), run.flop)
 
     def decode_at_once(self, own: range) -> _Cost:
-        """diffusers' own loop, on a rank's rows."""
+        """Model diffusers' own decoding loop on a rank's rows."""
         whole, banded, *_ = self.parts
         run = _ChunkSimulator(self, whole + banded, own, stock=True).over_chunks(1)
         latents = self._latent_bytes(whole[0].layers[0].channels_in, self.rows + len(own))
@@ -163,7 +163,7 @@ class _StageCost:
         return _Cost(latents + max(running, joining, to_uint8), run.flop)
 
     def encode_in_bands(self, bands: list[range]) -> _Cost:
-        """`bands.encode_in_bands`, on a rank's bands."""
+        """Model `bands.encode_in_bands` on a rank's bands."""
         whole, banded, *_ = self.parts
         own = range(bands[0].start, bands[-1].stop)
         runs = [_ChunkSimulator(self, banded, band, windows(banded, band, self.rows)).over_chunks(4) for band in bands]
@@ -176,7 +176,7 @@ class _StageCost:
         return _Cost(peak, rest.flop + sum(run.flop for run in runs))
 
     def decode_in_bands(self, bands: list[range]) -> _Cost:
-        """`bands.decode_in_bands`, on a rank's bands."""
+        """Model `bands.decode_in_bands` on a rank's bands."""
         whole, banded, *_ = self.parts
         own, first = range(bands[0].start, bands[-1].stop), banded[0].layers[0]
         start = _ChunkSimulator(self, whole, own).over_chunks(1)
@@ -203,7 +203,10 @@ class _ChunkSimulator:
     cached: int = 0
 
     def over_chunks(self, frames: int) -> "_ChunkSimulator":
-        """`frames` is the length of a chunk's input, after the first. From the third on, all chunks cost the same."""
+        """Simulate the video.
+
+        Each chunk after the first has `frames` input frames, and all from the third cost the same.
+        """
         for chunk in range(min(self.job.chunks, 3)):
             before = self.flop
             self._chunk(frames if chunk else 1, first=chunk == 0)

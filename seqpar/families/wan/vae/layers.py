@@ -1,4 +1,4 @@
-"""The layers of Wan's VAE that mix rows, made to work on one rank's share: convolutions, and attention in a frame."""
+"""Make the layers of Wan's VAE that mix rows (convolutions, and attention within a frame) work on one rank's rows."""
 
 import contextlib
 import functools
@@ -18,7 +18,8 @@ from ....comm import Comm
 from ....models.adapters import swap
 
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d
-# Beside those and attention, every layer of the stock VAE treats rows apart, or in pairs that bands never part.
+# Apart from convolutions and attention, each layer from these modules treats rows independently, or in pairs that are
+# never split between ranks.
 _STOCK = (
     "diffusers.models.autoencoders.autoencoder_kl_wan",
     "torch.nn.modules.container",
@@ -29,7 +30,7 @@ _STOCK = (
 
 @dataclass
 class RankRows:
-    """How the rows are split over the ranks at this moment, which the layers consult."""
+    """How the rows are currently split over the ranks. The patched layers read it at each call."""
 
     comm: Comm
     lengths: list[int] | None = None  # each rank's latent rows; None while the VAE runs whole
@@ -51,7 +52,7 @@ class RankRows:
 
 
 def unknown_layer(coder: nn.Module) -> str | None:
-    """The first layer of an encoder or decoder that may mix rows in a way that we do not know."""
+    """Return the path of the first layer of an encoder or decoder that may mix rows in a way that we do not know."""
     for path, layer in coder.named_modules():
         if isinstance(layer, _CONVOLUTIONS) and "_conv_forward" not in vars(layer):  # added since `attach_layers`
             return path
@@ -66,11 +67,14 @@ def _owner(layer: nn.Module) -> type:
 
 
 def attach_layers(coder: nn.Module, ranks: RankRows, channels_last: bool) -> None:
-    """With `channels_last`, convolutions on a GPU use the layout that tensor cores read. It changes their rounding."""
+    """Patch the layers of an encoder or decoder so that they exchange the rows that they need with other ranks.
+
+    With `channels_last`, convolutions on a GPU use the layout that tensor cores read, which changes their rounding.
+    """
     before = None
     for layer in coder.modules():
         if isinstance(layer, _CONVOLUTIONS):
-            # Beneath `forward`, which offloading patches, and where the input has been padded already.
+            # Patch `_conv_forward`, because offloading patches `forward`, and because its input is already padded.
             zero_rows = _zero_rows(layer, before)
             vars(layer)["_conv_forward"] = functools.partial(_convolve, layer, ranks, zero_rows, channels_last)
         elif _is_attention(layer):
@@ -107,7 +111,10 @@ def _resample_to_channels_last(
 
 
 def _zero_rows(conv: Any, before: nn.Module | None) -> tuple[int, int]:
-    """The rows of zeros above and below the input. A causal convolution pads it, and a strided one follows a pad."""
+    """Return how many rows of zeros have been added above and below this convolution's input.
+
+    A causal convolution pads its own input, and a strided convolution follows a `ZeroPad2d`.
+    """
     padding = before.padding if isinstance(before, nn.ZeroPad2d) else getattr(conv, "_padding", (0, 0, 0, 0))
     return padding[2], padding[3]
 
@@ -132,7 +139,7 @@ def _convolve(
 
 
 def _with_halo(padded: Tensor, top: int, bottom: int, comm: Comm) -> Tensor:
-    """Write the neighbours' rows over the padding."""
+    """Overwrite the padding rows with the edge rows of the neighbouring ranks."""
     end = padded.shape[-2] - bottom
     exchange = _exchange_halo_op if torch.compiler.is_compiling() else _exchange_halo
     above, below = exchange(padded[..., top : top + bottom, :], padded[..., end - top : end, :], comm.key)
@@ -141,7 +148,7 @@ def _with_halo(padded: Tensor, top: int, bottom: int, comm: Comm) -> Tensor:
 
 
 def _exchange_halo(first_rows: Tensor, last_rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """The last rows of the band above and the first of the band below; zeros at the picture's edges."""
+    """Return the last rows of the rank above and the first rows of the rank below, or zeros at the image's edges."""
     comm = Comm.find(group)
     above, below = last_rows.new_zeros(last_rows.shape), first_rows.new_zeros(first_rows.shape)
     sides = {comm.rank - 1: (first_rows, above), comm.rank + 1: (last_rows, below)}
@@ -167,6 +174,8 @@ def _attend(
 
 
 class _GatherKeys(TorchFunctionMode):
+    """Gathers the keys and values of the VAE's attention, so that this rank's queries see every row."""
+
     def __init__(self, ranks: RankRows) -> None:
         super().__init__()
         self._ranks = ranks

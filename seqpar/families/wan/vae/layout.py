@@ -30,6 +30,8 @@ DEFAULTS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Layer:
+    """One layer of the encoder or decoder."""
+
     path: str  # the submodule's name in the encoder or decoder
     kind: Kind
     channels_in: int
@@ -40,6 +42,8 @@ class Layer:
 
 @dataclass(frozen=True)
 class Block:
+    """Consecutive layers, with an optional shortcut around them."""
+
     layers: tuple[Layer, ...]
     shortcut: str | None = None  # the submodule that resamples the block's input, which is then added to its output
 

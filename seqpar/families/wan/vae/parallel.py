@@ -1,4 +1,4 @@
-"""Wan's VAE over all the ranks of a replica, exactly: each takes some of the rows, and borrows its neighbours' edges.
+"""Run Wan's VAE exactly over all ranks of a replica. Each rank takes some rows, and exchanges edge rows with others.
 
 To use less memory, a rank can also run its rows in several bands, one after another (see `bands.py`).
 """
@@ -31,17 +31,17 @@ _FRAMES_PER_MESSAGE = 4  # finished pixels pass through the GPUs on their way to
 
 
 def set_decoder_dtype(vae: Any, dtype: torch.dtype) -> None:
-    """The encoder stays as it is, since its rounding would steer the whole denoising."""
+    """Cast only the decoder. The encoder keeps its dtype, because its rounding would affect the whole denoising."""
     vae.post_quant_conv.to(dtype)
     vae.decoder.to(dtype)
 
 
 class WrappedVae:
-    """Around the encoder and the decoder, which the VAE calls once for each chunk of frames."""
+    """Wraps the VAE's encoder and decoder, which the VAE calls once for each chunk of frames."""
 
     def __init__(self, vae: Any, comm: Comm) -> None:
         self.model, self._comm, self._ranks = vae, comm, RankRows(comm)
-        # Inside a torch.compile wrapper, which the user may yet take off.
+        # Take the modules inside any torch.compile wrapper, which the user may remove later.
         self._coders = [getattr(coder, "_orig_mod", coder) for coder in (vae.encoder, vae.decoder)]
         self._warned = False
         self.enabled = True
@@ -57,7 +57,7 @@ class WrappedVae:
             swap.attach(coder, self)
             # The encoder keeps diffusers' layout, and so its rounding, which would steer the whole denoising.
             attach_layers(coder, self._ranks, channels_last=coder is self._coders[1])
-        vars(self.model)["_encode"] = self._encode  # beneath `encode`, which offloading hooks into
+        vars(self.model)["_encode"] = self._encode  # offloading hooks into `encode`, so patch the method beneath it
 
     def detach(self) -> None:
         for coder in self._coders:
@@ -80,7 +80,7 @@ class WrappedVae:
 
     @eager
     def _shard_rows(self, coder: nn.Module, x: Tensor, patch: int = 1) -> Tensor | None:
-        """This rank's rows of (batch, channels, frames, height, width), or None if every rank must take all of it."""
+        """Return this rank's rows of (batch, channels, frames, height, width), or None if no split is possible."""
         comm = self._comm
         # Ranks take whole latent rows, so that every stride-2 layer meets an even height.
         unit = patch * 2 ** (len(self.model.config.dim_mult) - 1) if coder is self._coders[0] else 1
@@ -110,7 +110,7 @@ class WrappedVae:
         return shards.own_slice(x, 3, [n * unit for n in self._ranks.lengths], comm.rank)
 
     def _own_bands(self, stage: Stage, latent_rows: int, bands: int) -> list[range]:
-        """This rank's bands of latent rows, after `_cut`."""
+        """Return this rank's bands of latent rows. Call it after `_shard_rows`."""
         if unknown := unknown_layer(self._coders[stage == "decode"]):
             raise UsageError(f"the VAE cannot {stage} in {bands} bands, as its layer {unknown} may mix rows")
         if self.model.use_tiling:
@@ -140,10 +140,10 @@ class WrappedVae:
 
     @torch.no_grad()
     def decode_frames(self, latents: Tensor) -> Tensor | None:
-        """A pipeline's latents as uint8 (frames, height, width, 3) on rank 0's host; None on the other ranks.
+        """Decode a pipeline's latents to uint8 (frames, height, width, 3) on rank 0's host. Other ranks return None.
 
-        Each GPU holds only its rows of the video, or with `decode_bands` over 1, only the piece that it has just made.
-        Needs `attach`, and a VAE whose tiling is off.
+        Each GPU holds only its own rows of the video, or with `decode_bands` over 1, only the piece that it has just
+        made. The VAE must be attached, and its tiling must be off.
         """
         vae, comm = self.model, self._comm
         mean, std = (torch.tensor(x).view(1, -1, 1, 1, 1) for x in (vae.config.latents_mean, vae.config.latents_std))
@@ -165,7 +165,7 @@ class WrappedVae:
         return self._join_on_rank_0(pixels, lengths)
 
     def _decode_in_bands(self, latents: Tensor, bands: list[range]) -> tuple[Tensor, Tensor]:
-        """What `_to_pixels` gives for this rank's rows of the video."""
+        """Decode band by band, and return what `_to_pixels` would return for this rank's rows of the video."""
         vae, (*_, chunks, rows, columns) = self.model, latents.shape
         _, banded, _, unit = layout(vae.config, "decode")
         frames = 1 + (chunks - 1) * 2 ** sum(layer.temporal for block in banded for layer in block.layers)
@@ -178,7 +178,7 @@ class WrappedVae:
         return pixels, all_finite
 
     def _join_on_rank_0(self, pixels: Tensor, lengths: list[int]) -> Tensor | None:
-        """All ranks' rows of `pixels`, from host to host. `lengths` are their latent rows."""
+        """Collect every rank's rows of `pixels` on rank 0's host. `lengths` are the ranks' counts of latent rows."""
         comm, (frames, height, width, _) = self._comm, pixels.shape
         if comm.rank > 0:
             for piece in pixels.split(_FRAMES_PER_MESSAGE):
@@ -196,7 +196,7 @@ class WrappedVae:
 
 
 def _to_pixels(video: Tensor) -> tuple[Tensor, Tensor]:
-    """A batch of one, from -1 to 1, as uint8 (frames, height, width, 3) on the host, and whether it was all finite."""
+    """Convert one video in [-1, 1] to uint8 (frames, height, width, 3) on the host, and say whether it was finite."""
     finite = video.isfinite().all()
     pixels = video[0].float().div_(2).add_(0.5).mul_(255).round_().byte()
     return pixels.permute(1, 2, 3, 0).contiguous().cpu(), finite
