@@ -244,7 +244,7 @@ def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
 
 
 def fix_hook_order(module: nn.Module) -> None:
-    """Call this after `prepend=True`, because torch 2.11's compiler runs hooks in the order in which they were added."""
+    """Call this after `prepend=True`, because torch 2.11's compiler runs hooks in the order of their registration."""
     for hooks in hooks_of(module):
         for key in list(hooks):
             hooks[key] = hooks.pop(key)

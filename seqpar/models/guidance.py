@@ -50,6 +50,8 @@ _SHARED = {"image_rotary_emb"}
 # diffusers' hooks that keep no state between calls, and those that keep a separate state for each guidance pass.
 _STATELESS = {"group_offloading", "layerwise_casting"}
 _BY_PASS = {"first_block_cache", "mag_cache", "taylorseer_cache"}
+# The packages of the pipelines that tell those caches which guidance pass is running.
+_PIPELINES_THAT_NAME_PASSES = ("diffusers.pipelines.wan.",)
 
 
 class CfgParallel:
@@ -106,7 +108,7 @@ class CfgParallel:
     def _reason_not_to_split_passes(self, model: nn.Module, given: Kwargs) -> str | None:
         """Each half sees only some of the calls, so a split is exact only if no call leaves state for another."""
         pipeline = original_class(self._pipeline)
-        names_its_passes = pipeline.__module__.startswith("diffusers.pipelines.wan.")
+        names_its_passes = pipeline.__module__.startswith(_PIPELINES_THAT_NAME_PASSES)
         if given.get("return_dict") is not False:
             return "the pipeline does not call it with return_dict=False"
         for name, value in given.items():

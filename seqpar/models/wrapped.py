@@ -70,7 +70,7 @@ class WrappedModel:
         mode, stats = self.last_mode, self.last_stats
         if mode is None or stats is None:
             return f"{self._name} has not been called"
-        how = f"{mode.name}, by its plan" if mode is self._by_plan else mode.name
+        how = f"{mode.name}, by its plan" if isinstance(mode, PlanMode) else mode.name
         reason = f": {self._last_reason}" if self._last_reason else ""
         lines = [f"{self._name} ran {how} on {self.mesh.size} ranks{reason}"]
         if mode.has_counted_attention(stats):

@@ -27,7 +27,7 @@ class SplitPolicy:
         self._longest = 0.0
 
     def split(self, start: int, stop: int, tokens: int) -> TokenSplit:
-        """Return the split that other tensors with this many tokens have, so that they combine without communication."""
+        """Return the split that other tensors with this many tokens have, so that combining them sends nothing."""
         if tokens not in self._runs:
             self._runs[tokens] = even_runs(tokens, self._comm.size)
         self._longest = max(self._longest, tokens)

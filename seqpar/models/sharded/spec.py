@@ -186,5 +186,5 @@ def make_spec(tensor_meta: TensorMeta, split: TokenSplit, deferred: DeferredView
 def dense_spec(
     shape: tuple[int, ...], order: tuple[int, ...] | None, dtype: torch.dtype, split: TokenSplit
 ) -> ShardSpec:
-    """Return the spec of a tensor without gaps, whose dimensions are ordered like the strides `order`, or contiguous."""
+    """Return the spec of a tensor without gaps. It is contiguous unless the strides `order` give another layout."""
     return make_spec(TensorMeta(shape, dense_strides(shape, order or range(len(shape), 0, -1)), 0, dtype), split)

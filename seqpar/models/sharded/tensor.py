@@ -158,7 +158,7 @@ class ShardedTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         """This does not communicate, because a debugger or a log line may call it on one rank only."""
         shape, _, _, dtype = self.spec.tensor_meta
-        return f"Sharded(shape={shape}, dtype={dtype}, on this rank: {self.form.local_shape})"
+        return f"Sharded(shape={shape}, dtype={dtype}, on this rank: {self.spec.local_shape})"
 
 
 def split_of(x: Tensor) -> TokenSplit | None:
