@@ -167,6 +167,8 @@ def _extension_for(option: str, module: nn.Module) -> Extension:
 
 
 def _sparse_attention(config: SparseConfig, target: Any, modules: list[nn.Module], mesh: Mesh) -> SparseAttention:
+    if not extensions.is_sparse_config(config):
+        raise UsageError(f"sparse must be a seqpar.Sparse or None, got {contract.show(config)}")
     denoisers = [module for module in modules if extensions.for_vae(module) is None] or modules
     found = [_extension_for("sparse", module) for module in denoisers]
     return found[0].sparse_attention(config, mesh, None if isinstance(target, nn.Module) else target)

@@ -58,6 +58,7 @@ class SparseAttention(Protocol):
 
 class Extension(Protocol):
     denoiser_name: str  # how error messages name the family's denoiser
+    sparse_config: type  # the class of the `sparse` argument that it takes
 
     def is_denoiser(self, module: nn.Module) -> bool: ...
 
@@ -69,7 +70,7 @@ class Extension(Protocol):
 
     def fuse_norms(self, denoiser: nn.Module) -> Component: ...
 
-    def sparse_attention(self, config: SparseConfig, mesh: Mesh, pipeline: Any) -> SparseAttention:
+    def sparse_attention(self, config: Any, mesh: Mesh, pipeline: Any) -> SparseAttention:
         """`pipeline` is None if the denoiser is wrapped on its own."""
 
 
@@ -86,6 +87,10 @@ def for_denoiser(module: nn.Module) -> Extension | None:
 
 def for_vae(module: nn.Module) -> Extension | None:
     return next((extension for extension in _registered if extension.is_vae(module)), None)
+
+
+def is_sparse_config(value: object) -> bool:
+    return any(isinstance(value, extension.sparse_config) for extension in _registered)
 
 
 def denoiser_names() -> str:

@@ -18,6 +18,7 @@ from .vae.parallel import WrappedVae
 
 class WanExtension(extensions.Extension):
     denoiser_name = "Wan's transformer"
+    sparse_config = Sparse
 
     def is_denoiser(self, module: nn.Module) -> bool:
         return _derives_from(module, "WanTransformer3DModel")
@@ -40,9 +41,7 @@ class WanExtension(extensions.Extension):
     def fuse_norms(self, denoiser: nn.Module) -> FusedNorms:
         return FusedNorms(denoiser)
 
-    def sparse_attention(self, config: extensions.SparseConfig, mesh: Mesh, pipeline: Any) -> Sparsifier:
-        if not isinstance(config, Sparse):
-            raise UsageError(f"sparse must be a seqpar.Sparse or None, got {contract.show(config)}")
+    def sparse_attention(self, config: Sparse, mesh: Mesh, pipeline: Any) -> Sparsifier:
         return Sparsifier(config, mesh, pipeline)
 
 
