@@ -21,7 +21,7 @@ from torch import Tensor
 import seqpar
 import seqpar_kernels
 from seqpar.comm.base import Alone, Comm, Transfer
-from seqpar.models.plans import PLANS
+from seqpar.models.modes.builtin_plans import PLANS
 
 if __package__:
     from . import model_zoo
@@ -72,7 +72,7 @@ def runner(name: str, layers: int, way: str, compiled: bool) -> Callable[[], tup
     model, inputs = model_zoo.build(name, num_layers=layers, **narrow), model_zoo.inputs(name)
     if name == WAN:  # one sample of 16 tokens
         inputs = {key: x[:1] for key, x in inputs.items()} | {"hidden_states": torch.randn(1, 4, 1, 8, 8)}
-    elif "encoder_hidden_states" in inputs:  # a word for each rank
+    elif "encoder_hidden_states" in inputs:  # one text token for each rank
         inputs |= {
             key: x.repeat_interleave(2, 1)
             for key, x in inputs.items()
@@ -82,7 +82,7 @@ def runner(name: str, layers: int, way: str, compiled: bool) -> Callable[[], tup
     if way != "unwrapped":
         handle = seqpar.parallelize(model, one_rank(), follow=way == "followed" or None)
         model(**inputs)
-        assert (handle._parts[0].last_mode == "followed") == (way == "followed")
+        assert (handle._components[0].last_mode.name == "followed") == (way == "followed")
     if compiled:
         model.compile_repeated_blocks(fullgraph=True)
     marks = [0.0, 0.0]
@@ -171,7 +171,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     torch._dynamo.config.recompile_limit = 32
-    # GPU ranks compare no notes inside a block.
-    with mock.patch("seqpar.models.follow.transfers.contract", types.SimpleNamespace(placement=lambda _: ("cuda", 90))):
+    # Act as GPU ranks do, which do not compare their collectives' labels inside a block.
+    with mock.patch(
+        "seqpar.models.sharded.collectives.contract", types.SimpleNamespace(placement=lambda _: ("cuda", 90))
+    ):
         flags = parser.parse_args()
         (plans_table if flags.plans else wan_table)(flags.rounds)

@@ -11,84 +11,92 @@ from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import requested
 
 from ..comm.agreement import share
-from ..families.wan.fusion import FusedNorms, check_triton
-from ..families.wan.sparse import Loss, Sparse, Sparsifier
-from ..families.wan.vae.parallel import WrappedVae, is_wan_vae
 from ..mesh import Mesh, check_mesh
 from ..schedulers.api import check_wire
-from . import diffusers_glue, swap, verify
-from .guidance import Guidance
+from . import extensions, verify
+from .adapters import swap
+from .extensions import Component, Extension, SparseAttention, SparseConfig
+from .guidance import CfgParallel
+from .modes.base import Settings
 from .plan import Plan
-from .wrapped import Settings, WrappedModel
-
-_Part = WrappedModel | WrappedVae | FusedNorms
+from .wrapped import WrappedModel
 
 
 class Handle:
-    """What `parallelize` did to a model or a pipeline."""
+    """Returned by `parallelize`. Use it to inspect, verify or undo the parallelization."""
 
     def __init__(
-        self, target: Any, mesh: Mesh, parts: list[_Part], guidance: Guidance | None, sparse: Sparsifier | None = None
+        self,
+        target: Any,
+        mesh: Mesh,
+        components: list[Component],
+        guidance: CfgParallel | None,
+        sparse: SparseAttention | None = None,
     ) -> None:
         self._sparse = sparse
-        self._target, self._mesh, self._parts, self._guidance = target, mesh, parts, guidance
-        for part in parts:
-            part.attach()
+        self._target, self._mesh, self._components, self._guidance = target, mesh, components, guidance
+        for component in components:
+            component.attach()
         if guidance is not None:
             swap.attach(target, guidance)
 
     def remove(self) -> None:
-        """Make the model exactly what it was. A second call does nothing."""
-        for part in self._parts:
-            part.detach()
+        """Restore the model to exactly what it was before `parallelize`. A second call does nothing."""
+        for component in self._components:
+            component.detach()
         if self._guidance is not None:
             swap.detach(self._target)
-        self._parts, self._guidance = [], None
+        self._components, self._guidance = [], None
 
     def explain(self) -> str:
-        """Print how each model's last call ran: the share of its work on shards, and where it gathered."""
-        if not self._parts:
+        """Print and return how each model's last call ran: the share of its work on shards, and where it gathered."""
+        if not self._components:
             raise UsageError("explain: this handle has been removed")
-        text = "\n".join(part.explain() for part in self._parts if isinstance(part, WrappedModel))
+        models = [component for component in self._components if isinstance(component, WrappedModel)]
+        text = "\n".join(component.explain() for component in models or self._components)
         if self._sparse is not None:
             text += f"\n{self.sparse_loss() or 'sparse attention has not yet applied'}"
-        print(text := text or "a VAE runs on bands of rows, and gathers its result")
+        print(text)
         return text
 
-    def sparse_loss(self, reset: bool = False) -> Loss | None:
-        """What `sparse` has been measured to lose on this rank's calls; None before the first that it applied to."""
+    def sparse_loss(self, reset: bool = False) -> Any:
+        """Return the measured error of sparse attention on this rank, or None if no call has been sparse yet.
+
+        The result has the fields `mass_kept`, `relative_error` and `samples`. `reset` starts a new measurement.
+        """
         return self._sparse.loss(reset) if self._sparse else None
 
-    def verify(self, *args: Any, **kwargs: Any) -> verify.Report:
-        """Make this call over the mesh, then on each device alone, and compare. All ranks get the same report.
+    def verify(self, *args: Any, **kwargs: Any) -> verify.VerifyReport:
+        """Run this call over the mesh, run it again on each device alone, and compare the results.
 
-        Of a pipeline, each call of a model is compared on the same inputs, and then the result. TF32 is off meanwhile.
+        For a pipeline, each call of a model is compared on the same inputs, and then the final result is compared. TF32
+        is off meanwhile. Every rank gets the same report.
         """
-        if not self._parts:
+        if not self._components:
             raise UsageError("verify: this handle has been removed")
-        dtypes = {parameter.dtype for part in self._parts for parameter in part.model.parameters()}
+        dtypes = {parameter.dtype for component in self._components for parameter in component.model.parameters()}
         if torch.is_autocast_enabled(self._mesh.device.type):
             dtypes.add(torch.get_autocast_dtype(self._mesh.device.type))
         results, replay = [], verify.Replay(dtypes)
-        models = [part for part in self._parts if isinstance(part, WrappedModel)]
+        models = [component for component in self._components if isinstance(component, WrappedModel)]
         try:
             for model in models:
                 model.replay = None if isinstance(self._target, nn.Module) else replay
             for parallel in (True, False):
-                for part in self._parts:
-                    part.enabled = parallel
-                    if (hooks := vars(part.model).get("_diffusers_hook")) is not None:
+                for component in self._components:
+                    component.enabled = parallel
+                    if (hooks := vars(component.model).get("_diffusers_hook")) is not None:
                         hooks.reset_stateful_hooks()  # step caches
                 with torch.no_grad(), verify.without_tf32(), verify.same_noise((args, kwargs), self._mesh.device):
                     results.append(self._target(*args, **kwargs))
         finally:
-            for part in self._parts:
-                part.enabled = True
+            for component in self._components:
+                component.enabled = True
             for model in models:
                 model.replay = None
         report = verify.worst([verify.compare(results[0], results[1], dtypes), *replay.reports()])
         reports = share(self._mesh.groups.replica, [report.ok, report.max_abs_error])
-        return verify.worst(verify.Report(*fields) for fields in reports)
+        return verify.worst(verify.VerifyReport(*fields) for fields in reports)
 
 
 def parallelize(
@@ -100,17 +108,18 @@ def parallelize(
     wire: str | None = None,
     fuse_norms: bool | None = None,
     follow: bool | None = None,
-    sparse: Sparse | None = None,
+    sparse: SparseConfig | None = None,
 ) -> Handle:
-    """Spread a model over `mesh`, in place. It goes on taking and returning whole tensors, the same on every rank.
+    """Spread a model over `mesh`, in place. It still takes and returns full tensors, the same on every rank.
 
-    Of a diffusers pipeline, this wraps every transformer (or the UNet), and Wan's VAE.
-    plan: a plan of your own, which is trusted. With none, the tokens are followed, which is exact for any model.
-    follow: by default a stock model with a built-in plan runs by that, for less host time. True always follows;
-        False spreads attention alone.
-    wire: "fp8" halves attention's traffic. Lossy, and for inference only.
-    fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels; by default, for stock Wan on a GPU.
-    sparse: a `seqpar.Sparse`, for Wan's self-attention. Lossy, and for inference only.
+    For a diffusers pipeline, this wraps every transformer (or the UNet), and Wan's VAE.
+
+    plan: your own plan, which is trusted. Without one, seqpar follows the tokens, which is exact for any model.
+    follow: by default, a stock model that has a built-in plan runs by that plan, which takes less host time. True
+        always follows the tokens. False spreads only the attention.
+    wire: "fp8" halves attention's traffic. It is lossy, and for inference only.
+    fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels. It is on by default for stock Wan on a GPU.
+    sparse: a `seqpar.Sparse`, which makes Wan's self-attention sparse. It is lossy, and for inference only.
     """
     target = pipeline_or_module
     check_mesh(mesh)
@@ -129,46 +138,49 @@ def parallelize(
             raise UsageError("cfg=2 needs a pipeline, which makes the two guidance passes; for a module use cfg=1")
         modules = [_unwrapped(target)]
     else:
-        modules = _components(target)
+        modules = _pipeline_modules(target)
     for module in modules:
         if any(swap.is_attached(x) for x in module.modules()):
             raise UsageError(f"{type(module).__name__} is already parallelized; call remove() on its handle first")
 
-    guidance = Guidance(mesh) if mesh.cfg > 1 else None
-    sparsifier = None if sparse is None else _sparsifier(sparse, target, modules, mesh)
-    parts: list[_Part] = []
+    guidance = CfgParallel(mesh) if mesh.cfg > 1 else None
+    sparse_attention = None if sparse is None else _sparse_attention(sparse, target, modules, mesh)
+    settings = Settings(plan, follow, backend, wire, sparse_attention)
+    components: list[Component] = []
     for module in modules:
-        if not is_wan_vae(module):
-            parts.append(WrappedModel(module, mesh, Settings(plan, follow, backend, wire, sparsifier), guidance))
+        if (extension := extensions.for_vae(module)) is None:
+            components.append(WrappedModel(module, mesh, settings, guidance))
             if fuse_norms or (fuse_norms is None and _fuses_by_default(module, mesh.device)):
-                parts.append(FusedNorms(module))
+                components.append(_extension_for("fuse_norms", module).fuse_norms(module))
         elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto"):
             raise UsageError("plan, backend, wire and fuse_norms do not apply to a VAE")
         else:
-            parts.append(WrappedVae(module, mesh.groups.replica))
-    return Handle(target, mesh, parts, guidance, sparsifier)
+            components.append(extension.wrap_vae(module, mesh))
+    return Handle(target, mesh, components, guidance, sparse_attention)
 
 
-def _sparsifier(sparse: Sparse, target: Any, modules: list[nn.Module], mesh: Mesh) -> Sparsifier:
-    if not isinstance(sparse, Sparse):
-        raise UsageError(f"sparse must be a seqpar.Sparse or None, got {contract.show(sparse)}")
-    for module in [module for module in modules if not is_wan_vae(module)] or modules:
-        if not diffusers_glue.is_wan(module):
-            raise UsageError(f"sparse is for Wan's transformer, not {type(module).__name__}")
-    return Sparsifier(sparse, mesh, None if isinstance(target, nn.Module) else target)
+def _extension_for(option: str, module: nn.Module) -> Extension:
+    """Return the extension that implements `option` for this module, or refuse the option."""
+    if (extension := extensions.for_denoiser(module)) is None:
+        raise UsageError(f"{option} is for {extensions.denoiser_names()}, not {type(module).__name__}")
+    return extension
 
 
-def _fuses_by_default(model: nn.Module, device: torch.device) -> bool:
-    if contract.placement(device)[0] != "cuda" or not diffusers_glue.is_stock_wan(model):
-        return False
-    try:
-        check_triton("fuse_norms")
-    except UsageError:
-        return False
-    return True
+def _sparse_attention(config: SparseConfig, target: Any, modules: list[nn.Module], mesh: Mesh) -> SparseAttention:
+    if not extensions.is_sparse_config(config):
+        raise UsageError(f"sparse must be a seqpar.Sparse or None, got {contract.show(config)}")
+    denoisers = [module for module in modules if extensions.for_vae(module) is None] or modules
+    found = [_extension_for("sparse", module) for module in denoisers]
+    return found[0].sparse_attention(config, mesh, None if isinstance(target, nn.Module) else target)
 
 
-def _components(pipeline: Any) -> list[nn.Module]:
+def _fuses_by_default(module: nn.Module, device: torch.device) -> bool:
+    extension = extensions.for_denoiser(module)
+    return extension is not None and extension.fuses_by_default(module, device)
+
+
+def _pipeline_modules(pipeline: Any) -> list[nn.Module]:
+    """Return the pipeline's denoisers, followed by any VAE that an extension can parallelize."""
     components = getattr(pipeline, "components", None)
     modules = {name: _unwrapped(x) for name, x in (components or {}).items() if isinstance(x, nn.Module)}
     denoisers = [module for name, module in modules.items() if "transformer" in name or name == "unet"]
@@ -176,11 +188,11 @@ def _components(pipeline: Any) -> list[nn.Module]:
         raise UsageError(
             f"pipeline_or_module must be a module, or a pipeline with a transformer, got {type(pipeline).__name__}"
         )
-    return list(dict.fromkeys([*denoisers, *filter(is_wan_vae, modules.values())]))
+    return list(dict.fromkeys([*denoisers, *filter(extensions.for_vae, modules.values())]))
 
 
 def _unwrapped(module: Any) -> nn.Module:
-    """The model inside DDP, torch.compile, a checkpoint wrapper or PEFT."""
+    """Return the model inside DDP, torch.compile, a checkpoint wrapper or PEFT."""
     if isinstance(module, DistributedDataParallel):
         return _unwrapped(module.module)
     for name in ("_orig_mod", "_checkpoint_wrapped_module"):

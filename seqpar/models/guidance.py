@@ -1,4 +1,4 @@
-"""CFG parallel under a pipeline: each half of the mesh computes one of the two guidance passes, where that is right."""
+"""CFG parallel for a pipeline: each half of the mesh computes one of the two guidance passes, where that is exact."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -13,18 +13,21 @@ from ..comm import Comm
 from ..comm.agreement import Report, agree, share
 from ..mesh import Mesh
 from ..torch_private import eager, pytree
-from . import diffusers_glue, fingerprint, plans
-from .consensus import SAME_INPUTS, Agreed
-from .stock import original_class
+from . import fingerprint
+from .adapters import diffusers_compat
+from .checks.ranks import SAME_INPUTS, AgreedState
+from .checks.stock import original_class
+from .modes import builtin_plans
 
 log = logging.getLogger("seqpar")
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Run = Callable[[Agreed, Args, Kwargs], Any]
+Run = Callable[[AgreedState, Args, Kwargs], Any]
 
-# Models that treat the rows of a batch apart; their arguments with a row for each sample; and those without.
-_ROWS_APART = {
+# Models that treat the samples of a batch independently, then the arguments that have a row for each sample, and then
+# the arguments that all samples share.
+_BATCH_SEPARABLE = {
     "AuraFlowTransformer2DModel",
     "CogVideoXTransformer3DModel",
     "CogView3PlusTransformer2DModel",
@@ -44,23 +47,26 @@ _BY_SAMPLE = {
 }
 _SHARED = {"image_rotary_emb"}
 
-# diffusers' hooks that keep nothing from call to call, and those that keep it apart for each guidance pass.
+# diffusers' hooks that keep no state between calls, and those that keep a separate state for each guidance pass.
 _STATELESS = {"group_offloading", "layerwise_casting"}
 _BY_PASS = {"first_block_cache", "mag_cache", "taylorseer_cache"}
+# The packages of the pipelines that tell those caches which guidance pass is running.
+_PIPELINES_THAT_NAME_PASSES = ("diffusers.pipelines.wan.",)
 
 
-class Guidance:
-    """Sits around the pipeline's call. A pipeline that doubles the batch has it split.
+class CfgParallel:
+    """Wraps a pipeline's call, and divides its guidance passes between the two halves of the mesh.
 
-    One that calls its model twice gets placeholders at once, so the second half reaches its own pass while the first
-    is still computing; the results cross when one is first used.
+    If the pipeline doubles the batch, each half takes half of it. If it calls the model twice, each call returns a
+    placeholder at once, so the second half reaches its own pass while the first half is still computing. The halves
+    exchange their results when a placeholder is first used.
     """
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._pipeline: Any = None
         self._pending: list[PendingPass] = []
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def __call__(self, pipeline: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         self._pipeline = pipeline
@@ -70,37 +76,43 @@ class Guidance:
             self._pipeline, self._pending = None, []
 
     @eager(recursive=False)
-    def call(self, model: nn.Module, check: Callable[[Comm], Agreed], run: Run, args: Args, kwargs: Kwargs) -> Any:
+    def call(self, model: nn.Module, check: Callable[[Comm], AgreedState], run: Run, args: Args, kwargs: Kwargs) -> Any:
+        """Handle one call of a model. `check` compares the ranks of a group, and `run` runs the model."""
         groups = self._mesh.groups
-        if self._pipeline is None or torch.is_grad_enabled():  # not the pipeline's call: both halves answer it
+        # outside the pipeline's inference, both halves run all of the call
+        if self._pipeline is None or torch.is_grad_enabled():
             return run(check(groups.sequence), args, kwargs)
-        given = plans.by_name(model, args, kwargs)
+        given = builtin_plans.arguments_by_name(model, args, kwargs)
         if self._pending:
-            if len(self._pending) == 1 and self._pending[0].model is model and not self._unlike_a_pass(model, given):
+            if (
+                len(self._pending) == 1
+                and self._pending[0].model is model
+                and not self._reason_not_to_split_passes(model, given)
+            ):
                 return self._defer(model, lambda: run(check(groups.sequence), args, kwargs), (args, kwargs))
             self._exchange()
         agreed = check(groups.replica)
         if not getattr(self._pipeline, "do_classifier_free_guidance", True) and not _is_even(given):
             return run(agreed, args, kwargs)
-        reason = agreed.departure
-        if reason is None and original_class(model).__name__ in _ROWS_APART and _is_even(given):
-            if (reason := _unlike_a_batch(model, given)) is None:
+        reason = agreed.non_stock_reason
+        if reason is None and original_class(model).__name__ in _BATCH_SEPARABLE and _is_even(given):
+            if (reason := _reason_not_to_split_batch(model, given)) is None:
                 return self._split_batch(model, run, agreed, args, kwargs)
-        elif reason is None and (reason := self._unlike_a_pass(model, given)) is None:
+        elif reason is None and (reason := self._reason_not_to_split_passes(model, given)) is None:
             return self._defer(model, lambda: run(agreed, args, kwargs), None)
-        if reason not in self._said and groups.replica.rank == 0:
+        if reason not in self._warned and groups.replica.rank == 0:
             log.warning("seqpar: cfg=2 splits nothing, and both halves run all of %s: %s", type(model).__name__, reason)
-        self._said.add(reason)
+        self._warned.add(reason)
         return run(agreed, args, kwargs)
 
-    def _unlike_a_pass(self, model: nn.Module, given: Kwargs) -> str | None:
-        """Each half sees only some of the calls, so no call may leave anything behind for another."""
+    def _reason_not_to_split_passes(self, model: nn.Module, given: Kwargs) -> str | None:
+        """Each half sees only some of the calls, so a split is exact only if no call leaves state for another."""
         pipeline = original_class(self._pipeline)
-        names_its_passes = pipeline.__module__.startswith("diffusers.pipelines.wan.")
+        names_its_passes = pipeline.__module__.startswith(_PIPELINES_THAT_NAME_PASSES)
         if given.get("return_dict") is not False:
             return "the pipeline does not call it with return_dict=False"
         for name, value in given.items():
-            if not plans.is_plain_data(value) or ("cache" in name and value is not None):
+            if not builtin_plans.is_plain_data(value) or ("cache" in name and value is not None):
                 return f"`{name}` may carry state from call to call"
         return _stateful_hook(model, _STATELESS | (_BY_PASS if names_its_passes else set()))
 
@@ -108,19 +120,20 @@ class Guidance:
     def _defer(
         self, model: nn.Module, compute: Callable[[], Any], unchecked: tuple[Args, Kwargs] | None
     ) -> "PendingPass":
+        """Compute this pass if it belongs to this half of the mesh, and return a placeholder for its result."""
         item = PendingPass(self._exchange, model)
         if unchecked is not None:  # the other half is busy, so these are compared later
-            item.inputs = fingerprint.of_inputs(*unchecked)
+            item.inputs = fingerprint.describe_inputs(*unchecked)
         if len(self._pending) == self._mesh.groups.cfg.rank:
             try:
                 item.keep(compute())
-            except UsageError as error:  # all of this half has it, and the other half must hear of it
+            except UsageError as error:  # every rank of this half has raised it, and the other half must be told
                 item.error = error
         self._pending.append(item)
         return item
 
-    def _split_batch(self, model: nn.Module, run: Run, agreed: Agreed, args: Args, kwargs: Kwargs) -> Any:
-        comm, given = self._mesh.groups.cfg, plans.by_name(model, args, kwargs)
+    def _split_batch(self, model: nn.Module, run: Run, agreed: AgreedState, args: Args, kwargs: Kwargs) -> Any:
+        comm, given = self._mesh.groups.cfg, builtin_plans.arguments_by_name(model, args, kwargs)
         batch = len(_latents(given))
 
         def half(x: Tensor) -> Tensor:
@@ -132,6 +145,7 @@ class Guidance:
 
     @eager
     def _exchange(self) -> None:
+        """Send each pending pass's result from the half that computed it to the other half."""
         groups, pending, self._pending = self._mesh.groups, self._pending, []
 
         def report() -> Report:
@@ -159,26 +173,26 @@ def _is_even(given: Kwargs) -> bool:
     return isinstance(latents := _latents(given), Tensor) and len(latents) % 2 == 0
 
 
-def _unlike_a_batch(model: nn.Module, given: Kwargs) -> str | None:
-    """Any even batch may be split, whatever its halves mean, if we know which tensors have a row for each sample."""
+def _reason_not_to_split_batch(model: nn.Module, given: Kwargs) -> str | None:
+    """Any even batch can be split, whatever its halves mean, if we know which tensors have a row for each sample."""
     batch = len(_latents(given))
     for name, value in given.items():
         tensors = [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor) and x.ndim]
         known = name in _SHARED or (name in _BY_SAMPLE and all(len(x) in (1, batch) for x in tensors))
-        if not plans.is_plain_data(value) or (tensors and not known):
+        if not builtin_plans.is_plain_data(value) or (tensors and not known):
             return f"it is not known how to halve `{name}`"
     return _stateful_hook(model, _STATELESS)
 
 
 def _stateful_hook(model: nn.Module, allowed: set[str]) -> str | None:
-    for hook in diffusers_glue.hooks_of(list(model.modules())):
-        if diffusers_glue.family(hook) not in allowed:
+    for hook in diffusers_compat.hooks_of(list(model.modules())):
+        if diffusers_compat.hook_kind(hook) not in allowed:
             return f"its {type(hook).__name__} needs to see both guidance passes"
     return None
 
 
 class PendingPass:
-    """Stands for the tuple of tensors that one guidance pass returns."""
+    """A placeholder for the tuple of tensors that one guidance pass returns."""
 
     def __init__(self, exchange: Callable[[], None], model: nn.Module) -> None:
         self._exchange, self.model, self.arrived = exchange, model, False
@@ -210,6 +224,8 @@ class PendingPass:
 
 
 class _Placeholder(Tensor):
+    """A tensor that the first torch function to use it replaces with the real result."""
+
     resolve: Callable[[], Tensor]
 
     @classmethod

@@ -14,40 +14,43 @@ from seqpar_kernels.errors import UsageError
 from ..torch_private import eager, pytree
 from .guidance import PendingPass
 
-# The largest error, as a share of the largest value (or of 1). Half precision rounds differently on shards.
+# The largest error allowed, as a fraction of the largest value (or of 1). Half precision rounds differently on shards.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 @dataclass(frozen=True)
-class Report:
+class VerifyReport:
+    """The result of `Handle.verify`: whether the outputs agree within the tolerance, and their largest difference."""
+
     ok: bool
     max_abs_error: float
 
 
-_UNLIKE = Report(False, float("inf"))
+_MISMATCH = VerifyReport(False, float("inf"))
 
 
-def worst(reports: Iterable[Report]) -> Report:
+def worst(reports: Iterable[VerifyReport]) -> VerifyReport:
     reports = list(reports)
-    return Report(all(report.ok for report in reports), max(report.max_abs_error for report in reports))
+    return VerifyReport(all(report.ok for report in reports), max(report.max_abs_error for report in reports))
 
 
 class Replay:
-    """Compares each of a pipeline's model calls, given the same inputs.
+    """Compares each call that a pipeline makes to a model, on the same inputs.
 
-    Denoising steps amplify rounding, so two whole runs drift apart even where every call is right. So the run over
-    the mesh records each call's output. The one-device run compares its own with that, and continues from the record.
+    Denoising steps amplify rounding, so two complete runs drift apart even if every call is right. The run over the
+    mesh therefore records each call's output. The one-device run compares its own output with the recorded one, and
+    then continues from the recorded one.
     """
 
     def __init__(self, dtypes: set[torch.dtype]) -> None:
         self._dtypes = dtypes
         self._recorded: collections.deque[list[Tensor]] = collections.deque()
-        self._reports: list[Report] = []
+        self._reports: list[VerifyReport] = []
         self.in_call = False
 
-    def reports(self) -> list[Report]:
-        """A call that only the mesh made is a difference too."""
-        return [*self._reports, _UNLIKE] if self._recorded else self._reports
+    def reports(self) -> list[VerifyReport]:
+        """Return a report for each call. A call that only the run over the mesh made counts as a mismatch."""
+        return [*self._reports, _MISMATCH] if self._recorded else self._reports
 
     @eager(recursive=False)
     def run(self, call: Callable[[], Any], on_mesh: bool) -> Any:
@@ -77,7 +80,7 @@ class Replay:
         own = [x for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
         recorded = self._recorded.popleft() if self._recorded else None
         if recorded is None or [x.shape for x in recorded] != [x.shape for x in own]:
-            self._reports.append(_UNLIKE)
+            self._reports.append(_MISMATCH)
             return output
         if any(x.numel() for x in own):
             self._reports.append(compare(recorded, own, self._dtypes))
@@ -85,22 +88,25 @@ class Replay:
         return pytree.tree_map_only(Tensor, lambda x: next(replacements).to(x.device), output)
 
 
-def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> Report:
-    """`dtypes` are those that the model computes in; a pipeline's float32 output may come from bfloat16."""
+def compare(found: Any, expected: Any, dtypes: set[torch.dtype]) -> VerifyReport:
+    """Compare two outputs. The coarsest dtype sets the tolerance.
+
+    `dtypes` are those that the model computes in, since a pipeline's float32 output may come from bfloat16.
+    """
     pairs = list(zip(_tensors(found), _tensors(expected), strict=True))
     if not pairs:
         raise UsageError("verify found no tensor, array or image in the output")
     ok, largest = True, 0.0
     for a, b in pairs:
         if a.shape != b.shape:
-            return _UNLIKE
+            return _MISMATCH
         tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in (*dtypes, b.dtype))
-        rounding = 1 if b.dtype == torch.uint8 else 0  # pixels
+        rounding = 1 if b.dtype == torch.uint8 else 0  # a pixel may round either way
         a, b = a.detach().cpu().double(), b.detach().cpu().double()
         error = (a - b).masked_fill(a == b, 0).abs().nan_to_num(torch.inf, torch.inf).max().item()
         ok &= error <= max(rounding, tolerance * max(1.0, b.nan_to_num(0, 0, 0).abs().max().item()))
         largest = max(largest, error)
-    return Report(ok, largest)
+    return VerifyReport(ok, largest)
 
 
 def _tensors(output: Any) -> Iterator[Tensor]:
@@ -115,7 +121,7 @@ def _tensors(output: Any) -> Iterator[Tensor]:
 
 @contextlib.contextmanager
 def same_noise(inputs: Any, device: torch.device) -> Iterator[None]:
-    """The same random numbers in every such block and on every rank; the caller's generators are left as they were."""
+    """Draw the same random numbers in every such block and on every rank, and then restore the caller's generators."""
     generators = [(x, x.get_state()) for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Generator)]
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(0)

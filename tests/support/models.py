@@ -21,17 +21,17 @@ def wrap(model, mesh=None, **options):
 
 
 def mode(handle):
-    return handle._parts[0].last_mode
+    return handle._components[0].last_mode.name
 
 
 def tokenwise(hook):
-    """A hook that sees what the module sees, and leaves a stock model stock."""
+    """Mark a hook as token-wise, so that it sees the module's own tensors and the model still counts as stock."""
     hook.tokenwise = True
     return hook
 
 
 def gathers(handle):
-    return handle._parts[0]._ledger.places()
+    return handle._components[0].last_stats.gather_sites()
 
 
 @torch.no_grad()

@@ -1,4 +1,6 @@
-"""Put `block`'s functions in the place of stock Wan's `forward`s, for each call in which they mean the same."""
+"""Replace the `forward` of Wan's blocks and attention with the fused functions of `block.py`, where they are
+equivalent.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,13 +14,15 @@ from seqpar_kernels.errors import UsageError
 from seqpar_kernels.optional import require
 
 from ... import torch_private
-from ...models import diffusers_glue, origins
+from ...models import origins
+from ...models.adapters import diffusers_compat
 from . import block
 
 Forward = Callable[..., Tensor]
 
 
 def check_triton(option: str) -> None:
+    """Refuse `option` by name unless Triton kernels can run here."""
     if not (torch.cuda.is_available() or operators.interpreted()):
         raise UsageError(f"{option} needs a GPU, or TRITON_INTERPRET=1")
     try:
@@ -28,27 +32,30 @@ def check_triton(option: str) -> None:
 
 
 class FusedNorms:
+    """Installs and removes the fused `forward`s of one Wan transformer. Each call checks again that fusing is safe."""
+
     def __init__(self, model: Any) -> None:
-        if not diffusers_glue.is_wan(model):
-            raise UsageError(f"fuse_norms is for Wan's transformer, not {type(model).__name__}")
         check_triton("fuse_norms")
         self.model, self.enabled = model, True
         self._replaced: list[tuple[nn.Module, Forward]] = []
+
+    def explain(self) -> str:
+        return ""
 
     def attach(self) -> None:
         self.enabled = True
         for module in self.model.modules():
             fused = {"WanTransformerBlock": _block, "WanAttention": _attention}.get(type(module).__name__)
-            holder, name = diffusers_glue.innermost_forward(module)
+            holder, name = diffusers_compat.innermost_forward(module)
             if fused is not None and getattr(getattr(holder, name), "__func__", None) is type(module).forward:
                 ours = functools.update_wrapper(functools.partial(fused, self, module), module.forward)
                 setattr(holder, name, ours)
                 self._replaced.append((module, ours))
 
     def detach(self) -> None:
-        self.enabled = False  # for any that has since been wrapped out of our reach
+        self.enabled = False  # this disables any `forward` that other code has since wrapped, and that we cannot remove
         for module, ours in self._replaced:
-            holder, name = diffusers_glue.innermost_forward(module)
+            holder, name = diffusers_compat.innermost_forward(module)
             if getattr(holder, name) is not ours:
                 continue
             if holder is module and name == "forward":
@@ -58,7 +65,7 @@ class FusedNorms:
         self._replaced = []
 
     def applies(self, module: nn.Module, x: Tensor) -> bool:
-        """In eager inference. Compiled code has the compiler's own fusions."""
+        """Return whether to fuse this call. Only eager inference is fused, since the compiler makes its own fusions."""
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type):
             return False
         runs = operators.on_gpu(x) or (operators.interpreted() and x.dtype != torch.float64)
@@ -93,12 +100,14 @@ def _is_plain_feed_forward(ffn: Any, x: Tensor) -> bool:
 
 
 def _is_plain(layer: nn.Module, name: str, x: Tensor) -> bool:
-    """Whether leaving out the layer's call leaves out nothing else, and its weights are at hand."""
+    """Return whether the layer is unmodified, has no hooks and has its weights on this device, so that its call can be
+    skipped.
+    """
     cls = type(layer)
     if cls.__name__ != name or not _is_stock(cls.forward) or "forward" in vars(layer):
         return False
     weights = torch_private.own_parameters(layer)
-    ordinary = all(type(w) is nn.Parameter or torch_private.stands_for_plain(type(w)) for w in weights)
+    ordinary = all(type(w) is nn.Parameter or torch_private.is_tracing_subclass(type(w)) for w in weights)
     return ordinary and all(w.device == x.device for w in weights) and not any(torch_private.hooks_of(layer))
 
 

@@ -1,4 +1,4 @@
-"""Where sharding starts: at a linear layer over many rows, or at the convolution that makes patches."""
+"""Where sharding starts: at a linear layer over many rows, or at the convolution that embeds patches."""
 
 import math
 from typing import Any
@@ -9,38 +9,44 @@ from torch import Tensor
 
 from seqpar_kernels.contract import needs_grad
 
-from . import edges
-from .streams import Streams
-from .tensor import Sharded, from_part, split_of
+from ..sharded import differentiable
+from ..sharded.tensor import ShardedTensor, from_local, split_of
+from .split_policy import SplitPolicy
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def rows_on_shards(x: Tensor, streams: Streams) -> Tensor:
-    """The input of a linear layer, sharded by rows if they are many."""
+def rows_on_shards(x: Tensor, split_policy: SplitPolicy) -> Tensor:
+    """Return the input of a linear layer, sharded by rows if it has enough of them."""
     split = split_of(x)
     if split is not None and split.stop < x.ndim:
-        streams.seen(split, int(math.prod(x.shape[split.start : split.stop])))
+        split_policy.seen(split, int(math.prod(x.shape[split.start : split.stop])))
         return x
-    return edges.move(x, streams.of_rows([int(n) for n in x.shape[:-1]]), "linear")
+    return differentiable.redistribute(x, split_policy.of_rows([int(n) for n in x.shape[:-1]]), "linear")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`. In inference that is one operation on this rank's part, where torch would make it three."""
+    """Compute `F.linear`. In inference this is one operator on the local shard, where torch would dispatch three."""
     split, plain = split_of(x), type(weight) in _PLAIN and (bias is None or (type(bias) in _PLAIN and bias.ndim == 1))
     if split is None or split.stop == x.ndim or not plain or weight.ndim != 2 or needs_grad(x, weight, bias):
         return F.linear(x, weight, bias)
-    assert isinstance(x, Sharded)
-    return from_part(F.linear(x.local, weight, bias), (*x.form.geometry.shape[:-1], int(weight.shape[0])), split)
+    assert isinstance(x, ShardedTensor)
+    return from_local(F.linear(x.local, weight, bias), (*x.spec.tensor_meta.shape[:-1], int(weight.shape[0])), split)
 
 
 def on_shards_in_backward(result: Tensor) -> Tensor:
-    """Else a whole gradient, from something that gathered, would have every rank do this layer's backward whole."""
-    return edges.expect_gradient(result) if isinstance(result, Sharded) and needs_grad(result) else result
+    """Make the gradient of `result` arrive sharded.
+
+    If a later operator gathered, the gradient would otherwise be a full tensor, and every rank would compute all of
+    this layer's backward pass.
+    """
+    return (
+        differentiable.expect_gradient(result) if isinstance(result, ShardedTensor) and needs_grad(result) else result
+    )
 
 
 def patch_embedding(
-    streams: Streams,
+    split_policy: SplitPolicy,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -49,7 +55,7 @@ def patch_embedding(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor | None:
-    """A convolution whose windows tile its input, as a linear layer over the patches. None for any other."""
+    """Run a convolution whose windows tile its input as a linear layer over sharded patches. Otherwise, return None."""
     patch = tuple(map(int, weight.shape[2:]))
 
     def is_(value: Any, expected: tuple[int, ...]) -> bool:
@@ -66,12 +72,15 @@ def patch_embedding(
     if math.prod(patch) == 1 and (held := split_of(x)) is not None and held.start > 1:
         patches = x.flatten(2).transpose(1, 2)
     else:
-        embeds = math.prod(patch) > 1 or weight.shape[0] > 2 * channels  # and is not a step between convolutions
-        split = streams.of_patches(math.prod(grid)) if embeds else None
+        # a 1x1 convolution that barely widens is an inner layer, not an embedding
+        embeds = math.prod(patch) > 1 or weight.shape[0] > 2 * channels
+        split = split_policy.of_patches(math.prod(grid)) if embeds else None
         if split is None:
             return None
-        x = edges.whole(x, "convolution").reshape(batch, channels, *(n for pair in zip(grid, patch) for n in pair))
+        x = differentiable.full_tensor(x, "convolution").reshape(
+            batch, channels, *(n for pair in zip(grid, patch) for n in pair)
+        )
         x = x.permute(0, *range(2, x.ndim, 2), 1, *range(3, x.ndim, 2))
-        patches = edges.move(x.reshape(batch, math.prod(grid), -1), split, "convolution")
+        patches = differentiable.redistribute(x.reshape(batch, math.prod(grid), -1), split, "convolution")
     result = on_shards_in_backward(F.linear(patches, weight.flatten(1), bias))
     return result.transpose(1, 2).unflatten(2, grid).contiguous()

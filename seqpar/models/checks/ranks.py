@@ -1,0 +1,119 @@
+"""The exchange before each call of a model, in which the ranks check that their inputs, weights and settings match."""
+
+import collections
+import json
+import math
+import operator
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ... import torch_private
+from ...comm import Comm
+from ...comm.agreement import Report, agree, share
+from .. import fingerprint
+from ..adapters import diffusers_compat
+from ..modules import ModuleIndex
+from . import devices, rng
+
+_SAMPLED_TENSORS = 128
+
+SAME_INPUTS = (
+    "Every rank must hold the same weights and pass the same whole tensors: seed the model and the noise alike, "
+    "and shard a dataloader by mesh.dp_rank, not over all ranks as accelerate's prepare() does"
+)
+
+
+class RankState(NamedTuple):
+    """What one rank finds in its own copy of the model. The ranks are allowed to differ in this."""
+
+    non_stock_reason: str | None  # None if the model is stock
+    hooks: dict[str, int]  # for each module that has a user's hook, `hooks.INPUTS` or `hooks.OUTPUT_TOO`
+    global_hooks: bool
+
+
+class AgreedState(NamedTuple):
+    """The union of every rank's `RankState`, so that all ranks choose the same mode and gather in the same places."""
+
+    non_stock_reason: str | None
+    hooks: dict[str, int]
+    global_hooks: bool
+    hooks_differ: bool = False
+    generators_differ: bool = False
+
+
+class WeightSampler:
+    """Notices cheaply that the ranks' weights may differ, since reading every weight in every call costs too much."""
+
+    def __init__(self) -> None:
+        self._versions: list[tuple[int, int | None]] = []
+        # counted for each group, because not all ranks make every call
+        self._calls: collections.Counter[int] = collections.Counter()
+
+    def sample_checksum(self, tensors: list[Tensor], comm: Comm) -> int:
+        """Return a checksum of sampled values, and of which tensors' version counters changed since the last call."""
+        before, self._versions = self._versions, [(id(p), torch_private.version(p)) for p in tensors]
+        changed = bytes(map(operator.ne, before, self._versions))
+        # Only a write through `.data` escapes the version counter. So after the first call, each call samples a
+        # different subset of a large model's tensors.
+        calls, turns = self._calls[comm.key], math.ceil(len(tensors) / _SAMPLED_TENSORS)
+        self._calls[comm.key] += 1
+        sampled = tensors[calls % turns :: turns] if calls and tensors and not any(changed) else tensors
+        return zlib.crc32(changed + fingerprint.sample_checksum(sampled).encode())
+
+
+def _resident(modules: ModuleIndex) -> list[Tensor]:
+    """Return the parameters that stay in memory. Between calls, a weight that is streamed in may hold anything."""
+    streamed = tuple(f"{path}." if path else "" for path, module in modules.customized.items() if _is_streamed(module))
+    return [p for path, own in modules.parameters.items() if not f"{path}.".startswith(streamed) for p in own]
+
+
+def _is_streamed(module: nn.Module) -> bool:
+    ours = any(getattr(hook, "tokenwise", False) for hook in torch_private.hooks_of(module)[0].values())
+    return ours or any(
+        diffusers_compat.hook_kind(hook) == "group_offloading" for hook in diffusers_compat.hooks_of([module])
+    )
+
+
+def check_ranks_agree(
+    comm: Comm,
+    name: str,
+    describe_rank: Callable[[], tuple[dict[str, object], RankState]],
+    weights: WeightSampler,
+    modules: ModuleIndex,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> AgreedState:
+    """Raise on every rank unless all have the same inputs, weights and settings, and return their combined state.
+
+    `describe_rank` returns the fields that must be equal, and this rank's state. It may raise `UsageError`.
+    """
+    if comm.size == 1:
+        return AgreedState(*describe_rank()[1])
+    call, tensors = f"the call of {name}", _resident(modules)
+    own: list[Any] = []
+
+    def report() -> Report:
+        devices.check_own_gpu(name, comm.device, modules, (args, kwargs))
+        fields, rank_state = describe_rank()
+        state = rng.checksum(comm.device)
+        own.extend([*rank_state, state])
+        # Generator states matter only for a modified model: a stock model draws no random numbers, and most programs
+        # that run one do not seed the global generator.
+        summary = json.dumps([rank_state, rank_state.non_stock_reason and state])
+        return fields | fingerprint.describe_inputs(args, kwargs), (
+            zlib.crc32(summary.encode()),
+            weights.sample_checksum(tensors, comm),
+        )
+
+    state_checksums, weight_checksums = map(set, zip(*agree(comm, call, report, SAME_INPUTS)))
+    if len(weight_checksums) > 1:
+        agree(comm, call, lambda: ({"the weights' checksum": fingerprint.full_checksum(tensors)}, ()), SAME_INPUTS)
+    if len(state_checksums) == 1:
+        return AgreedState(*own[:3])
+    reasons, hooks, global_hooks, states = zip(*share(comm, own))
+    union = {path: max(found.get(path, 0) for found in hooks) for path in sorted(set().union(*hooks))}
+    differ = (any(x != found[0] for x in found) for found in (hooks, states))
+    return AgreedState(next(filter(None, reasons), None), union, any(global_hooks), *differ)
