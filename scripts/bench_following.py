@@ -20,7 +20,7 @@ from torch import Tensor
 
 import seqpar
 import seqpar_kernels
-from seqpar.comm.base import Alone, Comm, Transfer
+from seqpar.comm.base import Comm, SingleRankComm, Transfer
 from seqpar.models.modes.builtin_plans import PLANS
 
 if __package__:
@@ -61,7 +61,9 @@ class Loop(Comm):
 
 def one_rank() -> seqpar.Mesh:
     def connect(_: str, groups: list[list[int]]) -> Comm:
-        return Loop(0, len(groups[0]), torch.device("cpu")) if len(groups[0]) > 1 else Alone(torch.device("cpu"))
+        return (
+            Loop(0, len(groups[0]), torch.device("cpu")) if len(groups[0]) > 1 else SingleRankComm(torch.device("cpu"))
+        )
 
     return seqpar.Mesh(torch.arange(RANKS).view(1, 1, 1, RANKS), 0, connect)
 
@@ -173,7 +175,7 @@ if __name__ == "__main__":
     torch._dynamo.config.recompile_limit = 32
     # Act as GPU ranks do, which do not compare their collectives' labels inside a block.
     with mock.patch(
-        "seqpar.models.sharded.collectives.contract", types.SimpleNamespace(placement=lambda _: ("cuda", 90))
+        "seqpar.models.sharded.collectives.contract", types.SimpleNamespace(device_and_arch=lambda _: ("cuda", 90))
     ):
         flags = parser.parse_args()
         (plans_table if flags.plans else wan_table)(flags.rounds)

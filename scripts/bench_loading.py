@@ -10,7 +10,7 @@ from diffusers import WanTransformer3DModel
 
 from seqpar import launch
 from seqpar.comm import distributed
-from seqpar.comm.agreement import share
+from seqpar.comm.agreement import all_gather_json
 from seqpar.families.wan.names import KEY_NAMING
 from seqpar.weights import denoisers
 from seqpar.weights.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ def status(field: str) -> int:
 def load(folder: str, placement: Placement) -> None:
     index = dict.fromkeys(EXPERTS, ("diffusers", "WanTransformer3DModel"))
     checkpoint, world = Checkpoint(Source("", Path(folder)), index, EXPERTS, {}), distributed.world("cpu")
-    share(world, None)
+    all_gather_json(world, None)
     before, resident = psutil.Process().memory_full_info().pss, status("VmRSS")
     experts = [
         denoisers.map_denoiser(checkpoint, name, DenoiserFiles(checkpoint.weights(name)), KEY_NAMING).model
@@ -39,8 +39,8 @@ def load(folder: str, placement: Placement) -> None:
     place(experts, placement, world.device, torch.float32)
     for parameter in (p for expert in experts for p in expert.parameters()):
         parameter.sum()  # bring in the mapped pages
-    share(world, None)
-    ranks = share(world, [psutil.Process().memory_full_info().pss - before, status("VmHWM") - resident])
+    all_gather_json(world, None)
+    ranks = all_gather_json(world, [psutil.Process().memory_full_info().pss - before, status("VmHWM") - resident])
     if world.rank == 0:
         total, peak = sum(pss for pss, _ in ranks), max(peak for _, peak in ranks)
         print(f"| {placement} | {world.size} | {total / 1e9:.2f} | {peak / 1e9:.2f} |", flush=True)

@@ -48,10 +48,10 @@ def main() -> None:
     for keep in (0.1, 0.25, 0.5, 0.75):
         rows = []
         for qkv, (exact, exact_lse) in zip(layers, dense):
-            pattern = sparse.choose(*qkv[:2], mesh, [tokens], keep, always=1)
+            pattern = sparse.select_tiles(*qkv[:2], mesh, [tokens], keep, always=1)
             out, lse = part = seqpar_kernels.attention(*qkv, pattern=pattern)
             whole = pattern.keep.float().mean(), (lse - exact_lse).exp().mean(), (out - exact).norm() / exact.norm()
-            rows.append([*whole, *sparse.measure(qkv, part, mesh, [tokens], None)])
+            rows.append([*whole, *sparse.estimate_loss(qkv, part, mesh, [tokens], None)])
         (share, mass, error, *sampled), worst = torch.tensor(rows).mean(0), torch.tensor(rows)[:, 2].max()
         print(f"| {keep} | {share:.2f} | {mass:.3f} | {error:.3f} | {worst:.3f} | {sampled[0]:.3f}, {sampled[1]:.3f} |")
 

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction
 
-from seqpar_kernels.contract import Upstream
+from seqpar_kernels.contract import BackwardInputs
 from seqpar_kernels.fused.wire import fp8_bytes
 from seqpar_kernels.triton_ops import backward, forward, merge, norms, tiles, traversal, wire
 
@@ -46,7 +46,7 @@ def _compiling(arch: int, wanted: Callable[[JITFunction, dict[str, Any]], bool])
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     triton.runtime.driver.set_active(driver)
-    with mock.patch.object(JITFunction, "run", compile_only), mock.patch.object(tiles, "placement") as placement:
+    with mock.patch.object(JITFunction, "run", compile_only), mock.patch.object(tiles, "device_and_arch") as placement:
         placement.return_value = "cuda", arch
         yield compiled
 
@@ -90,7 +90,7 @@ class Attention(NamedTuple):
             if self.kernel == "forward":
                 forward.attend(*arguments, (out, lse), self.resume)
             else:
-                backward.run_backward(*arguments, Upstream(out, None, out, lse))
+                backward.run_backward(*arguments, BackwardInputs(out, None, out, lse))
         return compiled[0]
 
     def _is_wanted(self, kernel: JITFunction, keywords: dict[str, Any]) -> bool:

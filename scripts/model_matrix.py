@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import seqpar
 from seqpar import launch
-from seqpar.comm.agreement import share
+from seqpar.comm.agreement import all_gather_json
 from seqpar.models.sharded.tensor import ShardedTensor
 from seqpar.models.verify import compare
 from seqpar_kernels.errors import UsageError
@@ -81,7 +81,7 @@ def judge(name: str, mesh: seqpar.Mesh, follow: bool | None = True) -> tuple[str
     except UsageError as error:
         return "refused", str(error).removeprefix(f"{name} ").split(". ")[0]
     report = compare(found, expected, {torch.float32})
-    results = share(mesh.groups.sequence, [report.ok, report.max_abs_error, *spread.shares_of(alone)])
+    results = all_gather_json(mesh.groups.sequence, [report.ok, report.max_abs_error, *spread.shares_of(alone)])
     error, linear, attention = (max(result[column] for result in results) for column in (1, 2, 3))
     detail = f"error {error:.0e}; linear {linear:.2f}, attention {attention:.2f}"
     if not all(result[0] for result in results):

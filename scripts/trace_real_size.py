@@ -88,10 +88,10 @@ def fake_group(ranks: int) -> Iterator[None]:
 def as_on_an_h100() -> Iterator[None]:
     """For fake CPU tensors: the GPU's schedules, backend and fused operators."""
     with (
-        mock.patch("seqpar_kernels.contract.placement", lambda _: ("cuda", 90)),
+        mock.patch("seqpar_kernels.contract.device_and_arch", lambda _: ("cuda", 90)),
         mock.patch("torch.backends.cudnn.version", lambda: 91900),
-        mock.patch("seqpar_kernels.backends.proof._proves", lambda *_: True),
-        mock.patch("seqpar_kernels.operators.interpreted", lambda: True),
+        mock.patch("seqpar_kernels.backends.self_test._passes_on", lambda *_: True),
+        mock.patch("seqpar_kernels.fused.operators.interpreted", lambda: True),
     ):
         yield
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 import seqpar_kernels
-from seqpar_kernels import patterns, regions
+from seqpar_kernels import patterns
 from seqpar_kernels.contract import Pattern
+from seqpar_kernels.geometry import regions
 
 from . import schedulers
 from .comm import Comm, distributed
@@ -65,7 +66,7 @@ def pop_baseline(seconds: dict[str, Timing]) -> Timing:
     return Timing(*map(min, zip(*(seconds.pop(name) for name in list(seconds) if name.startswith(COMPUTE_ALONE)))))
 
 
-class Workload(NamedTuple):
+class BenchSettings(NamedTuple):
     """The settings of one `seqpar bench` run. The first four fields are the shape of q, k and v."""
 
     batch: int
@@ -81,12 +82,12 @@ class Workload(NamedTuple):
     keep: float = 0.25
 
 
-def sample_pattern(name: str, work: Workload, device: torch.device) -> tuple[Pattern, float]:
+def sample_pattern(name: str, work: BenchSettings, device: torch.device) -> tuple[Pattern, float]:
     """Build the named pattern to keep about `work.keep` of the scores, and return it with the fraction it keeps."""
     n, keep = work.tokens, work.keep
 
     def with_share(pattern: Pattern) -> tuple[Pattern, float]:
-        bands = regions.bands(regions.Rule(False, pattern.kind, pattern.numbers), (n, n), range(n), range(n))
+        bands = regions.bands(regions.MaskRule(False, pattern.kind, pattern.numbers), (n, n), range(n), range(n))
         return pattern, regions.area(bands) / n**2
 
     if name == "window":
@@ -105,7 +106,7 @@ def sample_pattern(name: str, work: Workload, device: torch.device) -> tuple[Pat
     return patterns.tiles(kept.to(device)), (kept * sizes.outer(sizes)).sum().item() / (work.heads * n**2)
 
 
-def bench_meshes(work: Workload, as_json: bool) -> None:
+def bench_meshes(work: BenchSettings, as_json: bool) -> None:
     """Time attention on every mesh of this job's ranks, dense and with each pattern. Rank 0 prints the results."""
     world, backend = distributed.world(work.device), work.backend
     cuda = world.device.type == "cuda"

@@ -53,12 +53,12 @@ def already_started() -> bool:
     return under_torchrun() or (dist.is_initialized() and dist.get_world_size() > 1)
 
 
-def is_first() -> bool:
+def is_rank_zero() -> bool:
     """Return whether this process is rank 0, or is the launcher that will start the ranks."""
     return dist.get_rank() == 0 if dist.is_initialized() else not under_torchrun() or os.environ["RANK"] == "0"
 
 
-def ranks_here(ranks: int) -> int:
+def local_rank_count(ranks: int) -> int:
     """Return how many of the job's `ranks` run on this machine."""
     if not already_started():
         return ranks
@@ -81,9 +81,9 @@ def choose_device(asked: str | None, ranks: int, small: bool = False) -> str:
         return "cpu"
     if asked == "cuda" and not gpus:
         raise UsageError("--device cuda needs a GPU, and torch finds none")
-    if not gpus or (may_take_cpu and gpus < ranks_here(ranks)):
+    if not gpus or (may_take_cpu and gpus < local_rank_count(ranks)):
         return "cpu"
-    distributed.check_gpu_count(ranks_here(ranks))
+    distributed.check_gpu_count(local_rank_count(ranks))
     return "cuda"
 
 
@@ -106,7 +106,7 @@ def why_on_cpu(ranks: int) -> str | None:
 
 
 @contextlib.contextmanager
-def joined(timeout: float | None, device: str | None) -> Iterator[None]:
+def distributed_context(timeout: float | None, device: str | None) -> Iterator[None]:
     """Start torch.distributed in this process, and end it after the block unless it was already running."""
     ours = not dist.is_initialized()
     distributed.start(_duration(timeout), device=device)
@@ -136,7 +136,7 @@ def run(
     """
     device = choose_device(device, ranks)
     if ranks == 1 or already_started():
-        with joined(timeout, device):
+        with distributed_context(timeout, device):
             job(*args)
         return
     method = "spawn" if device == "cuda" else "forkserver"
@@ -167,11 +167,11 @@ def _wait(processes: list[Any], folder: Path) -> str | None:
     for rank, process in enumerate(processes):
         # A rank that failed without writing a report died first. The others' reports are only about lost connections.
         if (code := process.exitcode) and not any(path.stem.endswith(f"-{rank}") for path in reports):
-            return f"rank {rank} {ending(code)}"
+            return f"rank {rank} {describe_exit(code)}"
     return reports[0].read_text()
 
 
-def ending(code: int) -> str:
+def describe_exit(code: int) -> str:
     """Describe how a process ended, given its exit code."""
     if code >= 0:
         return f"exited with code {code}"
@@ -212,7 +212,9 @@ def _rank_main(
         job(*args)
         distributed.finish()
     except Exception as error:
-        cause = describe(error) if isinstance(error, UsageError) else f"rank {rank} failed: {describe(error)}"
+        cause = (
+            describe_error(error) if isinstance(error, UsageError) else f"rank {rank} failed: {describe_error(error)}"
+        )
         (folder / f"{time.time_ns()}-{rank}.error").write_text(cause)
         sys.stdout.flush()
         os._exit(1)  # exit immediately, since an orderly exit could wait for the other ranks
@@ -225,7 +227,7 @@ def _exit_with_launcher() -> None:
     os._exit(1)
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Format an error: one line for a user's mistake, and the message with its traceback for anything else."""
     if isinstance(error, UsageError | JobFailed) and not os.environ.get("SEQPAR_DEBUG"):
         return str(error) if isinstance(error, JobFailed) else " ".join(str(error).split())

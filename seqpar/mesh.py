@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from seqpar_kernels.contract import needs_grad, show
+from seqpar_kernels.contract import describe_value, needs_grad
 from seqpar_kernels.errors import UsageError
 
 from . import shards, topology
 from .comm import Comm, distributed
-from .comm.agreement import Report, agree
-from .comm.base import Named
+from .comm.agreement import RankReport, require_agreement
+from .comm.base import KeyedObject
 from .comm.duplex import DuplexComm
 from .torch_private import unset_fake_temporarily
 
@@ -66,7 +66,7 @@ class Sharding:
 PLAIN_SHARDING = Sharding()
 
 
-class Mesh(Named):
+class Mesh(KeyedObject):
     """The ranks of a job, arranged as (dp, cfg, ring, ulysses). Create it with `seqpar.init` or
     `Mesh.from_device_mesh`.
 
@@ -154,7 +154,9 @@ class Mesh(Named):
             and len(found) == self.size
             and all(isinstance(n, int | torch.SymInt) and n >= 0 for n in found)
         ):
-            raise UsageError(f"lengths must be {self.size} token counts, one for each rank, got {show(lengths)}")
+            raise UsageError(
+                f"lengths must be {self.size} token counts, one for each rank, got {describe_value(lengths)}"
+            )
         if found[self.rank] != own:
             raise UsageError(f"lengths gives rank {self.rank} {found[self.rank]} tokens, but it holds {own}")
         return list(found)
@@ -167,18 +169,20 @@ class Mesh(Named):
 def _exchange_lengths(mesh: Mesh, x: Tensor, dim: int) -> list[int]:
     """Return every rank's length along `dim`, after checking that their tensors can be concatenated."""
 
-    def report() -> Report:
+    def report() -> RankReport:
         axis = _check_dim(x, dim)
         mesh.check_device("x", x)
         rest = tuple("*" if index == axis else n for index, n in enumerate(x.shape))
         return {"dim": axis, "shape": rest, "dtype": x.dtype, "requires_grad": needs_grad(x)}, [x.shape[axis]]
 
-    return [length for (length,) in agree(mesh.groups.sequence, "mesh.gather", report)]
+    return [length for (length,) in require_agreement(mesh.groups.sequence, "mesh.gather", report)]
 
 
 def _renamed(names: list[str], dims: Mapping[str, str]) -> list[str]:
     if not isinstance(dims, Mapping):
-        raise UsageError(f"dims must map device_mesh's names to ours, as {{'cp': 'ulysses'}}; got {show(dims)}")
+        raise UsageError(
+            f"dims must map device_mesh's names to ours, as {{'cp': 'ulysses'}}; got {describe_value(dims)}"
+        )
     for theirs, ours in dims.items():
         if theirs not in names or ours not in _AXES:
             raise UsageError(f"dims maps {theirs!r} to {ours!r}, but must map one of {names} to one of {list(_AXES)}")
@@ -190,15 +194,15 @@ def _renamed(names: list[str], dims: Mapping[str, str]) -> list[str]:
 
 def _check_dim(x: Tensor, dim: int) -> int:
     if not isinstance(x, Tensor):
-        raise UsageError(f"x must be a tensor, got {show(x)}")
+        raise UsageError(f"x must be a tensor, got {describe_value(x)}")
     if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
-        raise UsageError(f"dim must be a dimension of x, which is {show(x)}; got {dim!r}")
+        raise UsageError(f"dim must be a dimension of x, which is {describe_value(x)}; got {dim!r}")
     return dim % x.ndim
 
 
 def check_mesh(mesh: object) -> None:
     if not isinstance(mesh, Mesh):
-        raise UsageError(f"mesh must come from seqpar.init or seqpar.Mesh.from_device_mesh, got {show(mesh)}")
+        raise UsageError(f"mesh must come from seqpar.init or seqpar.Mesh.from_device_mesh, got {describe_value(mesh)}")
 
 
 def init(
@@ -226,14 +230,14 @@ def init(
     distributed.start(limit, device=device)
     world = distributed.world(device)
 
-    def report() -> Report:
+    def report() -> RankReport:
         if timeout is not limit:
             raise UsageError(f"timeout must be a positive number of seconds, got {timeout!r}")
         topology.choose_degrees(world.size, ulysses, ring, cfg, dp)
         fields = {"ulysses": ulysses, "ring": ring, "cfg": cfg, "dp": dp, "timeout": limit, "overlap": overlap}
         return fields, [topology.ranks_per_node() or world.size]
 
-    per_node = math.gcd(*(count for (count,) in agree(world, "seqpar.init", report)))
+    per_node = math.gcd(*(count for (count,) in require_agreement(world, "seqpar.init", report)))
     ulysses, ring = topology.choose_degrees(world.size, ulysses, ring, cfg, dp, per_node)
     with unset_fake_temporarily():
         ranks = torch.arange(world.size, device="cpu").view(dp, cfg, ring, ulysses)
@@ -260,6 +264,6 @@ def _connect(ranks: Tensor, world: Comm, timeout: timedelta | None, overlap: boo
     mesh = Mesh(ranks, world.rank, connect, overlap is not False)
     if overlap is None and world.device.type == "cuda" and mesh.ulysses > 1:
         fast = _within_nodes(ranks, topology.ranks_per_node() or torch.cuda.device_count()) and topology.has_nvlink()
-        votes = agree(mesh.groups.sequence, "seqpar.init", lambda: ({}, [int(fast)]))
+        votes = require_agreement(mesh.groups.sequence, "seqpar.init", lambda: ({}, [int(fast)]))
         mesh.overlap = not all(vote for (vote,) in votes)
     return mesh

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS
+from seqpar_kernels.fused.operators import OUTSIDE_CUDA_GRAPHS
 
 from .comm import Comm
 from .torch_private import is_tracing

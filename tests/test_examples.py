@@ -92,7 +92,7 @@ def test_bench_sets_each_pattern_to_a_share_and_checks_it(on_ranks, keep):
     rows = json.loads(on_ranks(2, _bench, *flags, "--json")[0])["patterns"]
     assert [row["pattern"] for row in rows[::2]] == ["window", "packed", "block-causal", "tiles"]
     assert all(abs(row["share"] - keep) < 0.09 and row["max_error"] < 1e-5 for row in rows)
-    assert "1.4 x share + 0.1" in on_ranks(2, _bench, "--pattern=window")[0]
+    assert "over dense" in on_ranks(2, _bench, "--pattern=window")[0]
 
 
 def test_bench_peers(tmp_path):

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from . import contract
 from .autograd import attention_op
-from .contract import Inputs, Options, Part, Pattern, Upstream
+from .contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, Pattern
+from .geometry.regions import Region, TileMap, bands
 from .local import QKBlock
 from .merging import Merger, finish, sinks_grad
-from .regions import Region, TileMap, bands
 from .selection import kernel_for
 
 
@@ -36,29 +36,29 @@ def attention(
     lse is (batch, heads, q_tokens), float32 (float64 for float64). A query that sees no key gets 0 and -inf.
     """
     contract.refuse_options(not_offered)
-    inputs = Inputs(q, k, v, key_mask, sinks)
-    return local_attention(*contract.checked(inputs, scale, causal, backend, pattern=pattern))
+    inputs = AttentionInputs(q, k, v, key_mask, sinks)
+    return local_attention(*contract.validate_call(inputs, scale, causal, backend, pattern=pattern))
 
 
-def _block(inputs: Inputs, options: Options) -> QKBlock:
+def _block(inputs: AttentionInputs, options: AttentionOptions) -> QKBlock:
     """Describe the whole call as one block of queries and keys."""
     (q, k, v, key_mask, _, keep), rule = inputs, options.rule
     if not rule.ordered:
         return QKBlock(q, k, v, key_mask)
     totals = q.shape[1], k.shape[1]
-    contract.check_fit(inputs, rule, *totals)
+    contract.check_pattern_fits(inputs, rule, *totals)
     tiles = None if keep is None else TileMap(keep.to(q.device), rule.numbers[0])
     return QKBlock(q, k, v, key_mask, Region(bands(rule, totals, *map(range, totals)), tiles))
 
 
-def _forward(inputs: Inputs, options: Options) -> Part:
+def _forward(inputs: AttentionInputs, options: AttentionOptions) -> Part:
     merger = Merger(inputs.q, inputs.v)
     kernel_for(inputs, options).forward(_block(inputs, options), merger)
     out, lse = finish(merger, inputs.q.dtype, inputs.sinks)
     return out.contiguous(), lse.contiguous()
 
 
-def _backward(upstream: Upstream, inputs: Inputs, options: Options) -> list[Tensor]:
+def _backward(upstream: BackwardInputs, inputs: AttentionInputs, options: AttentionOptions) -> list[Tensor]:
     found, sinks = kernel_for(inputs, options).backward(_block(inputs, options), upstream), inputs.sinks
     grads = [x.to(inputs.q.dtype).contiguous() for x in found]
     return grads if sinks is None else [*grads, sinks_grad(upstream, sinks).to(sinks.dtype)]

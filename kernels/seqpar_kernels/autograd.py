@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .contract import Inputs, Options, Part, Upstream, wide
-from .operators import OUTSIDE_CUDA_GRAPHS
-from .regions import Rule
+from .contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, accumulation_dtype
+from .fused.operators import OUTSIDE_CUDA_GRAPHS
+from .geometry.regions import MaskRule
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? sinks, Tensor? keep"
 BACKWARD_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
 _OPTIONS = "float scale, bool causal, str? kind, SymInt[] numbers, str backend, bool return_lse, bool training"
 
 
-def _flatten(inputs: Inputs, options: Options) -> tuple[Any, ...]:
+def _flatten(inputs: AttentionInputs, options: AttentionOptions) -> tuple[Any, ...]:
     """Convert a call's arguments to the tensors and plain values that a torch operator accepts."""
     scale, (causal, kind, numbers), *rest = options
     return *inputs, scale, causal, kind, list(numbers), *rest
@@ -26,7 +26,11 @@ def _flatten(inputs: Inputs, options: Options) -> tuple[Any, ...]:
 def _unflatten(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """Rebuild `(inputs, options, *further arguments)` from the result of `_flatten`."""
     scale, causal, kind, numbers, *rest = values[6:]
-    return Inputs(*values[:6]), Options(scale, Rule(causal, kind, tuple(numbers)), *rest[:3]), *rest[3:]
+    return (
+        AttentionInputs(*values[:6]),
+        AttentionOptions(scale, MaskRule(causal, kind, tuple(numbers)), *rest[:3]),
+        *rest[3:],
+    )
 
 
 def attention_op(
@@ -47,7 +51,7 @@ def attention_op(
         return forward(*_unflatten(values))
 
     def flat_backward(*values: Any) -> list[Tensor]:
-        return backward(Upstream(*values[:4]), *_unflatten(values[4:]))
+        return backward(BackwardInputs(*values[:4]), *_unflatten(values[4:]))
 
     schema = ", ".join(filter(None, (_INPUTS, _OPTIONS, more)))
     custom_op: Callable[..., Any] = functools.partial(
@@ -72,7 +76,7 @@ def attention_op(
         def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
             return _backward(flat_backward, ctx, *grads)
 
-    def op(inputs: Inputs, options: Options, *more: Any) -> Part:
+    def op(inputs: AttentionInputs, options: AttentionOptions, *more: Any) -> Part:
         if torch.compiler.is_compiling():
             return forward_op(*_flatten(inputs, options), *more)
         if options.training:
@@ -98,7 +102,9 @@ def _backward(
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Part:
     batch, tokens, heads, _ = q.shape
-    return q.new_empty(batch, tokens, heads, v.shape[3]), q.new_empty(batch, heads, tokens, dtype=wide(q.dtype))
+    return q.new_empty(batch, tokens, heads, v.shape[3]), q.new_empty(
+        batch, heads, tokens, dtype=accumulation_dtype(q.dtype)
+    )
 
 
 def _fake_backward(*values: Any) -> list[Tensor]:

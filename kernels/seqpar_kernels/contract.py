@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .errors import UsageError
-from .regions import Rule
+from .geometry.regions import MaskRule
 
 Part = tuple[Tensor, Tensor]
 """A partial result `(out, lse)`: attention over a subset of the keys."""
@@ -37,7 +37,7 @@ class Pattern:
     keep: Tensor | None = None
 
 
-class Inputs(NamedTuple):
+class AttentionInputs(NamedTuple):
     """The tensor arguments of an attention call."""
 
     q: Tensor
@@ -48,17 +48,17 @@ class Inputs(NamedTuple):
     keep: Tensor | None = None  # the tile map of a `tiles` pattern
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     """The validated arguments of an attention call that are not tensors."""
 
     scale: float  # always positive
-    rule: Rule = Rule()
+    rule: MaskRule = MaskRule()
     backend: str = "auto"
     return_lse: bool = True
     training: bool = False  # whether a backward pass will follow
 
 
-class Upstream(NamedTuple):
+class BackwardInputs(NamedTuple):
     """The input of a backward pass: the final `(out, lse)`, over all keys and sinks, and the gradients of both."""
 
     dout: Tensor
@@ -84,13 +84,15 @@ class Case(NamedTuple):
     pattern: str | None = None  # the kind of pattern, such as "window"
 
 
-def describe(inputs: Inputs, options: Options) -> Case:
+def case_of(inputs: AttentionInputs, options: AttentionOptions) -> Case:
     q, dims, masked = inputs.q, (inputs.q.shape[3], inputs.v.shape[3]), inputs.key_mask is not None
-    return Case(*placement(q.device), q.dtype, *dims, options.rule.causal, masked, options.training, options.rule.kind)
+    return Case(
+        *device_and_arch(q.device), q.dtype, *dims, options.rule.causal, masked, options.training, options.rule.kind
+    )
 
 
 @functools.cache
-def placement(device: torch.device) -> tuple[str, int | None]:
+def device_and_arch(device: torch.device) -> tuple[str, int | None]:
     """Return the device's type and its CUDA compute capability (90 for sm90), which is None without a GPU."""
     if device.type != "cuda" or not torch.cuda.is_available():  # fake CUDA tensors exist without a GPU
         return device.type, None
@@ -98,7 +100,7 @@ def placement(device: torch.device) -> tuple[str, int | None]:
     return "cuda", 10 * major + minor
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype of lse and of every running sum, for inputs of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -134,33 +136,35 @@ def refuse_options(options: Mapping[str, object]) -> None:
         raise UsageError(". ".join(reasons))
 
 
-def checked(
-    inputs: Inputs,
+def validate_call(
+    inputs: AttentionInputs,
     scale: float | None = None,
     causal: bool = False,
     backend: str = "auto",
     return_lse: bool = True,
     pattern: Pattern | None = None,
-) -> tuple[Inputs, Options]:
+) -> tuple[AttentionInputs, AttentionOptions]:
     """Validate a user's arguments and return them in the form that the kernels take.
 
     The caller must still call `check_pattern_fits` once it knows the length of the whole sequence.
     """
     check_inputs(inputs)
     if scale is not None and not (isinstance(scale, numbers.Real) and -math.inf < float(scale) < math.inf):
-        raise UsageError(f"scale must be a finite number or None, got {show(scale)}")
+        raise UsageError(f"scale must be a finite number or None, got {describe_value(scale)}")
     if not isinstance(causal, bool):
-        raise UsageError(f"causal must be True or False, got {show(causal)}")
+        raise UsageError(f"causal must be True or False, got {describe_value(causal)}")
     if not (pattern is None or isinstance(pattern, Pattern)):
-        raise UsageError(f"pattern must come from seqpar.patterns, or be None; got {show(pattern)}")
+        raise UsageError(f"pattern must come from seqpar.patterns, or be None; got {describe_value(pattern)}")
     q, scale = _positive_scale(inputs.q, scale)
     rule, keep = (
-        (Rule(causal), None) if pattern is None else (Rule(causal, pattern.kind, pattern.numbers), pattern.keep)
+        (MaskRule(causal), None) if pattern is None else (MaskRule(causal, pattern.kind, pattern.numbers), pattern.keep)
     )
-    return Inputs(q, *inputs[1:5], keep), Options(scale, rule, backend, bool(return_lse), needs_grad(*inputs))
+    return AttentionInputs(q, *inputs[1:5], keep), AttentionOptions(
+        scale, rule, backend, bool(return_lse), needs_grad(*inputs)
+    )
 
 
-def check_fit(inputs: Inputs, rule: Rule, queries: int, keys: int) -> None:
+def check_pattern_fits(inputs: AttentionInputs, rule: MaskRule, queries: int, keys: int) -> None:
     """Raise unless the pattern fits a sequence with this many queries and keys."""
     if rule.kind == "packed" and not rule.numbers[-1] == queries == keys:
         raise UsageError(f"cu_seqlens ends at {rule.numbers[-1]}, but there are {queries} queries and {keys} keys")
@@ -174,12 +178,12 @@ def check_fit(inputs: Inputs, rule: Rule, queries: int, keys: int) -> None:
             )
 
 
-def check_inputs(inputs: Inputs) -> None:
+def check_inputs(inputs: AttentionInputs) -> None:
     """Raise unless the tensors have matching shapes, dtypes and devices."""
     q, k, v, key_mask, sinks, _ = inputs
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor) or x.ndim != 4:
-            raise UsageError(f"{name} must be a tensor of (batch, tokens, heads, head_dim), got {show(x)}")
+            raise UsageError(f"{name} must be a tensor of (batch, tokens, heads, head_dim), got {describe_value(x)}")
         if x.dtype not in FLOATS:
             raise UsageError(f"{name} must have dtype float16, bfloat16, float32 or float64, got {x.dtype}")
         if x.dtype != q.dtype:
@@ -199,9 +203,11 @@ def check_inputs(inputs: Inputs) -> None:
     if key_mask is not None and not (
         isinstance(key_mask, Tensor) and key_mask.dtype == torch.bool and key_mask.shape == (batch, keys)
     ):
-        raise UsageError(f"key_mask must be a bool tensor of (batch, keys) = {(batch, keys)}, got {show(key_mask)}")
+        raise UsageError(
+            f"key_mask must be a bool tensor of (batch, keys) = {(batch, keys)}, got {describe_value(key_mask)}"
+        )
     if sinks is not None and not (isinstance(sinks, Tensor) and sinks.is_floating_point() and sinks.shape == (heads,)):
-        raise UsageError(f"sinks must be a float tensor of (heads,) = {(heads,)}, got {show(sinks)}")
+        raise UsageError(f"sinks must be a float tensor of (heads,) = {(heads,)}, got {describe_value(sinks)}")
     for name, other in (("k", k), ("v", v), ("key_mask", key_mask), ("sinks", sinks)):
         if other is not None and other.device != q.device:
             raise UsageError(f"{name} is on device {other.device} but q is on {q.device}")
@@ -219,6 +225,6 @@ def _positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
     return (q * 0, 1.0) if scale == 0 else (-q, -float(scale))
 
 
-def show(x: object) -> str:
+def describe_value(x: object) -> str:
     """Describe a value briefly, for an error message."""
     return f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else repr(x)[:80]

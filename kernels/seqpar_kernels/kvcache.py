@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import contract
 from .api import attention
-from .contract import Inputs, Part, show
+from .contract import AttentionInputs, Part, describe_value
 from .errors import UsageError
 
 
@@ -36,11 +36,11 @@ def attention_with_kvcache(
     """
     contract.refuse_options(not_offered)
     try:
-        contract.check_inputs(Inputs(q, k_cache, v_cache, key_mask, sinks))
+        contract.check_inputs(AttentionInputs(q, k_cache, v_cache, key_mask, sinks))
     except UsageError as error:
         raise UsageError(f"{error} (here k means k_cache, and v means v_cache)") from None
     # Validate everything before the cache is written.
-    contract.checked(Inputs(q, k_cache, v_cache), scale, causal)
+    contract.validate_call(AttentionInputs(q, k_cache, v_cache), scale, causal)
     new = _new_tokens(q, k_cache, v_cache, k, v)
     lengths = _lengths(cache_seqlens, q.shape[0], k_cache.shape[1] - new)
 
@@ -72,10 +72,10 @@ def _new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v
         return 0
     if k is None or v is None:
         raise UsageError("k and v must be given together")
-    contract.check_inputs(Inputs(q, k, v))
+    contract.check_inputs(AttentionInputs(q, k, v))
     for name, x, cache in (("k", k, k_cache), ("v", v, v_cache)):
         if x.shape[2:] != cache.shape[2:]:
-            raise UsageError(f"{name} is {show(x)}, which does not fit {name}_cache, {show(cache)}")
+            raise UsageError(f"{name} is {describe_value(x)}, which does not fit {name}_cache, {describe_value(cache)}")
     return k.shape[1]
 
 
@@ -86,6 +86,6 @@ def _lengths(cache_seqlens: int | Sequence[int] | Tensor, batch: int, room: int)
     if len(lengths) != batch or not all(type(n) is int and 0 <= n <= room for n in lengths):
         raise UsageError(
             f"cache_seqlens must be one integer or a list of {batch}, each from 0 to {room} "
-            f"(the cache's capacity minus the new tokens), got {show(given)}"
+            f"(the cache's capacity minus the new tokens), got {describe_value(given)}"
         )
     return lengths

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import Capabilities, Kernels
-from .contract import Case, Grads, Part, Upstream, wide
+from .contract import BackwardInputs, Case, Grads, Part, accumulation_dtype
 from .errors import UsageError
 from .geometry.kernel_calls import NATIVE_TILE, CallSplitter, KernelCall, edge_mask
-from .merging import Merger, accumulate, per_row
-from .regions import ALL, Region
+from .geometry.regions import ALL, Region
+from .merging import Merger, accumulate, to_out_layout
 
 
 class QKBlock(NamedTuple):
@@ -58,7 +58,7 @@ class LocalKernel:
                 out, lse = merger.running()
                 accumulate((_slice_like_q(out, target), _slice_like_lse(lse, target)), parts)
 
-    def backward(self, block: QKBlock, upstream: Upstream) -> Grads:
+    def backward(self, block: QKBlock, upstream: BackwardInputs) -> Grads:
         """Return this block's contribution to dq, dk and dv."""
         dout, dlse, out, lse = upstream
         # Kernels give NaN for an lse of -inf, and those rows have no attention weights anyway.
@@ -67,13 +67,15 @@ class LocalKernel:
         def run_backward(call: KernelCall) -> Grads:
             kernel, narrowed = self._select_keys(_select_rows(block, call), call)
             rows = None if dlse is None else _slice_like_lse(dlse, call)
-            start = Upstream(_slice_like_q(dout, call), rows, _slice_like_q(out, call), _slice_like_lse(lse, call))
+            start = BackwardInputs(
+                _slice_like_q(dout, call), rows, _slice_like_q(out, call), _slice_like_lse(lse, call)
+            )
             return kernel._backward_call(narrowed, call, start)
 
         first, calls = _peek(self._kernel_calls(block))
         if len(first) == 1 and first[0].rows is first[0].keys is first[0].batch is first[0].heads is ALL:
             return run_backward(first[0])
-        dq, dk, dv = (torch.zeros_like(x, dtype=wide(x.dtype)) for x in block[:3])
+        dq, dk, dv = (torch.zeros_like(x, dtype=accumulation_dtype(x.dtype)) for x in block[:3])
         for call in calls:
             grads, kv_heads = run_backward(call), _kv_heads(block, call)
             _slice_like_q(dq, call).add_(grads[0])
@@ -120,7 +122,7 @@ class LocalKernel:
         # Kernels mark a row that sees no key with an lse of 0, +inf or NaN. Since 0 is also a valid lse, such rows are
         # found from the mask instead.
         if not self.kernels.fused and (seen := _rows_with_keys(block, call, self.case.masked)) is not None:
-            out, lse = out.masked_fill_(per_row(~seen), 0), lse.masked_fill(~seen, -math.inf)
+            out, lse = out.masked_fill_(to_out_layout(~seen), 0), lse.masked_fill(~seen, -math.inf)
         return out, lse
 
     def _check_result(self, part: Part, q: Tensor, v: Tensor) -> Part:
@@ -130,9 +132,9 @@ class LocalKernel:
         if not isinstance(part, tuple) or tuple([getattr(x, "shape", None) for x in part]) != shapes:
             raise UsageError(f"backend {self.name!r} must return a tuple (out, lse) of shapes {shapes}")
         out, lse = part
-        return out, lse if lse.dtype == wide(q.dtype) else lse.to(wide(q.dtype))
+        return out, lse if lse.dtype == accumulation_dtype(q.dtype) else lse.to(accumulation_dtype(q.dtype))
 
-    def _backward_call(self, block: QKBlock, call: KernelCall, upstream: Upstream) -> Grads:
+    def _backward_call(self, block: QKBlock, call: KernelCall, upstream: BackwardInputs) -> Grads:
         """Run the backward kernel for one call, and undo any padding and repetition of heads."""
         backward, (dout, dlse, out, lse) = self.kernels.backward, upstream
         assert backward is not None  # selection refuses such a backend before the forward pass
@@ -147,7 +149,9 @@ class LocalKernel:
                 # Vendor kernels drop dlse. They compute P * (dout . v - dout . out), so a second pass with v = 0
                 # and dout . out = -dlse adds the missing P * dlse.
                 unit = _pad(torch.ones_like(out[..., :1]), v.shape[3])
-                more = backward(unit, q, k, torch.zeros_like(v), (unit * -per_row(dlse)).to(q.dtype), lse, **keywords)
+                more = backward(
+                    unit, q, k, torch.zeros_like(v), (unit * -to_out_layout(dlse)).to(q.dtype), lse, **keywords
+                )
                 dq, dk = dq + more[0], dk + more[1]
         if k.shape[2] != kv_heads:
             dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3, dtype=lse.dtype) for x in (dk, dv))

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .contract import Part, Upstream, show, wide
+from .contract import BackwardInputs, Part, accumulation_dtype, describe_value
 from .errors import UsageError
-from .operators import Fused, define, on_gpu, seeded_randn
+from .fused.operators import FusedOp, define_op, on_gpu, seeded_randn
 
 
 def merge(*parts: Part) -> Part:
@@ -21,13 +21,13 @@ def merge(*parts: Part) -> Part:
     """
     _check_parts(parts)
     dtype = functools.reduce(torch.promote_types, (out.dtype for out, _ in parts))
-    lses = torch.stack([lse.to(wide(dtype)) for _, lse in parts])
+    lses = torch.stack([lse.to(accumulation_dtype(dtype)) for _, lse in parts])
     top = lses.detach().amax(0)
     unseen = top == -math.inf
     weights = (lses - top.masked_fill(unseen, 0)).exp()
     total = weights.sum(0).masked_fill(unseen, 1)
     terms = (
-        out.masked_fill(per_row(lse == -math.inf), 0) * per_row(weight / total)
+        out.masked_fill(to_out_layout(lse == -math.inf), 0) * to_out_layout(weight / total)
         for (out, lse), weight in zip(parts, weights)
     )
     return functools.reduce(torch.add, terms).to(dtype), top + total.log()
@@ -39,26 +39,28 @@ def _check_parts(parts: tuple[Part, ...]) -> None:
     for index, part in enumerate(parts):
         # A bare tensor of batch 2 would unpack without complaint.
         if not (isinstance(part, tuple | list) and len(part) == 2 and all(isinstance(x, Tensor) for x in part)):
-            raise UsageError(f"parts[{index}] must be an (out, lse) pair of tensors, got {show(part)}")
+            raise UsageError(f"parts[{index}] must be an (out, lse) pair of tensors, got {describe_value(part)}")
         (out, lse), first = part, parts[0][0]
         if out.ndim != 4 or out.shape != first.shape:
-            raise UsageError(f"parts[{index}]: each out must be the same (batch, tokens, heads, dim), got {show(out)}")
+            raise UsageError(
+                f"parts[{index}]: each out must be the same (batch, tokens, heads, dim), got {describe_value(out)}"
+            )
         if lse.shape != (out.shape[0], out.shape[2], out.shape[1]):
-            found = f"{show(lse)} for an out of {show(out)}"
+            found = f"{describe_value(lse)} for an out of {describe_value(out)}"
             raise UsageError(f"parts[{index}]: lse must be (batch, heads, tokens), got {found}")
         if out.device != first.device or lse.device != first.device:
             raise UsageError(f"parts[{index}] is not on device {first.device}, where the first out is")
 
 
-def per_row(x: Tensor) -> Tensor:
+def to_out_layout(x: Tensor) -> Tensor:
     """View a (batch, heads, tokens) tensor as (batch, tokens, heads, 1), so that it broadcasts against out."""
     return x.transpose(1, 2).unsqueeze(3)
 
 
-def nothing(q: Tensor, dim: int) -> Part:
+def empty_part(q: Tensor, dim: int) -> Part:
     """Return the result of attending to no keys: out is 0 and lse is -inf."""
     batch, tokens, heads, _ = q.shape
-    dtype = wide(q.dtype)
+    dtype = accumulation_dtype(q.dtype)
     out = q.new_zeros(batch, tokens, heads, dim, dtype=dtype)
     return out, q.new_full((batch, heads, tokens), -math.inf, dtype=dtype)
 
@@ -88,14 +90,14 @@ class Merger:
 
     def running(self) -> Part:
         """Merge everything so far into one result in the accumulation dtype, which callers may update in place."""
-        self._parts = [self.result(wide(self._q.dtype))]
+        self._parts = [self.result(accumulation_dtype(self._q.dtype))]
         return self._parts[0]
 
     def result(self, dtype: torch.dtype) -> Part:
         """Merge everything so far, and return it with out in `dtype`."""
         q, parts = self._q, self._parts
         if len(parts) < 2:
-            out, lse = parts[0] if parts else nothing(q, self._dim)
+            out, lse = parts[0] if parts else empty_part(q, self._dim)
             out = out.to(dtype)
             return out if out.stride(3) == 1 else out.contiguous(), lse
         out, lse = parts[0]
@@ -130,16 +132,16 @@ def _merge_sample(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tens
     return values[:-1], logs[:-1], values[-1], logs[-1]
 
 
-_merge_into = define(
+_merge_into = define_op(
     "merge_into(Tensor[] outs, Tensor[] lses, Tensor(a!) out, Tensor(b!) lse) -> ()",
-    Fused("merge", merge_into, _merge_sample),
+    FusedOp("merge", merge_into, _merge_sample),
     lambda *_: None,
 )
 
 
 def _merge_weight(lse: Tensor, other: Tensor) -> Tensor:
     """Return each row's softmax weight of `lse` against `other`. Where both are -inf, any weight will do."""
-    return per_row((lse - other).sigmoid_().nan_to_num_(0.0))
+    return to_out_layout((lse - other).sigmoid_().nan_to_num_(0.0))
 
 
 def finish(merger: Merger, dtype: torch.dtype, sinks: Tensor | None) -> Part:
@@ -151,7 +153,7 @@ def finish(merger: Merger, dtype: torch.dtype, sinks: Tensor | None) -> Part:
     return (out * _merge_weight(lse, logits)).to(dtype), torch.logaddexp(lse, logits)
 
 
-def sinks_grad(upstream: Upstream, sinks: Tensor) -> Tensor:
+def sinks_grad(upstream: BackwardInputs, sinks: Tensor) -> Tensor:
     """Return these queries' contribution to the gradient of `sinks`, in lse's dtype."""
     dout, dlse, out, lse = upstream
     dlogits = -row_delta(dout, dlse, out)
@@ -161,5 +163,5 @@ def sinks_grad(upstream: Upstream, sinks: Tensor) -> Tensor:
 
 def row_delta(dout: Tensor, dlse: Tensor | None, out: Tensor) -> Tensor:
     """Return delta, of shape (batch, heads, tokens), for the gradient of the scores `P * (dP - delta)`."""
-    delta = (dout.to(wide(out.dtype)) * out).sum(3).transpose(1, 2)
+    delta = (dout.to(accumulation_dtype(out.dtype)) * out).sum(3).transpose(1, 2)
     return delta if dlse is None else delta - dlse

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .contract import Pattern, show
+from .contract import Pattern, describe_value
 from .errors import UsageError
-from .regions import NO_LIMIT
+from .geometry.regions import NO_LIMIT
 
 __all__ = ["block_causal", "packed", "tiles", "window"]
 
@@ -31,10 +31,10 @@ def packed(cu_seqlens: Sequence[int] | Tensor) -> Pattern:
     ends = cu_seqlens.tolist() if hasattr(cu_seqlens, "tolist") else cu_seqlens
     if not (isinstance(ends, Sequence) and ends and all(map(_is_integer, ends))):
         raise UsageError(
-            f"cu_seqlens must be a list, or a tensor of one dimension, of integers; got {show(cu_seqlens)}"
+            f"cu_seqlens must be a list, or a tensor of one dimension, of integers; got {describe_value(cu_seqlens)}"
         )
     if ends[0] != 0 or any(a > b for a, b in itertools.pairwise(ends)):
-        raise UsageError(f"cu_seqlens must start at 0 and never decrease, got {show(ends)}")
+        raise UsageError(f"cu_seqlens must start at 0 and never decrease, got {describe_value(ends)}")
     return Pattern("packed", tuple(map(int, ends)))
 
 
@@ -53,7 +53,9 @@ def tiles(keep: Tensor, size: int = 128) -> Pattern:
     except that the last one may be shorter.
     """
     if not (isinstance(keep, Tensor) and keep.dtype == torch.bool and keep.ndim == 4):
-        raise UsageError(f"keep must be a bool tensor of (batch or 1, heads or 1, q tiles, k tiles), got {show(keep)}")
+        raise UsageError(
+            f"keep must be a bool tensor of (batch or 1, heads or 1, q tiles, k tiles), got {describe_value(keep)}"
+        )
     return Pattern("tiles", (_count("size", size, 1), 1), keep)
 
 
@@ -63,7 +65,7 @@ def _is_integer(value: object) -> bool:
 
 def _count(name: str, value: int, least: int, also: str = "") -> int:
     if not _is_integer(value) or value < least:
-        raise UsageError(f"{name} must be an integer of {least} or more{also}, got {show(value)}")
+        raise UsageError(f"{name} must be an integer of {least} or more{also}, got {describe_value(value)}")
     return min(int(value), NO_LIMIT)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import contract
 from .backend import Backend, Capabilities, Kernels
 from .backends import BUILT_IN
-from .contract import Case, Grads, Inputs, Options, Part, Pattern
+from .contract import AttentionInputs, AttentionOptions, Case, Grads, Part, Pattern
 from .errors import UsageError
 from .local import LocalKernel
 
@@ -50,7 +50,7 @@ def register_backend(
     )
 
 
-def requested(backend: str) -> str:
+def resolve_backend(backend: str) -> str:
     """Validate a backend's name and return it. If it is "auto" and SEQPAR_BACKEND is set, return that instead."""
     source = "backend"
     if backend == "auto":
@@ -79,13 +79,13 @@ def _candidates(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]
         yield backend, outcome
 
 
-def kernel_for(inputs: Inputs, options: Options, beside_transfers: bool = False) -> LocalKernel:
-    return choose(options.backend, contract.describe(inputs, options), options.scale, beside_transfers)
+def kernel_for(inputs: AttentionInputs, options: AttentionOptions, beside_transfers: bool = False) -> LocalKernel:
+    return choose(options.backend, contract.case_of(inputs, options), options.scale, beside_transfers)
 
 
 def choose(backend: str, case: Case, scale: float, beside_transfers: bool = False) -> LocalKernel:
     """Return the first backend that can run `case`. `beside_transfers` says that NCCL will run at the same time."""
-    for candidate, outcome in _candidates(name := requested(backend), case):
+    for candidate, outcome in _candidates(name := resolve_backend(backend), case):
         if isinstance(outcome, Kernels):
             if name == "auto" and candidate.name == "reference" and case.device == "cuda":
                 _log_reference_fallback(case.dtype, BUILT_IN["sdpa"].refusal(case))
@@ -128,7 +128,7 @@ class Explanation:
 
 def explain_case(backend: str, case: Case) -> Explanation:
     skipped = {}
-    for candidate, outcome in _candidates(requested(backend), case):
+    for candidate, outcome in _candidates(resolve_backend(backend), case):
         if isinstance(outcome, str):
             skipped[candidate.name] = outcome
         else:
@@ -149,5 +149,5 @@ def explain(
     pattern: Pattern | None = None,
 ) -> Explanation:
     """Report which backend `attention` would run for these arguments, and why it skips others. Print the result."""
-    call = contract.checked(Inputs(q, k, v, key_mask, sinks), scale, causal, backend, pattern=pattern)
-    return explain_case(backend, contract.describe(*call))
+    call = contract.validate_call(AttentionInputs(q, k, v, key_mask, sinks), scale, causal, backend, pattern=pattern)
+    return explain_case(backend, contract.case_of(*call))

@@ -13,7 +13,9 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 import seqpar
 import seqpar_kernels
 from seqpar.schedulers import sparse
-from seqpar_kernels import operators, regions, selection
+from seqpar_kernels import selection
+from seqpar_kernels.fused import operators
+from seqpar_kernels.geometry import regions
 
 from . import DEVICE, DTYPE, GPU
 from .measuring import TRANSFERS, Job, by_kind, profiler, race, randn, retune, share_of, warm_up
@@ -163,7 +165,9 @@ def patterns() -> Section:
     }
     jobs, shares, leaves = each_backend("dense", qkv), {}, [x.clone().requires_grad_() for x in qkv]
     for name, (pattern, sees) in cases.items():
-        found = regions.bands(regions.Rule(False, pattern.kind, pattern.numbers), (TOKENS,) * 2, *[range(TOKENS)] * 2)
+        found = regions.bands(
+            regions.MaskRule(False, pattern.kind, pattern.numbers), (TOKENS,) * 2, *[range(TOKENS)] * 2
+        )
         shares[name] = round(keep.float().mean().item() if sees is None else regions.area(found) / TOKENS**2, 3)
         native = {x: job for x, job in each_backend(name, qkv, pattern=pattern).items() if "fa" in x or "triton" in x}
         jobs |= native | {
@@ -177,7 +181,7 @@ def patterns() -> Section:
     mesh = share_of(1)
 
     def chosen() -> object:
-        return seqpar_kernels.attention(*qkv, pattern=sparse.choose(qkv[0], qkv[1], mesh, [TOKENS], 0.25, FRAME))
+        return seqpar_kernels.attention(*qkv, pattern=sparse.select_tiles(qkv[0], qkv[1], mesh, [TOKENS], 0.25, FRAME))
 
     jobs["Sparse(keep=0.25), choosing included"] = chosen
     yield warm_up(jobs)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import seqpar
 from seqpar.comm import Comm, Transfer
-from seqpar.comm.base import Alone
+from seqpar.comm.base import SingleRankComm
 
 from . import DEVICE, DTYPE, GPU
 
@@ -115,6 +115,6 @@ def share_of(ulysses: int, ring: int = 1, overlap: bool = False) -> seqpar.Mesh:
     device = torch.empty(0, device=DEVICE).device
 
     def connect(name: str, groups: list[list[int]]) -> Comm:
-        return Echo(0, len(groups[0]), device) if len(groups[0]) > 1 else Alone(device)
+        return Echo(0, len(groups[0]), device) if len(groups[0]) > 1 else SingleRankComm(device)
 
     return seqpar.Mesh(torch.arange(ulysses * ring).view(1, 1, ring, ulysses), 0, connect, overlap)

@@ -8,7 +8,7 @@ import diffusers
 import torch
 from torch import Tensor
 
-from seqpar.comm.base import Alone
+from seqpar.comm.base import SingleRankComm
 from seqpar.families.wan.vae import cost as vae_cost
 from seqpar.families.wan.vae.layout import Stage
 from seqpar.families.wan.vae.parallel import WrappedVae, set_decoder_dtype
@@ -29,7 +29,7 @@ def build(name: str) -> WrappedVae:
     config |= {"latents_mean": [0.0] * config["z_dim"], "latents_std": [1.0] * config["z_dim"]}
     with torch.device(DEVICE):
         model = diffusers.AutoencoderKLWan(**config).eval()
-    wrapped = WrappedVae(model, Alone(model.device))
+    wrapped = WrappedVae(model, SingleRankComm(model.device))
     wrapped.attach()
     return wrapped
 

@@ -7,7 +7,7 @@ import torch
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from ..bench import PATTERNS, Workload, bench_meshes
+from ..bench import PATTERNS, BenchSettings, bench_meshes
 from ..options import backends
 from ..options.declarations import LoadOptions
 from .flags import add, add_json, positive
@@ -40,5 +40,7 @@ def main(arguments: argparse.Namespace) -> None:
     dtype = arguments.dtype or ("bfloat16" if device == "cuda" else "float32")
     backend = backends.resolve(arguments.attention_backend, device, getattr(torch, dtype), arguments.head_dim)
     patterns = {None: (), "all": PATTERNS}.get(arguments.pattern, (arguments.pattern,))
-    work = Workload(*shape, dtype, backend, arguments.runs, arguments.threads, device, patterns, arguments.keep or 0.25)
+    work = BenchSettings(
+        *shape, dtype, backend, arguments.runs, arguments.threads, device, patterns, arguments.keep or 0.25
+    )
     launch.run(bench_meshes, (work, arguments.json), ranks, device=device)

@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> None:
     )
 
     dtype = torch.bfloat16 if cuda else torch.float32
-    case = contract.Case(*contract.placement(torch.device("cuda" if cuda else "cpu")), dtype, 128, 128)
+    case = contract.Case(*contract.device_and_arch(torch.device("cuda" if cuda else "cpu")), dtype, 128, 128)
     print(f"\nbackends, for {dtype} and head_dim 128:")
     for name, backend in selection.backends().items():
         print(f"  {name:<10} {_status(backend, case)}")

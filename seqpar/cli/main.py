@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except Exception as error:
         rank = f"rank {os.environ['RANK']}: " if launch.under_torchrun() and not isinstance(error, UsageError) else ""
-        print(f"seqpar: error: {rank}{launch.describe(error)}", file=sys.stderr, flush=True)
+        print(f"seqpar: error: {rank}{launch.describe_error(error)}", file=sys.stderr, flush=True)
         if rank:
             os._exit(1)  # an orderly exit could wait for the other ranks for ever
         return 2 if isinstance(error, UsageError) else 1

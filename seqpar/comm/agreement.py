@@ -12,12 +12,12 @@ from seqpar_kernels.errors import UsageError
 from ..torch_private import unset_fake_temporarily
 from .base import Comm
 
-Report = tuple[Mapping[str, object], Sequence[int]]
+RankReport = tuple[Mapping[str, object], Sequence[int]]
 """What a rank reports about a call: the fields that must be equal on all ranks, and up to two counts that may differ.
 """
 
 
-def agree(comm: Comm, call: str, report: Callable[[], Report], hint: str = "") -> list[list[int]]:
+def require_agreement(comm: Comm, call: str, report: Callable[[], RankReport], hint: str = "") -> list[list[int]]:
     """Check that all ranks report the same fields, and return every rank's counts. It costs 24 bytes for each rank.
 
     `report` also validates this rank's arguments. If it raises ValueError on any rank, or a field differs, the ranks
@@ -32,22 +32,22 @@ def agree(comm: Comm, call: str, report: Callable[[], Report], hint: str = "") -
     except ValueError as error:
         state = {"error": {"message": str(error)}}
     digest = hashlib.blake2b(json.dumps(state).encode(), digest_size=7).digest()
-    rows = _share_numbers(comm, [int.from_bytes(digest, "little"), *counts, 0, 0][:3])
+    rows = _all_gather_ints(comm, [int.from_bytes(digest, "little"), *counts, 0, 0][:3])
     if "fields" in state and all(row[0] == rows[0][0] for row in rows):
         return [row[1 : 1 + len(counts)] for row in rows]
-    raise UsageError(_error_message(call, share(comm, state), hint))
+    raise UsageError(_error_message(call, all_gather_json(comm, state), hint))
 
 
-def share(comm: Comm, value: Any) -> list[Any]:
+def all_gather_json(comm: Comm, value: Any) -> list[Any]:
     """Return every rank's `value`. It is sent as JSON, so nothing from another rank is ever unpickled."""
     text = json.dumps(value).encode()
-    lengths = [row[0] for row in _share_numbers(comm, [len(text)])]
+    lengths = [row[0] for row in _all_gather_ints(comm, [len(text)])]
     with unset_fake_temporarily():
         whole = comm.gather(torch.tensor(list(text), dtype=torch.uint8, device=comm.device), 0, lengths)
         return [json.loads(bytes(part.tolist())) for part in whole.cpu().split(lengths)]
 
 
-def _share_numbers(comm: Comm, numbers: list[int]) -> list[list[int]]:
+def _all_gather_ints(comm: Comm, numbers: list[int]) -> list[list[int]]:
     with unset_fake_temporarily():
         # The receive buffer starts as our own numbers, so on torch's fake process group the ranks agree.
         send, rows = (torch.tensor([numbers] * comm.size, device=comm.device) for _ in range(2))

@@ -29,30 +29,30 @@ class Transfer(Generic[T]):
         return Transfer(lambda: use(self.wait()))
 
 
-def together(transfers: Sequence[Transfer[T]]) -> Transfer[list[T]]:
+def join_transfers(transfers: Sequence[Transfer[T]]) -> Transfer[list[T]]:
     """Return one transfer that waits for all of these in order, and yields their results."""
     return Transfer(lambda: [transfer.wait() for transfer in transfers])
 
 
-class Named:
+class KeyedObject:
     """An object that can be looked up by its integer `key`, so that it can be passed to a torch custom op."""
 
     _keys = itertools.count()
     _alive: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
-        self.key = next(Named._keys)
-        Named._alive[self.key] = self
+        self.key = next(KeyedObject._keys)
+        KeyedObject._alive[self.key] = self
 
     @staticmethod
     def find(key: int) -> Any:
-        return Named._alive[key]
+        return KeyedObject._alive[key]
 
     def __deepcopy__(self: T, memo: dict[int, Any]) -> T:
         return self  # a deep copy of a model must communicate with the same ranks
 
 
-class Comm(Named, ABC):
+class Comm(KeyedObject, ABC):
     """A communicator for a group of ranks.
 
     All members must post the same transfers in the same order, and all buffers must be contiguous.
@@ -90,7 +90,7 @@ class Comm(Named, ABC):
             return padded.flatten(0, 1).movedim(0, dim).contiguous()
         return torch.cat([part[:length].movedim(0, dim) for part, length in zip(padded, lengths)], dim).contiguous()
 
-    def deal(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Do a blocking all-to-all along dimension 0. `sent` and `received` count the rows for each rank."""
         arrived, width = rows.new_empty(sum(received), *rows.shape[1:]), rows.shape[1:].numel()
         send_sizes, receive_sizes = [n * width for n in sent], [n * width for n in received]
@@ -107,7 +107,7 @@ class Comm(Named, ABC):
         return self.gather(x.unsqueeze(0)[: lengths[self.rank]], 0, lengths)[0]
 
 
-class Alone(Comm):
+class SingleRankComm(Comm):
     """A group of one rank, which needs no process group."""
 
     def __init__(self, device: torch.device) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
-from .base import Alone, Comm, Transfer
+from .base import Comm, SingleRankComm, Transfer
 
 _NATIVE_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
@@ -129,7 +129,7 @@ def world(device: str | None = None) -> Comm:
     """Return the group of all ranks. `device` is "cpu" or "cuda"; the default is a GPU if the ranks can use one."""
     cuda = _uses_gpu(device)
     if not dist.is_initialized():
-        return Alone(torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
+        return SingleRankComm(torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
     if (device == "cuda" and not _has_nccl()) or (device == "cpu" and "cpu" not in _backends()):
         raise UsageError(f"device is {device!r}, but torch.distributed was started with {dist.get_backend_config()}")
     if not (_has_nccl() and cuda):
@@ -148,7 +148,7 @@ def split(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta |
     Groups of one name and shape are made once, since each holds sockets and threads until the job ends.
     """
     if len(groups[0]) == 1:
-        return Alone(parent.device)
+        return SingleRankComm(parent.device)
     if reuse and len(groups[0]) == parent.size and timeout is None:
         return parent
     made, key = _group_cache(dist.group.WORLD), (name, tuple(map(tuple, groups)), timeout, parent.device)

@@ -25,7 +25,7 @@ def generate(
     options: LoadOptions, request: Request, prompt_path: str | None = None, perf_dump_path: str | None = None
 ) -> None:
     """Run `request`, or one like it for each line of the file at `prompt_path`."""
-    dump = None if perf_dump_path is None or not launch.is_first() else Path(perf_dump_path).expanduser().absolute()
+    dump = None if perf_dump_path is None or not launch.is_rank_zero() else Path(perf_dump_path).expanduser().absolute()
 
     def make_jobs(resolver: Resolver, seed: int) -> list[Job]:
         if dump is not None:
@@ -38,11 +38,11 @@ def generate(
         coordinator = Coordinator()
         if launch.already_started():
             _, device = choose_ranks(options)
-            stack.enter_context(launch.joined(options.dist_timeout, device))
+            stack.enter_context(launch.distributed_context(options.dist_timeout, device))
             coordinator = RankCoordinator(device)
         with contextlib.closing(coordinator):
             model = prepare(options, make_jobs, stays_loaded=False, coordinator=coordinator)
-        saved_here = model.jobs if launch.is_first() else []
+        saved_here = model.jobs if launch.is_rank_zero() else []
         try:
             start_ranks(_run_on_rank, model.config, model.jobs, dump)
         except BaseException:
@@ -66,7 +66,7 @@ def _run_on_rank(config: LoadConfig, jobs: Sequence[Job], dump: Path | None) -> 
     results = [dataclasses.asdict(engine.run(job)) | job.size._asdict() for job in jobs]
     peak, where = engine.peak_memory(), "GPU" if config.device == "cuda" else "resident on the host"
     engine.log(f"peak memory: {peak / 1e9:.2f} GB a rank ({where})")
-    if dump is not None and launch.is_first():
+    if dump is not None and launch.is_rank_zero():
         report = {"device": config.device, **dict(zip(("ulysses", "ring", "cfg"), config.degrees))}
         report |= {"loading": loading, "requests": results, "peak_memory_bytes": peak}
         dump.parent.mkdir(parents=True, exist_ok=True)

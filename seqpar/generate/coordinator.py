@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ..comm import distributed
-from ..comm.agreement import Report, agree, share
+from ..comm.agreement import RankReport, all_gather_json, require_agreement
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 5.0
@@ -57,18 +57,18 @@ class RankCoordinator(Coordinator):
         except ValueError as error:
             failure = error
 
-        def report() -> Report:
+        def report() -> RankReport:
             if failure is not None:
                 raise failure
             return fields(result), ()
 
         self._barrier()
-        agree(self._world, "seqpar generate", report)
+        require_agreement(self._world, "seqpar generate", report)
         return result
 
     def all_gather(self, value: Any) -> list[Any]:
         self._barrier()
-        return share(self._world, value)
+        return all_gather_json(self._world, value)
 
     def close(self) -> None:
         self._closed.set()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import launch
 from ..comm import distributed
-from ..comm.agreement import agree, share
+from ..comm.agreement import all_gather_json, require_agreement
 from ..families.base import Frames, LoadConfig
 from ..logs import StageLog
 from ..mesh import init
@@ -51,7 +51,7 @@ class Engine:
         def progress(done: int, steps: int) -> None:
             if self._config.stays_loaded:  # no other can be cancelled, so it is spared the collective
                 vote = int(should_cancel(done, steps))
-                if any(votes[0] for votes in agree(self._world, "a step", lambda: ({}, [vote]))):
+                if any(votes[0] for votes in require_agreement(self._world, "a step", lambda: ({}, [vote]))):
                     raise Cancelled(f"cancelled after {done} of {steps} steps")
 
         log, start, seed = self.log, self.log.now(), job.request.seed or 0
@@ -61,18 +61,22 @@ class Engine:
         save_latents = job.output.save_recovery_latents if self._world.rank == 0 else lambda _: None
         frames, latents = self._runner.run(job, progress, save_latents)
         outcome = {} if frames is None else self._save(job, frames, latents)
-        outcome = share(self._world, outcome | {"timings": log.timings | {"total": log.now() - start}})[0]
+        outcome = all_gather_json(self._world, outcome | {"timings": log.timings | {"total": log.now() - start}})[0]
         if "error" in outcome:
             raise SaveFailed(outcome["error"])
         return Result(Path(outcome["path"]), seed, outcome["timings"])
 
     def barrier(self) -> None:
-        share(self._world, None)
+        all_gather_json(self._world, None)
 
     def peak_memory(self) -> int:
         """The peak in bytes of the rank that has used the most: of its GPU, or for CPU ranks of the host."""
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return max(share(self._world, torch.cuda.max_memory_allocated() if self._config.device == "cuda" else resident))
+        return max(
+            all_gather_json(
+                self._world, torch.cuda.max_memory_allocated() if self._config.device == "cuda" else resident
+            )
+        )
 
     def _save(self, job: Job, frames: Frames, latents: Tensor | None) -> dict[str, Any]:
         """Returns the file's "path", or an "error" for all the ranks to raise."""

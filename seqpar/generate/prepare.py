@@ -47,7 +47,7 @@ def prepare(options: LoadOptions, make_jobs: MakeJobs, stays_loaded: bool, coord
     if config.hardware is not None:
         nodes = (Hardware(*node) for node in coordinator.all_gather(config.hardware))
         config = dataclasses.replace(config, hardware=Hardware.weakest(nodes))
-    resolver = coordinator.run(lambda: Resolver(config, saves_results=launch.is_first()))
+    resolver = coordinator.run(lambda: Resolver(config, saves_results=launch.is_rank_zero()))
     jobs = _resolve(resolver, make_jobs, coordinator)
     fitted = coordinator.run(lambda: fit_and_download(config, jobs), lambda x: {"the memory plan": x.memory})
     return PreparedModel(fitted, resolver, jobs)
@@ -80,7 +80,7 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
         backends.resolve(options.attention_backend, device, compute_dtype(device), head_dim or 128),
         stays_loaded,
         spelling.current(),
-        Hardware.detect(launch.ranks_here(ranks)) if device == "cuda" else None,
+        Hardware.detect(launch.local_rank_count(ranks)) if device == "cuda" else None,
     )
 
 

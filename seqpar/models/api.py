@@ -8,9 +8,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from seqpar_kernels import contract
 from seqpar_kernels.errors import UsageError
-from seqpar_kernels.selection import requested
+from seqpar_kernels.selection import resolve_backend
 
-from ..comm.agreement import share
+from ..comm.agreement import all_gather_json
 from ..mesh import Mesh, check_mesh
 from ..schedulers.api import check_wire
 from . import extensions, verify
@@ -95,7 +95,7 @@ class Handle:
             for model in models:
                 model.replay = None
         report = verify.worst([verify.compare(results[0], results[1], dtypes), *replay.reports()])
-        reports = share(self._mesh.groups.replica, [report.ok, report.max_abs_error])
+        reports = all_gather_json(self._mesh.groups.replica, [report.ok, report.max_abs_error])
         return verify.worst(verify.VerifyReport(*fields) for fields in reports)
 
 
@@ -123,12 +123,12 @@ def parallelize(
     """
     target = pipeline_or_module
     check_mesh(mesh)
-    requested(backend)
+    resolve_backend(backend)
     check_wire(wire)
     if not (plan is None or isinstance(plan, Plan)):
-        raise UsageError(f"plan must be a seqpar.Plan or None, got {contract.show(plan)}")
+        raise UsageError(f"plan must be a seqpar.Plan or None, got {contract.describe_value(plan)}")
     if not (follow is None or isinstance(follow, bool)):
-        raise UsageError(f"follow must be True, False or None, got {contract.show(follow)}")
+        raise UsageError(f"follow must be True, False or None, got {contract.describe_value(follow)}")
     if follow and plan is not None:
         raise UsageError("follow=True and a plan exclude each other")
     if follow is False and plan is None and wire:
@@ -168,7 +168,7 @@ def _extension_for(option: str, module: nn.Module) -> Extension:
 
 def _sparse_attention(config: SparseConfig, target: Any, modules: list[nn.Module], mesh: Mesh) -> SparseAttention:
     if not extensions.is_sparse_config(config):
-        raise UsageError(f"sparse must be a seqpar.Sparse or None, got {contract.show(config)}")
+        raise UsageError(f"sparse must be a seqpar.Sparse or None, got {contract.describe_value(config)}")
     denoisers = [module for module in modules if extensions.for_vae(module) is None] or modules
     found = [_extension_for("sparse", module) for module in denoisers]
     return found[0].sparse_attention(config, mesh, None if isinstance(target, nn.Module) else target)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from seqpar_kernels.errors import UsageError
 
 from ..comm import Comm
-from ..comm.agreement import Report, agree, share
+from ..comm.agreement import RankReport, all_gather_json, require_agreement
 from ..mesh import Mesh
 from ..torch_private import eager, pytree
 from . import fingerprint
@@ -148,14 +148,14 @@ class CfgParallel:
         """Send each pending pass's result from the half that computed it to the other half."""
         groups, pending, self._pending = self._mesh.groups, self._pending, []
 
-        def report() -> Report:
+        def report() -> RankReport:
             for item in pending:
                 if item.error is not None:
                     raise item.error
             return pending[-1].inputs, ()
 
-        agree(groups.replica, "the second guidance pass", report, SAME_INPUTS)
-        layouts = share(groups.cfg, [[(x.shape, str(x.dtype)) for x in item.outputs] for item in pending])
+        require_agreement(groups.replica, "the second guidance pass", report, SAME_INPUTS)
+        layouts = all_gather_json(groups.cfg, [[(x.shape, str(x.dtype)) for x in item.outputs] for item in pending])
         for source, item in enumerate(pending):
             outputs = item.outputs or [
                 torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=groups.cfg.device)

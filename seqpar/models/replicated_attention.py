@@ -6,7 +6,7 @@ from torch import Tensor
 from seqpar_kernels import contract
 from seqpar_kernels.api import local_attention
 from seqpar_kernels.errors import UsageError
-from seqpar_kernels.selection import requested
+from seqpar_kernels.selection import resolve_backend
 
 from .. import shards
 from .call import ModelCall
@@ -73,10 +73,12 @@ def _attend(sdpa: SdpaCall, first_row: int, kernels: bool, backend: str) -> Tens
             end = first_row + q.shape[2]
             k, v, key_mask = k[:, :, :end], v[:, :, :end], None if key_mask is None else key_mask[:, :end]
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        call = contract.checked(contract.Inputs(q, k, v, key_mask), scale, causal, backend, return_lse=False)
+        call = contract.validate_call(
+            contract.AttentionInputs(q, k, v, key_mask), scale, causal, backend, return_lse=False
+        )
         return local_attention(*call)[0].transpose(1, 2)
 
-    if (name := requested(backend)) not in ("auto", "sdpa", "reference"):
+    if (name := resolve_backend(backend)) not in ("auto", "sdpa", "reference"):
         raise UsageError(f"backend {name!r} takes no bias or mask over pairs of tokens; use backend='auto'")
     if causal:
         seen = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril(first_row)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from seqpar_kernels.errors import UsageError
-from seqpar_kernels.selection import requested
+from seqpar_kernels.selection import resolve_backend
 
 from .. import torch_private
 from ..comm import Comm
@@ -129,7 +129,7 @@ class WrappedModel:
                 "the mesh": (self.mesh.ulysses, self.mesh.ring),
                 "the plan": settings.plan,
                 "follow": settings.follow,
-                "backend": requested(settings.backend),
+                "backend": resolve_backend(settings.backend),
                 "wire": settings.wire,
                 "sparse": settings.sparse and settings.sparse.settings,
                 "grad mode": torch.is_grad_enabled(),

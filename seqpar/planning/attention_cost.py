@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from seqpar_kernels.merging import Merger
 
-from ..schedulers.schedule import Problem, Schedule, make_schedule
-from ..schedulers.steps import Attend, Post, Queries, Return, Wait
+from ..schedulers.schedule import Schedule, ScheduleSpec, make_schedule
+from ..schedulers.steps import Attend, Post, Return, TokenSubset, Wait
 from ..shards import shard_lengths
 
 
@@ -29,9 +29,9 @@ class AttentionCost:
     def schedule(self) -> Schedule:
         grid = tuple(tuple(range(at * self.ulysses, (at + 1) * self.ulysses)) for at in range(self.ring))
         lengths, sizes = tuple(self.lengths), (1, self.heads, self.heads, 2 * self.head_dim)
-        return make_schedule(Problem(grid, lengths, lengths, *sizes, self.device, self.overlap))
+        return make_schedule(ScheduleSpec(grid, lengths, lengths, *sizes, self.device, self.overlap))
 
-    def _tokens(self, which: Queries, hop: int = 0) -> int:
+    def _tokens(self, which: TokenSubset, hop: int = 0) -> int:
         block, own = sum(self.schedule.keys.lengths(-hop % self.ring)), self.lengths[0]
         return {"all": block, "own": own, "others": block - own}[which]
 
@@ -42,12 +42,12 @@ class AttentionCost:
             "keys": 2 * self._tokens("all", post.hop - 1) * mine,
             "outputs": self._tokens("others") * mine,
         }
-        return rows[post.leg] * self.head_dim * self.itemsize
+        return rows[post.kind] * self.head_dim * self.itemsize
 
     def sent_bytes(self) -> tuple[int, int]:
         """The bytes that Ulysses sends, and those that the ring sends."""
         posts = [step.posted for step in self.schedule.forward if isinstance(step, Wait)]
-        ring = sum(self._bytes(post) for post in posts if post.leg == "keys")
+        ring = sum(self._bytes(post) for post in posts if post.kind == "keys")
         return sum(map(self._bytes, posts)) - ring, ring
 
     def copied_bytes(self) -> int:
@@ -77,7 +77,7 @@ class AttentionCost:
                     now = max(now, ends[posted])
                 case Post() | Return(_, "all" | "others"):
                     post = step if isinstance(step, Post) else Post("outputs", step.round)
-                    link, size = int(post.leg == "keys" and not one_link), self._bytes(post)
-                    free[link] = max(free[link], now) + size / (ring_link if post.leg == "keys" else ulysses_link)
+                    link, size = int(post.kind == "keys" and not one_link), self._bytes(post)
+                    free[link] = max(free[link], now) + size / (ring_link if post.kind == "keys" else ulysses_link)
                     ends[post] = free[link] if size else now
         return now

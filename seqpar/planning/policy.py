@@ -123,5 +123,5 @@ def offloads_text_encoders(denoisers: int, text_encoders: int, gpu_bytes: int) -
 
 
 def _warn(message: str) -> None:
-    if launch.is_first():
+    if launch.is_rank_zero():
         print(f"seqpar: warning: {message}", file=sys.stderr, flush=True)

@@ -11,17 +11,17 @@ from torch import Tensor
 from seqpar_kernels import contract
 from seqpar_kernels.api import local_attention
 from seqpar_kernels.autograd import attention_op
-from seqpar_kernels.contract import Inputs, Options, Part, Pattern, Upstream
+from seqpar_kernels.contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, Pattern
 from seqpar_kernels.errors import UsageError
-from seqpar_kernels.merging import nothing, per_row, sinks_grad
-from seqpar_kernels.selection import kernel_for, requested
+from seqpar_kernels.merging import empty_part, sinks_grad, to_out_layout
+from seqpar_kernels.selection import kernel_for, resolve_backend
 
 from ..comm import Comm
-from ..comm.agreement import Report, agree
+from ..comm.agreement import RankReport, require_agreement
 from ..mesh import Mesh, check_mesh
 from ..torch_private import is_fake
-from .loops import Backward, Forward
-from .seat import Seat
+from .context import RankContext
+from .loops import BackwardLoop, ForwardLoop
 
 
 def attention(
@@ -55,10 +55,10 @@ def attention(
     """
     check_mesh(mesh)
 
-    def check() -> tuple[Inputs, Options]:
+    def check() -> tuple[AttentionInputs, AttentionOptions]:
         contract.refuse_options(not_offered)
-        inputs, options = contract.checked(
-            Inputs(q, k, v, key_mask, sinks), scale, causal, backend, return_lse, pattern
+        inputs, options = contract.validate_call(
+            AttentionInputs(q, k, v, key_mask, sinks), scale, causal, backend, return_lse, pattern
         )
         mesh.check_device("q", q)
         check_wire(wire)
@@ -68,9 +68,9 @@ def attention(
             raise UsageError(f"wire={wire!r} has no backward pass, and an input requires grad")
         return inputs, options
 
-    call: tuple[Inputs, Options] | None = None
+    call: tuple[AttentionInputs, AttentionOptions] | None = None
 
-    def report() -> Report:
+    def report() -> RankReport:
         nonlocal call
         call = check()
         fields, counts = _report(mesh, *call, wire)
@@ -98,13 +98,13 @@ def check_wire(wire: str | None) -> None:
         raise UsageError(f"wire must be None (exact) or 'fp8', got {wire!r}")
 
 
-def _agreed_lengths(mesh: Mesh, report: Callable[[], Report]) -> tuple[list[int], list[int]]:
+def _agreed_lengths(mesh: Mesh, report: Callable[[], RankReport]) -> tuple[list[int], list[int]]:
     """Compare the ranks' reports, and return every rank's query count and key count."""
-    counts = agree(mesh.groups.sequence, "seqpar.attention", report)
+    counts = require_agreement(mesh.groups.sequence, "seqpar.attention", report)
     return [row[0] for row in counts], [row[1] for row in counts]
 
 
-def _report(mesh: Mesh, inputs: Inputs, options: Options, wire: str | None) -> Report:
+def _report(mesh: Mesh, inputs: AttentionInputs, options: AttentionOptions, wire: str | None) -> RankReport:
     """Return the fields that must be equal on all ranks, and this rank's query and key counts."""
     kernel_for(inputs, options)  # if the backend cannot serve one rank, every rank must raise
     q, _, v, key_mask, sinks, keep = inputs
@@ -116,7 +116,7 @@ def _report(mesh: Mesh, inputs: Inputs, options: Options, wire: str | None) -> R
         "dtype": q.dtype,
         "key_mask": "absent" if key_mask is None else "given",
         "sinks": "absent" if sinks is None else _digest(sinks),
-        "backend": requested(options.backend),
+        "backend": resolve_backend(options.backend),
         "wire": wire,
         "requires_grad": options.training,
         "scale": options.scale,
@@ -144,35 +144,42 @@ def _short(text: str) -> str:
 
 
 def _forward(
-    inputs: Inputs, options: Options, mesh_key: int, wire: str | None, q_lengths: list[int], k_lengths: list[int]
+    inputs: AttentionInputs,
+    options: AttentionOptions,
+    mesh_key: int,
+    wire: str | None,
+    q_lengths: list[int],
+    k_lengths: list[int],
 ) -> Part:
     mesh, q, v = Mesh.find(mesh_key), inputs.q, inputs.v
     if not q_lengths:
         q_lengths, k_lengths = _agreed_lengths(mesh, functools.partial(_report, mesh, inputs, options, wire))
-    contract.check_fit(inputs, options.rule, sum(q_lengths), sum(k_lengths))
+    contract.check_pattern_fits(inputs, options.rule, sum(q_lengths), sum(k_lengths))
     if q.shape[0] == 0 or q.shape[2] == 0:
         kernel_for(inputs, options)  # a named backend that cannot serve is an error at any size
-        out, lse = nothing(q, v.shape[3])
+        out, lse = empty_part(q, v.shape[3])
         return out.to(q.dtype), lse
-    seat, comm = Seat(mesh, inputs, options, wire, (q_lengths, k_lengths)), mesh.groups.sequence
-    forward = Forward(seat, _dealt(inputs, seat, comm), options.return_lse or options.training)
-    forward.run(seat.schedule.forward)
-    out = seat.schedule.queries.undeal(forward.out, comm)
+    context, comm = RankContext(mesh, inputs, options, wire, (q_lengths, k_lengths)), mesh.groups.sequence
+    forward = ForwardLoop(context, _redistributed(inputs, context, comm), options.return_lse or options.training)
+    forward.run(context.schedule.forward)
+    out = context.schedule.queries.restore_shard(forward.out, comm)
     if forward.lse is None:  # the caller does not use lse, but the operator must still return a tensor for it
-        return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.wide(q.dtype))
-    lse = seat.schedule.queries.undeal(forward.lse, comm)
+        return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.accumulation_dtype(q.dtype))
+    lse = context.schedule.queries.restore_shard(forward.lse, comm)
     return out, lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
-def _dealt(inputs: Inputs, seat: Seat, comm: Comm) -> Inputs:
-    queries, keys = seat.schedule.queries, seat.schedule.keys
-    return inputs._replace(q=queries.deal(inputs.q, comm), k=keys.deal(inputs.k, comm), v=keys.deal(inputs.v, comm))
+def _redistributed(inputs: AttentionInputs, context: RankContext, comm: Comm) -> AttentionInputs:
+    queries, keys = context.schedule.queries, context.schedule.keys
+    return inputs._replace(
+        q=queries.redistribute(inputs.q, comm), k=keys.redistribute(inputs.k, comm), v=keys.redistribute(inputs.v, comm)
+    )
 
 
 def _backward(
-    upstream: Upstream,
-    inputs: Inputs,
-    options: Options,
+    upstream: BackwardInputs,
+    inputs: AttentionInputs,
+    options: AttentionOptions,
     mesh_key: int,
     wire: str | None,
     q_lengths: list[int],
@@ -183,13 +190,21 @@ def _backward(
         return [x.new_zeros(x.shape) for x in (q, k, v, sinks) if x is not None]
     if not q_lengths:  # the forward pass has already compared everything but the lengths
         q_lengths, k_lengths = _agreed_lengths(mesh, lambda: ({}, (q.shape[1], k.shape[1])))
-    seat, comm = Seat(mesh, inputs, options, wire, (q_lengths, k_lengths)), mesh.groups.sequence
-    queries, keys = seat.schedule.queries, seat.schedule.keys
-    dlse = None if dlse is None else queries.deal(per_row(dlse), comm)
-    dealt = Upstream(queries.deal(dout, comm), dlse, queries.deal(out, comm), queries.deal(per_row(lse), comm))
-    backward = Backward(seat, _dealt(inputs, seat, comm), dealt)
-    backward.run(seat.schedule.backward)
-    grads = [queries.undeal(backward.dq, comm), *(keys.undeal(x.to(k.dtype), comm) for x in (backward.dk, backward.dv))]
+    context, comm = RankContext(mesh, inputs, options, wire, (q_lengths, k_lengths)), mesh.groups.sequence
+    queries, keys = context.schedule.queries, context.schedule.keys
+    dlse = None if dlse is None else queries.redistribute(to_out_layout(dlse), comm)
+    redistributed = BackwardInputs(
+        queries.redistribute(dout, comm),
+        dlse,
+        queries.redistribute(out, comm),
+        queries.redistribute(to_out_layout(lse), comm),
+    )
+    backward = BackwardLoop(context, _redistributed(inputs, context, comm), redistributed)
+    backward.run(context.schedule.backward)
+    grads = [
+        queries.restore_shard(backward.dq, comm),
+        *(keys.restore_shard(x.to(k.dtype), comm) for x in (backward.dk, backward.dv)),
+    ]
     if sinks is not None:
         grads.append(comm.sum(sinks_grad(upstream, sinks)).to(sinks.dtype))
     return grads

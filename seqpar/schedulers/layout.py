@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqpar_kernels.regions import Rule, area, bands
+from seqpar_kernels.geometry.regions import MaskRule, area, bands
 
 from .positions import Grid, TokenPlacement
 
@@ -29,7 +29,7 @@ class RingLayout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def choose_layout(grid: Grid, q_lengths: tuple[int, ...], k_lengths: tuple[int, ...], rule: Rule) -> RingLayout:
+def choose_layout(grid: Grid, q_lengths: tuple[int, ...], k_lengths: tuple[int, ...], rule: MaskRule) -> RingLayout:
     """Choose the first balanced placement: the shards as they are, then equal ranges, then stripes."""
     if not rule.ordered:
         return RingLayout(TokenPlacement.unordered(grid, q_lengths), TokenPlacement.unordered(grid, k_lengths))

@@ -80,21 +80,21 @@ class TokenPlacement:
         order = (ranks[first], *ranks[:first], *ranks[first + 1 :])
         return torch.cat([whole[:, _slice(self.assigned[rank])] for rank in order], 1)
 
-    def deal(self, x: Tensor, comm: Comm) -> Tensor:
+    def redistribute(self, x: Tensor, comm: Comm) -> Tensor:
         """Exchange this rank's shard, of (batch, tokens, ...), for the tokens that are assigned to it."""
         if self.assigned == self.shards:
             return x
         sends, receives = self._routes(comm.rank)
         rows = torch.cat([x.transpose(0, 1)[_slice(tokens)] for tokens in sends])
-        return comm.deal(rows, [len(tokens) for tokens in sends], receives).transpose(0, 1)
+        return comm.all_to_all_rows(rows, [len(tokens) for tokens in sends], receives).transpose(0, 1)
 
-    def undeal(self, x: Tensor, comm: Comm) -> Tensor:
+    def restore_shard(self, x: Tensor, comm: Comm) -> Tensor:
         """Undo `redistribute`: return the rows for the tokens of this rank's original shard."""
         if self.assigned == self.shards:
             return x
         sends, receives = self._routes(comm.rank)
         counts = [len(tokens) for tokens in sends]
-        rows = comm.deal(x.transpose(0, 1), receives, counts)
+        rows = comm.all_to_all_rows(x.transpose(0, 1), receives, counts)
         result = x.new_empty(x.shape[0], sum(counts), *x.shape[2:])
         for tokens, block in zip(sends, rows.split(counts)):
             result[:, _slice(tokens)] = block.transpose(0, 1)

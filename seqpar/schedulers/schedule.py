@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqpar_kernels.regions import Rule
+from seqpar_kernels.geometry.regions import MaskRule
 
 from . import steps
 from .layout import NeededKeys, RingLayout, choose_layout, within_tiles
@@ -18,7 +18,7 @@ from .positions import Grid, TokenPlacement
 from .rounds import Round, assign_heads, chunk_count
 
 
-class Problem(NamedTuple):
+class ScheduleSpec(NamedTuple):
     """Everything that a schedule depends on, apart from a tile map."""
 
     grid: Grid
@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     dims: int  # the head size of k plus that of v
     device: str = "cuda"
     overlap: bool = True
-    rule: Rule = Rule()
+    rule: MaskRule = MaskRule()
     training: bool = False
 
 
@@ -55,7 +55,7 @@ class Schedule:
         return "\n".join(map(str, self.forward))
 
 
-def make_schedule(problem: Problem, keep: Tensor | None = None) -> Schedule:
+def make_schedule(problem: ScheduleSpec, keep: Tensor | None = None) -> Schedule:
     """Build the schedule. If a tile map `keep` is given, keys outside its kept tiles are not sent."""
     ring, ulysses = len(problem.grid), len(problem.grid[0])
     tokens = sum(problem.q_lengths) // ring, sum(problem.k_lengths) // ring
@@ -74,7 +74,7 @@ def make_schedule(problem: Problem, keep: Tensor | None = None) -> Schedule:
 
 
 @functools.lru_cache(maxsize=256)
-def _cached_schedule(problem: Problem, chunks: int, layout: RingLayout) -> Schedule:
+def _cached_schedule(problem: ScheduleSpec, chunks: int, layout: RingLayout) -> Schedule:
     (queries, _, needs), ring, ulysses = layout, len(problem.grid), len(problem.grid[0])
     rounds = assign_heads(problem.heads, problem.kv_heads, ulysses, max(chunks, 1))
     used = (needs is None or any(needs[at][at - back] for at in range(ring)) for back in range(1, ring))

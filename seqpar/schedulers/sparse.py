@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import seqpar_kernels
-from seqpar_kernels.contract import Part, Pattern, wide
-from seqpar_kernels.merging import per_row
+from seqpar_kernels.contract import Part, Pattern, accumulation_dtype
+from seqpar_kernels.merging import to_out_layout
 
 from ..mesh import Mesh
 from ..shards import shard_lengths
@@ -18,7 +18,7 @@ SAMPLED_ROWS = 32
 
 
 @torch.no_grad()
-def choose(q: Tensor, k: Tensor, mesh: Mesh, lengths: Sequence[int], keep: float, always: int) -> Pattern:
+def select_tiles(q: Tensor, k: Tensor, mesh: Mesh, lengths: Sequence[int], keep: float, always: int) -> Pattern:
     """Return a pattern that keeps the fraction `keep` of the key tiles, for each head and query tile.
 
     Tiles are ranked by the dot product of their mean query and mean key. A query tile always keeps its neighbours and
@@ -27,7 +27,7 @@ def choose(q: Tensor, k: Tensor, mesh: Mesh, lengths: Sequence[int], keep: float
     """
     total, start = sum(lengths), sum(lengths[: mesh.rank])
     count, ulysses = math.ceil(total / TILE), mesh.groups.ulysses
-    sums = q.new_zeros(2, q.shape[0], count, *q.shape[2:], dtype=wide(q.dtype))
+    sums = q.new_zeros(2, q.shape[0], count, *q.shape[2:], dtype=accumulation_dtype(q.dtype))
     for x, target in zip((q, k), sums):
         _sum_tiles(x, start, target)
     sums = mesh.groups.sequence.sum(sums)
@@ -58,7 +58,9 @@ def _sum_tiles(x: Tensor, start: int, sums: Tensor) -> None:
 
 
 @torch.no_grad()
-def measure(qkv: Sequence[Tensor], found: Part, mesh: Mesh, lengths: Sequence[int], scale: float | None) -> Tensor:
+def estimate_loss(
+    qkv: Sequence[Tensor], found: Part, mesh: Mesh, lengths: Sequence[int], scale: float | None
+) -> Tensor:
     """Estimate the softmax mass that a sparse result kept, and its relative L2 error, by computing a few rows densely.
 
     The two values are the same on every rank. They stay on the device, so the host does not wait for them.
@@ -71,11 +73,11 @@ def measure(qkv: Sequence[Tensor], found: Part, mesh: Mesh, lengths: Sequence[in
     first, stop = (len(range(rows.start, end, step)) for end in (start, start + q.shape[1]))
     own = slice(rows.start + first * step - start, None, step)
     table = q.new_zeros(q.shape[0], len(rows), q.shape[2], q.shape[3] + v.shape[3] + 1, dtype=lse.dtype)
-    table[:, first:stop] = torch.cat([x[:, own].to(lse.dtype) for x in (q, out, per_row(lse))], 3)
+    table[:, first:stop] = torch.cat([x[:, own].to(lse.dtype) for x in (q, out, to_out_layout(lse))], 3)
     queries, sparse_out, sparse_lse = comm.sum(table).split([q.shape[3], v.shape[3], 1], 3)
 
     dense_out, dense_lse = seqpar_kernels.attention(queries.to(q.dtype), k, v, scale=scale)
-    parts = comm.gather(torch.cat([dense_out.to(lse.dtype), per_row(dense_lse)], 3)[None], 0, [1] * comm.size)
+    parts = comm.gather(torch.cat([dense_out.to(lse.dtype), to_out_layout(dense_lse)], 3)[None], 0, [1] * comm.size)
     dense_out, dense_lse = seqpar_kernels.merge(*((x[..., :-1], x[..., -1].transpose(1, 2)) for x in parts))
-    mass = (sparse_lse - per_row(dense_lse)).exp().clamp_(max=1).mean()
+    mass = (sparse_lse - to_out_layout(dense_lse)).exp().clamp_(max=1).mean()
     return torch.stack([mass, (sparse_out - dense_out).norm() / dense_out.norm()])

@@ -17,7 +17,7 @@ EARLY_ROUNDS = 2  # how many rounds attend to the rank's own tokens while the fi
 TransferKind = Literal["inputs", "keys", "grads", "outputs"]
 """"inputs" and "outputs" are Ulysses' two all-to-alls. "keys" and their "grads" go round the ring."""
 
-Queries = Literal["all", "own", "others"]
+TokenSubset = Literal["all", "own", "others"]
 """A subset of the Ulysses group's tokens. A rank's own tokens are not sent, so work on them can hide a transfer."""
 
 
@@ -25,13 +25,13 @@ Queries = Literal["all", "own", "others"]
 class Post:
     """Start a transfer."""
 
-    leg: TransferKind
+    kind: TransferKind
     round: int
     hop: int = 0
 
     def __str__(self) -> str:
-        hop = f", hop {self.hop}" if self.leg in ("keys", "grads") else ""
-        return f"post    {self.leg} of round {self.round}{hop}"
+        hop = f", hop {self.hop}" if self.kind in ("keys", "grads") else ""
+        return f"post    {self.kind} of round {self.round}{hop}"
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Attend:
 
     round: int
     hop: int
-    queries: Queries = "all"
-    keys: Queries = "all"  # only hop 0 contains this rank's own keys
+    queries: TokenSubset = "all"
+    keys: TokenSubset = "all"  # only hop 0 contains this rank's own keys
 
     def __str__(self) -> str:
         return f"attend  round {self.round}, hop {self.hop}: {self.queries} queries, {self.keys} keys"
@@ -62,7 +62,7 @@ class Return:
     """Finish these queries. The results for other ranks' queries are posted as the round's "outputs" transfer."""
 
     round: int
-    queries: Queries = "all"
+    queries: TokenSubset = "all"
 
     def __str__(self) -> str:
         return f"return  round {self.round}: {self.queries} queries"
@@ -80,7 +80,7 @@ def forward(rounds: int, hops: int, ulysses: int, split_own: bool) -> Iterator[S
         if index == 0 or ulysses > 1:
             yield from _start_round(index, rounds, hops)
         separate = index < early or (split_own and index == rounds - 1)
-        queries: Queries = "others" if separate else "all"
+        queries: TokenSubset = "others" if separate else "all"
         for hop in range(hops):
             last = hop == hops - 1
             yield from _start_hop(index, hop, hops)
@@ -128,7 +128,7 @@ def _start_hop(index: int, hop: int, hops: int) -> Iterator[ScheduleStep]:
         yield Post("keys", index, hop + 1)
 
 
-def _end_round(index: int, queries: Queries) -> Iterator[ScheduleStep]:
+def _end_round(index: int, queries: TokenSubset) -> Iterator[ScheduleStep]:
     if index > 0:
         yield Wait(Post("outputs", index - 1))
     yield Return(index, queries)

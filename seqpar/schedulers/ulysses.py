@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from seqpar_kernels.fused import wire
-from seqpar_kernels.operators import on_gpu
+from seqpar_kernels.fused.operators import on_gpu
 
 from ..comm import Comm, Transfer
-from ..comm.base import together
+from ..comm.base import join_transfers
 from ..comm.fp8 import Fp8Comm
 from .rounds import Round
 from .rows import PackedRows, columns, width
-from .steps import Queries
+from .steps import TokenSubset
 
 
 class SendSpec(NamedTuple):
@@ -67,7 +67,7 @@ class Ulysses:
                 groups.setdefault("keys", []).append(index)
             elif self.comm.size > 1:
                 groups.setdefault((item.tensor.dtype, *item.lengths), []).append(index)
-        transfers = together([self._scatter([specs[index] for index in group]) for group in groups.values()])
+        transfers = join_transfers([self._scatter([specs[index] for index in group]) for group in groups.values()])
 
         def arrived(buffers: list[PackedRows]) -> RoundTensors:
             found = {index: x for group, rows in zip(groups.values(), buffers) for index, x in zip(group, rows.tensors)}
@@ -104,7 +104,7 @@ class Ulysses:
         receive = flat[len(flat) - sum(receive_sizes) :]
         return self.comm.all_to_all(send, send_sizes, receive, receive_sizes).then(lambda _: gathered)
 
-    def restore(self, x: Tensor, into: SendSpec, tokens: Queries = "all", add: bool = False) -> Transfer[None]:
+    def restore(self, x: Tensor, into: SendSpec, tokens: TokenSubset = "all", add: bool = False) -> Transfer[None]:
         """Undo `scatter` for the given subset of tokens, writing to `into`. Remote results arrive when it is waited
         for.
         """

@@ -8,7 +8,7 @@ from seqpar_kernels import contract, optional
 @pytest.fixture
 def hopper(monkeypatch):
     """Selection takes CPU tensors for an H100's. Returns a function that installs modules."""
-    monkeypatch.setattr(contract, "placement", lambda device: ("cuda", 90))
+    monkeypatch.setattr(contract, "device_and_arch", lambda device: ("cuda", 90))
     monkeypatch.setattr(optional, "_failures", {})
 
     def install(modules):

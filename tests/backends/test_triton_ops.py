@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import seqpar_kernels
-from seqpar_kernels import contract, merging, norms, operators, patterns
-from seqpar_kernels.fused import wire
+from seqpar_kernels import contract, merging, patterns
+from seqpar_kernels.fused import norms, operators, wire
 from tests.support import oracle
 from tests.support.threads import run_in_threads
 
@@ -38,7 +38,7 @@ def _no_self_test_has_run(monkeypatch):
 @pytest.fixture
 def on_a_gpu(monkeypatch):
     if DEVICE == "cpu":
-        monkeypatch.setattr(contract, "placement", lambda device: ("cuda", 80))
+        monkeypatch.setattr(contract, "device_and_arch", lambda device: ("cuda", 80))
 
 
 @pytest.fixture(params=["pointers", "TMA"])
@@ -55,7 +55,7 @@ def either_way_of_loading(request, monkeypatch):
     ("arch", "tma"), [(80, False), (86, False), (89, False), (90, True), (100, True), (120, False)]
 )
 def test_which_gpus_load_by_tma(arch, tma, monkeypatch):
-    monkeypatch.setattr(tiles, "placement", lambda device: ("cuda", arch))
+    monkeypatch.setattr(tiles, "device_and_arch", lambda device: ("cuda", arch))
     x = randn(1, 8, 1, 16)
     arguments = tiles.shared_arguments(
         x, x, x, None, kernels("traversal").Traversal(8, 8, 8, None, None, 0, (0, 0)), 1.0
@@ -109,7 +109,7 @@ def test_offsets_past_32_bits(token_stride, tokens, either_way_of_loading):
 
 def test_attention_goes_on_from_a_running_part_in_place(either_way_of_loading):
     (q, k, v), options = oracle.inputs(value_dim=8, mask="prefix", device=DEVICE)
-    running = merging.nothing(q, 8)
+    running = merging.empty_part(q, 8)
     for keys in (slice(0, 9), slice(9, 30), slice(30, None)):
         keywords = {"scale": 0.25, "causal": False, "key_mask": options["key_mask"][:, keys]}
         kernels("attention").forward(q, k[:, keys], v[:, keys], running=running, **keywords)

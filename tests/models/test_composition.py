@@ -313,7 +313,7 @@ def _different_inputs():
     for different in (x + 1e-6, swapped, x.flip(0), x[..., :6], x.double(), None):
         with pytest.raises(ValueError, match=r"hidden_states is .* on rank 1\b"):
             model(**inputs | {"hidden_states": different if odd else x})
-    with mock.patch.object(agreement, "_share_numbers", wraps=agreement._share_numbers) as spy:
+    with mock.patch.object(agreement, "_all_gather_ints", wraps=agreement._all_gather_ints) as spy:
         model(**inputs)
     assert spy.call_count == 1
 
@@ -380,7 +380,7 @@ def test_norms_are_fused_by_default_for_stock_wan_on_a_gpu(monkeypatch, device, 
     model = model_zoo.build(WAN)
     if not stock:
         model.blocks[1] = Around(model.blocks[1])
-    monkeypatch.setattr(seqpar_kernels.contract, "placement", lambda _: (device, 90))
+    monkeypatch.setattr(seqpar_kernels.contract, "device_and_arch", lambda _: (device, 90))
     with mock.patch("seqpar.families.wan.extension.FusedNorms") as fusion:
         seqpar.parallelize(model, seqpar.init())
     assert fusion.called == fused

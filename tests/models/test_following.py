@@ -353,8 +353,8 @@ def _exchanges_on_a_gpu():
         models.wrap(model, mesh_of(2, 1), follow=True)
         torch.manual_seed(0)
         with (
-            mock.patch("seqpar.models.sharded.collectives.contract", placement=lambda _: ("cuda", 90)),
-            mock.patch.object(agreement, "_share_numbers", wraps=agreement._share_numbers) as spy,
+            mock.patch("seqpar.models.sharded.collectives.contract", device_and_arch=lambda _: ("cuda", 90)),
+            mock.patch.object(agreement, "_all_gather_ints", wraps=agreement._all_gather_ints) as spy,
         ):
             model(**model_zoo.inputs(WAN))
         return spy.call_count

@@ -10,7 +10,8 @@ import torch.distributed as dist
 import seqpar
 import seqpar_kernels
 from seqpar import patterns
-from seqpar_kernels import regions, selection
+from seqpar_kernels import selection
+from seqpar_kernels.geometry import regions
 from seqpar_kernels.local import LocalKernel
 from tests.support import oracle
 from tests.support.metering import Meter
@@ -41,7 +42,7 @@ def test_bands_cover_the_mask_once_for_any_stripe(seed):
     while (pattern := oracle.random_pattern(rng, 1, 1, queries, keys)).kind == "tiles":
         pass
     rows, columns = range(rng.randint(0, 9), queries, step), range(rng.randint(0, 9), keys, step)
-    found = regions.bands(regions.Rule(causal, pattern.kind, pattern.numbers), (queries, keys), rows, columns)
+    found = regions.bands(regions.MaskRule(causal, pattern.kind, pattern.numbers), (queries, keys), rows, columns)
     counts = torch.zeros(len(rows), len(columns), dtype=torch.int64)
     for rect in (rect for band in found for rect in band):
         for i in rect.rows:
@@ -102,7 +103,7 @@ def test_work_follows_the_area_and_is_balanced(name, degrees, costs):
     tokens = 1024 * degrees[0] * degrees[1]
     pattern = examples(tokens)[name]
     area = regions.area(
-        regions.bands(regions.Rule(False, pattern.kind, pattern.numbers), (tokens,) * 2, *[range(tokens)] * 2)
+        regions.bands(regions.MaskRule(False, pattern.kind, pattern.numbers), (tokens,) * 2, *[range(tokens)] * 2)
     )
     scores, _ = costs(pattern, *degrees)
     assert max(scores) <= 1.2 * sum(scores) / len(scores)

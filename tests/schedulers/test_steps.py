@@ -32,7 +32,7 @@ def test_what_is_not_hidden(rounds, hops):
     ends = [Post("inputs", 0), Post("outputs", rounds - 1)]
     assert exposed(steps.forward(rounds, hops, 2, split_own=True)) == []
     assert exposed(steps.forward(rounds, hops, 2, split_own=False)) == ends
-    assert not [post for post in exposed(steps.forward(rounds, hops, 1, split_own=False)) if post.leg == "keys"]
+    assert not [post for post in exposed(steps.forward(rounds, hops, 1, split_own=False)) if post.kind == "keys"]
     last_grads = [Post("grads", index, hops - 1) for index in range(rounds)]
     assert exposed(steps.backward(rounds, hops)) == [ends[0], *last_grads, ends[1]]
 

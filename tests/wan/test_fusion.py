@@ -11,7 +11,7 @@ from diffusers.hooks import apply_first_block_cache
 import seqpar
 from scripts.model_zoo import randomise
 from seqpar.families.wan import block
-from seqpar_kernels import operators
+from seqpar_kernels.fused import operators
 from tests.support import oracle
 
 pytest.importorskip("triton")

@@ -25,9 +25,9 @@ def clustered():
 
 def chosen_and_measured(mesh, keep):
     lengths, qkv = seqpar.shards.shard_lengths(TOKENS, mesh.size), [mesh.shard(x) for x in clustered()]
-    pattern = sparse.choose(*qkv[:2], mesh, lengths, keep, always=130)
+    pattern = sparse.select_tiles(*qkv[:2], mesh, lengths, keep, always=130)
     part = seqpar.attention(*qkv, mesh=mesh, pattern=pattern, lengths=lengths, return_lse=True)
-    return pattern.keep, mesh.gather(part[0]), sparse.measure(qkv, part, mesh, lengths, None)
+    return pattern.keep, mesh.gather(part[0]), sparse.estimate_loss(qkv, part, mesh, lengths, None)
 
 
 def test_the_best_tiles_the_neighbours_and_the_first_frame_stay():
@@ -62,7 +62,7 @@ def _wrapped():
     def run(mesh, timestep=500.0, compiled=False, **options):
         handle = seqpar.parallelize(model, mesh, **{"sparse": seqpar.Sparse(0.5)} | options)
         try:
-            with mock.patch.object(sparse, "choose", wraps=sparse.choose) as choices:
+            with mock.patch.object(sparse, "select_tiles", wraps=sparse.select_tiles) as choices:
                 call = torch.compile(model, backend="aot_eager") if compiled else model
                 return call(x, torch.tensor([timestep]), text).sample, choices.call_count, handle.sparse_loss()
         finally:
@@ -88,7 +88,7 @@ def test_a_wrapped_model_gives_one_result_however_it_runs(on_ranks):
 def test_a_pipelines_early_steps_and_first_layer_are_dense(caplog):
     pipe = wan.pipeline("T2V")
     handle = seqpar.parallelize(pipe, seqpar.init(device="cpu"), sparse=seqpar.Sparse(dense_steps=0.4))
-    with mock.patch.object(sparse, "choose", wraps=sparse.choose) as choices:
+    with mock.patch.object(sparse, "select_tiles", wraps=sparse.select_tiles) as choices:
         pipe(**wan.arguments("T2V", num_inference_steps=5, guidance_scale=1.0, output_type="latent"))
     assert choices.call_count == 3 * (len(pipe.transformer.blocks) - 1) > 0 and handle.sparse_loss().samples == 3
     assert "of the softmax mass" in handle.explain() and caplog.text.count("of the softmax mass") == 1

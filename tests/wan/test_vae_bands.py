@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from scripts.model_zoo import randomise
-from seqpar.comm.base import Alone
+from seqpar.comm.base import SingleRankComm
 from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.families.wan.vae import parallel as vae_module
 from seqpar.families.wan.vae.cost import CONFIGS
@@ -17,7 +17,7 @@ from seqpar.families.wan.vae.parallel import WrappedVae, set_decoder_dtype
 from tests.support import oracle
 from tests.support.ranks import mesh_of
 
-ALONE = Alone(torch.device("cpu"))
+ALONE = SingleRankComm(torch.device("cpu"))
 
 
 def narrow_vae(name):

@@ -81,10 +81,10 @@ def trace(name, stage, frames, height, width, ranks=1, bands=1, dtype=torch.floa
     wrapped.encode_bands = wrapped.decode_bands = bands
     unit = vae.config.scale_factor_spatial
     with (
-        mock.patch.object(vae_module, "agree", lambda comm, call, report, hint: report()),
+        mock.patch.object(vae_module, "require_agreement", lambda comm, call, report, hint: report()),
         # The input's checksum takes memory too. The weights' is left out, as it is small and slow to trace.
         mock.patch.object(fingerprint, "_has_values", lambda x: not isinstance(x, torch.nn.Parameter)),
-        mock.patch.object(vae_module, "share", lambda _, value: [value]),
+        mock.patch.object(vae_module, "all_gather_json", lambda _, value: [value]),
         mock.patch("torch.nn.functional.scaled_dot_product_attention", _fused_attention),
         DeviceMeter() as meter,
     ):

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backend import Backend, Capabilities, Kernels
 from ..contract import HALF, Case, Grads, Part
 from ..optional import missing_operator
-from . import proof, reference
+from . import reference, self_test
 from .sdpa import aten, transposed
 
 _OPERATORS = ("_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward")
@@ -105,5 +105,5 @@ BACKEND = Backend(
     lambda: Kernels(forward, backward),
     auto=_preferred,
     limit=_limit,
-    self_test=functools.partial(proof.attention_is_correct, "cudnn"),
+    self_test=functools.partial(self_test.attention_is_correct, "cudnn"),
 )

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..backend import Backend, Capabilities, Kernels
-from ..contract import Grads, Part, wide
+from ..contract import Grads, Part, accumulation_dtype
 
 _ROWS = 128
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [x.transpose(1, 2).to(wide(x.dtype)) for x in tensors]
+    return [x.transpose(1, 2).to(accumulation_dtype(x.dtype)) for x in tensors]
 
 
 def _scores(

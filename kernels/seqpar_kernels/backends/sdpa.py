@@ -62,7 +62,7 @@ def _repeated(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
 
 def _needs_float32(q: Tensor) -> bool:
     """No fused kernel supports bfloat16 before sm80, so it runs in float32 there. float16 could overflow."""
-    return q.dtype == torch.bfloat16 and (contract.placement(q.device)[1] or 80) < 80
+    return q.dtype == torch.bfloat16 and (contract.device_and_arch(q.device)[1] or 80) < 80
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, key_mask: Tensor | None) -> Part:

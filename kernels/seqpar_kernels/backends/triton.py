@@ -6,9 +6,9 @@ import torch
 
 from ..backend import Backend, Capabilities, Kernels
 from ..contract import HALF, Case
-from ..operators import interpreted
+from ..fused.operators import interpreted
 from ..optional import require
-from . import proof
+from . import self_test
 
 
 def _load() -> Kernels:
@@ -52,5 +52,5 @@ BACKEND = Backend(
     _load,
     auto=_preferred,
     limit=_limit,
-    self_test=functools.partial(proof.attention_is_correct, "triton"),
+    self_test=functools.partial(self_test.attention_is_correct, "triton"),
 )

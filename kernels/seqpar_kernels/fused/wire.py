@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operators import Fused, define, on_gpu, seeded_randn
 from .fp8_format import GROUP, fp8_bytes
+from .operators import FusedOp, define_op, on_gpu, seeded_randn
 
 
 def encode(x: Tensor, wire: Tensor) -> None:
@@ -75,11 +75,11 @@ def _nothing(*_: Any) -> None:
     return None
 
 
-_encode = define("to_fp8(Tensor x, Tensor(a!) wire) -> ()", Fused("wire", to_fp8, _flat_sample), _nothing)
-_decode = define("from_fp8(Tensor(a!) x, Tensor wire) -> ()", Fused("wire", from_fp8, _flat_sample), _nothing)
-pack = define(
+_encode = define_op("to_fp8(Tensor x, Tensor(a!) wire) -> ()", FusedOp("wire", to_fp8, _flat_sample), _nothing)
+_decode = define_op("from_fp8(Tensor(a!) x, Tensor wire) -> ()", FusedOp("wire", from_fp8, _flat_sample), _nothing)
+pack = define_op(
     "pack_heads(Tensor[] tensors, Tensor(a!) send, Tensor(b!) own, "
     "int first, int count, int ranks, int own_rank) -> ()",
-    Fused("wire", pack_heads, _pack_sample),
+    FusedOp("wire", pack_heads, _pack_sample),
     _nothing,
 )

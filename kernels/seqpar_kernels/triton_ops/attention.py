@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from ..autograd import BACKWARD_SCHEMA
-from ..contract import Grads, Part, Upstream, wide
-from ..operators import define, launch_lock
-from ..regions import Band, MaskRect, TileMap
+from ..contract import BackwardInputs, Grads, Part, accumulation_dtype
+from ..fused.operators import define_op, launch_lock
+from ..geometry.regions import Band, MaskRect, TileMap
 from .backward import run_backward
 from .forward import attend
 from .traversal import Traversal, band_bounds, unmasked_first
@@ -21,7 +21,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, *, running: Part | None = None, **k
     batch, tokens, heads, _ = q.shape
     out, lse = running or (
         q.new_empty(batch, tokens, heads, v.shape[3]),
-        q.new_empty(batch, heads, tokens, dtype=wide(q.dtype)),
+        q.new_empty(batch, heads, tokens, dtype=accumulation_dtype(q.dtype)),
     )
     _forward(out, lse, running is not None, q, k, v, *_flatten(**keywords))
     return out, lse
@@ -63,16 +63,16 @@ def _run_forward(out: Tensor, lse: Tensor, resume: bool, *block: Any) -> None:
 def _run_backward(*values: Any) -> Grads:
     with launch_lock:
         arguments, index = _prepare(*values[4:])
-        dq, dk, dv = run_backward(*arguments, Upstream(*values[:4]))  # type: ignore[call-arg]
+        dq, dk, dv = run_backward(*arguments, BackwardInputs(*values[:4]))  # type: ignore[call-arg]
     if index is None:
         return dq, dk, dv
     return dq, dk.new_empty(dk.shape).index_put_(index, dk), dv.new_empty(dv.shape).index_put_(index, dv)
 
 
-_forward = define(
+_forward = define_op(
     f"triton_attention(Tensor(a!) out, Tensor(b!) lse, bool resume, {_BLOCK}) -> ()", _run_forward, lambda *_: None
 )
-_backward = define(
+_backward = define_op(
     f"triton_attention_backward({BACKWARD_SCHEMA}, {_BLOCK}) -> (Tensor, Tensor, Tensor)",
     _run_backward,
     lambda *values: tuple(x.new_empty(x.shape) for x in values[4:7]),

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import Grads, Upstream
+from ..contract import BackwardInputs, Grads
 from ..merging import row_delta
 from . import tiles
 from .forward import LOG2_E, kept, visible
@@ -132,7 +132,13 @@ _tuned_dkv = tiles.autotune(tiles.DKV, tiles.DKV)(dkv_kernel)
 
 
 def run_backward(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, traversal: Traversal, scale: float, upstream: Upstream
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    traversal: Traversal,
+    scale: float,
+    upstream: BackwardInputs,
 ) -> Grads:
     """Launch the three backward kernels and return dq, dk and dv."""
     (batch, _, heads, dim), kv_heads, (dout, dlse, out, lse) = q.shape, k.shape[2], upstream

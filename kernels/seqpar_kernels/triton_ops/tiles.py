@@ -8,8 +8,8 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..contract import placement
-from ..operators import interpreted
+from ..contract import device_and_arch
+from ..fused.operators import interpreted
 from .loading import source
 from .traversal import Traversal
 
@@ -97,7 +97,7 @@ def family_of_arch(arch: int | None) -> int:
 
 
 def family_of(device: torch.device) -> int:
-    return family_of_arch(placement(device)[1])
+    return family_of_arch(device_and_arch(device)[1])
 
 
 def config(tile: TileConfig) -> triton.Config:

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..regions import Band
+from ..geometry.regions import Band
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import seqpar_kernels.norms  # noqa: F401 (defines the operators)
+import seqpar_kernels.fused.norms  # noqa: F401 (defines the operators)
 
 ops = torch.ops.seqpar
 Rope = tuple[Tensor, Tensor]

@@ -30,7 +30,7 @@ class WanExtension(extensions.Extension):
         return WrappedVae(vae, mesh.groups.replica)
 
     def fuses_by_default(self, denoiser: nn.Module, device: torch.device) -> bool:
-        if contract.placement(device)[0] != "cuda" or not _is_stock(denoiser):
+        if contract.device_and_arch(device)[0] != "cuda" or not _is_stock(denoiser):
             return False
         try:
             check_triton("fuse_norms")

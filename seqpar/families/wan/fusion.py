@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqpar_kernels import operators
 from seqpar_kernels.errors import UsageError
+from seqpar_kernels.fused import operators
 from seqpar_kernels.optional import require
 
 from ... import torch_private

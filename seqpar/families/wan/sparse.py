@@ -11,10 +11,10 @@ from torch import Tensor
 
 from seqpar_kernels.contract import needs_grad
 from seqpar_kernels.errors import UsageError
-from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS, define
+from seqpar_kernels.fused.operators import OUTSIDE_CUDA_GRAPHS, define_op
 
 from ... import schedulers
-from ...comm.base import Named
+from ...comm.base import KeyedObject
 from ...mesh import Mesh
 from ...schedulers import sparse as tiles
 
@@ -66,7 +66,7 @@ class Loss(NamedTuple):
         )
 
 
-class Sparsifier(Named):
+class Sparsifier(KeyedObject):
     """Runs sparse attention for all denoisers of a pipeline.
 
     The state that changes from block to block is used only inside a custom operator, so torch.compile does not see it.
@@ -131,11 +131,11 @@ class Sparsifier(Named):
         options |= {"mesh": mesh, "lengths": lengths}
         if layer < self._first_sparse:
             return schedulers.attention(q, k, v, **options)
-        pattern = tiles.choose(q, k, mesh, lengths, self.settings.keep, always=self._frame)
+        pattern = tiles.select_tiles(q, k, mesh, lengths, self.settings.keep, always=self._frame)
         if layer != self._measured_layer:
             return schedulers.attention(q, k, v, pattern=pattern, **options)
         part = schedulers.attention(q, k, v, pattern=pattern, return_lse=True, **options)
-        self._samples.append(tiles.measure((q, k, v), part, mesh, lengths, options["scale"]))
+        self._samples.append(tiles.estimate_loss((q, k, v), part, mesh, lengths, options["scale"]))
         return part[0]
 
 
@@ -145,7 +145,7 @@ def _run(
     return Sparsifier.find(key).run(q, k, v, lengths, scale=scale, backend=backend, wire=wire)
 
 
-_attention = define(
+_attention = define_op(
     "sparse_attention(Tensor q, Tensor k, Tensor v, int key, float? scale, str backend, str? wire, SymInt[] lengths)"
     " -> Tensor",
     _run,

@@ -7,7 +7,7 @@ import diffusers
 from diffusers.hooks import HookRegistry
 
 from ...comm import Comm
-from ...comm.agreement import share
+from ...comm.agreement import all_gather_json
 
 _PASSES = {"cond": "", "uncond": " with the negative prompt"}  # the pipelines' name for each pass, and the log's
 
@@ -35,7 +35,7 @@ class StepCache:
 
     def report(self, world: Comm, steps: int, guided: bool) -> list[str]:
         """Lines for the log. It gathers from all the ranks, since under CFG parallel each has seen only one pass."""
-        ranks, lines = share(world, self._skipped), []
+        ranks, lines = all_gather_json(world, self._skipped), []
         for name in _PASSES if guided else ["cond"]:
             skipped = sorted({step for theirs in ranks for step in theirs[name]})
             lines.append(f"step cache: skipped {len(skipped)} of {steps} steps{_PASSES[name]}: {skipped}")

@@ -44,7 +44,7 @@ def main() -> None:
             start_ranks(_serve, config, default_jobs, ranks)
     except Exception as error:
         with contextlib.suppress(OSError):
-            own.send((UsageError if isinstance(error, UsageError) else launch.JobFailed)(launch.describe(error)))
+            own.send((UsageError if isinstance(error, UsageError) else launch.JobFailed)(launch.describe_error(error)))
     finally:
         helpers = psutil.Process().children(recursive=True)  # multiprocessing's, and the compiler's
         for process in helpers:
@@ -63,7 +63,7 @@ def _exit_when_orphaned(caller: int) -> None:
 
 def _serve(config: LoadConfig, default_jobs: list[Job], connections: list[Connection]) -> None:
     """Run jobs for ever. Between them a rank sleeps on its socket, where nothing times out. Only rank 0 replies."""
-    caller, is_first = connections[int(os.environ["RANK"]) if config.ranks > 1 else 0], launch.is_first()
+    caller, is_first = connections[int(os.environ["RANK"]) if config.ranks > 1 else 0], launch.is_rank_zero()
 
     def send_to_caller(message: object) -> None:
         if is_first:

@@ -115,7 +115,7 @@ class WorkerProcesses:
             cause = self._launcher.recv()
         except (EOFError, OSError):
             who = "rank 0" if len(self._ranks) == 1 else "the ranks' launcher"
-            cause = launch.JobFailed(f"{who} {launch.ending(self._process.wait())}")
+            cause = launch.JobFailed(f"{who} {launch.describe_exit(self._process.wait())}")
         raise cause
 
 

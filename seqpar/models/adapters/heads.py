@@ -49,7 +49,7 @@ def is_head_split_enough(q: Tensor, heads: int, call: ModelCall) -> bool:
     It is then preferred, because it needs no host sync to read a mask.
     """
     as_asked = call.mesh.ring == 1 and call.backend == "auto" and not call.wire
-    return as_asked and heads % call.mesh.size == 0 and contract.placement(q.device)[0] == "cuda"
+    return as_asked and heads % call.mesh.size == 0 and contract.device_and_arch(q.device)[0] == "cuda"
 
 
 def rows_of(x: Tensor, dim: int, otherwise: Callable[[int, int, int], TokenSplit]) -> TokenSplit:

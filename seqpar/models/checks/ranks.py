@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ... import torch_private
 from ...comm import Comm
-from ...comm.agreement import Report, agree, share
+from ...comm.agreement import RankReport, all_gather_json, require_agreement
 from .. import fingerprint
 from ..adapters import diffusers_compat
 from ..modules import ModuleIndex
@@ -95,7 +95,7 @@ def check_ranks_agree(
     call, tensors = f"the call of {name}", _resident(modules)
     own: list[Any] = []
 
-    def report() -> Report:
+    def report() -> RankReport:
         devices.check_own_gpu(name, comm.device, modules, (args, kwargs))
         fields, rank_state = describe_rank()
         state = rng.checksum(comm.device)
@@ -108,12 +108,14 @@ def check_ranks_agree(
             weights.sample_checksum(tensors, comm),
         )
 
-    state_checksums, weight_checksums = map(set, zip(*agree(comm, call, report, SAME_INPUTS)))
+    state_checksums, weight_checksums = map(set, zip(*require_agreement(comm, call, report, SAME_INPUTS)))
     if len(weight_checksums) > 1:
-        agree(comm, call, lambda: ({"the weights' checksum": fingerprint.full_checksum(tensors)}, ()), SAME_INPUTS)
+        require_agreement(
+            comm, call, lambda: ({"the weights' checksum": fingerprint.full_checksum(tensors)}, ()), SAME_INPUTS
+        )
     if len(state_checksums) == 1:
         return AgreedState(*own[:3])
-    reasons, hooks, global_hooks, states = zip(*share(comm, own))
+    reasons, hooks, global_hooks, states = zip(*all_gather_json(comm, own))
     union = {path: max(found.get(path, 0) for found in hooks) for path in sorted(set().union(*hooks))}
     differ = (any(x != found[0] for x in found) for found in (hooks, states))
     return AgreedState(next(filter(None, reasons), None), union, any(global_hooks), *differ)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ... import schedulers
-from ...comm.agreement import share
+from ...comm.agreement import all_gather_json
 from ...mesh import Mesh, Sharding
 from ...torch_private import eager
 from .. import fingerprint, stats
@@ -92,7 +92,7 @@ class MeshShim(Sharding):
             return True
         with self._follower.working_on_shards():
             collectives.check_same_collective(self._mesh.groups.sequence, "a call of the mesh")
-            found = share(self._mesh.groups.sequence, fingerprint.describe_inputs(tensors, {}))
+            found = all_gather_json(self._mesh.groups.sequence, fingerprint.describe_inputs(tensors, {}))
         return all(isinstance(x, Tensor) for x in tensors) and all(other == found[0] for other in found)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ...comm.agreement import agree
+from ...comm.agreement import require_agreement
 from ...mesh import Mesh
 from ...torch_private import eager
 from ..adapters.hooks import HookGatherer
@@ -57,7 +57,7 @@ class FollowMode(Mode):
     def _gather_output(self, scope: FollowScope, result: Any) -> Any:
         result = scope.gather_all(result, "its output")
         fields: dict[str, object] = {"the transfers made": scope.call.stats.collectives_checksum}
-        agree(self.mesh.groups.sequence, "a followed model", lambda: (fields, ()), SAME_BRANCHES)
+        require_agreement(self.mesh.groups.sequence, "a followed model", lambda: (fields, ()), SAME_BRANCHES)
         return result
 
     @contextlib.contextmanager

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from seqpar_kernels import contract
-from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS
+from seqpar_kernels.fused.operators import OUTSIDE_CUDA_GRAPHS
 
 from ... import torch_private
 from ...comm import Comm
-from ...comm.agreement import agree
+from ...comm.agreement import require_agreement
 from ..scope import current_scope
 
 SAME_BRANCHES = "Every rank must run the same code on a model's activations. Only hooks may differ between ranks"
@@ -32,8 +32,8 @@ def check_same_collective(comm: Comm, label: str) -> None:
     """
     if (scope := current_scope()) is not None:
         scope.call.stats.sent(label)
-    if contract.placement(comm.device)[0] == "cpu":
-        agree(comm, "a followed model", lambda: ({"the next transfer": label}, ()), SAME_BRANCHES)
+    if contract.device_and_arch(comm.device)[0] == "cpu":
+        require_agreement(comm, "a followed model", lambda: ({"the next transfer": label}, ()), SAME_BRANCHES)
 
 
 def _record(label: str, result: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _change_shard_dim(
 def _exchange_tokens(x: Tensor, dim: int, sent: list[int], received: list[int], key: int, label: str) -> Tensor:
     """Run an all-to-all along `dim`, in which `sent[r]` tokens go to rank r and `received[r]` tokens come from it."""
     check_same_collective(comm := Comm.find(key), label)
-    return comm.deal(x.movedim(dim, 0), sent, received).movedim(0, dim).contiguous()
+    return comm.all_to_all_rows(x.movedim(dim, 0), sent, received).movedim(0, dim).contiguous()
 
 
 def _resized(x: Tensor, sizes: dict[int, int]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqpar_kernels.contract import wide
+from seqpar_kernels.contract import accumulation_dtype
 
 from ...comm import Comm
 from . import shard_ops
@@ -136,9 +136,13 @@ def _sum(func: Any, a: Arguments) -> Tensor:
     dtype = a["dtype"] or dtype
     kept = [1 if dim in dims else n for dim, n in enumerate(shape)]
     if set(tokens) <= set(dims):
-        partial = x.local.sum(dims, keepdim=True, dtype=wide(dtype))
+        partial = x.local.sum(dims, keepdim=True, dtype=accumulation_dtype(dtype))
     else:  # only some token dimensions are reduced, for example within each frame
-        rows = x.local.sum(others, keepdim=True, dtype=wide(dtype)) if others else x.local.to(wide(dtype))
+        rows = (
+            x.local.sum(others, keepdim=True, dtype=accumulation_dtype(dtype))
+            if others
+            else x.local.to(accumulation_dtype(dtype))
+        )
         groups = torch.arange(math.prod(kept[split.start : split.stop]), device=rows.device)
         sizes = shape[split.start : split.stop]
         index = shard_ops.local_shard(groups.view(kept[split.start : split.stop]), split.at(0), sizes).flatten()

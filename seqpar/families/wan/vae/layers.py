@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from seqpar_kernels.operators import OUTSIDE_CUDA_GRAPHS
+from seqpar_kernels.fused.operators import OUTSIDE_CUDA_GRAPHS
 
 from .... import shards
 from ....comm import Comm

@@ -15,7 +15,7 @@ from seqpar_kernels.errors import UsageError
 
 from .... import shards
 from ....comm import Comm
-from ....comm.agreement import Report, agree, share
+from ....comm.agreement import RankReport, all_gather_json, require_agreement
 from ....models import fingerprint
 from ....models.adapters import diffusers_compat, swap
 from ....models.checks import devices
@@ -92,7 +92,7 @@ class WrappedVae:
         # The halo exchange has no backward pass.
         training = torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in coder.parameters()))
 
-        def report() -> Report:
+        def report() -> RankReport:
             devices.check_own_gpu("the VAE", comm.device, ModuleIndex(coder), x)
             fields = {"a layer of your own": unknown, "grad mode": training, "running in bands": bands > 1}
             fields |= fingerprint.describe_inputs((x,), {})
@@ -100,7 +100,9 @@ class WrappedVae:
                 fields["the weights' checksum"] = fingerprint.weights_checksum(coder)
             return fields, ()
 
-        agree(comm, "the call of the VAE", report, "Every rank must hold the same weights and pass the same input")
+        require_agreement(
+            comm, "the call of the VAE", report, "Every rank must hold the same weights and pass the same input"
+        )
         if unknown is not None and not self._warned and comm.rank == 0:
             log.warning("seqpar: the VAE runs whole on every rank, as its layer %s may mix rows", unknown)
             self._warned = True
@@ -158,7 +160,7 @@ class WrappedVae:
         finally:
             self._ranks.lengths = None
             vae.clear_cache()  # diffusers leaves it full after an error, such as running out of memory
-        if not all(share(comm, bool(finite))):
+        if not all(all_gather_json(comm, bool(finite))):
             raise RuntimeError("the decoded video holds NaN or infinity")
         if lengths is None:
             return pixels if comm.rank == 0 else None

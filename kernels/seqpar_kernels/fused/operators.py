@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import contract
-from .optional import require
+from .. import contract
+from ..optional import require
 
 log = logging.getLogger("seqpar")
 
@@ -37,11 +37,11 @@ def interpreted() -> bool:
 
 def on_gpu(x: Tensor) -> bool:
     """Return whether our Triton kernels support the device and dtype of `x`."""
-    device, arch = contract.placement(x.device)
+    device, arch = contract.device_and_arch(x.device)
     return device == "cuda" and (arch or 80) >= 80 and x.dtype in TOLERANCE
 
 
-def define(
+def define_op(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
 ) -> Callable[..., Any]:
     """Define an operator with no backward pass. A call takes a fraction of `torch.library.custom_op`'s host time."""
@@ -91,7 +91,7 @@ def seeded_randn(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedOp:
     """An operator that runs a Triton kernel where that works, and the torch function `plain` elsewhere.
 
     The kernel is the function of the same name in `triton_ops.<module>`. For its self-test, `sample` makes small

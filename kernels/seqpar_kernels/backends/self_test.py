@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .. import operators
 from ..backend import Kernels
 from ..contract import Case
+from ..fused import operators
 from ..geometry.kernel_calls import edge_mask
-from ..merging import nothing
-from ..regions import MaskRect, TileMap
+from ..geometry.regions import MaskRect, TileMap
+from ..merging import empty_part
 from . import reference
 
 _TOKENS, _TILE = 150, 128
@@ -17,11 +17,11 @@ _TOKENS, _TILE = 150, 128
 def attention_is_correct(name: str, kernels: Kernels, case: Case) -> bool:
     """Return whether the backend computes this case correctly. The check runs once for each case."""
     if not torch.cuda.is_available():  # the GPU is simulated, so only Triton's interpreter can run a kernel
-        return not (kernels.fused and operators.interpreted()) or _proves(name, kernels, case, torch.device("cpu"))
-    return _proves(name, kernels, case, torch.device("cuda", torch.cuda.current_device()))
+        return not (kernels.fused and operators.interpreted()) or _passes_on(name, kernels, case, torch.device("cpu"))
+    return _passes_on(name, kernels, case, torch.device("cuda", torch.cuda.current_device()))
 
 
-def _proves(name: str, kernels: Kernels, case: Case, device: torch.device) -> bool:
+def _passes_on(name: str, kernels: Kernels, case: Case, device: torch.device) -> bool:
     return operators.passes_self_test(f"{name} attention", case, lambda: _check(kernels, case, device))
 
 
@@ -41,7 +41,7 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     expected = reference.forward(q.double(), k.double(), v.double(), **plain)  # type: ignore[arg-type]
     operators.assert_close(found, expected, case.dtype)
     if kernels.fused:  # also test merging into a running result, as a ring does
-        resumed = kernels.forward(q, k, v, **keywords, **pattern, running=nothing(q, dims[1]))
+        resumed = kernels.forward(q, k, v, **keywords, **pattern, running=empty_part(q, dims[1]))
         operators.assert_close(resumed, expected, case.dtype)
     if case.backward and kernels.backward is not None:
         saved = operators.seeded_randn(out, seed=1), q, k, v, out, lse.contiguous()

@@ -110,7 +110,7 @@ class Region(NamedTuple):
     tiles: TileMap | None = None
 
 
-class Rule(NamedTuple):
+class MaskRule(NamedTuple):
     """The hashable description of a call's mask: `causal` and the pattern, without any tile map.
 
     `numbers` holds the pattern's arguments. For tiles, it holds the tile size and then a flag, which is 1 if a ring may
@@ -134,7 +134,7 @@ class Rule(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def bands(rule: Rule, totals: tuple[int, int], queries: range, keys: range) -> tuple[Band, ...]:
+def bands(rule: MaskRule, totals: tuple[int, int], queries: range, keys: range) -> tuple[Band, ...]:
     """Return the scores that count between `queries` and `keys`, indexed relative to those two ranges.
 
     Both ranges must have the same step. `totals` is the number of queries and of keys in the whole sequence.
@@ -160,7 +160,7 @@ def area(found: tuple[Band, ...]) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _sequence_bands(rule: Rule, queries: int, keys: int) -> list[list[MaskRect]]:
+def _sequence_bands(rule: MaskRule, queries: int, keys: int) -> list[list[MaskRect]]:
     """Return the bands of the whole sequence."""
     ahead = keys - queries  # query i is aligned with key i + ahead
     rectangles, low, high = [[(range(queries), range(keys))]], -NO_LIMIT, NO_LIMIT

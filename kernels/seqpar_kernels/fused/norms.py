@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operators import Fused, define, seeded_randn
-from .optional import missing_operator
+from ..optional import missing_operator
+from .operators import FusedOp, define_op, seeded_randn
 
 _SAMPLE_TOKENS = 5
 
@@ -66,7 +66,7 @@ for _plain, _schema, _fake in (
         lambda x, *_: (_one(x), _one(x)),
     ),
 ):
-    define(_plain.__name__ + _schema, Fused("norms", _plain, _sample), _fake)
+    define_op(_plain.__name__ + _schema, FusedOp("norms", _plain, _sample), _fake)
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.ops.aten._addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).unflatten(0, x.shape[:2])
 
 
-define(
+define_op(
     "linear_gelu(Tensor x, Tensor weight, Tensor bias) -> Tensor",
     linear_gelu,
     lambda x, weight, _: x.new_empty(*x.shape[:2], len(weight)),

@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from seqpar_kernels import contract, regions
-from seqpar_kernels.contract import Inputs, Options
+from seqpar_kernels import contract
+from seqpar_kernels.contract import AttentionInputs, AttentionOptions
+from seqpar_kernels.geometry import regions
+from seqpar_kernels.geometry.regions import Region, TileMap
 from seqpar_kernels.local import QKBlock
-from seqpar_kernels.regions import Region, TileMap
 from seqpar_kernels.selection import kernel_for
 
 from ..comm.fp8 import Fp8Comm
@@ -13,22 +14,27 @@ from ..mesh import Mesh
 from ..torch_private import is_fake
 from .ring import DirectRing, RelayRing
 from .rounds import HeadRanges
-from .schedule import Problem, make_schedule
+from .schedule import ScheduleSpec, make_schedule
 from .steps import Attend
 from .ulysses import Ulysses
 
 
-class Seat:
+class RankContext:
     """One rank's view of one call: the schedule, its communicators and kernel, and the masks of each hop."""
 
     def __init__(
-        self, mesh: Mesh, inputs: Inputs, options: Options, wire: str | None, lengths: tuple[list[int], list[int]]
+        self,
+        mesh: Mesh,
+        inputs: AttentionInputs,
+        options: AttentionOptions,
+        wire: str | None,
+        lengths: tuple[list[int], list[int]],
     ) -> None:
         (q, _, v, key_mask, _, keep), rule = inputs, options.rule
         sizes = q.shape[0], q.shape[2], v.shape[2], q.shape[3] + v.shape[3]
-        device = contract.placement(q.device)[0]
+        device = contract.device_and_arch(q.device)[0]
         grid, q_lengths, k_lengths = tuple(map(tuple, mesh.grid)), tuple(lengths[0]), tuple(lengths[1])
-        problem = Problem(grid, q_lengths, k_lengths, *sizes, device, mesh.overlap, rule, options.training)
+        problem = ScheduleSpec(grid, q_lengths, k_lengths, *sizes, device, mesh.overlap, rule, options.training)
         readable = keep is not None and mesh.ring > 1 and rule.numbers[1] and not (keep.is_meta or is_fake(keep))
         self.schedule = schedule = make_schedule(problem, keep if readable else None)
         self.rounds, self.hops = schedule.rounds, len(schedule.distances)
