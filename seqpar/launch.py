@@ -24,6 +24,7 @@ from seqpar_kernels.errors import UsageError
 
 from . import topology
 from .comm import distributed
+from .options.spelling import OptionError, spell
 
 _GRACE_SECONDS = 5
 
@@ -35,12 +36,12 @@ class JobFailed(RuntimeError):
 def world_size(num_gpus: int | None, default: int = 1) -> int:
     """Return the job's number of ranks, from torchrun's environment or from --num-gpus."""
     if num_gpus is not None and num_gpus < 1:
-        raise UsageError(f"--num-gpus must be at least 1, got {num_gpus}")
+        raise OptionError("num_gpus", f"must be at least 1, got {num_gpus}")
     if not already_started():
         return num_gpus or default
     size = int(os.environ["WORLD_SIZE"]) if under_torchrun() else dist.get_world_size()
     if num_gpus not in (None, size):
-        raise UsageError(f"--num-gpus is {num_gpus} but torchrun's world size is {size}; drop it or make them agree")
+        raise OptionError("num_gpus", f"is {num_gpus} but torchrun's world size is {size}; drop it or make them agree")
     return size
 
 
@@ -77,10 +78,10 @@ def choose_device(asked: str | None, ranks: int, small: bool = False) -> str:
     gpus, may_take_cpu = torch.cuda.device_count(), asked is None and small
     if (problem := driver_problem()) is not None:
         if not may_take_cpu:
-            raise UsageError(f"{problem}; or pass --device cpu")
+            raise UsageError(f"{problem}; or pass {spell('device', 'cpu')}")
         return "cpu"
     if asked == "cuda" and not gpus:
-        raise UsageError("--device cuda needs a GPU, and torch finds none")
+        raise OptionError("device", "cuda needs a GPU, and torch finds none")
     if not gpus or (may_take_cpu and gpus < local_rank_count(ranks)):
         return "cpu"
     distributed.check_gpu_count(local_rank_count(ranks))
