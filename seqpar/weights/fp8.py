@@ -24,6 +24,8 @@ class Fp8Linear(nn.Module):
         from torchao.quantization import Float8Tensor
 
         super().__init__()
+        # Dynamo would break its graph inside torchao. As a decorator, this would import Dynamo with seqpar.
+        torch.compiler.allow_in_graph(_linear)
         weight = Float8Tensor.from_hp(layer.weight.detach(), **_rowwise_options())
         self.qweight, self.scale = (nn.Parameter(x, requires_grad=False) for x in (weight.qdata, weight.scale))
         self.bias, self.quantise_inputs = layer.bias, quantise_inputs
@@ -42,7 +44,6 @@ def _rowwise_options() -> dict[str, Any]:
     return {"float8_dtype": torch.float8_e4m3fn, "granularity": PerRow(), "hp_value_lb": _MIN_AMAX}
 
 
-@torch.compiler.allow_in_graph  # dynamo would break its graph at the constructor; the later stages trace through it
 def _linear(x: Tensor, qweight: Tensor, scale: Tensor, bias: Tensor | None, quantise_inputs: bool) -> Tensor:
     from torchao.float8.inference import Float8MMConfig
     from torchao.quantization import Float8Tensor
