@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 import seqpar_kernels
-from seqpar_kernels import patterns
+from seqpar_kernels import patterns, regions
 from seqpar_kernels.contract import Pattern
-from seqpar_kernels.geometry import regions
 
 from . import schedulers
 from .comm import Comm, distributed

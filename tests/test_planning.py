@@ -83,7 +83,8 @@ def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
     assert fast[1] == pytest.approx(guided[1] / 2)
     assert 0 < fast[2] - 4 * fast[1] == pytest.approx(guided[2] - 40 * guided[1])
     halved = best("--quantization=fp8")
-    assert (guided[0], halved[0]) == pytest.approx((63.2, 37.3), rel=0.02)  # GB, as traced
+    denoisers = [planned_memory(Job(1, 1, "resident", fp8=fp8)) / 1e9 for fp8 in (False, True)]  # held to traces above
+    assert [guided[0] - 0.51, halved[0] - 0.51] == pytest.approx(denoisers, abs=0.01)  # the VAE's weights take 0.51 GB
     assert 0.85 < halved[1] / guided[1] < 1
     assert best("--gpu=a100", "--quantization=fp8")[1] == best("--gpu=a100")[1]  # it has no fp8 matmul
 

@@ -5,9 +5,9 @@ from torch import Tensor
 from . import contract
 from .autograd import attention_op
 from .contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, Pattern
-from .geometry.regions import Region, TileMap, bands
 from .local import QKBlock
 from .merging import Merger, finish, sinks_grad
+from .regions import Region, TileMap, bands
 from .selection import kernel_for
 
 

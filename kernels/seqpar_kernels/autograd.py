@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from .contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, accumulation_dtype
 from .fused.operators import OUTSIDE_CUDA_GRAPHS
-from .geometry.regions import MaskRule
+from .regions import MaskRule
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? sinks, Tensor? keep"
 BACKWARD_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .errors import UsageError
-from .geometry.regions import MaskRule
+from .regions import MaskRule
 
 Part = tuple[Tensor, Tensor]
 """A partial result `(out, lse)`: attention over a subset of the keys."""

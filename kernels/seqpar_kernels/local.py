@@ -14,9 +14,9 @@ from torch import Tensor
 from .backend import Capabilities, Kernels
 from .contract import BackwardInputs, Case, Grads, Part, accumulation_dtype
 from .errors import UsageError
-from .geometry.kernel_calls import NATIVE_TILE, CallSplitter, KernelCall, edge_mask
-from .geometry.regions import ALL, Region
+from .kernel_calls import NATIVE_TILE, CallSplitter, KernelCall, edge_mask
 from .merging import Merger, accumulate, to_out_layout
+from .regions import ALL, Region
 
 
 class QKBlock(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .contract import Pattern, describe_value
 from .errors import UsageError
-from .geometry.regions import NO_LIMIT
+from .regions import NO_LIMIT
 
 __all__ = ["block_causal", "packed", "tiles", "window"]
 

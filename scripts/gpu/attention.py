@@ -13,9 +13,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 import seqpar
 import seqpar_kernels
 from seqpar.schedulers import sparse
-from seqpar_kernels import selection
+from seqpar_kernels import regions, selection
 from seqpar_kernels.fused import operators
-from seqpar_kernels.geometry import regions
 
 from . import DEVICE, DTYPE, GPU
 from .measuring import TRANSFERS, Job, by_kind, profiler, race, randn, retune, share_of, warm_up

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from seqpar_kernels import contract
+from seqpar_kernels import contract, regions
 from seqpar_kernels.contract import AttentionInputs, AttentionOptions
-from seqpar_kernels.geometry import regions
-from seqpar_kernels.geometry.regions import Region, TileMap
 from seqpar_kernels.local import QKBlock
+from seqpar_kernels.regions import Region, TileMap
 from seqpar_kernels.selection import kernel_for
 
 from ..comm.fp8 import Fp8Comm

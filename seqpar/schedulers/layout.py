@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqpar_kernels.geometry.regions import MaskRule, area, bands
+from seqpar_kernels.regions import MaskRule, area, bands
 
 from .positions import Grid, TokenPlacement
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqpar_kernels.geometry.regions import MaskRule
+from seqpar_kernels.regions import MaskRule
 
 from . import steps
 from .layout import NeededKeys, RingLayout, choose_layout, within_tiles

@@ -10,8 +10,7 @@ import torch.distributed as dist
 import seqpar
 import seqpar_kernels
 from seqpar import patterns
-from seqpar_kernels import selection
-from seqpar_kernels.geometry import regions
+from seqpar_kernels import regions, selection
 from seqpar_kernels.local import LocalKernel
 from tests.support import oracle
 from tests.support.metering import Meter

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backend import Backend, Kernels
 from ..contract import Case
-from ..geometry.kernel_calls import NATIVE_TILE
+from ..kernel_calls import NATIVE_TILE
 from ..optional import require
 from .flash import BACKWARD, FLASH_CAPABILITIES, FORWARD, VARLEN, FlashFunctions, bind
 

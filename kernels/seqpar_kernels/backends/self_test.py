@@ -6,9 +6,9 @@ from torch import Tensor
 from ..backend import Kernels
 from ..contract import Case
 from ..fused import operators
-from ..geometry.kernel_calls import edge_mask
-from ..geometry.regions import MaskRect, TileMap
+from ..kernel_calls import edge_mask
 from ..merging import empty_part
+from ..regions import MaskRect, TileMap
 from . import reference
 
 _TOKENS, _TILE = 150, 128

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..autograd import BACKWARD_SCHEMA
 from ..contract import BackwardInputs, Grads, Part, accumulation_dtype
 from ..fused.operators import define_op, launch_lock
-from ..geometry.regions import Band, MaskRect, TileMap
+from ..regions import Band, MaskRect, TileMap
 from .backward import run_backward
 from .forward import attend
 from .traversal import Traversal, band_bounds, unmasked_first

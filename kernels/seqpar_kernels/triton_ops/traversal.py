@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..geometry.regions import Band
+from ..regions import Band
 
 
 @triton.jit

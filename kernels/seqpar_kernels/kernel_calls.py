@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backend import Capabilities
+from .backend import Capabilities
 from .regions import ALL, Band, MaskRect, Region, TileMap, clipped
 
 NATIVE_TILE = 128  # the only tile size that third-party kernels are given
