@@ -59,7 +59,7 @@ def test_the_latents_are_the_stock_pipelines(resident, assert_as_close_as_stock)
 @pytest.mark.parametrize(
     ("flags", "logged"),
     [
-        ("use_fsdp_inference", "sharded" if RANKS > 1 else "resident"),
+        ("use_fsdp_inference", "sharded"),
         ("dit_cpu_offload vae_cpu_offload", "parked"),
         ("dit_layerwise_offload text_encoder_cpu_offload pin_cpu_memory", "streamed"),
     ],
