@@ -3,8 +3,9 @@
 Every kernel must compile, fit in shared memory and spill no registers. Attention must use tensor cores (except for its
 backward pass in float32), and its loops must load q, k, v and dout asynchronously: by TMA on sm90 and sm100, and 16
 bytes at a time elsewhere. Where the loops multiply with `mma.sync`, each one's instructions per MFLOP are printed, and
-the forward's main loop at Wan's head size must stay under 1,000. Exits non-zero otherwise. With a Triton older than
-the tiles were fitted for, spills and instruction counts are only shown.
+the forward's main loop at Wan's head size must stay under 1,000, or for `triton_int8` under SageAttention 1.0.6's
+1,221. Exits non-zero otherwise. With a Triton older than the tiles were fitted for, spills and instruction counts
+are only shown.
 """
 
 import argparse
@@ -27,24 +28,26 @@ else:
 Attention, OtherKernel = kernel_launches.Attention, kernel_launches.OtherKernel
 
 SHARED_KILOBYTES = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-MAX_INSTRUCTIONS_PER_MFLOP = 1000
+MAX_INSTRUCTIONS_PER_MFLOP = {"forward": 1000, "int8_forward": 1221}
 
 
 def _table(kernel: str, mask_kind: str) -> tiles.Table:
     if kernel == "forward":
         return tiles.LISTED if "tiles" in mask_kind else tiles.FORWARD
+    if kernel == "int8_forward":
+        return tiles.INT8_LISTED if "tiles" in mask_kind else tiles.INT8
     return tiles.DQ if kernel == "dq" else tiles.DKV
 
 
 def jobs(everything: bool) -> Iterator[Attention | OtherKernel]:
-    kernels = ("forward", "dq", "dk", "dv")
+    kernels = ("forward", "int8_forward", "dq", "dk", "dv")
     for arch, kernel, mask_kind in itertools.product(SHARED_KILOBYTES, kernels, kernel_launches.MASK_KINDS):
         for (family, itemsize, dim), candidates in _table(kernel, mask_kind).items():
             if family != tiles.family_of_arch(arch):
                 continue
-            dtype = torch.bfloat16 if itemsize == 2 else torch.float32
+            dtype = torch.float32 if itemsize == 4 else torch.bfloat16
             for tile in candidates[-1:] if mask_kind == "small tiles" else candidates:
-                for resume in (False, True) if kernel == "forward" else (False,):
+                for resume in (False, True) if "forward" in kernel else (False,):
                     job = Attention(kernel, arch, dtype, dim, tile, mask_kind, resume)
                     if everything or _runs_by_default(job, tile == candidates[0]):
                         yield job
@@ -56,6 +59,8 @@ def _runs_by_default(job: Attention, first_candidate: bool) -> bool:
     """The tests use the default run, so it compiles only bfloat16 at Wan's head size, with the main kinds of mask."""
     if (job.dtype, job.dim, job.resume) != (torch.bfloat16, kernel_launches.DIM, False):
         return False
+    if job.kernel == "int8_forward":
+        return first_candidate and (job.mask_kind == "dense" or (job.arch, job.mask_kind) == (89, "tiles"))
     if job.kernel == "forward" and job.mask_kind == "dense":
         return True
     return first_candidate and job.mask_kind == ("tiles" if job.kernel == "forward" else "tiles, band, mask")
@@ -63,8 +68,8 @@ def _runs_by_default(job: Attention, first_candidate: bool) -> bool:
 
 def is_held_to_the_bound(job: Attention) -> bool:
     """The instruction bound exempts small tiles, which do less work for each load, and a key mask with a tile map."""
-    shape = job.kernel, job.dtype, job.dim, job.tile.rows
-    return shape == ("forward", torch.bfloat16, kernel_launches.DIM, 128) and "mask" not in job.mask_kind
+    is_wans = (job.dtype, job.dim, job.tile.rows) == (torch.bfloat16, kernel_launches.DIM, 128)
+    return job.kernel in MAX_INSTRUCTIONS_PER_MFLOP and is_wans and "mask" not in job.mask_kind
 
 
 def attention_faults(job: Attention, ptx: str, loops: list[cubin.Loop]) -> Iterator[str]:
@@ -73,6 +78,8 @@ def attention_faults(job: Attention, ptx: str, loops: list[cubin.Loop]) -> Itera
         return
     if (job.kernel == "forward" or job.dtype != torch.float32) and not re.search(r"tcgen05\.mma|wgmma|mma\.sync", ptx):
         yield "uses no tensor cores"
+    if job.kernel == "int8_forward" and not re.search(r"mma\S*\.s8\.s8|kind::i8", ptx):
+        yield "does not compute its scores in int8"
     if any(loop.blocking_tile_loads for loop in loops):
         yield "has a blocking load of q, k, v or dout in a main loop"
     if tiles.family_of_arch(job.arch) in tiles.TMA_FAMILIES:
@@ -83,8 +90,8 @@ def attention_faults(job: Attention, ptx: str, loops: list[cubin.Loop]) -> Itera
         yield "has a main loop with no asynchronous 16-byte loads"
     # The first loop takes the steps that need no mask. The second takes the few at the edges.
     cost = loops[0].instructions_per_mflop or 0
-    if tiles.TUNED_COMPILER and is_held_to_the_bound(job) and cost >= MAX_INSTRUCTIONS_PER_MFLOP:
-        yield f"its main loop is not under {MAX_INSTRUCTIONS_PER_MFLOP} instructions per MFLOP"
+    if tiles.TUNED_COMPILER and is_held_to_the_bound(job) and cost >= (bound := MAX_INSTRUCTIONS_PER_MFLOP[job.kernel]):
+        yield f"its main loop is not under {bound} instructions per MFLOP"
 
 
 def check(job: Attention | OtherKernel) -> tuple[str, list[str]]:

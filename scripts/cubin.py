@@ -21,6 +21,7 @@ class Loop(NamedTuple):
     def instructions_per_mflop(self) -> int | None:
         """None unless the loop multiplies with `mma.sync`, whose opcode gives its shape: HMMA.16816 is 16 x 8 x 16."""
         flop = sum(2 * 16 * 8 * depth * self.count(rf"HMMA\.168{depth}\b") for depth in (4, 8, 16))
+        flop += 2 * 16 * 8 * 32 * self.count(r"IMMA\.16832\b")
         return round(self.opcodes.total() * 1e6 / flop) if flop else None
 
     @property

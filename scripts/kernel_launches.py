@@ -18,7 +18,7 @@ from triton.runtime import Autotuner, JITFunction
 
 from seqpar_kernels.contract import BackwardInputs
 from seqpar_kernels.fused.wire import fp8_bytes
-from seqpar_kernels.triton_ops import backward, forward, merge, norms, tiles, traversal, wire
+from seqpar_kernels.triton_ops import backward, forward, int8, int8_forward, merge, norms, tiles, traversal, wire
 
 TOKENS, HEADS, DIM = 75600, 40, 128
 MAP_TILE = 128  # the size of a tile in the map of sparse attention
@@ -46,15 +46,18 @@ def _compiling(arch: int, wanted: Callable[[JITFunction, dict[str, Any]], bool])
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     triton.runtime.driver.set_active(driver)
-    with mock.patch.object(JITFunction, "run", compile_only), mock.patch.object(tiles, "device_and_arch") as placement:
-        placement.return_value = "cuda", arch
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(tiles, "device_and_arch", return_value=("cuda", arch)),
+        mock.patch.object(int8_forward, "device_and_arch", return_value=("cuda", arch)),
+    ):
         yield compiled
 
 
 class Attention(NamedTuple):
     """One variant of an attention kernel to compile."""
 
-    kernel: str  # forward, dq, dk or dv
+    kernel: str  # forward, int8_forward, dq, dk or dv
     arch: int
     dtype: torch.dtype
     dim: int
@@ -79,7 +82,8 @@ class Attention(NamedTuple):
         key_mask = _empty(1, TOKENS, dtype=torch.bool) if "mask" in self.mask_kind else None
         bounds = _empty(1, 2, TOKENS, dtype=torch.int32) if "band" in self.mask_kind else None
         keep = _empty(1, HEADS, count, count, dtype=torch.bool) if "tiles" in self.mask_kind else None
-        arguments = q, k, v, key_mask, traversal.Traversal(TOKENS, TOKENS, TOKENS, bounds, keep, size, (0, 0)), 0.1
+        masks = key_mask, traversal.Traversal(TOKENS, TOKENS, TOKENS, bounds, keep, size, (0, 0))
+        arguments = q, k, v, *masks, 0.1
 
         def run_this_tile(tuner: Autotuner, **keywords: Any) -> None:
             config = tiles.config(self.tile)
@@ -89,6 +93,11 @@ class Attention(NamedTuple):
         with _compiling(self.arch, self._is_wanted) as compiled, mock.patch.object(Autotuner, "run", run_this_tile):
             if self.kernel == "forward":
                 forward.attend(*arguments, (out, lse), self.resume)
+            elif self.kernel == "int8_forward":
+                codes = _empty(TOKENS, 1, 3 * HEADS, self.dim, dtype=torch.int8).transpose(0, 1).chunk(3, dim=2)
+                scales = _empty(1, TOKENS, HEADS, 1), _empty(1, TOKENS, HEADS, 1), _empty(1, 1, HEADS, 1)
+                values = _empty(*v.shape, dtype=torch.float16)
+                int8_forward.attend(*codes[:2], values, *masks, 0.1, scales, (out, lse), self.resume)
             else:
                 backward.run_backward(*arguments, BackwardInputs(out, None, out, lse))
         return compiled[0]
@@ -107,12 +116,17 @@ def _other_kernels() -> dict[str, Callable[[], object]]:
     angles, block = _empty(1, tokens, 1, DIM, dtype=torch.float32), _empty(3 * tokens * width // 8)
     codes, send = (_empty(ranks * fp8_bytes(len(block)), dtype=torch.uint8) for ranks in (1, 7))
     keep = _empty(1, HEADS, count, count, dtype=torch.bool)
+    rounded = _empty(*heads.shape, dtype=torch.int8), _empty(1, tokens, HEADS, 1)
+    mean = _empty(1, HEADS, DIM, dtype=torch.float32)
     return {
         "lists": traversal.Traversal(TOKENS, TOKENS, TOKENS, None, keep, MAP_TILE, (0, 0)).arguments,
         "merge": lambda: merge.merge_into([heads] * 8, [lse] * 8, heads, lse),
         "pack": lambda: wire.pack_heads([heads] * 3, send, block, 0, HEADS // 8, 8, 0),
         "to_fp8": lambda: wire.to_fp8(block, codes),
         "from_fp8": lambda: wire.from_fp8(block, codes),
+        "to_int8": lambda: int8.to_int8(heads, mean, _empty(1, tokens, dtype=torch.bool), *rounded),
+        "from_int8": lambda: int8.from_int8(*rounded, heads),
+        "dot_rows": lambda: int8.dot_rows(heads, mean, lse),
         "rms_norm_rope": lambda: norms.rms_norm_rope(x, _empty(width), 1e-6, angles, angles),
         "residual_norm": lambda: norms.residual_norm(x, x, modulation, modulation, modulation, 1e-6),
     }

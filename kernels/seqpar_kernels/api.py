@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from . import contract
+from . import contract, quantized
 from .autograd import attention_op
-from .contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, Pattern
+from .contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, Pattern, Scales
 from .local import QKBlock
 from .merging import Merger, finish, sinks_grad
 from .regions import Region, TileMap, bands
@@ -52,10 +52,21 @@ def _block(inputs: AttentionInputs, options: AttentionOptions) -> QKBlock:
 
 
 def _forward(inputs: AttentionInputs, options: AttentionOptions) -> Part:
-    merger = Merger(inputs.q, inputs.v)
-    kernel_for(inputs, options).forward(_block(inputs, options), merger)
-    out, lse = finish(merger, inputs.q.dtype, inputs.sinks)
+    kernel, block, merger = kernel_for(inputs, options), _block(inputs, options), Merger(inputs.q, inputs.v)
+    if kernel.kernels.takes_codes:
+        mean = quantized.key_mean(inputs.k, inputs.key_mask)
+        kernel.forward(_as_codes(block, inputs, mean), merger)
+        out, lse = quantized.undo_centring(merger.result(inputs.q.dtype), inputs, mean, options.scale)
+    else:
+        kernel.forward(block, merger)
+        out, lse = finish(merger, inputs.q.dtype, inputs.sinks)
     return out.contiguous(), lse.contiguous()
+
+
+def _as_codes(block: QKBlock, inputs: AttentionInputs, mean: Tensor) -> QKBlock:
+    q, k, v = quantized.quantize_inputs(inputs, mean)
+    values, value_scales = quantized.widen_values(v)
+    return block._replace(q=q.codes, k=k.codes, v=values, scales=Scales(q.scales, k.scales, value_scales))
 
 
 def _backward(upstream: BackwardInputs, inputs: AttentionInputs, options: AttentionOptions) -> list[Tensor]:

@@ -58,6 +58,8 @@ class Kernels:
     # updates in place, and returns (0, -inf) for rows that see no key; `backward` accepts `dlse`; and both accept any
     # `band` and `tiles` of a `Region`.
     fused: bool = False
+    # Whether `forward` takes q and k as int8 codes and v as float16. It then also gets `scales` and out's `dtype`.
+    takes_codes: bool = False
     # A variant of these kernels that leaves some SMs free for NCCL.
     beside_transfers: "Kernels | None" = None
 
@@ -73,13 +75,14 @@ class Backend:
     auto: Callable[[Case], bool] = lambda case: True  # whether `auto` may pick it for this case
     # Returns any reason, specific to the library's release or the GPU, why the case cannot run.
     limit: Callable[[Case], str | None] = lambda case: None
-    # A numerical check that must pass before `auto` picks the backend.
+    # A numerical check that must pass before `auto` picks the backend, and before a lossy one runs at all.
     self_test: Callable[[Kernels, Case], bool] = lambda kernels, case: True
     last_resort: bool = False  # whether `auto` may pick it for a pattern that must be split into many calls
+    lossy: bool = False  # a lossy backend runs only when it is named
 
     def auto_skip_reason(self, case: Case) -> str | None:
         """Return why `auto` skips this backend although it supports `case`, or None if `auto` may pick it."""
-        if not self.auto(case):
+        if self.lossy or not self.auto(case):
             return "auto does not pick it here, but it can be selected by name"
         native = case.pattern in self.capabilities.patterns and (self.capabilities.causal_with_mask or not case.masked)
         if case.pattern and case.device == "cuda" and not (native or self.last_resort):

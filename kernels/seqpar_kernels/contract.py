@@ -48,6 +48,14 @@ class AttentionInputs(NamedTuple):
     keep: Tensor | None = None  # the tile map of a `tiles` pattern
 
 
+class Scales(NamedTuple):
+    """The scales of a kernel's inputs, where q and k are int8 codes and v is float16."""
+
+    q: Tensor  # (batch, queries, heads, 1)
+    k: Tensor  # (batch, keys, kv heads, 1)
+    v: Tensor  # (batch, 1, kv heads, 1)
+
+
 class AttentionOptions(NamedTuple):
     """The validated arguments of an attention call that are not tensors."""
 

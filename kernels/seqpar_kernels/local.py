@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import Capabilities, Kernels
-from .contract import BackwardInputs, Case, Grads, Part, accumulation_dtype
+from .contract import BackwardInputs, Case, Grads, Part, Scales, accumulation_dtype
 from .errors import UsageError
 from .kernel_calls import NATIVE_TILE, CallSplitter, KernelCall, edge_mask
 from .merging import Merger, accumulate, to_out_layout
@@ -27,6 +27,7 @@ class QKBlock(NamedTuple):
     v: Tensor
     key_mask: Tensor | None = None
     region: Region | None = None
+    scales: Scales | None = None  # only for a kernel that takes codes, whose calls always cover the whole block
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class LocalKernel:
 
     def _kernel_calls(self, block: QKBlock) -> Iterator[KernelCall]:
         """Yield the kernel calls that cover the block. None is empty, since empty tensors crash some kernels."""
-        q, k, _, key_mask, region = block
+        q, k, _, key_mask, region, _ = block
         if q.numel() == 0 or k.numel() == 0:
             return
         if region is None:
@@ -96,16 +97,17 @@ class LocalKernel:
 
     def _select_keys(self, block: QKBlock, call: KernelCall) -> tuple["LocalKernel", QKBlock]:
         """Narrow the block to the call's keys, and return the kernel that must run it with the narrowed block."""
-        q, k, v, mask, _ = block
+        q, k, v, mask, _, scales = block
         if call.keys is not ALL:
             k, v, mask = k[:, call.keys], v[:, call.keys], None if mask is None else mask[:, call.keys]
         if call.edge is None:
-            return self, QKBlock(q, k, v, mask)
+            return self, QKBlock(q, k, v, mask, scales=scales)
         pairs = edge_mask(call.edge, q.device)
         return self.edge_kernel(), QKBlock(q, k, v, pairs if mask is None else pairs & mask[:, None])
 
     def _keywords(self, block: QKBlock, call: KernelCall) -> dict[str, Any]:
-        return {"scale": self.scale, "causal": call.causal, "key_mask": block.key_mask, **call.keywords}
+        for_codes = {} if block.scales is None else {"scales": block.scales, "dtype": self.case.dtype}
+        return {"scale": self.scale, "causal": call.causal, "key_mask": block.key_mask, **for_codes, **call.keywords}
 
     def _select_and_run(self, block: QKBlock, call: KernelCall) -> Part:
         kernel, narrowed = self._select_keys(block, call)
@@ -217,11 +219,11 @@ def _slice_like_lse(x: Tensor, call: KernelCall) -> Tensor:
 
 def _select_rows(block: QKBlock, call: KernelCall) -> QKBlock:
     """Narrow the block to the call's batch rows, queries and heads."""
-    q, k, v, mask, _ = block
+    q, k, v, mask, _, scales = block
     if call.batch is not ALL or call.heads is not ALL:
         k, v = (x[call.batch, :, _kv_heads(block, call)] for x in (k, v))
         mask = None if mask is None else mask[call.batch]
-    return QKBlock(_slice_like_q(q, call), k, v, mask)
+    return QKBlock(_slice_like_q(q, call), k, v, mask, scales=scales)
 
 
 def _kv_heads(block: QKBlock, call: KernelCall) -> slice:

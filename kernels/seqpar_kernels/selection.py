@@ -23,7 +23,7 @@ _registered: dict[str, Backend] = {}
 
 def backends() -> dict[str, Backend]:
     """Return every backend, in the order in which `auto` tries them."""
-    return _registered | BUILT_IN
+    return _registered | {name: backend for name, backend in BUILT_IN.items() if name not in _registered}
 
 
 def register_backend(
@@ -34,19 +34,19 @@ def register_backend(
     capabilities: Capabilities | None = None,
     lossy: bool = True,
 ) -> None:
-    """Add a backend, or replace one that was added before.
+    """Add a backend, or replace one that was added before or the built-in "sage".
 
     `forward(q, k, v, *, scale, causal, key_mask)` returns `(out, lse)`, and
     `backward(dout, q, k, v, out, lse, *, scale, causal, key_mask)` returns `(dq, dk, dv)`.
     A lossy backend runs only when named; `auto` tries one with `lossy=False` before the built-in ones.
     """
-    if not isinstance(name, str) or not name or name == "auto" or name in BUILT_IN:
+    if not isinstance(name, str) or not name or name == "auto" or (name in BUILT_IN and name != "sage"):
         raise UsageError(f"name must be a string other than 'auto' and the built-in backends, got {name!r}")
     if not callable(forward) or not (backward is None or callable(backward)):
         raise UsageError("forward and backward must be functions")
     kernels = Kernels(forward, backward)
     _registered[name] = Backend(
-        name, capabilities or Capabilities(), lambda: kernels, backward is not None, auto=lambda case: not lossy
+        name, capabilities or Capabilities(), lambda: kernels, backward is not None, lossy=lossy
     )
 
 
@@ -60,7 +60,7 @@ def resolve_backend(backend: str) -> str:
     return backend
 
 
-def _candidates(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]]:
+def _candidates(name: str, case: Case, self_test: bool = True) -> Iterator[tuple[Backend, Kernels | str]]:
     """Yield each candidate backend with its kernels, or with the reason why it cannot be used.
 
     This is lazy, so the libraries of backends after the chosen one are never imported.
@@ -74,7 +74,8 @@ def _candidates(name: str, case: Case) -> Iterator[tuple[Backend, Kernels | str]
                 outcome = backend.load()
             except ImportError as error:
                 outcome = str(error)
-        if isinstance(outcome, Kernels) and name == "auto" and not backend.self_test(outcome, case):
+        is_checked = self_test and (name == "auto" or backend.lossy)
+        if isinstance(outcome, Kernels) and is_checked and not backend.self_test(outcome, case):
             outcome = "it failed its check on this GPU"
         yield backend, outcome
 
@@ -92,7 +93,18 @@ def choose(backend: str, case: Case, scale: float, beside_transfers: bool = Fals
             kernels = (beside_transfers and outcome.beside_transfers) or outcome
             edge_kernel = functools.partial(_edge_kernel, case, scale, warn=candidate.name != "reference")
             return LocalKernel(candidate.name, candidate.capabilities, kernels, case, scale, edge_kernel)
-    raise UsageError(f"backend {candidate.name!r} cannot serve this call: {outcome}. Use backend='auto'")
+    raise _cannot_serve(candidate, outcome)
+
+
+def check_can_serve(name: str, case: Case) -> None:
+    """Raise unless the named backend supports `case`. No kernel runs, so this creates no CUDA context."""
+    backend, outcome = next(_candidates(name, case, self_test=False))
+    if isinstance(outcome, str):
+        raise _cannot_serve(backend, outcome)
+
+
+def _cannot_serve(backend: Backend, reason: object) -> UsageError:
+    return UsageError(f"backend {backend.name!r} cannot serve this call: {reason}. Use backend='auto'")
 
 
 @functools.cache  # the cache makes it log once for each dtype and reason

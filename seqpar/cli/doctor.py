@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> None:
     case = contract.Case(*contract.device_and_arch(torch.device("cuda" if cuda else "cpu")), dtype, 128, 128)
     print(f"\nbackends, for {dtype} and head_dim 128:")
     for name, backend in selection.backends().items():
-        print(f"  {name:<10} {_status(backend, case)}")
+        print(f"  {name:<11} {_status(backend, case)}")
     print(
         f"\nSEQPAR_BACKEND={os.environ['SEQPAR_BACKEND']}" if os.environ.get("SEQPAR_BACKEND") else "\nauto", "picks:"
     )
@@ -64,7 +64,8 @@ def _status(backend: selection.Backend, case: contract.Case) -> str:
         backend.load()
     except ImportError as error:
         reasons.insert(0, str(error))
-    return "; ".join(dict.fromkeys(filter(None, reasons))) or ("ready" if backend.auto(case) else "ready when named")
+    ready = "ready when named (lossy)" if backend.lossy else "ready" if backend.auto(case) else "ready when named"
+    return "; ".join(dict.fromkeys(filter(None, reasons))) or ready
 
 
 def version_of(package: str) -> str:

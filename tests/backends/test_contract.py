@@ -1,4 +1,4 @@
-"""One suite for every backend that this machine has, against float64."""
+"""One suite for every exact backend that this machine has, against float64."""
 
 import pytest
 import torch
@@ -9,12 +9,13 @@ from tests.support import contract, oracle
 from tests.support.threads import run_in_threads
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+EXACT = [name for name, backend in BUILT_IN.items() if not backend.lossy]
 
 
 def pytest_generate_tests(metafunc):
     named = metafunc.config.getoption("--backend")
     pairs = []
-    for backend in [named] if named else ["auto", *(name for name in BUILT_IN if name != "fa3_hub")]:
+    for backend in [named] if named else ["auto", *(name for name in EXACT if name != "fa3_hub")]:
         for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
             x = torch.empty(1, 1, 1, 16, dtype=dtype, device=DEVICE)
             explanation = seqpar_kernels.explain(x, x, x, backend=backend)

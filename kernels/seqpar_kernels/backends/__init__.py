@@ -1,8 +1,8 @@
 """The built-in backends, one file each. Importing them imports no kernel library."""
 
-from . import cudnn, fa2, fa3, fa4, reference, sdpa, triton, vllm
+from . import cudnn, fa2, fa3, fa4, reference, sage, sdpa, triton, triton_int8, vllm
 
-# The order in which `auto` tries them, which docs/backends.md explains.
+# The order in which `auto` tries them, which docs/backends.md explains. It never picks the lossy ones.
 BUILT_IN = {
     backend.name: backend
     for backend in (
@@ -16,5 +16,7 @@ BUILT_IN = {
         triton.BACKEND,
         sdpa.BACKEND,
         reference.BACKEND,
+        triton_int8.BACKEND,
+        sage.BACKEND,
     )
 }

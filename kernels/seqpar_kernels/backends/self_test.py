@@ -1,11 +1,12 @@
-"""The self-test that compares a backend with plain torch on the user's GPU, before `auto` first picks it."""
+"""The self-test that compares a backend with plain torch on the user's GPU, before its first use."""
 
 import torch
 from torch import Tensor
 
+from .. import quantized
 from ..backend import Kernels
-from ..contract import Case
-from ..fused import operators
+from ..contract import Case, Scales
+from ..fused import int8, operators
 from ..kernel_calls import edge_mask
 from ..merging import empty_part
 from ..regions import MaskRect, TileMap
@@ -28,7 +29,8 @@ def _passes_on(name: str, kernels: Kernels, case: Case, device: torch.device) ->
 @torch.no_grad()
 def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     """Raise unless the kernels match `reference`. q, k and v are views of one buffer, as the schedulers pass them."""
-    like, dims = torch.empty(0, dtype=case.dtype, device=device), [n + -n % 8 for n in (case.head_dim, case.value_dim)]
+    like, multiple = torch.empty(0, dtype=case.dtype, device=device), 16 if kernels.takes_codes else 8
+    dims = [n + -n % multiple for n in (case.head_dim, case.value_dim)]
     rows = operators.seeded_randn(like, 1, _TOKENS, 2 * (2 * dims[0] + dims[1]))
     q, k, v = (x.unflatten(2, (2, -1)) for x in rows.split([2 * dims[0], 2 * dims[0], 2 * dims[1]], 2))
     key_mask = (torch.arange(_TOKENS, device=device) % 3 != 1)[None] if case.masked else None
@@ -36,13 +38,21 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     pattern, pairs = _pattern(case, device)
     plain = keywords | {"key_mask": pairs if key_mask is None else pairs & key_mask[:, None]}
 
-    found = out, lse = kernels.forward(q, k, v, **keywords, **pattern)
     # The reference runs in float64, so that the user's TF32 settings cannot affect it.
-    expected = reference.forward(q.double(), k.double(), v.double(), **plain)  # type: ignore[arg-type]
-    operators.assert_close(found, expected, case.dtype)
+    exact, precision = [x.double() for x in (q, k, v)], case.dtype
+    if kernels.takes_codes:  # the reference gets the rounded values, so the tolerance need not cover the rounding
+        rounded = [int8.quantize(x) for x in (q, k, v)]
+        exact = [x.codes * x.scales.double() for x in rounded]
+        (q, q_scales), (k, k_scales), (v, v_scales) = *rounded[:2], quantized.widen_values(rounded[2])
+        keywords |= {"scales": Scales(q_scales, k_scales, v_scales), "dtype": case.dtype}
+        precision = torch.float16 if case.dtype == torch.float32 else case.dtype  # the weights are float16
+
+    found = out, lse = kernels.forward(q, k, v, **keywords, **pattern)
+    expected = reference.forward(*exact, **plain)  # type: ignore[arg-type]
+    operators.assert_close(found, expected, precision)
     if kernels.fused:  # also test merging into a running result, as a ring does
         resumed = kernels.forward(q, k, v, **keywords, **pattern, running=empty_part(q, dims[1]))
-        operators.assert_close(resumed, expected, case.dtype)
+        operators.assert_close(resumed, expected, precision)
     if case.backward and kernels.backward is not None:
         saved = operators.seeded_randn(out, seed=1), q, k, v, out, lse.contiguous()
         grads = kernels.backward(*saved, **keywords, **pattern, **({"dlse": None} if kernels.fused else {}))

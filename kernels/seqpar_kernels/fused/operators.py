@@ -38,7 +38,7 @@ def interpreted() -> bool:
 def on_gpu(x: Tensor) -> bool:
     """Return whether our Triton kernels support the device and dtype of `x`."""
     device, arch = contract.device_and_arch(x.device)
-    return device == "cuda" and (arch or 80) >= 80 and x.dtype in TOLERANCE
+    return device == "cuda" and (arch or 80) >= 80 and (x.dtype in TOLERANCE or x.dtype == torch.int8)
 
 
 def define_op(
@@ -72,9 +72,7 @@ def _disable(name: str, error: BaseException) -> None:
         raise error
     _failed.add(name)
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-    log.warning(
-        "seqpar: the %s kernel failed its check on this device, so a fallback runs in its place (%s)", name, cause
-    )
+    log.warning("seqpar: the %s kernel failed its check on this device, so it will not be used (%s)", name, cause)
 
 
 def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
@@ -121,7 +119,8 @@ class FusedOp:
 
     @torch.no_grad()
     def _check(self, args: tuple[Any, ...]) -> None:
-        dtype = max((x.dtype for x in _tensors(args) if x.dtype in TOLERANCE), key=TOLERANCE.__getitem__)
+        floats = (x.dtype for x in _tensors(args) if x.dtype in TOLERANCE)
+        dtype = max(floats, key=TOLERANCE.__getitem__, default=torch.float32)
         ours, theirs = self.sample(*args), self.sample(*args)
         assert_close(_tensors((self._kernel(*ours), ours)), _tensors((self.plain(*theirs), theirs)), dtype)
 

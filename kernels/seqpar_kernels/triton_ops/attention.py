@@ -1,15 +1,17 @@
-"""The entry points of the `triton` backend. They are torch operators, so they also accept fake and meta tensors."""
+"""The entry points of `triton` and `triton_int8`. They are torch operators, so they also accept fake tensors."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..autograd import BACKWARD_SCHEMA
-from ..contract import BackwardInputs, Grads, Part, accumulation_dtype
+from ..contract import BackwardInputs, Grads, Part, Scales, accumulation_dtype
 from ..fused.operators import define_op, launch_lock
 from ..regions import Band, MaskRect, TileMap
 from .backward import run_backward
 from .forward import attend
+from .int8_forward import attend as attend_int8
 from .traversal import Traversal, band_bounds, unmasked_first
 
 _BLOCK = (
@@ -18,13 +20,25 @@ _BLOCK = (
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, *, running: Part | None = None, **keywords: Any) -> Part:
-    batch, tokens, heads, _ = q.shape
-    out, lse = running or (
-        q.new_empty(batch, tokens, heads, v.shape[3]),
-        q.new_empty(batch, heads, tokens, dtype=accumulation_dtype(q.dtype)),
-    )
+    out, lse = running or _new_result(q, v, q.dtype)
     _forward(out, lse, running is not None, q, k, v, *_flatten(**keywords))
     return out, lse
+
+
+def int8_forward(
+    q: Tensor, k: Tensor, v: Tensor, *, scales: Scales, dtype: torch.dtype, running: Part | None = None, **keywords: Any
+) -> Part:
+    out, lse = running or _new_result(q, v, dtype)
+    _int8_forward(out, lse, running is not None, list(scales), q, k, v, *_flatten(**keywords))
+    return out, lse
+
+
+def _new_result(q: Tensor, v: Tensor, dtype: torch.dtype) -> Part:
+    batch, tokens, heads, _ = q.shape
+    return (
+        q.new_empty(batch, tokens, heads, v.shape[3], dtype=dtype),
+        q.new_empty(batch, heads, tokens, dtype=accumulation_dtype(dtype)),
+    )
 
 
 def backward(
@@ -60,6 +74,13 @@ def _run_forward(out: Tensor, lse: Tensor, resume: bool, *block: Any) -> None:
         attend(*_prepare(*block)[0], (out, lse), resume)  # type: ignore[call-arg]
 
 
+def _run_int8_forward(out: Tensor, lse: Tensor, resume: bool, scales: list[Tensor], *block: Any) -> None:
+    with launch_lock:
+        (arguments, index), (q_scales, k_scales, v_scales) = _prepare(*block), scales
+        moved = q_scales, k_scales if index is None else k_scales[index], v_scales
+        attend_int8(*arguments, moved, (out, lse), resume)  # type: ignore[call-arg]
+
+
 def _run_backward(*values: Any) -> Grads:
     with launch_lock:
         arguments, index = _prepare(*values[4:])
@@ -71,6 +92,11 @@ def _run_backward(*values: Any) -> Grads:
 
 _forward = define_op(
     f"triton_attention(Tensor(a!) out, Tensor(b!) lse, bool resume, {_BLOCK}) -> ()", _run_forward, lambda *_: None
+)
+_int8_forward = define_op(
+    f"triton_int8_attention(Tensor(a!) out, Tensor(b!) lse, bool resume, Tensor[] scales, {_BLOCK}) -> ()",
+    _run_int8_forward,
+    lambda *_: None,
 )
 _backward = define_op(
     f"triton_attention_backward({BACKWARD_SCHEMA}, {_BLOCK}) -> (Tensor, Tensor, Tensor)",

@@ -66,6 +66,18 @@ LISTED: Table = {key: found[-1:] for key, found in FORWARD.items()} | {
     (100, 2, 128): [TileConfig(128, 64, 8, 2), TileConfig(64, 64, 4, 2)],
 }
 
+# The int8 kernel's candidates. No tile may have more than 128 keys, or its float16 sum could overflow.
+INT8: Table = {
+    (80, 1, 64): [TileConfig(128, 64, 4, 3), TileConfig(64, 64, 4, 3)],
+    (80, 1, 128): [TileConfig(128, 64, 8, 3), TileConfig(64, 64, 4, 3)],
+    (90, 1, 64): [TileConfig(128, 128, 8, 3), TileConfig(64, 64, 4, 3)],
+    (90, 1, 128): [TileConfig(128, 128, 8, 3), TileConfig(128, 64, 8, 3), TileConfig(64, 64, 4, 3)],
+    **{(100, 1, dim): [TileConfig(128, 64, 8, 2)] for dim in (64, 128)},
+    **{(family, 1, 256): [TileConfig(32, 32, 8, 2)] for family in (80, *TMA_FAMILIES)},
+}
+
+INT8_LISTED: Table = INT8
+
 DQ: Table = {
     (80, 2, 64): [TileConfig(64, 64, 4, 3)],
     (80, 2, 128): [TileConfig(128, 32, 8, 3), TileConfig(64, 32, 4, 3)],
