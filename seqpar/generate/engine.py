@@ -17,6 +17,7 @@ from ..logs import StageLog
 from ..mesh import init
 from ..options.declarations import LoadOptions
 from ..options.spelling import spell
+from ..schedulers import error_meter
 from .job import Job
 from .results import Cancelled, Result, SaveFailed
 
@@ -34,7 +35,7 @@ class Engine:
     def __init__(self, config: LoadConfig, jobs: Sequence[Job]) -> None:
         """`jobs` are all that will run, or the default job of a model that stays loaded. Warm-up uses the first."""
         self._config = config
-        mesh = init(*config.degrees, timeout=config.options.dist_timeout, device=config.device)
+        self._mesh = mesh = init(*config.degrees, timeout=config.options.dist_timeout, device=config.device)
         self._world = distributed.world(config.device)
         self.log = StageLog(self._world)
         with config.spelling.active():
@@ -59,7 +60,11 @@ class Engine:
         for note in [] if job.request.from_latents else [*job.notes, f"seed: {seed}"]:
             log(note)
         save_latents = job.output.save_recovery_latents if self._world.rank == 0 else lambda _: None
-        frames, latents = self._runner.run(job, progress, save_latents)
+        meter = error_meter.ErrorMeter()
+        with meter.measuring(self._mesh):
+            frames, latents = self._runner.run(job, progress, save_latents)
+        if (error := meter.result()) is not None:
+            log(str(error))
         outcome = {} if frames is None else self._save(job, frames, latents)
         outcome = all_gather_json(self._world, outcome | {"timings": log.timings | {"total": log.now() - start}})[0]
         if "error" in outcome:
@@ -108,6 +113,7 @@ class Engine:
         given, declared = options.given(), LoadOptions.options()
         lossy = {name: x for name, x in given.items() if declared[name].group == "lossy speed-ups" and x != "fp32"}
         lossy |= {"lora_merge_mode": "merge"} if options.lora_merge_mode == "merge" else {}
+        lossy |= {"attention_backend": config.backend} if config.backend in error_meter.BACKENDS else {}
         if lossy:
             log(f"lossy: {', '.join(spell(name, value) for name, value in lossy.items())}")
         memory = [name for name, value in given.items() if value and declared[name].group == "memory"]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqpar_kernels import contract
+from seqpar_kernels import contract, quantized
 from seqpar_kernels.api import local_attention
 from seqpar_kernels.autograd import attention_op
 from seqpar_kernels.contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, Pattern
@@ -16,11 +16,12 @@ from seqpar_kernels.errors import UsageError
 from seqpar_kernels.merging import empty_part, sinks_grad, to_out_layout
 from seqpar_kernels.selection import kernel_for, resolve_backend
 
-from ..comm import Comm
 from ..comm.agreement import RankReport, require_agreement
 from ..mesh import Mesh, check_mesh
 from ..torch_private import is_fake
+from . import error_meter
 from .context import RankContext
+from .int8 import Int8ForwardLoop
 from .loops import BackwardLoop, ForwardLoop
 
 
@@ -49,7 +50,7 @@ def attention(
     key_mask: bool (batch, this rank's keys), where True means that the key is attended to.
     sinks: (heads,) logits that join the softmax denominator. They must be the same on every rank.
     lengths: every rank's token count. With it, the ranks neither exchange counts nor check each other's arguments.
-    wire: "fp8" halves the bytes of half-precision transfers. It is lossy, and for inference only.
+    wire: "int8" or the less accurate "fp8" halves half-precision transfers. It is lossy, and for inference only.
     pattern: a pattern from `seqpar.patterns`, by position in the gathered sequence, and the same on every rank.
     key_lengths: every rank's key count, if it differs from `lengths`, which must then be given too.
     """
@@ -86,16 +87,18 @@ def attention(
     if lengths is not None:
         q_lengths = mesh.check_lengths(lengths, q.shape[1])
         k_lengths = mesh.check_lengths(lengths if key_lengths is None else key_lengths, k.shape[1])
-    if mesh.size == 1:
+    if mesh.size == 1 and (options.training or backend not in error_meter.BACKENDS):
         out, lse = local_attention(inputs, options)
+    elif mesh.size == 1:  # the error is measured inside the operator, where torch.compile does not see it
+        out, lse = _parallel_attention(inputs, options, mesh.key, None, [q.shape[1]], [k.shape[1]])
     else:
         out, lse = _parallel_attention(inputs, options, mesh.key, wire, q_lengths, k_lengths)
     return (out, lse) if return_lse else out
 
 
 def check_wire(wire: str | None) -> None:
-    if wire not in (None, "fp8"):
-        raise UsageError(f"wire must be None (exact) or 'fp8', got {wire!r}")
+    if wire not in (None, "int8", "fp8"):
+        raise UsageError(f"wire must be None (exact), 'int8' or 'fp8', got {wire!r}")
 
 
 def _agreed_lengths(mesh: Mesh, report: Callable[[], RankReport]) -> tuple[list[int], list[int]]:
@@ -151,29 +154,45 @@ def _forward(
     q_lengths: list[int],
     k_lengths: list[int],
 ) -> Part:
-    mesh, q, v = Mesh.find(mesh_key), inputs.q, inputs.v
+    mesh = Mesh.find(mesh_key)
     if not q_lengths:
         q_lengths, k_lengths = _agreed_lengths(mesh, functools.partial(_report, mesh, inputs, options, wire))
-    contract.check_pattern_fits(inputs, options.rule, sum(q_lengths), sum(k_lengths))
+    lengths = q_lengths, k_lengths
+    out, lse = (
+        local_attention(inputs, options) if mesh.size == 1 else _run_forward(inputs, options, mesh, wire, lengths)
+    )
+    meter = error_meter.active_meter(mesh)
+    if meter is not None and error_meter.is_8_bit(resolve_backend(options.backend), wire):
+        meter.observe(inputs, options, out, mesh, lengths)
+    return out, lse
+
+
+def _run_forward(
+    inputs: AttentionInputs,
+    options: AttentionOptions,
+    mesh: Mesh,
+    wire: str | None,
+    lengths: tuple[list[int], list[int]],
+) -> Part:
+    (q, k, v, key_mask, sinks, _), comm = inputs, mesh.groups.sequence
+    contract.check_pattern_fits(inputs, options.rule, *map(sum, lengths))
     if q.shape[0] == 0 or q.shape[2] == 0:
         kernel_for(inputs, options)  # a named backend that cannot serve is an error at any size
         out, lse = empty_part(q, v.shape[3])
         return out.to(q.dtype), lse
-    context, comm = RankContext(mesh, inputs, options, wire, (q_lengths, k_lengths)), mesh.groups.sequence
-    forward = ForwardLoop(context, _redistributed(inputs, context, comm), options.return_lse or options.training)
+    context, want_lse, mean = RankContext(mesh, inputs, options, wire, lengths), options.return_lse, None
+    if context.sends_codes:
+        mean = quantized.key_mean(k, key_mask, comm.sum)
+        forward: ForwardLoop = Int8ForwardLoop(context, inputs, mean, comm, want_lse or sinks is not None)
+    else:
+        forward = ForwardLoop(context, context.redistributed(inputs, comm), want_lse or options.training, q.dtype)
     forward.run(context.schedule.forward)
-    out = context.schedule.queries.restore_shard(forward.out, comm)
+    out = forward.shard_of_out(comm)
     if forward.lse is None:  # the caller does not use lse, but the operator must still return a tensor for it
         return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.accumulation_dtype(q.dtype))
     lse = context.schedule.queries.restore_shard(forward.lse, comm)
-    return out, lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
-
-
-def _redistributed(inputs: AttentionInputs, context: RankContext, comm: Comm) -> AttentionInputs:
-    queries, keys = context.schedule.queries, context.schedule.keys
-    return inputs._replace(
-        q=queries.redistribute(inputs.q, comm), k=keys.redistribute(inputs.k, comm), v=keys.redistribute(inputs.v, comm)
-    )
+    part = out, lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    return part if mean is None else quantized.undo_centring(part, inputs, mean, options.scale)
 
 
 def _backward(
@@ -199,7 +218,7 @@ def _backward(
         queries.redistribute(out, comm),
         queries.redistribute(to_out_layout(lse), comm),
     )
-    backward = BackwardLoop(context, _redistributed(inputs, context, comm), redistributed)
+    backward = BackwardLoop(context, context.redistributed(inputs, comm), redistributed)
     backward.run(context.schedule.backward)
     grads = [
         queries.restore_shard(backward.dq, comm),

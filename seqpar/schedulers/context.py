@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from seqpar_kernels import contract, regions
-from seqpar_kernels.contract import AttentionInputs, AttentionOptions
+from seqpar_kernels.contract import AttentionInputs, AttentionOptions, Scales
 from seqpar_kernels.local import QKBlock
 from seqpar_kernels.regions import Region, TileMap
 from seqpar_kernels.selection import kernel_for
 
+from ..comm import Comm
 from ..comm.fp8 import Fp8Comm
 from ..mesh import Mesh
 from ..torch_private import is_fake
@@ -42,8 +43,11 @@ class RankContext:
         ulysses, ring = mesh.groups.ulysses, mesh.groups.ring
         group = schedule.queries.lengths(ring.rank), schedule.keys.lengths(ring.rank), schedule.queries.ordered
         self.exact = Ulysses(ulysses, *group)  # lse is always sent exactly, even with a lossy wire
-        self.ulysses = Ulysses(Fp8Comm(ulysses), *group) if wire else self.exact
-        link = Fp8Comm(ring) if wire else ring
+        self.returning = Ulysses(Fp8Comm(ulysses), *group) if wire == "fp8" else self.exact
+        # A kernel that takes codes would round q, k and v on arrival, so they are sent as codes with any wire.
+        self.wire, self.sends_codes = wire, wire == "int8" or self.kernel.kernels.takes_codes
+        self.ulysses = self.exact if self.sends_codes else self.returning
+        link = Fp8Comm(ring) if wire == "fp8" and not self.sends_codes else ring
         self.ring: RelayRing | DirectRing = (
             RelayRing(link, [sum(schedule.keys.lengths(at)) for at in range(ring.size)])
             if schedule.needs is None
@@ -61,7 +65,16 @@ class RankContext:
         """Return this rank's heads in round `index`."""
         return self.rounds[index][self.ulysses.comm.rank]
 
-    def block(self, step: Attend, q: Tensor, k: Tensor, v: Tensor) -> QKBlock:
+    def redistributed(self, inputs: AttentionInputs, comm: Comm) -> AttentionInputs:
+        """Exchange this rank's shards of q, k and v for the tokens that the schedule assigns to it."""
+        queries, keys = self.schedule.queries, self.schedule.keys
+        return inputs._replace(
+            q=queries.redistribute(inputs.q, comm),
+            k=keys.redistribute(inputs.k, comm),
+            v=keys.redistribute(inputs.v, comm),
+        )
+
+    def block(self, step: Attend, q: Tensor, k: Tensor, v: Tensor, scales: Scales | None = None) -> QKBlock:
         """Build the kernel's input for `step`, from the round's queries and the hop's keys."""
         schedule, position, rank = self.schedule, self.ring.comm.rank, self.ulysses.comm.rank
         source = (position - schedule.distances[step.hop]) % self.ring.comm.size
@@ -70,11 +83,13 @@ class RankContext:
         if self._rule.ordered:
             queries, keys = schedule.queries.block(position), schedule.keys.block(source)[needed.start : needed.stop]
             tiles = None if self._tiles is None else self._tiles.within(queries, keys, self.heads(step.round).q)
-            return QKBlock(q, k, v, mask, Region(regions.bands(self._rule, self._totals, queries, keys), tiles))
+            return QKBlock(q, k, v, mask, Region(regions.bands(self._rule, self._totals, queries, keys), tiles), scales)
         if step.queries != "all":  # this rank's own tokens come first in the gathered tensors
             own = self.ulysses.q_lengths[rank]
-            q = q[:, :own] if step.queries == "own" else q[:, own:]
+            rows = slice(own) if step.queries == "own" else slice(own, None)
+            q, scales = q[:, rows], None if scales is None else scales._replace(q=scales.q[:, rows])
         if step.keys == "others":
             own = self.ulysses.k_lengths[rank]
             k, v, mask = k[:, own:], v[:, own:], None if mask is None else mask[:, own:]
-        return QKBlock(q, k, v, mask)
+            scales = None if scales is None else scales._replace(k=scales.k[:, own:])
+        return QKBlock(q, k, v, mask, scales=scales)

@@ -7,12 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from seqpar_kernels.contract import AttentionInputs, BackwardInputs, accumulation_dtype
+from seqpar_kernels.local import QKBlock
 from seqpar_kernels.merging import Merger, finish, to_out_layout
 
-from ..comm import Transfer
+from ..comm import Comm, Transfer
 from ..comm.base import join_transfers
 from .context import RankContext
 from .rows import PackedRows
@@ -20,27 +22,16 @@ from .steps import Attend, Post, Return, ScheduleStep, TokenSubset, Wait
 from .ulysses import RoundTensors, take
 
 
-class ScheduleLoop(ABC):
-    """Runs one pass of a schedule on one rank, and holds each buffer until the last step that needs it."""
+class InputExchange:
+    """Moves one rank's q, k and v through Ulysses and round the ring, and holds what has arrived."""
 
     def __init__(self, context: RankContext, inputs: AttentionInputs) -> None:
         self.context, self.inputs = context, inputs
         self.arrived: dict[int, RoundTensors] = {}  # the key is the round's index
 
-    def run(self, steps: Iterable[ScheduleStep]) -> None:
-        in_flight: dict[Post, Transfer[Any]] = {}
-        for step in steps:
-            match step:
-                case Post():
-                    in_flight[step] = self.post(step)
-                case Wait(posted):
-                    self.receive(posted, in_flight.pop(posted).wait())
-                case Attend():
-                    self.attend(step)
-                case Return(index, "own"):
-                    self.return_results(step).wait()
-                case Return(index):
-                    in_flight[Post("outputs", index)] = self.return_results(step)
+    def by_query(self) -> list[Tensor]:
+        """Return the tensors that have a row for each query, and so are exchanged together with q."""
+        return [self.inputs.q]
 
     def post(self, step: Post) -> Transfer[Any]:
         """Start a transfer."""
@@ -60,9 +51,33 @@ class ScheduleLoop(ABC):
             k, v = keys.tensors
             self.arrived[posted.round] = RoundTensors(self.arrived[posted.round].by_query, k, v, held)
 
-    @abstractmethod
-    def by_query(self) -> list[Tensor]:
-        """Return the tensors that have a row for each query, and so are exchanged together with q."""
+    def tensors_for(self, step: Attend) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the round's q and the hop's k and v."""
+        # These tokens are local, so this step does not wait for the round's transfer.
+        if step.keys == "own":
+            (q, k, v, *_), heads = self.inputs, self.context.heads(step.round)
+            return take(q, heads.q), take(k, heads.kv), take(v, heads.kv)
+        arrived = self.arrived[step.round]
+        return arrived.by_query[0], arrived.k, arrived.v
+
+
+class ScheduleLoop(InputExchange, ABC):
+    """Runs one pass of a schedule on one rank, and holds each buffer until the last step that needs it."""
+
+    def run(self, steps: Iterable[ScheduleStep]) -> None:
+        in_flight: dict[Post, Transfer[Any]] = {}
+        for step in steps:
+            match step:
+                case Post():
+                    in_flight[step] = self.post(step)
+                case Wait(posted):
+                    self.receive(posted, in_flight.pop(posted).wait())
+                case Attend():
+                    self.attend(step)
+                case Return(index, "own"):
+                    self.return_results(step).wait()
+                case Return(index):
+                    in_flight[Post("outputs", index)] = self.return_results(step)
 
     @abstractmethod
     def attend(self, step: Attend) -> None: ...
@@ -72,28 +87,21 @@ class ScheduleLoop(ABC):
 
 
 class ForwardLoop(ScheduleLoop):
-    """The forward pass. After `run`, `out` and `lse` hold the results for this rank's tokens."""
+    """The forward pass. After `run`, `out` (in `dtype`) and `lse` hold the results for this rank's assigned tokens."""
 
-    def __init__(self, context: RankContext, inputs: AttentionInputs, want_lse: bool) -> None:
+    def __init__(self, context: RankContext, inputs: AttentionInputs, want_lse: bool, dtype: torch.dtype) -> None:
         super().__init__(context, inputs)
-        q = inputs.q
-        self.out = q.new_empty(*q.shape[:3], inputs.v.shape[3])
-        self.lse = q.new_empty(*q.shape[:3], 1, dtype=accumulation_dtype(q.dtype)) if want_lse else None
+        q, self.dtype = inputs.q, dtype
+        self.out = q.new_empty(*q.shape[:3], inputs.v.shape[3], dtype=dtype)
+        self.lse = q.new_empty(*q.shape[:3], 1, dtype=accumulation_dtype(dtype)) if want_lse else None
         self.mergers: dict[tuple[int, TokenSubset], Merger] = {}
 
-    def by_query(self) -> list[Tensor]:
-        return [self.inputs.q]
+    def block(self, step: Attend) -> QKBlock:
+        return self.context.block(step, *self.tensors_for(step))
 
     def attend(self, step: Attend) -> None:
-        context, (q, k, v, *_) = self.context, self.inputs
-        # These tokens are local, so this step does not wait for the round's transfer.
-        if step.keys == "own":
-            heads = context.heads(step.round)
-            q, k, v = take(q, heads.q), take(k, heads.kv), take(v, heads.kv)
-        else:
-            (q,), k, v, _ = self.arrived[step.round]
-        block = context.block(step, q, k, v)
-        merger = self.mergers.setdefault((step.round, step.queries), Merger(block.q, v))
+        context, block = self.context, self.block(step)
+        merger = self.mergers.setdefault((step.round, step.queries), Merger(block.q, block.v))
         context.kernel.forward(block, merger, more=step.keys == "own" or step.hop + 1 < context.hops)
 
     def return_results(self, step: Return) -> Transfer[Any]:
@@ -102,18 +110,25 @@ class ForwardLoop(ScheduleLoop):
         if step.queries != "others":
             del self.arrived[step.round]
         sinks = None if self.inputs.sinks is None else self.inputs.sinks[own.start : own.stop]
-        part = finish(self.mergers.pop((step.round, step.queries)), self.out.dtype, sinks)
-        transfers = []
-        # With no Ulysses and one round, this is already the whole result.
-        if len(heads) == len(context.rounds) == 1:
-            self.out = part[0].contiguous()
-        else:
-            transfers.append(context.ulysses.restore(part[0], context.ulysses.queries(self.out, heads), step.queries))
+        out, lse = finish(self.mergers.pop((step.round, step.queries)), self.dtype, sinks)
+        transfers = [self.send_out(out, step)]
         if self.lse is not None:
             transfers.append(
-                context.exact.restore(to_out_layout(part[1]), context.exact.queries(self.lse, heads), step.queries)
+                context.exact.restore(to_out_layout(lse), context.exact.queries(self.lse, heads), step.queries)
             )
         return join_transfers(transfers)
+
+    def send_out(self, out: Tensor, step: Return) -> Transfer[Any]:
+        ulysses, heads = self.context.returning, self.context.rounds[step.round]
+        # With no Ulysses and one round, this is already the whole result.
+        if len(heads) == len(self.context.rounds) == 1:
+            self.out = out.contiguous()
+            return Transfer(lambda: None)
+        return ulysses.restore(out, ulysses.queries(self.out, heads), step.queries)
+
+    def shard_of_out(self, comm: Comm) -> Tensor:
+        """Return the output for the tokens that the caller passed on this rank."""
+        return self.context.schedule.queries.restore_shard(self.out, comm)
 
 
 class BackwardLoop(ScheduleLoop):
