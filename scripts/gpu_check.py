@@ -33,6 +33,7 @@ MEASUREMENTS = {
     "pointer_loads": ("attention", "pointer_loads"),
     "ring": ("attention", "ring"),
     "patterns": ("attention", "patterns"),
+    "int8": ("int8", "int8"),
     "block4": ("wan", "block", 4),
     "block8": ("wan", "block", 8),
     "vae": ("vae", "vae"),

@@ -26,7 +26,7 @@ Section = Iterator[dict[str, Any] | None]
 
 
 def each_backend(label: str, qkv: Any, **options: Any) -> dict[str, Job]:
-    names = (name for name in selection.backends() if name not in ("reference", "fa3_hub"))
+    names = (name for name, x in selection.backends().items() if not x.lossy and name not in ("reference", "fa3_hub"))
     usable = [name for name in names if seqpar_kernels.explain(*qkv, **options, backend=name).backend]
     return {f"{label}: {x}": functools.partial(seqpar_kernels.attention, *qkv, **options, backend=x) for x in usable}
 
@@ -60,7 +60,7 @@ def pointer_loads() -> Section:
 
     qkv = _packed(1, TOKENS, HEADS // 8, DIM)
     dout, jobs = randn(*qkv[0].shape), {}
-    for name, options in {"dense": {}, "a quarter of the tiles": {"pattern": _random_tiles(qkv[0], 0.25)}}.items():
+    for name, options in {"dense": {}, "a quarter of the tiles": {"pattern": random_tiles(qkv[0], 0.25)}}.items():
         forward = functools.partial(seqpar_kernels.attention, *qkv, **options, backend="triton")
         training = functools.partial(_with_gradients, qkv, dout, **options, backend="triton")
         for label, job in {name: forward, f"{name}, and backward": training}.items():
@@ -90,7 +90,7 @@ def _packed(batch: int, tokens: int, heads: int, dim: int) -> tuple[torch.Tensor
     return randn(tokens, batch, 3 * heads, dim).transpose(0, 1).chunk(3, dim=2)
 
 
-def _random_tiles(q: torch.Tensor, share: float, size: int = sparse.TILE) -> Any:
+def random_tiles(q: torch.Tensor, share: float, size: int = sparse.TILE) -> Any:
     count = -(-q.shape[1] // size)
     keep = torch.rand(1, q.shape[2], count, count, device=DEVICE) < share
     return seqpar.patterns.tiles(keep | torch.eye(count, dtype=torch.bool, device=DEVICE), size)
@@ -112,8 +112,8 @@ def _errors_against_float32() -> dict[str, dict[str, float]]:
     cases = {
         "dense": (qkv, {}),
         "causal, with a key mask": (qkv, {"causal": True, "key_mask": key_mask}),
-        "tiles": (qkv, {"pattern": _random_tiles(qkv[0], 0.5)}),
-        "tiles of 64": (qkv, {"pattern": _random_tiles(qkv[0], 0.5, 64)}),
+        "tiles": (qkv, {"pattern": random_tiles(qkv[0], 0.5)}),
+        "tiles of 64": (qkv, {"pattern": random_tiles(qkv[0], 0.5, 64)}),
         "head size 72": (_packed(batch, tokens, 1, 72), {}),
         "64-bit offsets": ((q[:, -150:], k, v), {}),
     }

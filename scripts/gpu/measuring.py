@@ -62,9 +62,9 @@ def warm_up(jobs: Mapping[str, Job]) -> None:
 
 def retune(jobs: Mapping[str, Job]) -> None:
     """Forget the tiles that were chosen while other sections had the GPU too."""
-    from seqpar_kernels.triton_ops import backward, forward
+    from seqpar_kernels.triton_ops import backward, forward, int8_forward
 
-    for tuner in (forward._tuned, backward._tuned_dq, backward._tuned_dkv):
+    for tuner in (forward._tuned, int8_forward._tuned, backward._tuned_dq, backward._tuned_dkv):
         tuner.cache.clear()
     warm_up(jobs)
 
