@@ -118,10 +118,17 @@ def _other_kernels() -> dict[str, Callable[[], object]]:
     keep = _empty(1, HEADS, count, count, dtype=torch.bool)
     rounded = _empty(*heads.shape, dtype=torch.int8), _empty(1, tokens, HEADS, 1)
     mean = _empty(1, HEADS, DIM, dtype=torch.float32)
+
+    def pack_as_it_is(x: Tensor) -> None:
+        size = 3 * x.numel() // 8
+        wire.pack_heads([x] * 3, x.new_empty(7 * size), x.new_empty(size), 0, HEADS // 8, 8, 0)
+
     return {
         "lists": traversal.Traversal(TOKENS, TOKENS, TOKENS, None, keep, MAP_TILE, (0, 0)).arguments,
         "merge": lambda: merge.merge_into([heads] * 8, [lse] * 8, heads, lse),
         "pack": lambda: wire.pack_heads([heads] * 3, send, block, 0, HEADS // 8, 8, 0),
+        "pack_codes": lambda: pack_as_it_is(rounded[0]),
+        "pack_scales": lambda: pack_as_it_is(rounded[1]),
         "to_fp8": lambda: wire.to_fp8(block, codes),
         "from_fp8": lambda: wire.from_fp8(block, codes),
         "to_int8": lambda: int8.to_int8(heads, mean, _empty(1, tokens, dtype=torch.bool), *rounded),

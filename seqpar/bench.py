@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 import seqpar_kernels
-from seqpar_kernels import patterns, regions
+from seqpar_kernels import patterns, regions, selection
 from seqpar_kernels.contract import Pattern
 
 from . import schedulers
@@ -79,6 +79,7 @@ class BenchSettings(NamedTuple):
     device: str
     patterns: tuple[str, ...] = ()
     keep: float = 0.25
+    wire: str | None = None
 
 
 def sample_pattern(name: str, work: BenchSettings, device: torch.device) -> tuple[Pattern, float]:
@@ -126,11 +127,12 @@ def bench_meshes(work: BenchSettings, as_json: bool) -> None:
     samples = {name: sample_pattern(name, work, world.device) for name in work.patterns}
 
     contenders, errors = without_communication(q, k, v, world, backend), {}
+    exact_backend = "sdpa" if backend != "auto" and selection.backends()[backend].lossy else backend
     for kind, pattern in {"": None, **{name: pattern for name, (pattern, _) in samples.items()}}.items():
-        whole, _ = seqpar_kernels.attention(q, k, v, backend=backend, pattern=pattern)
+        whole, _ = seqpar_kernels.attention(q, k, v, backend=exact_backend, pattern=pattern)
         for name, mesh in meshes.items():
             options: dict[str, Any] = {"mesh": mesh, "backend": backend, "lengths": lengths, "pattern": pattern}
-            contenders[kind + name] = call = functools.partial(schedulers.attention, *local, **options)
+            contenders[kind + name] = call = functools.partial(schedulers.attention, *local, **options, wire=work.wire)
             error = (call() - whole.tensor_split(world.size, 1)[world.rank]).abs().float().flatten()
             largest = torch.cat([error, error.new_zeros(1)]).amax()[None]
             errors[kind + name] = world.gather(largest, 0, [1] * world.size).max().item()
@@ -160,7 +162,8 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
     yield "{ranks} ranks ({hardware}); batch {batch}, {tokens} tokens, {heads} heads of {head_dim}, {dtype}".format(
         **report
     )
-    yield "backend {backend}; the slowest rank, over {runs} interleaved runs\n".format(**report)
+    wire = f", wire {report['wire']}" if report["wire"] else ""
+    yield f"backend {report['backend']}{wire}; the slowest rank, over {report['runs']} interleaved runs\n"
     yield f"{'mesh':<36}{'min ms':>9}{'over compute':>14}{'median ms':>11}{'over compute':>14}{'max error':>11}"
     floor = Timing(**report["compute_alone_seconds"])
     rows: list[dict[str, Any]] = [{"name": COMPUTE_ALONE, "seconds": floor._asdict()}, *report["meshes"]]

@@ -89,6 +89,25 @@ def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
     assert best("--gpu=a100", "--quantization=fp8")[1] == best("--gpu=a100")[1]  # it has no fp8 matmul
 
 
+def test_8_bit_attention_changes_the_bytes_the_seconds_the_memory_and_the_flags(capsys):
+    def plan(*flags, gpus=4):
+        common = "--gpu=rtx4090", f"--num-gpus={gpus}", "--guidance-scale=1", "--dit-layerwise-offload", "--json"
+        assert main(["plan", *common, *flags]) == 0
+        report = json.loads(capsys.readouterr().out)
+        return next(row for row in report["meshes"] if row["ulysses"] == 1), report["best"]
+
+    (exact, _), (wire, _) = plan(), plan("--wire=int8")
+    both, flags = plan("--wire=int8", "--attention-backend=triton_int8", "--vae-precision=bf16")
+    sage, sage_flags = plan("--attention-backend=sage_attn")
+    assert wire["ring_bytes"] == both["ring_bytes"] == exact["ring_bytes"] * 130 // 256
+    assert sage["seconds"] < both["seconds"] < exact["seconds"]
+    assert flags.endswith("--attention-backend triton_int8 --wire int8 --vae-precision bf16")
+    assert sage_flags.endswith("--attention-backend sage")
+    assert (
+        plan("--attention-backend=triton_int8", gpus=1)[0]["stages"]["denoise"] > plan(gpus=1)[0]["stages"]["denoise"]
+    )
+
+
 @pytest.mark.parametrize(
     ("gpu", "gpus", "flag"),
     [("h100", 4, ""), ("a100-40", 4, "--use-fsdp-inference"), ("rtx4090", 2, "--dit-layerwise-offload")],

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep", type=float, help="the share of the scores that a pattern keeps (default: 0.25)")
     add(parser, LoadOptions.options()["device"])
     add(parser, LoadOptions.options()["attention_backend"])
+    add(parser, LoadOptions.options()["wire"])
     add_json(parser)
 
 
@@ -43,4 +44,4 @@ def main(arguments: argparse.Namespace) -> None:
     work = BenchSettings(
         *shape, dtype, backend, arguments.runs, arguments.threads, device, patterns, arguments.keep or 0.25
     )
-    launch.run(bench_meshes, (work, arguments.json), ranks, device=device)
+    launch.run(bench_meshes, (work._replace(wire=arguments.wire), arguments.json), ranks, device=device)

@@ -12,7 +12,7 @@ from ..families import registry
 from ..families.wan import checkpoints
 from ..families.wan.recipes import RECIPES, Recipe, recipe_for
 from ..families.wan.sizing import OFFICIAL_SIZES, model_sizes
-from ..options import sizes
+from ..options import backends, sizes
 from ..options.declarations import GROUPS, LoadOptions, Request
 from ..options.spelling import flag
 from ..planning.deployment import Cluster, Deployment, Workload
@@ -26,7 +26,9 @@ from . import flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     declared = Request.options() | LoadOptions.options()
     parser.add_argument("--model-path", default="I2V-A14B", help=f"{', '.join(OFFICIAL_SIZES)}, a hub id or a folder")
-    for name in ("preset", "height", "width", "num_frames", "guidance_scale", "quantization"):
+    for name in ("preset", "height", "width", "num_frames", "guidance_scale"):
+        flags.add(parser, declared[name])
+    for name in ("quantization", "attention_backend", "wire", "vae_precision"):
         flags.add(parser, declared[name])
     parser.add_argument("--num-inference-steps", type=flags.positive, help="default: the same as in generate")
     parser.add_argument("--num-gpus", type=flags.positive, default=4)
@@ -58,7 +60,12 @@ def main(arguments: argparse.Namespace) -> None:
     memory = MemoryFlags.of(arguments)
     fp8, budget = arguments.quantization == "fp8", memory.budget(cluster.gpu.memory)
     workload = Workload(frames, height, width, steps, guided, takes_image)
-    rows = best_first(Deployment(model, cluster, fp8=fp8), workload, memory)
+    backend, wire = backends.our_name(arguments.attention_backend), arguments.wire
+    if backend == "sage" and cluster.gpu.sage_speedup is None:
+        raise UsageError(f"--attention-backend sage: SageAttention 2 is not built for --gpu {arguments.gpu}")
+    decoder_itemsize = 2 if arguments.vae_precision == "bf16" else 4
+    deployment = Deployment(model, cluster, fp8=fp8, decoder_itemsize=decoder_itemsize, backend=backend, wire=wire)
+    rows = best_first(deployment, workload, memory)
     default = (*topology.choose_degrees(cluster.gpus, per_node=per_node, heads=model.heads), 1)
 
     first, cards = rows[0].memory, f"{cluster.gpus} x {arguments.gpu}"
@@ -66,6 +73,7 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.json:
         job = {"model": arguments.model_path, "width": width, "height": height, "frames": frames, "tokens": tokens}
         job |= {"gpu": arguments.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided, "fp8": fp8}
+        job |= {"backend": backend, "wire": wire}
         job |= {"modelled": True, "budget": int(budget), "vae_seconds": first.vae_seconds}
         print(json.dumps(job | {"meshes": list(map(_as_json, rows)), "best": best}, indent=2))
         return
@@ -116,5 +124,8 @@ def _generate_flags(row: MeshEstimate, memory: MemoryFlags) -> str:
     words += ["--enable-cfg-parallel"] if mesh.cfg > 1 else []
     words += [flag(switch)] if (switch := PLACEMENT_OPTIONS.get(row.memory.placement)) else []
     words += ["--quantization fp8"] if mesh.fp8 else []
+    words += [] if mesh.backend == "auto" else [f"--attention-backend {mesh.backend}"]
+    words += [] if mesh.wire is None else [f"--wire {mesh.wire}"]
+    words += ["--vae-precision bf16"] if mesh.decoder_itemsize == 2 else []
     words += [] if memory.max_gpu_memory is None else [f"--max-gpu-memory {memory.max_gpu_memory:g}"]
     return " ".join(words)

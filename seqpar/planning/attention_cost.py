@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+from seqpar_kernels.fused import fp8_format, int8
 from seqpar_kernels.merging import Merger
 
 from ..schedulers.schedule import Schedule, ScheduleSpec, make_schedule
@@ -20,6 +21,19 @@ class AttentionCost:
     overlap: bool = True
     itemsize: int = 2
     device: str = "cuda"
+    backend: str = "auto"
+    wire: str | None = None
+
+    @property
+    def _rounds_inputs(self) -> bool:
+        """Whether each rank rounds its q, k and v to int8 before it sends them."""
+        return self.backend == "triton_int8" or (self.wire == "int8" and self.ulysses * self.ring > 1)
+
+    def _head_bytes(self, kind: str) -> float:
+        """The bytes of one token's head in this kind of transfer."""
+        if self.wire == "int8" or (self._rounds_inputs and kind != "outputs"):
+            return self.head_dim + int8.SCALE_DTYPE.itemsize
+        return self.head_dim * (1 + 1 / fp8_format.GROUP if self.wire == "fp8" else self.itemsize)
 
     @functools.cached_property
     def lengths(self) -> list[int]:
@@ -42,7 +56,7 @@ class AttentionCost:
             "keys": 2 * self._tokens("all", post.hop - 1) * mine,
             "outputs": self._tokens("others") * mine,
         }
-        return rows[post.kind] * self.head_dim * self.itemsize
+        return round(rows[post.kind] * self._head_bytes(post.kind))
 
     def sent_bytes(self) -> tuple[int, int]:
         """The bytes that Ulysses sends, and those that the ring sends."""
@@ -54,7 +68,15 @@ class AttentionCost:
         """The bytes that packing, unpacking and the ring's merge read and write. No transfer overlaps these."""
         ring_packing, merging = (4, self.ring + 1) if self.ring > 1 else (0, 0)
         packing = 8 if self.ulysses > 1 else ring_packing
-        return self.lengths[0] * self.heads * self.head_dim * self.itemsize * (packing + merging)
+        passes: float = packing + merging
+        if self._rounds_inputs:  # the keys' mean, rounding three tensors, packing half the bytes, and widening
+            widened = self.ring if self.backend == "triton_int8" else 1 + 2 * self.ring
+            passes += 1 + 1.5 * 3 - packing / 2 + 1.5 * widened
+        return int(self._shard_bytes * passes)
+
+    @property
+    def _shard_bytes(self) -> int:
+        return self.lengths[0] * self.heads * self.head_dim * self.itemsize
 
     def buffer_bytes(self) -> int:
         """The most memory that the scheduler holds beside its inputs and its output."""
@@ -62,7 +84,13 @@ class AttentionCost:
         chunk = sum(self.lengths[:ulysses]) * len(rounds[0][0].q) * self.head_dim * self.itemsize
         gathered = 2 * (self.ring > 1) if ulysses == 1 else 3 if len(rounds) == 1 else 9
         sending = 3 * (ulysses - 1) / ulysses
-        return int(chunk * (gathered + max(sending, min(self.ring, Merger.HELD) + 2 * (self.ring > 1))))
+        chunks, codes = gathered + max(sending, min(self.ring, Merger.HELD) + 2 * (self.ring > 1)), 0.0
+        if self._rounds_inputs:  # the gathered tensors are half the size, and the kernel gets v or all three widened
+            chunks += (1 if self.backend == "triton_int8" else 3) - gathered / 2
+            codes = 3 * self.lengths[0] * self.heads * self._head_bytes("inputs")
+        if self.backend == "sage":  # our centred keys, and its own 8-bit copies and transposed v
+            chunks += 3.5
+        return int(chunk * chunks + codes)
 
     def seconds(self, flops: float, ulysses_link: float, ring_link: float, one_link: bool) -> float:
         """Simulate the schedule, given FLOP/s and each link's bytes/s. With `one_link`, the transfers share a link."""

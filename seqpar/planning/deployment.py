@@ -52,6 +52,8 @@ class Deployment:
     step_cache: bool = False
     lora_bytes: int = 0  # of the unmerged LoRAs on each expert
     decoder_itemsize: int = 4
+    backend: str = "auto"
+    wire: str | None = None
 
     @property
     def fp8_matmuls(self) -> bool:
@@ -70,4 +72,5 @@ class Deployment:
         gpu, model = self.cluster.gpu, self.model
         overlap = not (gpu.nvlink and self.cluster.link(self.ulysses) == gpu.link)
         tokens = model.tokens(workload.frames, workload.height, workload.width)
-        return AttentionCost(self.ulysses, self.ring, tokens, model.heads, model.head_dim, overlap)
+        sizes = tokens, model.heads, model.head_dim
+        return AttentionCost(self.ulysses, self.ring, *sizes, overlap, backend=self.backend, wire=self.wire)

@@ -214,6 +214,5 @@ def _run_vae(deployment: Deployment, stage: VaeStage, workload: Workload, room: 
         if peaks[bands] <= room:
             break
     bands = min(peaks, key=peaks.__getitem__)
-    return _VaeRun(
-        bands, peaks[bands], model.vae.flop(stage, video, cluster.gpus, bands) / (_VAE_SHARE * cluster.gpu.matmul)
-    )
+    rate = _VAE_SHARE * cluster.gpu.matmul * 4 / itemsize  # tensor cores run bfloat16 at twice the rate of TF32
+    return _VaeRun(bands, peaks[bands], model.vae.flop(stage, video, cluster.gpus, bands) / rate)

@@ -26,7 +26,7 @@ def step_cost(deployment: Deployment, placement: Placement, workload: Workload) 
 
     matmuls = 2 * own * (6 * dim**2 + 2 * dim * model.ffn_dim) + 4 * TEXT_TOKENS * dim * (dim + own)
     compute = matmuls / (gpu.matmul * (_FP8_SPEEDUP if deployment.fp8_matmuls else 1))
-    compute += attention.seconds(gpu.attention, *links, one_link=links[0] == links[1])
+    compute += attention.seconds(gpu.attention_rate(deployment.backend), *links, one_link=links[0] == links[1])
     compute += attention.copied_bytes() / gpu.bandwidth
     moves_weights = placement in ("sharded", "streamed")
     gathered = deployment.slice_bytes * (cluster.gpus - 1) if moves_weights else 0

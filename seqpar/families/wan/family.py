@@ -71,6 +71,8 @@ class WanFamily:
             step_cache=options.step_cache is not None,
             lora_bytes=0 if options.lora_merge_mode == "merge" else max(sizes.values(), default=0),
             decoder_itemsize=2 if options.vae_precision == "bf16" else 4,
+            backend=config.backend,
+            wire=options.wire,
         )
         workloads = [request.workload for request in requests]
         policy = MemoryPolicy.choose(deployment, MemoryFlags.of(options), workloads, config.stays_loaded)
