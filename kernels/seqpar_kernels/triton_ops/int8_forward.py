@@ -106,7 +106,8 @@ def int8_forward_kernel(
             seen &= kept(key_mask, batch, places[None, :], k_tokens)
         values = load_tile(v, batch, start, head // group, k_tokens, KEYS, VALUE_DIM)
         scores = tl.where(seen, scores, -float("inf"))
-        acc, top, total = _softmax_step(acc, top, total, scores, values, row_scales, True, HALF_SUMS)
+        # These steps are few, and beside the mask a float16 sum would spill registers on sm120.
+        acc, top, total = _softmax_step(acc, top, total, scores, values, row_scales, True, False)
 
     total = tl.where(total == 0.0, 1.0, total)  # a row that saw no key keeps out = 0 and lse = -inf
     own_lse = (top * row_scales + tl.log2(total)) / LOG2_E
