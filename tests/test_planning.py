@@ -98,11 +98,11 @@ def test_8_bit_attention_changes_the_bytes_the_seconds_the_memory_and_the_flags(
 
     (exact, _), (wire, _) = plan(), plan("--wire=int8")
     both, flags = plan("--wire=int8", "--attention-backend=triton_int8", "--vae-precision=bf16")
-    sage, sage_flags = plan("--attention-backend=sage_attn")
+    sage, sage_flags = plan("--wire=int8", "--attention-backend=sage_attn")
     assert wire["ring_bytes"] == both["ring_bytes"] == exact["ring_bytes"] * 130 // 256
     assert sage["seconds"] < both["seconds"] < exact["seconds"]
     assert flags.endswith("--attention-backend triton_int8 --wire int8 --vae-precision bf16")
-    assert sage_flags.endswith("--attention-backend sage")
+    assert sage_flags.endswith("--attention-backend sage --wire int8")
     assert (
         plan("--attention-backend=triton_int8", gpus=1)[0]["stages"]["denoise"] > plan(gpus=1)[0]["stages"]["denoise"]
     )
