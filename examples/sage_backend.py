@@ -1,8 +1,8 @@
-"""Add SageAttention 2 as a backend. It is lossy, so it runs only where it is named.
+"""Add a backend of your own, here SageAttention 2. It is lossy, so it runs only where it is named.
 
     python examples/sage_backend.py
 
-Once it is registered, diffusers' `set_attention_backend("sage")` reaches it too.
+This replaces the built-in "sage" backend. Prefer that one on a ring, where its more precise lse merges better.
 """
 
 import inspect
