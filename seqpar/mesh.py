@@ -2,10 +2,11 @@
 
 import math
 import numbers
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from seqpar_kernels.contract import describe_value, needs_grad
 from seqpar_kernels.errors import UsageError
 
 from . import shards, topology
-from .comm import Comm, distributed
+from .comm import Comm, Transfer, distributed
 from .comm.agreement import RankReport, require_agreement
 from .comm.base import KeyedObject
 from .comm.duplex import DuplexComm
@@ -43,6 +44,44 @@ class Groups:
     ring: Comm
     cfg: Comm  # this rank, and the rank that holds the same tokens in the other guidance pass
     replica: Comm  # the ranks that share one request, over both guidance passes
+
+
+class CountingComm(Comm):
+    """Passes each transfer to another `Comm`, and adds up the bytes that leave this process, for `Handle.explain`."""
+
+    bytes_sent: ClassVar[int] = 0  # over all groups of all meshes
+    _made: ClassVar["weakref.WeakValueDictionary[int, CountingComm]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, inner: Comm) -> None:
+        super().__init__(inner.rank, inner.size, inner.device)
+        self._inner = inner
+
+    @staticmethod
+    def around(inner: Comm) -> Comm:
+        """Return the one wrapper of `inner`, so that meshes that share a group can also share sharded tensors."""
+        return inner if inner.size == 1 else CountingComm._made.setdefault(inner.key, CountingComm(inner))
+
+    def all_to_all(
+        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
+    ) -> Transfer[None]:
+        CountingComm.bytes_sent += (sum(send_sizes) - send_sizes[self.rank]) * send.itemsize
+        return self._inner.all_to_all(send, send_sizes, receive, receive_sizes)
+
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+        CountingComm.bytes_sent += sum(x.nbytes for x in sends.values())
+        return self._inner.exchange(sends, receives)
+
+    def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
+        CountingComm.bytes_sent += x.nbytes * (self.size - 1)
+        return self._inner.all_gather(x, whole)
+
+    def sum(self, x: Tensor) -> Tensor:
+        CountingComm.bytes_sent += 2 * x.nbytes * (self.size - 1) // self.size  # as a ring all-reduce sends
+        return self._inner.sum(x)
+
+    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
+        CountingComm.bytes_sent += x.nbytes if self.rank == source else 0
+        return self._inner.broadcast(x, source)
 
 
 class Sharding:
@@ -256,9 +295,9 @@ def _connect(ranks: Tensor, world: Comm, timeout: timedelta | None, overlap: boo
     # Ulysses and the ring get process groups of their own. Each group is one NCCL stream, and their transfers must not
     # queue behind those of the weights.
     def connect(name: str, groups: list[list[int]]) -> Comm:
-        comm = distributed.split(world, name, groups, timeout, reuse=name in ("sequence", "replica"))
+        comm = CountingComm.around(distributed.split(world, name, groups, timeout, name in ("sequence", "replica")))
         if duplex and name == "ulysses":
-            return DuplexComm(comm, distributed.split(world, "ulysses, downward", groups, timeout))
+            return DuplexComm(comm, CountingComm.around(distributed.split(world, "ulysses, downward", groups, timeout)))
         return comm
 
     mesh = Mesh(ranks, world.rank, connect, overlap is not False)

@@ -229,7 +229,13 @@ def outside_modes() -> Iterator[None]:
 
 @_needs(_FOLLOWING, "torch._C:_current_graph_task_id")
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
+
+
+@_needs(_TRAINING, "torch._C:_current_graph_task_id")
+def backward_pass_id() -> int:
+    """Return a number that identifies the backward pass in progress, or -1 outside one."""
+    return torch._C._current_graph_task_id()
 
 
 @_needs(_WRAPPING, "torch.autograd.forward_ad:_current_level", "torch._C:_are_functorch_transforms_active")

@@ -36,6 +36,7 @@ class SparseConfig(Protocol):
 class SparseAttention(Protocol):
     """Runs the self-attention of the denoisers that one `parallelize` call wraps, skipping some tiles of keys."""
 
+    key: int  # differs between any two of these objects
     tokens: int  # an attention with this many queries and keys is the self-attention of the current call
 
     @property

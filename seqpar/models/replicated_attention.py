@@ -29,6 +29,8 @@ def attend_replicated(sdpa: SdpaCall, call: ModelCall) -> Tensor:
     by_heads = heads >= comm.size and (causal or (q.shape[-2] % comm.size > 0 and heads % comm.size == 0))
     dim = q.ndim - (3 if by_heads and q.ndim > 2 else 2)
     lengths = shards.shard_lengths(q.shape[dim], comm.size)
+    if not torch.compiler.is_compiling() and (by_heads or q.shape[dim] < comm.size):
+        call.record_shares(sdpa.work(), lengths)
 
     def own(x: Tensor, along_dim: bool) -> Tensor:
         if not along_dim or x.shape[dim] == 1:

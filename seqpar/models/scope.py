@@ -77,6 +77,14 @@ class CallScope(TorchFunctionMode):
         work = opaque_attention_work([x for x in inputs if isinstance(x, Tensor)])
         self.call.stats.count(ATTENTION, work, spread=self.call.mesh.size == 1)
 
+    @contextlib.contextmanager
+    def counting_opaque_attention(self, inputs: Sequence[Any]) -> Iterator[None]:
+        """Like `count_opaque_attention` for the code in the block, unless an attention inside it is counted."""
+        before = self.call.stats.attention_so_far()
+        yield
+        if self.call.stats.attention_so_far() == before:
+            self.count_opaque_attention(inputs)
+
     def run_unchanged(self, func: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a torch function that this scope does not change, but keep the scope on for any model code inside it."""
         if func is Tensor.unflatten:  # Dynamo cannot trace the method under a mode

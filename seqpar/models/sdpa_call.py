@@ -1,5 +1,6 @@
 """The arguments of one `scaled_dot_product_attention` call, in torch's layout: (..., heads, tokens, head_dim)."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -50,6 +51,11 @@ class SdpaCall(NamedTuple):
     def work(self) -> int:
         """Return the number of multiplications in this attention."""
         return attention_work(self.q.shape, self.k.shape[-2])
+
+    def bytes_per_token(self) -> int:
+        """Return the bytes that one token takes in q, k, v and the output together."""
+        q, k, v = (math.prod(x.shape[:-2]) for x in self[:3])
+        return self.q.itemsize * ((q + k) * self.q.shape[-1] + (q + v) * self.v.shape[-1])
 
     def key_mask(self, from_pairs: bool = False) -> Tensor | None:
         """Return the mask as bool (batch, keys), or None if its shape shows that it may be more than a key mask.

@@ -5,11 +5,14 @@ import math
 import sys
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .. import torch_private
+from ..mesh import CountingComm
 
 LINEAR, ATTENTION = "linear", "attention"
 WARNING_THRESHOLD = 0.8  # we warn if a smaller fraction of the work than this ran on shards
@@ -21,6 +24,54 @@ Work = collections.Counter[tuple[str, bool]]
 """Counts of multiplications, keyed by the kind of work and by whether it ran on shards."""
 
 
+class PassStats:
+    """What this rank sent in one forward or backward pass."""
+
+    def __init__(self) -> None:
+        self.bytes_sent = 0
+        self.ulysses_bytes = 0  # what plain Ulysses would send for the same attention
+        self.is_open = True
+        self._bytes_before = CountingComm.bytes_sent
+        self._gathers: dict[tuple[str, str], list[int]] = {}
+
+    def close(self) -> None:
+        self.bytes_sent, self.is_open = CountingComm.bytes_sent - self._bytes_before, False
+
+    def gathered(self, place: str, operation: str, size: int) -> None:
+        totals = self._gathers.setdefault((place, operation), [0, 0])
+        totals[0] += 1
+        totals[1] += size
+
+    def gather_sites(self) -> list[str]:
+        return [
+            f"{place}: {operation}, {size} bytes" + (f" in {times} calls" if times > 1 else "")
+            for (place, operation), (times, size) in self._gathers.items()
+        ]
+
+
+class BackwardStats(PassStats):
+    """One backward pass, which all the calls that it runs through share."""
+
+    latest: ClassVar["BackwardStats | None"] = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = 0
+        self._pass_id = torch_private.backward_pass_id()
+        torch_private.after_backward(self.close)
+
+    @staticmethod
+    def of_this_pass() -> "BackwardStats":
+        if BackwardStats.latest is None or BackwardStats.latest._pass_id != torch_private.backward_pass_id():
+            BackwardStats.latest = BackwardStats()
+        return BackwardStats.latest
+
+    @staticmethod
+    def running() -> "BackwardStats | None":
+        latest = BackwardStats.latest
+        return latest if latest is not None and latest.is_open and torch_private.in_backward() else None
+
+
 class CallStats:
     """The figures behind `Handle.explain` and the warning that too little work was spread."""
 
@@ -29,7 +80,8 @@ class CallStats:
         self._names = dict(zip(map(id, modules.values()), modules))
         self._run: Work = collections.Counter()
         self._traced_before, self._traced = traced or Work(), Work()
-        self._gather_sites: dict[tuple[str, str], list[int]] = {}
+        self.forward = PassStats()
+        self.backward: BackwardStats | None = None
         self.collectives_checksum = 0  # covers every collective so far, in order
 
     @property
@@ -38,13 +90,35 @@ class CallStats:
         return self._traced or self._traced_before
 
     def count(self, kind: str, multiplications: int, spread: bool, traced: bool = False) -> None:
-        (self._traced if traced else self._run)[kind, spread] += multiplications
+        if self.forward.is_open:  # afterwards, a checkpoint is repeating work that has been counted
+            (self._traced if traced else self._run)[kind, spread] += multiplications
+
+    def attention_so_far(self) -> int:
+        return self._run[ATTENTION, True] + self._run[ATTENTION, False]
+
+    def count_ulysses(self, queries: int, keys: int, bytes_per_token: int, ranks: int) -> None:
+        """Add what plain Ulysses would send for one attention. `bytes_per_token` covers q, k, v and the output.
+
+        It sends nothing for fewer keys than queries, which is cross-attention. More keys than queries are a KV cache,
+        of which it sends only the new tokens.
+        """
+        if keys >= queries and (current := self._current_pass()) is not None:
+            current.ulysses_bytes += queries * bytes_per_token * (ranks - 1) // ranks**2
+
+    def begin_backward(self) -> None:
+        """Called when a backward pass reaches one of this call's outputs."""
+        if (current := BackwardStats.of_this_pass()) is not self.backward:
+            self.backward = current
+            current.calls += 1
+            current.ulysses_bytes += self.forward.ulysses_bytes  # each exchange has one in reverse
+
+    def _current_pass(self) -> PassStats | None:
+        return self.forward if self.forward.is_open else BackwardStats.running()
 
     def gathered(self, operation: str, size: int) -> None:
         """Record that `operation` gathered `size` bytes in the module that is running."""
-        place = self._gather_sites.setdefault((self._module(), operation), [0, 0])
-        place[0] += 1
-        place[1] += size
+        if (current := self._current_pass()) is not None:
+            current.gathered(self._module(), operation, size)
 
     def sent(self, note: str) -> None:
         """Add a collective's label to the checksum that the ranks compare at the end of the call."""
@@ -78,10 +152,20 @@ class CallStats:
         )
 
     def gather_sites(self) -> list[str]:
-        return [
-            f"{module}: {operation}, {size} bytes" + (f" in {times} calls" if times > 1 else "")
-            for (module, operation), (times, size) in self._gather_sites.items()
-        ]
+        return self.forward.gather_sites()
+
+    def describe_passes(self, with_ulysses: bool) -> list[str]:
+        """Return lines that give the bytes of each pass, each followed by the places where that pass gathered."""
+        passes: dict[str, PassStats] = {"forward": self.forward}
+        if self.backward is not None and not self.backward.is_open:
+            shared = f", over {self.backward.calls} calls" if self.backward.calls > 1 else ""
+            passes[f"backward{shared}"] = self.backward
+        lines = []
+        for name, found in passes.items():
+            beside = f", where plain Ulysses' attention sends {found.ulysses_bytes}" if with_ulysses else ""
+            lines.append(f"{name}: this rank sent {found.bytes_sent} bytes{beside}")
+            lines += [f"gathered at {site}" for site in found.gather_sites()]
+        return lines
 
 
 def work_of(func: Any, args: Sequence[Any], result: Any) -> tuple[str, int] | None:
@@ -106,6 +190,15 @@ def work_of(func: Any, args: Sequence[Any], result: Any) -> tuple[str, int] | No
 def attention_work(q: Sequence[int], keys: int) -> int:
     """Return the multiplications in attention's two products. `q` is the shape of the queries."""
     return 2 * math.prod(q) * keys
+
+
+def unspread_fraction(lengths: Sequence[int]) -> float:
+    """Return the fraction of some work that in effect runs on one rank, if the ranks' shares of it are `lengths`.
+
+    It is 0 for equal shares, and 1 if one rank does everything.
+    """
+    ranks, total = len(lengths), sum(lengths)
+    return (max(lengths) * ranks - total) / (total * (ranks - 1)) if ranks > 1 and total else 0.0
 
 
 def opaque_attention_work(tensors: Sequence[Tensor]) -> int:

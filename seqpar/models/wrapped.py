@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from seqpar_kernels.contract import needs_grad
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import resolve_backend
 
 from .. import torch_private
 from ..comm import Comm
 from ..mesh import Mesh
-from ..torch_private import eager
+from ..torch_private import eager, pytree
+from . import fingerprint
 from .adapters import diffusers_compat, hooks, swap
 from .checks import ranks
+from .checks.bypass import BYPASSED, BypassWatch
 from .checks.stock import StockChecker
 from .follow.follower import FollowScope
 from .guidance import CfgParallel
@@ -49,6 +52,7 @@ class WrappedModel:
         self._built_in = builtin_plans.built_in_for(model) if may_use_built_in else None
         self._stock_checker, self._weights = StockChecker(model), ranks.WeightSampler()
         self._warned: set[str] = set()
+        self._bypass = BypassWatch(self._name, logs=mesh.rank == 0)
 
         self._gradients = GradientAverager(mesh)
         shared = model, mesh, settings, CurrentCall(), self._gradients
@@ -59,17 +63,20 @@ class WrappedModel:
 
     def attach(self) -> None:
         swap.attach(self.model, self, forward_too=True)  # PEFT calls forward() directly
+        if self.mesh.size > 1:
+            self._bypass.start(self.model)
 
     def detach(self) -> None:
         for mode in self._modes:
             mode.remove()
         swap.detach(self.model)
+        self._bypass.stop()
         self._gradients.remove()
 
     def explain(self) -> str:
         mode, stats = self.last_mode, self.last_stats
         if mode is None or stats is None:
-            return f"{self._name} has not been called"
+            return f"{self._name} has not been called" + (f". It {BYPASSED}" if self._bypass.seen else "")
         how = f"{mode.name}, by its plan" if isinstance(mode, PlanMode) else mode.name
         reason = f": {self._last_reason}" if self._last_reason else ""
         lines = [f"{self._name} ran {how} on {self.mesh.size} ranks{reason}"]
@@ -79,7 +86,8 @@ class WrappedModel:
             lines.append("  its attention was compiled or cached, and such work is counted only when following")
         if stats.traced:
             lines.append("  compiled code counts once for each graph, as it was when compiled")
-        return "\n".join(lines + [f"  gathered at {site}" for site in stats.gather_sites()])
+        counted_all = mode.has_counted_attention(stats) and not stats.traced
+        return "\n".join(lines + [f"  {line}" for line in stats.describe_passes(with_ulysses=counted_all)])
 
     def __call__(self, model: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if self.replay is not None and not self.replay.in_call:
@@ -113,6 +121,7 @@ class WrappedModel:
 
     @eager
     def _modules(self) -> ModuleIndex:
+        self._bypass.stop()
         return ModuleIndex(self.model)
 
     @eager
@@ -165,6 +174,7 @@ class WrappedModel:
             their_hooks = diffusers_compat.hooks_of(invocation.modules.customized.values())
             reason = diffusers_compat.needs_whole_tokens(their_hooks)
             reason = reason or builtin_plans.excluded_argument_reason(users_plan, given)
+            reason = reason or _hidden_gradient_reason(invocation)
             if reason:
                 return self._attention_only, reason
         elif self.settings.follow is False:
@@ -180,7 +190,7 @@ class WrappedModel:
     @eager(recursive=False)
     def _run_in(self, mode: Mode, reason: str | None, invocation: Invocation) -> Any:
         result, stats = mode.execute(self._switch_to(mode, invocation))
-        self._record(mode, reason, stats)
+        self._record(mode, reason, stats, invocation.agreed)
         return result
 
     @eager
@@ -193,10 +203,21 @@ class WrappedModel:
         return dataclasses.replace(invocation, traced_work=traced)
 
     @eager
-    def _record(self, mode: Mode, reason: str | None, stats: CallStats) -> None:
+    def _record(self, mode: Mode, reason: str | None, stats: CallStats, agreed: ranks.AgreedState) -> None:
+        if agreed.inputs is not None:
+            agreed.inputs.remember()
         self.last_mode, self._last_reason, self.last_stats = mode, reason, stats
         if (warning := mode.warning(stats, reason)) is not None:
             key, message = warning
             if key not in self._warned and self.mesh.rank == 0:
                 log.warning("seqpar: %s %s", self._name, message)
             self._warned.add(key)
+
+
+def _hidden_gradient_reason(invocation: Invocation) -> str | None:
+    """A plan sums an input's gradient over the ranks by replacing that input, which it cannot do inside an object."""
+    visible = set(map(id, pytree.tree_leaves((invocation.args, invocation.kwargs))))
+    for name, x in fingerprint.named_leaves(invocation.args, invocation.kwargs).items():
+        if isinstance(x, torch.Tensor) and needs_grad(x) and id(x) not in visible:
+            return f"{name} needs a gradient, and is inside an object that a plan cannot rebuild"
+    return None

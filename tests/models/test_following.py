@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import io
 import logging
+import re
 import sys
 import types
 from unittest import mock
@@ -402,9 +403,10 @@ def _explain():
 
 def test_explain_gives_the_shares_and_the_gathers_and_one_line_warns(on_ranks):
     (spread, hidden, planned, warnings), other = on_ranks(2, _explain)
-    assert spread.splitlines() == [
+    assert re.sub(r"sent \d+", "sent N", spread).splitlines() == [
         "Middle ran followed on 2 ranks",
         "  linear work: 100% on shards, attention work: 100% on shards",
+        "  forward: this rank sent N bytes, where plain Ulysses' attention sends 13440",
         "  gathered at the model: roll, 6720 bytes",
         "  gathered at the model: its output, 1120 bytes",
     ]

@@ -51,9 +51,15 @@ def run_flash_attn(follower: FollowScope, function: Callable[..., Any], given: G
     on = {name for name, x in given.items() if not _is_off(name, x)}
     dim = 0 if on & {"cu_seqlens", "cu_seqlens_q"} else 1
     run = _choose(follower, function, given, on, q, k, dim) if ranks > 1 and q.numel() and k.numel() else None
-    work = attention_work((*q.shape[: dim + 1], *q.shape[-2:]), k.shape[dim])
+    work = _work(q, k, dim)
     call.stats.count(ATTENTION, work, spread=run is not None or ranks == 1)
+    per_token = 2 * q.itemsize * (1 if dim == 0 else len(q)) * (q.shape[-2] + k.shape[-2]) * q.shape[-1]
+    call.stats.count_ulysses(q.shape[dim], k.shape[dim], per_token, ranks)
     return run() if run else follower.run_gathered(function, (), given, _REASON)
+
+
+def _work(q: Tensor, k: Tensor, dim: int) -> int:
+    return attention_work((*q.shape[: dim + 1], *q.shape[-2:]), k.shape[dim])
 
 
 def _is_off(name: str, value: Any) -> bool:
@@ -79,7 +85,9 @@ def _choose(
         if fits and (extras := _extras(function, given)) is not None:
             return functools.partial(_on_schedulers, follower, given, rows, pattern, extras)
     if fits_heads and not (fits_rows and count % comm.size):
-        return functools.partial(_by_heads, function, given, heads.HeadSplit(comm, count), rows)
+        head_split = heads.HeadSplit(comm, count)
+        call.record_shares(_work(q, k, dim), head_split.lengths)
+        return functools.partial(_by_heads, function, given, head_split, rows)
     return functools.partial(_by_rows, function, given, rows) if fits_rows else None
 
 

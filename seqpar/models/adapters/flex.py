@@ -31,6 +31,7 @@ def run_flex_attention(follower: FollowScope, function: Callable[..., Any], give
     run = _choose(follower, function, given) if q.ndim == 4 and call.mesh.size > 1 else None
     work = attention_work(q.shape, given["key"].shape[-2])
     call.stats.count(ATTENTION, work, spread=run is not None or call.mesh.size == 1)
+    call.record_ulysses(SdpaCall(q, given["key"], given["value"], None, False, None))
     return run() if run else follower.run_gathered(function, (), given, _REASON)
 
 
@@ -40,6 +41,7 @@ def _choose(follower: FollowScope, function: Callable[..., Any], given: dict[str
     assert q is not None and k is not None and v is not None
     call, comm = follower.call, follower.call.mesh.groups.sequence
     rows, head_split = heads.rows_of(q, 2, follower.split_policy.split), heads.HeadSplit(comm, q.shape[1])
+    work = attention_work(q.shape, k.shape[2])
     plain = score_mod is None and not given.get("return_lse") and given.get("return_aux") is None
     if mask is not None and torch_private.uncompiled(function) is function and _has_no_mask_mod(mask):
         mask = None  # uncompiled FlexAttention uses only `mask_mod`, and ignores the list of tiles
@@ -56,10 +58,12 @@ def _choose(follower: FollowScope, function: Callable[..., Any], given: dict[str
             return functools.partial(attention.attend_on_schedulers, sdpa, call, rows, pattern)
         if fits and not (_has_kernels(q) and q.shape[1] >= comm.size):
             function = functools.partial(_row_by_row, call.backend)
+            call.record_shares(work, head_split.lengths)
             return functools.partial(_by_heads, function, given, head_split, rows)
     # If `score_mod` captures a tensor, each rank would compute only its own heads' part of that tensor's gradient.
     if q.shape[1] < comm.size or (score_mod is not None and torch.is_grad_enabled()):
         return None
+    call.record_shares(work, head_split.lengths)
     return functools.partial(_by_heads, function, given, head_split, rows)
 
 

@@ -21,8 +21,8 @@ class HeadSplit:
 
     def __init__(self, comm: Comm, heads: int) -> None:
         self._split, self._heads = TokenSplit(comm.key, 0, 1, even_runs(heads, comm.size)), heads
-        lengths = self._split.lengths()
-        self.own = slice(sum(lengths[: comm.rank]), sum(lengths[: comm.rank + 1]))
+        self.lengths = self._split.lengths()
+        self.own = slice(sum(self.lengths[: comm.rank]), sum(self.lengths[: comm.rank + 1]))
         self._ranks = comm.size
 
     def to_local(self, x: Tensor, dim: int) -> Tensor:

@@ -17,6 +17,7 @@ from .. import fingerprint
 from ..adapters import diffusers_compat
 from ..modules import ModuleIndex
 from . import devices, rng
+from .inputs import InputChecksums
 
 _SAMPLED_TENSORS = 128
 
@@ -42,6 +43,7 @@ class AgreedState(NamedTuple):
     global_hooks: bool
     hooks_differ: bool = False
     generators_differ: bool = False
+    inputs: InputChecksums | None = None
 
 
 class WeightSampler:
@@ -92,30 +94,37 @@ def check_ranks_agree(
     """
     if comm.size == 1:
         return AgreedState(*describe_rank()[1])
-    call, tensors = f"the call of {name}", _resident(modules)
+    call, named = f"the call of {name}", fingerprint.named_leaves(args, kwargs)
+    passed = [x for x in named.values() if isinstance(x, nn.Module) and x not in modules.all.values()]
+    tensors = [p for index in (modules, *map(ModuleIndex, passed)) for p in _resident(index)]
     own: list[Any] = []
+    inputs = InputChecksums([])
 
     def report() -> RankReport:
-        devices.check_own_gpu(name, comm.device, modules, (args, kwargs))
+        nonlocal inputs
+        devices.check_own_gpu(name, comm.device, modules, list(named.values()))
         fields, rank_state = describe_rank()
+        inputs = InputChecksums(list(fingerprint.readable_tensors(named).values()))
         state = rng.checksum(comm.device)
         own.extend([*rank_state, state])
         # Generator states matter only for a modified model: a stock model draws no random numbers, and most programs
         # that run one do not seed the global generator.
         summary = json.dumps([rank_state, rank_state.non_stock_reason and state])
-        return fields | fingerprint.describe_inputs(args, kwargs), (
-            zlib.crc32(summary.encode()),
-            weights.sample_checksum(tensors, comm),
-        )
+        values = hash((inputs.digest, weights.sample_checksum(tensors, comm)))
+        return fields | fingerprint.describe_leaves(named, with_checksums=False), (zlib.crc32(summary.encode()), values)
 
-    state_checksums, weight_checksums = map(set, zip(*require_agreement(comm, call, report, SAME_INPUTS)))
-    if len(weight_checksums) > 1:
-        require_agreement(
-            comm, call, lambda: ({"the weights' checksum": fingerprint.full_checksum(tensors)}, ()), SAME_INPUTS
-        )
+    def report_in_full() -> RankReport:
+        fields = fingerprint.describe_leaves(named, with_checksums=True)
+        return fields | {"the weights' checksum": fingerprint.full_checksum(tensors)}, ()
+
+    state_checksums, value_checksums = map(set, zip(*require_agreement(comm, call, report, SAME_INPUTS)))
+    if len(value_checksums) > 1:
+        require_agreement(comm, call, report_in_full, SAME_INPUTS)
+        inputs.restart()
     if len(state_checksums) == 1:
-        return AgreedState(*own[:3])
+        return AgreedState(own[0], own[1], own[2], inputs=inputs)
     reasons, hooks, global_hooks, states = zip(*all_gather_json(comm, own))
     union = {path: max(found.get(path, 0) for found in hooks) for path in sorted(set().union(*hooks))}
-    differ = (any(x != found[0] for x in found) for found in (hooks, states))
-    return AgreedState(next(filter(None, reasons), None), union, any(global_hooks), *differ)
+    hooks_differ, generators_differ = (any(x != found[0] for x in found) for found in (hooks, states))
+    reason = next(filter(None, reasons), None)
+    return AgreedState(reason, union, any(global_hooks), hooks_differ, generators_differ, inputs)

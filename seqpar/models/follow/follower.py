@@ -42,7 +42,7 @@ class FollowScope(CallScope):
         self.paused = False  # true in code that was given full tensors, and that may run on some ranks only
         self.busy = False  # true while this scope is itself handling a function
         # This is passed to the functions that Dynamo does not trace, so that it recompiles when a setting changes.
-        self._settings = f"{call.mesh.key} {call.backend} {call.wire}"
+        self._settings = call.compile_key()
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -89,20 +89,24 @@ class FollowScope(CallScope):
             return func(*self.gather_all(args, "a higher-order operator"), **kwargs)
         if torch.is_grad_enabled() and func not in _TAKE_TENSORS_AS_THEY_ARE:
             args, kwargs = _with_plain_gradients(args, kwargs)
+        if torch.compiler.is_compiling():
+            return self.run_unchanged(func, types, args, kwargs)
+        if torch_private.is_custom_op(func):
+            return self._run_custom_op(func, args, kwargs)
         result = self.run_unchanged(func, types, args, kwargs)
-        if not torch.compiler.is_compiling():
-            if func in PRODUCTS and "out" not in kwargs:
-                _count(self, stats.work_of(func, args, result), result)
-                layers.on_shards_in_backward(result)
-            elif torch_private.is_custom_op(func):
-                self._count_custom_op(func, args, result)
+        if func in PRODUCTS and "out" not in kwargs:
+            _count(self, stats.work_of(func, args, result), result)
+            layers.on_shards_in_backward(result)
         return result
 
-    def _count_custom_op(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
-        if "linear_gelu" in str(func):
-            _count(self, stats.work_of(F.linear, args, result), result)
-        elif not str(func).startswith("seqpar."):
-            self.count_opaque_attention(args)
+    def _run_custom_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if str(func).startswith("seqpar."):
+            result = func(*args, **kwargs)
+            if "linear_gelu" in str(func):
+                _count(self, stats.work_of(F.linear, args, result), result)
+            return result
+        with self.counting_opaque_attention(args):
+            return func(*args, **kwargs)
 
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.paused or cls.__module__.startswith("seqpar."):
@@ -277,6 +281,7 @@ def _attention(settings: str, *arguments: Any) -> Tensor:
     with follower.working_on_shards():
         result = attention.attend(sdpa, follower.call, follower.split_policy)
     _count(follower, (ATTENTION, sdpa.work()), result, spread=True)
+    follower.call.record_ulysses(sdpa)
     return result
 
 

@@ -17,6 +17,7 @@ from ...comm.agreement import all_gather_json
 from ...mesh import Mesh, Sharding
 from ...torch_private import eager
 from .. import fingerprint, stats
+from ..sdpa_call import SdpaCall
 from ..sharded import collectives, differentiable
 from ..sharded.spec import TokenSplit, even_runs
 from ..sharded.tensor import ShardedTensor, split_of
@@ -81,6 +82,9 @@ class MeshShim(Sharding):
         collectives.check_same_collective(comm, collectives.make_label(reason, rows.runs, keys.runs))
         found = schedulers.attention(*parts, mesh=self._mesh, **options | own)
         self._follower.call.stats.count(stats.ATTENTION, stats.attention_work(q.shape, k.shape[1]), spread=True)
+        self._follower.call.record_ulysses(
+            SdpaCall(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, False, None)
+        )
         out, *lse = found if options.get("return_lse") else [found]
         results = [differentiable.from_local(out, (*q.shape[:3], v.shape[3]), rows)]
         return results + [differentiable.from_local(x, (len(q), q.shape[2], q.shape[1]), rows.at(2)) for x in lse]

@@ -69,9 +69,10 @@ class AttentionOnlyScope(SdpaScope):
     attended = False
 
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not cls.__module__.startswith(("torch.", "seqpar")):
-            self.count_opaque_attention(args)
-        return apply(*args, **kwargs)
+        if cls.__module__.startswith(("torch.", "seqpar")):
+            return apply(*args, **kwargs)
+        with self.counting_opaque_attention(args):
+            return apply(*args, **kwargs)
 
     def _is_shard(self, x: Tensor) -> bool:
         return self.call.mesh.size == 1
@@ -82,4 +83,5 @@ class AttentionOnlyScope(SdpaScope):
         if not torch.compiler.is_compiling():
             self.attended = True
             self.call.stats.count(ATTENTION, sdpa.work(), spread=True)
+            self.call.record_ulysses(sdpa)
         return out

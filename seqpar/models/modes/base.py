@@ -20,10 +20,10 @@ from ..call import ModelCall
 from ..checks import rng
 from ..checks.ranks import AgreedState
 from ..extensions import SparseAttention
+from ..fingerprint import leaves
 from ..modules import ModuleIndex
 from ..plan import Plan
 from ..scope import CallScope, CurrentCall
-from ..sharded.containers import tensors_in
 from ..stats import ATTENTION, WARNING_THRESHOLD, CallStats, Work
 from . import builtin_plans
 from .gradients import GradientAverager
@@ -96,10 +96,11 @@ class Mode(ABC):
     @eager
     def finish(self, scope: Any, invocation: Invocation, result: Any) -> None:
         """Close the call, and get ready for its backward pass."""
+        scope.call.stats.forward.close()
         if self.settings.sparse is not None:
             self.settings.sparse.end()
         if torch.is_grad_enabled():
-            for output in tensors_in(result):
+            for output in (x for _, x in leaves(result) if isinstance(x, torch.Tensor)):
                 # Editing a view in place takes its own node out of the graph, but not its base's.
                 if (node := torch_private.base_of(output).grad_fn) is not None:
                     node.register_prehook(lambda _: self.before_backward(scope))
@@ -111,6 +112,7 @@ class Mode(ABC):
                 f"{type(self.model).__name__} is parallelized, so its gradients cannot be differentiated again, "
                 "as create_graph=True and jvp require"
             )
+        scope.call.stats.begin_backward()
 
     @abstractmethod
     def deactivate(self) -> None:

@@ -96,6 +96,8 @@ class PlanScope(SdpaScope):
         sdpa = SdpaCall.of(*args, **kwargs)
         if not torch.compiler.is_compiling():
             self._count((ATTENTION, sdpa.work() * (call.mesh.size if call.visit else 1)), sdpa.q)
+            if call.visit is not None:
+                call.record_ulysses(sdpa, of_shards=True)
         return attend_locally(sdpa, call.backend) if call.visit is None else self._attend_shards(sdpa, call.visit)
 
     def _attend_shards(self, sdpa: SdpaCall, visit: AttentionVisit) -> Tensor:

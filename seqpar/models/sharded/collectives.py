@@ -15,6 +15,7 @@ from ... import torch_private
 from ...comm import Comm
 from ...comm.agreement import require_agreement
 from ..scope import current_scope
+from ..stats import BackwardStats
 
 SAME_BRANCHES = "Every rank must run the same code on a model's activations. Only hooks may differ between ranks"
 
@@ -37,8 +38,11 @@ def check_same_collective(comm: Comm, label: str) -> None:
 
 
 def _record(label: str, result: Tensor) -> Tensor:
+    reason = label.rpartition(" #")[0]
     if (scope := current_scope()) is not None:
-        scope.call.stats.gathered(label.rpartition(" #")[0], result.nbytes)
+        scope.call.stats.gathered(reason, result.nbytes)
+    elif (backward := BackwardStats.running()) is not None:
+        backward.gathered("the backward pass", reason, result.nbytes)
     return result
 
 
