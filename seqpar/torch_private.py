@@ -86,6 +86,36 @@ def active_ddp() -> DistributedDataParallel | None:
     return DistributedDataParallel._get_active_ddp_module()
 
 
+def averaged_by_ddp(ddp: Any) -> list[Tensor]:
+    """Return the parameters whose gradients this DDP wrapper is known to average exactly."""
+    trained = list({id(p): p for p in ddp._module_parameters if p.requires_grad}.values())
+    # Its reducer holds those that were trainable when it was made, and a communication hook may do anything.
+    unchanged = len(trained) == ddp.logger._get_ddp_logging_data().ints_map["num_parameter_tensors"]
+    return trained if unchanged and not ddp._comm_hooks else []
+
+
+def is_in_fsdp1(x: Tensor) -> bool:
+    """Return whether this is a flat parameter of FullyShardedDataParallel, or one of the parameters inside one."""
+    return is_flat_parameter(x) or getattr(x, "_fsdp_flattened", False)
+
+
+def is_flat_parameter(x: Tensor) -> bool:
+    return getattr(x, "_is_flat_param", False)
+
+
+def fsdp1_unit(module: Any) -> tuple[Tensor, Any] | None:
+    """Return a FullyShardedDataParallel module's flat parameter, and the group that averages it exactly, if any."""
+    if "_fsdp_wrapped_module" not in module._modules or module._flat_param is None:
+        return None
+    return module._flat_param, None if module._comm_hook else module.process_group
+
+
+@_needs(_TRAINING, "torch.autograd:_is_checkpoint_valid")
+def is_accumulating() -> bool:
+    """Return whether the pass in progress is a plain `backward()`, and not `autograd.grad` or one with `inputs=`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 @_needs(_TRAINING, "torch.autograd:Variable._execution_engine.queue_callback")
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the backward pass in progress ends."""
@@ -273,9 +303,9 @@ def own_parameters(module: nn.Module) -> list[Tensor]:
     return [x for x in module._parameters.values() if x is not None]
 
 
-@_needs(_TRAINING, "torch:Tensor._backward_hooks")
+@_needs(_TRAINING, "torch:Tensor._backward_hooks", "torch:Tensor._post_accumulate_grad_hooks")
 def count_gradient_hooks(x: Tensor) -> int:
-    return len(x._backward_hooks or ())
+    return len(x._backward_hooks or ()) + len(x._post_accumulate_grad_hooks or ())
 
 
 @_needs(_TRAINING, "torch:Tensor._backward_hooks")

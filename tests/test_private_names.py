@@ -144,3 +144,12 @@ def test_diffusers_keeps_hooks_and_backends_where_we_look():
     assert holder[name] == hook.post_forward and diffusers_compat.hooks_of([model]) == [hook]
     with diffusers.attention_backend("_native_math"):
         assert diffusers_compat.chosen_backend(model.modules()) == "reference"
+
+
+def test_a_plain_backward_pass_is_told_from_autograd_grad():
+    x, seen = torch.ones((), requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda _: seen.append((torch_private.is_accumulating(), torch_private.backward_pass_id())))
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    assert [accumulating for accumulating, _ in seen] == [False, True] and -1 < seen[0][1] < seen[1][1]

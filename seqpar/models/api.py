@@ -18,6 +18,7 @@ from .adapters import swap
 from .extensions import Component, Extension, SparseAttention, SparseConfig
 from .guidance import CfgParallel
 from .modes.base import Settings
+from .modules import WRAPPED_ATTRIBUTES
 from .plan import Plan
 from .wrapped import WrappedModel
 
@@ -192,10 +193,10 @@ def _pipeline_modules(pipeline: Any) -> list[nn.Module]:
 
 
 def _unwrapped(module: Any) -> nn.Module:
-    """Return the model inside DDP, torch.compile, a checkpoint wrapper or PEFT."""
+    """Return the model inside DDP, FSDP, torch.compile, a checkpoint wrapper or PEFT."""
     if isinstance(module, DistributedDataParallel):
         return _unwrapped(module.module)
-    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+    for name in WRAPPED_ATTRIBUTES:
         if name in module._modules:
             return _unwrapped(module._modules[name])
     return _unwrapped(module.get_base_model()) if hasattr(type(module), "get_base_model") else module

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from .. import torch_private
 
-_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+WRAPPED_ATTRIBUTES = ("_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
 _CUSTOM_ATTRIBUTES = frozenset(("processor", "forward", "_diffusers_hook", "_hf_hook"))
 
 
@@ -25,5 +25,5 @@ class ModuleIndex:
 
 
 def plain_path(path: str) -> str:
-    """Remove the levels that checkpoint and compile wrappers add to a module's path."""
-    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+    """Remove the levels that checkpoint, compile and FSDP wrappers add to a module's path."""
+    return ".".join(part for part in path.split(".") if part not in WRAPPED_ATTRIBUTES)

@@ -67,9 +67,13 @@ class WeightSampler:
 
 
 def _resident(modules: ModuleIndex) -> list[Tensor]:
-    """Return the parameters that stay in memory. Between calls, a weight that is streamed in may hold anything."""
+    """Return the parameters that every rank holds in full.
+
+    Between calls, a weight that is streamed in may hold anything, and FSDP1 keeps a different part on each rank.
+    """
     streamed = tuple(f"{path}." if path else "" for path, module in modules.customized.items() if _is_streamed(module))
-    return [p for path, own in modules.parameters.items() if not f"{path}.".startswith(streamed) for p in own]
+    kept = (p for path, own in modules.parameters.items() if not f"{path}.".startswith(streamed) for p in own)
+    return [p for p in kept if not torch_private.is_in_fsdp1(p)]
 
 
 def _is_streamed(module: nn.Module) -> bool:

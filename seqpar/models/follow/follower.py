@@ -25,6 +25,7 @@ from ..sharded.tensor import ShardedTensor, redistribute, split_of
 from ..stats import ATTENTION, CONVOLUTIONS, PRODUCTS
 from . import attention, layers
 from .split_policy import SplitPolicy
+from .weight_sums import WeightSums
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _TAKE_TENSORS_AS_THEY_ARE = (F.multi_head_attention_forward, torch.autograd.grad, torch.autograd.backward)
@@ -39,6 +40,7 @@ class FollowScope(CallScope):
         super().__init__(call)
         _declare_to_dynamo()
         self.split_policy = SplitPolicy(call.mesh.groups.sequence)
+        self.weight_sums: WeightSums | None = None  # set if DDP or FSDP averages gradients over the mesh
         self.paused = False  # true in code that was given full tensors, and that may run on some ranks only
         self.busy = False  # true while this scope is itself handling a function
         # This is passed to the functions that Dynamo does not trace, so that it recompiles when a setting changes.
@@ -253,7 +255,7 @@ def _linear(settings: str, x: Tensor, weight: Tensor, bias: Tensor | None = None
         x = layers.rows_on_shards(x, follower.split_policy)
         if bias is not None and bias.ndim > 1 and needs_grad(bias):
             bias = _with_plain_gradient(bias)
-    result = layers.linear(x, weight, bias)
+    result = layers.linear(x, weight, bias, follower.weight_sums)
     _count(follower, stats.work_of(F.linear, (x, weight), result), result)
     return layers.on_shards_in_backward(result)
 

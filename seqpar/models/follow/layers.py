@@ -9,9 +9,11 @@ from torch import Tensor
 
 from seqpar_kernels.contract import needs_grad
 
+from ... import torch_private
 from ..sharded import differentiable
 from ..sharded.tensor import ShardedTensor, from_local, split_of
 from .split_policy import SplitPolicy
+from .weight_sums import WeightSums
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -25,13 +27,19 @@ def rows_on_shards(x: Tensor, split_policy: SplitPolicy) -> Tensor:
     return differentiable.redistribute(x, split_policy.of_rows([int(n) for n in x.shape[:-1]]), "linear")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, weight_sums: WeightSums | None) -> Tensor:
     """Compute `F.linear`. In inference this is one operator on the local shard, where torch would dispatch three."""
     split, plain = split_of(x), type(weight) in _PLAIN and (bias is None or (type(bias) in _PLAIN and bias.ndim == 1))
-    if split is None or split.stop == x.ndim or not plain or weight.ndim != 2 or needs_grad(x, weight, bias):
+    if split is None or split.stop == x.ndim or not plain or weight.ndim != 2:
         return F.linear(x, weight, bias)
     assert isinstance(x, ShardedTensor)
-    return from_local(F.linear(x.local, weight, bias), (*x.spec.tensor_meta.shape[:-1], int(weight.shape[0])), split)
+    shape = (*x.spec.tensor_meta.shape[:-1], int(weight.shape[0]))
+    if not needs_grad(x, weight, bias):
+        return from_local(F.linear(x.local, weight, bias), shape, split)
+    if weight_sums is None or not needs_grad(weight, bias) or torch_private.is_tracing():
+        return F.linear(x, weight, bias)
+    weight, bias = weight_sums.on_shards(weight), None if bias is None else weight_sums.on_shards(bias)
+    return differentiable.from_local(F.linear(differentiable.to_local(x, split, "linear"), weight, bias), shape, split)
 
 
 def on_shards_in_backward(result: Tensor) -> Tensor:

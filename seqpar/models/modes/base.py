@@ -102,7 +102,7 @@ class Mode(ABC):
         if torch.is_grad_enabled():
             for output in (x for _, x in leaves(result) if isinstance(x, torch.Tensor)):
                 # Editing a view in place takes its own node out of the graph, but not its base's.
-                if (node := torch_private.base_of(output).grad_fn) is not None:
+                if (node := torch_private.base_of(output).grad_fn or output.grad_fn) is not None:
                     node.register_prehook(lambda _: self.before_backward(scope))
 
     def before_backward(self, scope: CallScope) -> None:
@@ -113,6 +113,7 @@ class Mode(ABC):
                 "as create_graph=True and jvp require"
             )
         scope.call.stats.begin_backward()
+        self._gradients.begin_backward()
 
     @abstractmethod
     def deactivate(self) -> None:
@@ -140,10 +141,10 @@ class Mode(ABC):
 
     @eager
     def _enter(self, invocation: Invocation, stack: contextlib.ExitStack) -> CallScope:
-        scope = self.prepare(invocation, stack)
-        scope.context = functools.partial(self._context, scope, list(invocation.modules.customized.values()))
         if torch.is_grad_enabled() and self.mesh.size > 1:
             self._gradients.watch(invocation.modules.all, on_shards=self.shards_gradients)
+        scope = self.prepare(invocation, stack)
+        scope.context = functools.partial(self._context, scope, list(invocation.modules.customized.values()))
         stack.enter_context(scope.active())
         return scope
 

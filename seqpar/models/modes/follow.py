@@ -14,6 +14,7 @@ from ..adapters.patch_attention import AttentionPatcher
 from ..call import ModelCall
 from ..follow.follower import FollowScope
 from ..follow.mesh_shim import MeshShim
+from ..follow.weight_sums import WeightSums
 from ..scope import CallScope, CurrentCall
 from ..sharded.collectives import SAME_BRANCHES
 from ..stats import CallStats
@@ -35,6 +36,8 @@ class FollowMode(Mode):
     def prepare(self, invocation: Invocation, stack: contextlib.ExitStack) -> CallScope:
         self._hooks.arrange(invocation.modules, invocation.agreed.hooks)
         scope = FollowScope(self._new_call(ModelCall, invocation, self.settings.wire, by_plan=False))
+        if self._gradients.has_wrapper():
+            scope.weight_sums = WeightSums(self.mesh.groups.sequence, self._gradients)
         self._share_rng(invocation, stack)
         self._attention_patcher.patch(invocation.modules.all.values())
         return scope

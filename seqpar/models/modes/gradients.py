@@ -1,16 +1,17 @@
-"""Average a sharded model's parameter gradients over the mesh, unless FSDP2 or DDP is going to."""
+"""Average a sharded model's parameter gradients over the mesh, unless FSDP or DDP is going to."""
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ... import torch_private
 from ...mesh import Mesh
-from ...torch_private import active_ddp, count_gradient_hooks, hook_first, own_parameters
+from ...torch_private import own_parameters
 
 _UNORDERED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Embedding)
 
@@ -21,7 +22,11 @@ class GradientAverager:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._hooks = WeakIdKeyDictionary()
-        self._ddp_averages = False
+        # These record which parameters a wrapper averages over all of the mesh's ranks. DDP does so only in the one
+        # backward pass that follows its forward pass.
+        self._by_ddp: set[int] = set()
+        self._by_fsdp = WeakIdKeyDictionary()
+        self._fsdp2_names: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GradientAverager":
         return GradientAverager(self._mesh)  # copied parameters have no hooks
@@ -33,19 +38,52 @@ class GradientAverager:
         full gradient, and only the gradients that a GPU sums in a nondeterministic order are averaged, so that the
         ranks' weights do not drift apart.
         """
-        ddp = active_ddp()
-        self._ddp_averages = ddp is not None and self._spans(dist.get_process_group_ranks(ddp.process_group))
+        self._find_wrappers(modules)
         owners = [module for module in modules.values() if on_shards or isinstance(module, _UNORDERED)]
-        for parameter in (p for module in owners for p in own_parameters(module)):
+        for parameter in (p for module in owners for p in _leaves(module)):
             if not parameter.requires_grad or parameter in self._hooks:
                 continue
             device_mesh = getattr(parameter, "device_mesh", None)
             if device_mesh is None:
-                self._hooks[parameter] = hook_first(parameter, functools.partial(self._mean, weakref.ref(parameter)))
+                hook = functools.partial(self._mean, weakref.ref(parameter))
+                self._hooks[parameter] = torch_private.hook_first(parameter, hook)
             elif self._spans(device_mesh.mesh.flatten().tolist()):
                 self._hooks[parameter] = None
             else:  # FSDP2 spans only the replicas. It assigns `.grad` itself, and then runs post-accumulate hooks.
                 self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._mean_of_shard)
+
+    def _find_wrappers(self, modules: Mapping[str, nn.Module]) -> None:
+        ddp = torch_private.active_ddp()
+        spans = ddp is not None and self._spans(dist.get_process_group_ranks(ddp.process_group))
+        self._by_ddp = set(map(id, torch_private.averaged_by_ddp(ddp))) if spans else set()
+        mesh_spans = functools.cache(lambda device_mesh: self._spans(device_mesh.mesh.flatten().tolist()))
+        for module in modules.values():
+            if (unit := torch_private.fsdp1_unit(module)) is not None:
+                self._by_fsdp[unit[0]] = unit[1] is not None and self._spans(dist.get_process_group_ranks(unit[1]))
+            elif module not in self._fsdp2_names and any(hasattr(p, "device_mesh") for p in own_parameters(module)):
+                named = module.named_parameters(recurse=False)
+                meshes = {name: p.device_mesh for name, p in named if hasattr(p, "device_mesh")}
+                self._fsdp2_names[module] = [name for name, device_mesh in meshes.items() if mesh_spans(device_mesh)]
+
+    def has_wrapper(self) -> bool:
+        """Return whether DDP or FSDP averages any parameter over all of the mesh's ranks."""
+        return bool(self._by_ddp) or any(self._by_fsdp.values()) or any(self._fsdp2_names.values())
+
+    def note_use(self, parameter: Tensor) -> None:
+        """Call this as a layer uses a parameter. Only then does its module hold the one that FSDP2 has gathered."""
+        if parameter not in self._by_fsdp and self._fsdp2_names:
+            held = (getattr(module, name, None) for module, names in self._fsdp2_names.items() for name in names)
+            self._by_fsdp[parameter] = any(p is parameter for p in held)
+
+    def is_left_to_wrapper(self, parameter: Tensor) -> bool:
+        """Return whether, in this backward pass, a wrapper averages this gradient before a hook can see it."""
+        averaged = id(parameter) in self._by_ddp or self._by_fsdp.get(parameter, False)
+        hooked = torch_private.count_gradient_hooks(parameter) > (parameter in self._hooks)
+        return averaged and not hooked and torch_private.is_accumulating()
+
+    def begin_backward(self) -> None:
+        if self._by_ddp:
+            torch_private.after_backward(self._by_ddp.clear)
 
     def remove(self) -> None:
         for hook in filter(None, self._hooks.values()):
@@ -57,10 +95,20 @@ class GradientAverager:
 
     def _mean(self, parameter: Callable[[], Any], grad: Tensor | None) -> Tensor | None:
         """Average a gradient. This runs before the user's hooks, which may clamp, and so must see the full gradient."""
-        if grad is None or (self._ddp_averages and count_gradient_hooks(parameter()) == 1):
+        if grad is None or self.is_left_to_wrapper(parameter()):
             return grad
         return self._mesh.groups.sequence.sum(grad / self._mesh.size)
 
     def _mean_of_shard(self, parameter: Any) -> None:
         shard = parameter.grad.to_local()
         shard.copy_(self._mesh.groups.sequence.sum(shard / self._mesh.size))
+
+
+def _leaves(module: nn.Module) -> Iterator[Tensor]:
+    """Yield the tensors that receive this module's gradients. Under FSDP1, its weights are views of a flat one."""
+    if (unit := torch_private.fsdp1_unit(module)) is not None:
+        yield unit[0]
+    own = own_parameters(module)
+    yield from (p for p in own if not torch_private.is_in_fsdp1(p) and p.is_leaf)
+    bases = (torch_private.base_of(x) for x in (*own, *vars(module).values()) if type(x) is Tensor)
+    yield from filter(torch_private.is_flat_parameter, bases)

@@ -172,14 +172,16 @@ def _prepared(x: Tensor, how: Reshard | str, reason: str) -> Tensor:
 def _run_gathered(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
     """This fallback is always correct: gather, run as one device would, and reshard what was written to."""
     name, written = _name(func), _written(func)
-    bases = {id(x): x for x in tensors if isinstance(x, ShardedTensor)}
+    # An empty view has no values to gather, however large its base is.
+    bases = {id(x): x for x in tensors if isinstance(x, ShardedTensor) and 0 not in x.spec.tensor_meta.shape}
     full_bases = {key: full_base(x, name) for key, x in bases.items()}
     plain = [
-        apply_deferred_views(full_bases[id(x)], x.spec.deferred) if isinstance(x, ShardedTensor) else x for x in tensors
+        apply_deferred_views(full_bases[id(x)], x.spec.deferred) if id(x) in bases else full_tensor(x, name)
+        for x in tensors
     ]
     result = _call(func, args, kwargs, plain)
     for argument, x in zip(_argument_of_each_tensor(func, args, kwargs), tensors) if written else ():
-        if argument in written and isinstance(x, ShardedTensor):
+        if argument in written and id(x) in bases:
             x.local.copy_(shard_ops.local_shard(full_bases[id(x)], x.spec.split))
     return _as_given(result, plain, tensors) if written else result
 
