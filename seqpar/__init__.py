@@ -9,6 +9,7 @@ from .generate.results import Cancelled
 from .mesh import Mesh, init
 from .models import Cut, Join, Keys, Plan, parallelize
 from .models.follow.mesh_shim import attention
+from .models.follow.tokenwise import register_tokenwise
 
 __all__ = [
     "Cancelled",
@@ -23,4 +24,5 @@ __all__ = [
     "init",
     "parallelize",
     "patterns",
+    "register_tokenwise",
 ]

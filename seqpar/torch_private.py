@@ -226,6 +226,18 @@ def is_custom_op(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverloadPacket) and not function._qualified_op_name.startswith("aten::")
 
 
+def operator_name(operator: Any) -> str:
+    """Return "namespace.name" for an operator, one of its overloads, or what `torch.library.custom_op` returns."""
+    return ".".join(str(getattr(operator, "_opoverload", operator)).split(".")[:2])
+
+
+@_needs(_FOLLOWING, "torch._library.custom_ops:OPDEFS")
+def python_body(operator: Any, device_type: str) -> Callable[..., Any] | None:
+    """Return the function that was given to `torch.library.custom_op`, if that is what runs on this kind of device."""
+    found: Any = torch._library.custom_ops.OPDEFS.get(operator_name(operator).replace(".", "::"))
+    return found._init_fn if found is not None and set(found._backend_fns) in ({None}, {device_type}) else None
+
+
 @_needs("gathering shards", "torch._guards:TracingContext.try_get")
 def is_tracing() -> bool:
     """Return whether torch.compile is running this code on tensors without data."""

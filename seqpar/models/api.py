@@ -1,5 +1,7 @@
 """`seqpar.parallelize`, and the handle that it returns."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,6 +61,30 @@ class Handle:
             text += f"\n{self.sparse_loss() or 'sparse attention has not yet applied'}"
         print(text)
         return text
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `function` in a form that runs as one call of the model, for code that drives the layers itself.
+
+        It takes and returns full tensors, and its tokens are followed, through any other module that it runs too.
+        After `remove`, it just calls `function`.
+        """
+        models = [component for component in self._components if isinstance(component, WrappedModel)]
+        if not callable(function) or isinstance(function, nn.Module):
+            raise UsageError(f"wrap takes a function, got {contract.describe_value(function)}")
+        if not models:
+            raise UsageError("wrap: this handle has been removed, or holds only a VAE")
+        if models[0].settings.plan is not None or self._sparse is not None or self._guidance is not None:
+            raise UsageError("wrap excludes plan, sparse and cfg=2, which rely on calls of the model's own forward")
+
+        @functools.wraps(function)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if not self._components:
+                return function(*args, **kwargs)
+            given = [*args, *kwargs.values()]
+            model = next((x for x in models if any(x.model is value for value in given)), models[0])
+            return model.call_function(function, args, kwargs)
+
+        return wrapped
 
     def sparse_loss(self, reset: bool = False) -> Any:
         """Return the measured error of sparse attention on this rank, or None if no call has been sparse yet.

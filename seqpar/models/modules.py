@@ -1,5 +1,7 @@
 """An index of a model's modules and parameters."""
 
+from collections.abc import Mapping
+
 from torch import Tensor, nn
 
 from .. import torch_private
@@ -11,8 +13,12 @@ _CUSTOM_ATTRIBUTES = frozenset(("processor", "forward", "_diffusers_hook", "_hf_
 class ModuleIndex:
     """Built once for each call of a model, so that the checks need not each walk the model again."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.all = dict(model.named_modules())
+    def __init__(self, model: nn.Module, others: Mapping[str, nn.Module] | None = None) -> None:
+        """`others` holds further modules that the call runs, each under the name that is to prefix its paths."""
+        seen: set[nn.Module] = set()
+        self.all = dict(model.named_modules(seen))
+        for name, other in (others or {}).items():
+            self.all.update(other.named_modules(seen, name))
         # The few modules that have a hook of any kind, an attention processor, or a `forward` set on the instance.
         self.customized = {
             path: module

@@ -97,12 +97,18 @@ class WrappedModel:
             return forward(*args, **kwargs)
         return self._dispatch(forward, args, kwargs)
 
+    def call_function(self, function: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """Run a function that drives the model's layers as if it were the model's `forward`."""
+        if self._running or not self.enabled:
+            return function(*args, **kwargs)
+        return self._dispatch(function, args, kwargs, is_function=True)
+
     @eager(recursive=False)
-    def _dispatch(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def _dispatch(self, forward: Forward, args: Args, kwargs: Kwargs, is_function: bool = False) -> Any:
         # A followed model is calling this one, so give it full tensors.
         if isinstance(outer := current_scope(), FollowScope) and not outer.paused:
-            return outer.run_gathered(self._dispatch, (forward, args, kwargs), {}, self._name)
-        modules = self._modules()
+            return outer.run_gathered(self._dispatch, (forward, args, kwargs, is_function), {}, self._name)
+        modules = self._modules(args, kwargs) if is_function else self._modules((), {})
 
         def check(comm: Comm) -> ranks.AgreedState:
             return self._check(comm, modules, args, kwargs)
@@ -111,18 +117,20 @@ class WrappedModel:
         def run(agreed: ranks.AgreedState, args: Args, kwargs: Kwargs) -> Any:
             self._running = True
             try:
-                return self._run(Invocation(forward, args, kwargs, modules, agreed))
+                return self._run(Invocation(forward, args, kwargs, modules, agreed, is_function))
             finally:
                 self._running = False
 
-        if self.guidance is not None:
+        if self.guidance is not None and not is_function:
             return self.guidance.call(self.model, check, run, args, kwargs)
         return run(check(self.mesh.groups.sequence), args, kwargs)
 
     @eager
-    def _modules(self) -> ModuleIndex:
+    def _modules(self, args: Args, kwargs: Kwargs) -> ModuleIndex:
+        """Index the model, and any other modules among these arguments."""
         self._bypass.stop()
-        return ModuleIndex(self.model)
+        named = fingerprint.named_leaves(args, kwargs)
+        return ModuleIndex(self.model, {name: x for name, x in named.items() if isinstance(x, nn.Module)})
 
     @eager
     def _check(self, comm: Comm, modules: ModuleIndex, args: Args, kwargs: Kwargs) -> ranks.AgreedState:
@@ -179,6 +187,8 @@ class WrappedModel:
                 return self._attention_only, reason
         elif self.settings.follow is False:
             return self._attention_only, "follow=False"
+        elif invocation.is_function:
+            reason = "a wrapped function drives its layers"
         elif self._built_in is not None:
             reason = agreed.non_stock_reason or self._built_in.unsupported_reason(self.model, given, self.mesh.size)
         if self._by_plan is not None and not reason:

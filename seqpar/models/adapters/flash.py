@@ -1,9 +1,10 @@
-"""Run one call of a dense or varlen function of flash-attn, of any release, in a followed model.
+"""Run one call of a dense or varlen function of flash-attn, of any release, or of SageAttention, in a followed model.
 
 The tensors are (batch, tokens, heads, head_dim), or (tokens, heads, head_dim) for a varlen function.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ from ..follow.follower import FollowScope
 from ..sdpa_call import SdpaCall
 from ..sharded import differentiable, shard_ops
 from ..sharded.spec import TokenSplit
-from ..sharded.tensor import ShardedTensor
+from ..sharded.tensor import ShardedTensor, split_of
 from ..stats import ATTENTION, attention_work
 from . import heads
 
@@ -44,18 +45,58 @@ _read: WeakIdKeyDictionary = WeakIdKeyDictionary()  # caches the version and the
 def run_flash_attn(follower: FollowScope, function: Callable[..., Any], given: Given) -> Any:
     if dropout := given.get("dropout_p"):
         raise UsageError(f"dropout_p={dropout}: attention dropout is not offered; set it to 0 or call eval()")
-    call, ranks = follower.call, follower.call.mesh.size
+    ranks = follower.call.mesh.size
     q, k = given.get("q", given.get("qkv")), given.get("k", given.get("kv", given.get("qkv")))
     if not (isinstance(q, Tensor) and isinstance(k, Tensor)):
         return follower.run_gathered(function, (), given, _REASON)
     on = {name for name, x in given.items() if not _is_off(name, x)}
     dim = 0 if on & {"cu_seqlens", "cu_seqlens_q"} else 1
     run = _choose(follower, function, given, on, q, k, dim) if ranks > 1 and q.numel() and k.numel() else None
-    work = _work(q, k, dim)
-    call.stats.count(ATTENTION, work, spread=run is not None or ranks == 1)
-    per_token = 2 * q.itemsize * (1 if dim == 0 else len(q)) * (q.shape[-2] + k.shape[-2]) * q.shape[-1]
-    call.stats.count_ulysses(q.shape[dim], k.shape[dim], per_token, ranks)
+    _count(follower, q, k, dim, spread=run is not None or ranks == 1)
     return run() if run else follower.run_gathered(function, (), given, _REASON)
+
+
+def run_sage_attention(follower: FollowScope, function: Callable[..., Any], given: Given) -> Any:
+    """Call SageAttention on this rank's heads or queries. It rounds each head separately, so heads may be split."""
+    call, comm, packed = follower.call, follower.call.mesh.groups.sequence, "cu_seqlens_q" in given
+    tensors = {name for name, x in given.items() if isinstance(x, Tensor)}
+    dim, heads_first = int(not packed), not packed and given.get("tensor_layout", "HND") == "HND"
+
+    def swapped(x: Tensor) -> Tensor:
+        return x.transpose(1, 2) if heads_first else x
+
+    def tokens_first(**own: Any) -> Any:
+        result = function(**own | {name: swapped(own[name]) for name in "qkv"})
+        return swapped(result) if isinstance(result, Tensor) else (swapped(result[0]), *result[1:])
+
+    if comm.size > 1 and tensors - _LENGTHS == set("qkv") and given["q"].ndim == 3 + dim and given["k"].numel():
+        own = given | {name: swapped(given[name]) for name in "qkv"}
+        q, k = own["q"], own["k"]
+        rows, result = heads.rows_of(q, dim, follower.split_policy.split), None
+        fits_rows = not given.get("is_causal") and min(rows.lengths()) > 0
+        if q.shape[-2] >= comm.size and not (fits_rows and _has_few_keys(q, k, dim, comm)):
+            head_split = heads.HeadSplit(comm, q.shape[-2])
+            call.record_shares(_work(q, k, dim), head_split.lengths)
+            result = _by_heads(tokens_first, own, head_split, rows)
+        elif fits_rows:
+            result = _by_rows(tokens_first, own, rows)
+        if result is not None:
+            _count(follower, q, k, dim, spread=True)
+            return swapped(result) if isinstance(result, Tensor) else (swapped(result[0]), *result[1:])
+    follower.count_opaque_attention(list(given.values()))
+    return follower.run_gathered(function, (), given, function.__name__)
+
+
+def _count(follower: FollowScope, q: Tensor, k: Tensor, dim: int, spread: bool) -> None:
+    stats = follower.call.stats
+    stats.count(ATTENTION, _work(q, k, dim), spread)
+    per_token = 2 * q.itemsize * (1 if dim == 0 else len(q)) * (q.shape[-2] + k.shape[-2]) * q.shape[-1]
+    stats.count_ulysses(q.shape[dim], k.shape[dim], per_token, follower.call.mesh.size)
+
+
+def _has_few_keys(q: Tensor, k: Tensor, dim: int, comm: Comm) -> bool:
+    """Return whether giving every rank all keys costs less than exchanging the queries."""
+    return not isinstance(k, ShardedTensor) or k.shape[dim] * comm.size < q.shape[dim]
 
 
 def _work(q: Tensor, k: Tensor, dim: int) -> int:
@@ -78,7 +119,7 @@ def _choose(
     opaque = {name for name in on if not isinstance(given[name], int | float | tuple | list)}
     fits_rows = "q" in given and on <= _FOR_ANY_QUERIES and min(rows.lengths()) > 0
     fits_heads = opaque <= _TOKENS | _BY_HEAD | _LENGTHS | _USED and count >= comm.size
-    if fits_rows and (not isinstance(k, ShardedTensor) or k.shape[dim] * comm.size < q.shape[dim]):
+    if fits_rows and _has_few_keys(q, k, dim, comm):
         return functools.partial(_by_rows, function, given, rows)
     if on <= _FOR_SCHEDULERS and not (fits_heads and heads.is_head_split_enough(q, count, call)):
         fits, pattern = _pattern(given, on)
@@ -143,11 +184,17 @@ def _on_schedulers(
     follower: FollowScope, given: Given, rows: TokenSplit, pattern: Pattern | None, extras: tuple[None, ...]
 ) -> Any:
     packed = rows.start == 0
-    q, k, v = ((given[name][None] if packed else given[name]).transpose(1, 2) for name in "qkv")
+    q, k, v = (given[name][None] if packed else given[name] for name in "qkv")
+    # Equally long sequences are a batch. Packed, each rank's tokens would first have to be put in sequence order.
+    if packed and pattern is not None and len({b - a for a, b in itertools.pairwise(pattern.numbers)}) == 1:
+        batch = [given[name].unflatten(0, (len(pattern.numbers) - 1, -1)) for name in "qkv"]
+        if (split := split_of(batch[0])) is not None and (split.start, split.stop) == (1, 2):
+            (q, k, v), rows, pattern = batch, split, None
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     scale = given.get("softmax_scale")
     sdpa = SdpaCall(q, k, v, None, bool(given.get("causal")), None if scale is None else float(scale))
     out = attention.attend_on_schedulers(sdpa, follower.call, rows.at(2), pattern).transpose(1, 2)
-    out = out.squeeze(0) if packed else out
+    out = out.flatten(0, 1) if packed else out
     return (out, *extras) if extras else out
 
 

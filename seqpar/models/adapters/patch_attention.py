@@ -36,6 +36,7 @@ _SAGE_NAMES = [
     f"sageattn{kind}"
     for kind in ("", "_varlen", "_qk_int8_pv_fp16_triton", "_qk_int8_pv_fp16_cuda", "_qk_int8_pv_fp8_cuda")
 ]
+_ATTENTION_NAMES = {*_FLASH_NAMES, *_SAGE_NAMES}
 _FLEX_MODULE = "torch.nn.attention.flex_attention"
 
 Handler = Callable[[FollowScope, Callable[..., Any], dict[str, Any]], Any]
@@ -63,10 +64,11 @@ class AttentionPatcher:
         if not (handlers := _handlers()):
             return
         for namespace, name, function in _functions_in([*_python_modules(), *_with_processors(modules)]):
-            if not hasattr(function, "seqpar_original"):
-                inner = torch_private.uncompiled(function)
+            target = function.func if isinstance(function, functools.partial) else function
+            if not hasattr(target, "seqpar_original"):
+                inner = torch_private.uncompiled(target)
                 if (handler := handlers.get(getattr(inner, "seqpar_original", inner))) is not None:
-                    namespace[name] = _wrap(function, handler)
+                    namespace[name] = (_wrap if target is function else _wrap_partial)(function, handler)
 
     def restore(self) -> None:
         if self not in _patchers:
@@ -82,6 +84,17 @@ class AttentionPatcher:
             other._searched = None
 
 
+def calls_attention(function: Any, depth: int = 2) -> bool:
+    """Return whether `function` names an attention function that we intercept, itself or through its helpers."""
+    function = function.func if isinstance(function, functools.partial) else function
+    if not isinstance(function, types.FunctionType):
+        return False
+    names = function.__code__.co_names
+    if hasattr(function, "seqpar_original") or not _ATTENTION_NAMES.isdisjoint(names):
+        return True
+    return depth > 0 and any(calls_attention(function.__globals__.get(name), depth - 1) for name in names)
+
+
 def _python_modules() -> list[Any]:
     return [x for x in list(sys.modules.values()) if type(x) is types.ModuleType and _may_call(x.__name__)]
 
@@ -91,10 +104,10 @@ def _with_processors(modules: list[nn.Module]) -> list[Any]:
 
 
 def _functions_in(holders: list[Any]) -> Iterator[tuple[dict[str, Any], str, Callable[..., Any]]]:
-    """Yield the namespace, name and value of each attribute of these objects that is a Python function."""
+    """Yield the namespace, name and value of each attribute of these objects that is a function or its partial."""
     for holder in holders:
         for name, value in list(holder.__dict__.items()):
-            if type(value) is types.FunctionType:
+            if type(value.func if type(value) is functools.partial else value) is types.FunctionType:
                 yield holder.__dict__, name, value
 
 
@@ -111,7 +124,7 @@ def _handlers() -> dict[Any, Handler]:
     entries: list[tuple[str, str, Handler]] = [
         (module, name, flash.run_flash_attn) for module in _FLASH_MODULES for name in _FLASH_NAMES
     ]
-    entries += [("sageattention", name, _run_on_full_tensors) for name in _SAGE_NAMES]
+    entries += [("sageattention", name, flash.run_sage_attention) for name in _SAGE_NAMES]
     for module, name, handler in [*entries, (_FLEX_MODULE, "flex_attention", flex.run_flex_attention)]:
         function = getattr(sys.modules.get(module), "__dict__", {}).get(name)
         if function is not None:
@@ -119,10 +132,11 @@ def _handlers() -> dict[Any, Handler]:
     return found
 
 
-def _run_on_full_tensors(follower: FollowScope, function: Callable[..., Any], given: dict[str, Any]) -> Any:
-    """The handler for C++ kernels that are not inside a custom operator or an autograd function."""
-    follower.count_opaque_attention(list(given.values()))
-    return follower.run_gathered(function, (), given, function.__name__)
+@functools.cache
+def _wrap_partial(partial: Any, handler: Handler) -> Callable[..., Any]:
+    wrapper = functools.partial(_wrap(partial.func, handler), *partial.args, **partial.keywords)
+    _originals[wrapper] = partial
+    return wrapper
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from ..sdpa_call import SdpaCall
 from ..sharded import collectives, differentiable
 from ..sharded.spec import TokenSplit, even_runs
 from ..sharded.tensor import ShardedTensor, split_of
+from . import key_masks
 from .split_policy import SplitPolicy
 
 _REASON = "attention"
@@ -31,6 +32,8 @@ def attend(sdpa: SdpaCall, call: ModelCall, split_policy: SplitPolicy) -> Tensor
     ):
         return _by_batch(sdpa, call, split)
 
+    if isinstance(k, ShardedTensor) and keys * comm.size >= queries:
+        sdpa = sdpa._replace(mask=key_masks.as_bool(sdpa.mask))
     same_batch = all(n >= max(m, o) for n, m, o in zip(q.shape[:rows], k.shape, v.shape))
     # If the keys are few, gathering them costs less than exchanging the queries.
     exchanges = kernels_support(sdpa) and (queries == keys or (not causal and keys * comm.size >= queries))

@@ -23,7 +23,7 @@ from ..sharded import differentiable
 from ..sharded.containers import replace_sharded, tensors_in
 from ..sharded.tensor import ShardedTensor, redistribute, split_of
 from ..stats import ATTENTION, CONVOLUTIONS, PRODUCTS
-from . import attention, layers
+from . import attention, indexing, layers, tokenwise
 from .split_policy import SplitPolicy
 from .weight_sums import WeightSums
 
@@ -36,8 +36,10 @@ class FollowScope(CallScope):
 
     follows = True
 
-    def __init__(self, call: ModelCall) -> None:
+    def __init__(self, call: ModelCall, calls_attention: Callable[[Any], bool]) -> None:
+        """`calls_attention` says whether a Python function calls an attention function that we intercept."""
         super().__init__(call)
+        self._calls_attention = calls_attention
         _declare_to_dynamo()
         self.split_policy = SplitPolicy(call.mesh.groups.sequence)
         self.weight_sums: WeightSums | None = None  # set if DDP or FSDP averages gradients over the mesh
@@ -107,6 +109,15 @@ class FollowScope(CallScope):
             if "linear_gelu" in str(func):
                 _count(self, stats.work_of(F.linear, args, result), result)
             return result
+        result = self.while_paused(tokenwise.run_on_shards, (torch_private.operator_name(func), func, args, kwargs), {})
+        if result is not NotImplemented:
+            return result
+        # If the operator only wraps an attention function, follow its body. That would bypass its own backward pass.
+        tensors = list(tensors_in((args, kwargs)))
+        body = torch_private.python_body(func, self.call.mesh.device.type)
+        if body is not None and not needs_grad(*tensors) and self._calls_attention(body):
+            with self:
+                return body(*args, **kwargs)
         with self.counting_opaque_attention(args):
             return func(*args, **kwargs)
 
@@ -114,6 +125,11 @@ class FollowScope(CallScope):
         if self.paused or cls.__module__.startswith("seqpar."):
             return apply(*args, **kwargs)
         if not cls.__module__.startswith(("torch.", "torchao.")):  # its kernels may read a tensor's memory directly
+            result = self.while_paused(tokenwise.run_on_shards, (cls, apply, args, kwargs), {})
+            if result is NotImplemented and not kwargs:
+                result = indexing.run_on_shards(cls, apply, args)
+            if result is not NotImplemented:
+                return result
             self.count_opaque_attention(args)
             return self.run_gathered(apply, args, kwargs, cls.__name__)
         result = apply(*args, **kwargs)

@@ -56,6 +56,7 @@ class Invocation:
     kwargs: Kwargs
     modules: ModuleIndex
     agreed: AgreedState
+    is_function: bool = False  # whether `forward` is a function from `Handle.wrap`, and not the model's own
     traced_work: Work | None = None  # the work that earlier calls in this mode counted in compiled code
 
 

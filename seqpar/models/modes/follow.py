@@ -10,7 +10,7 @@ from ...comm.agreement import require_agreement
 from ...mesh import Mesh
 from ...torch_private import eager
 from ..adapters.hooks import HookGatherer
-from ..adapters.patch_attention import AttentionPatcher
+from ..adapters.patch_attention import AttentionPatcher, calls_attention
 from ..call import ModelCall
 from ..follow.follower import FollowScope
 from ..follow.mesh_shim import MeshShim
@@ -35,7 +35,7 @@ class FollowMode(Mode):
 
     def prepare(self, invocation: Invocation, stack: contextlib.ExitStack) -> CallScope:
         self._hooks.arrange(invocation.modules, invocation.agreed.hooks)
-        scope = FollowScope(self._new_call(ModelCall, invocation, self.settings.wire, by_plan=False))
+        scope = FollowScope(self._new_call(ModelCall, invocation, self.settings.wire, by_plan=False), calls_attention)
         if self._gradients.has_wrapper():
             scope.weight_sums = WeightSums(self.mesh.groups.sequence, self._gradients)
         self._share_rng(invocation, stack)

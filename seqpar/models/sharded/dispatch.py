@@ -15,7 +15,7 @@ from . import rewrites, shard_ops, views
 from .propagation import USE_FULL, USE_LOCAL, LocalPlan, Operand, Reshard, propagate_sharding
 from .rules import rule_for
 from .spec import TensorMeta, make_spec
-from .tensor import ShardedTensor, apply_deferred_views, full_base, full_tensor, split_of
+from .tensor import ShardedTensor, apply_deferred_views, full_base, full_tensor, redistribute, split_of
 
 aten = torch.ops.aten
 
@@ -163,8 +163,9 @@ def _prepared(x: Tensor, how: Reshard | str, reason: str) -> Tensor:
         return full_tensor(x, reason)
     assert isinstance(how, Reshard)
     split = split_of(x)
-    if split and split[:3] == how.split[:3] and (x.ndim, x.shape[split.start : split.stop]) == (how.ndim, how.tokens):
-        return shard_ops.resplit(x.local, x.spec.tensor_meta, split, how.split)  # type: ignore[attr-defined]
+    fits = (x.ndim, x.shape[how.split.start : how.split.stop]) == (how.ndim, how.tokens)
+    if split and fits and split.stop == how.split.stop:
+        return redistribute(x, how.split, reason).local  # type: ignore[attr-defined]
     x = full_tensor(x, reason)
     return shard_ops.local_shard(x if x.ndim == how.ndim else x[(None,) * (how.ndim - x.ndim)], how.split, how.tokens)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from seqpar_kernels.contract import accumulation_dtype
 
 from ...comm import Comm
-from . import shard_ops
+from . import by_index, shard_ops
 from .rules import Arguments
 from .spec import TokenSplit, even_runs, merge_runs
 from .tensor import ShardedTensor, from_local, full_tensor, redistribute, split_of
@@ -37,6 +37,8 @@ def find(func: Any, a: Arguments, tensors: list[Tensor]) -> Rewrite | None:
             if split and (a["dim"] % tensors[_longest(tensors)].ndim == split.start or _has_legacy_empty(a))
             else None
         )
+    if (rewrite := by_index.find(name, a, tensors)) is not None:
+        return rewrite
     split = split_of(tensors[0]) if len(tensors) == 1 else None
     if split is None:
         return None

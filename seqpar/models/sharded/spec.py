@@ -100,6 +100,16 @@ def reshape_split(split: TokenSplit, old: Sequence[int], new: Sequence[int]) -> 
     return TokenSplit(split.comm, start, stop, runs)
 
 
+def over_same_dims(a: TokenSplit, b: TokenSplit, shape: Sequence[int]) -> tuple[TokenSplit, TokenSplit] | None:
+    """If one split's tokens also span earlier dimensions, such as the batch, return both splits over all of them."""
+    start = min(a.start, b.start)
+    repeats = [math.prod(shape[start : x.start]) for x in (a, b)]
+    if (a.comm, a.stop) != (b.comm, b.stop) or max(repeats) * max(len(a.runs), len(b.runs)) > _MAX_RUNS:
+        return None
+    first, second = (x._replace(start=start, runs=merge_runs(x.runs * n)) for x, n in zip((a, b), repeats))
+    return first, second
+
+
 def dense_strides(shape: Sequence[int], like: Sequence[int]) -> tuple[int, ...]:
     """Return strides without gaps that order the dimensions in memory as the strides `like` do."""
     strides, step = [0] * len(shape), 1

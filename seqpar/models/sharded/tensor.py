@@ -14,7 +14,7 @@ from ...comm import Comm
 from ...torch_private import eager
 from .. import origins
 from . import shard_ops
-from .spec import DeferredView, ShardSpec, TensorMeta, TokenSplit, dense_spec, make_spec
+from .spec import DeferredView, ShardSpec, TensorMeta, TokenSplit, dense_spec, make_spec, over_same_dims
 
 
 @dataclass(slots=True)
@@ -82,6 +82,10 @@ class ShardedTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return ShardedTensor.dispatch(func, types, args, kwargs or {})
+
+    def as_subclass(self, cls: Any) -> Any:
+        """torch calls this to give a result the class of an operand, such as a weight. A sharded result stays so."""
+        return self
 
     # torch.compile needs the next three methods.
 
@@ -171,6 +175,8 @@ def from_local(
     local: Tensor, shape: tuple[int, ...], split: TokenSplit, order: tuple[int, ...] | None = None
 ) -> ShardedTensor:
     """Wrap this rank's shard. `order` holds strides that order the dimensions in memory; the default is contiguous."""
+    if type(local) is not Tensor and type(local).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        local = Tensor.as_subclass(local, Tensor)  # a weight's class has spread to this activation
     spec = dense_spec(shape, order, local.dtype, split)
     return ShardedTensor(shard_ops.with_strides(local, spec.local_stride), spec)
 
@@ -202,6 +208,9 @@ def redistribute(x: Tensor, split: TokenSplit | None, reason: str) -> Tensor:
     if old is not None and isinstance(x, ShardedTensor):
         if old[:3] == split[:3]:
             return from_local(shard_ops.resplit(x.local, x.spec.tensor_meta, old, split), shape, split)
+        if (wide := over_same_dims(old, split, shape)) is not None:
+            moved = shard_ops.resplit(x.local.reshape(wide[0].local_shape(shape)), x.spec.tensor_meta, *wide)
+            return from_local(moved.reshape(split.local_shape(shape)), shape, split)
         if old.stop - old.start == split.stop - split.start == 1:
             return from_local(shard_ops.change_shard_dim(x.local, x.spec.tensor_meta, old, split), shape, split)
     # This copies, because a view would keep the full tensor alive.
