@@ -8,6 +8,7 @@ from .generate.generator import Generator
 from .generate.results import Cancelled
 from .mesh import Mesh, init
 from .models import Cut, Join, Keys, Plan, parallelize
+from .models.follow.caches import shard_cache
 from .models.follow.mesh_shim import attention
 from .models.follow.tokenwise import register_tokenwise
 
@@ -25,4 +26,5 @@ __all__ = [
     "parallelize",
     "patterns",
     "register_tokenwise",
+    "shard_cache",
 ]

@@ -52,7 +52,7 @@ class WrappedModel:
         self._built_in = builtin_plans.built_in_for(model) if may_use_built_in else None
         self._stock_checker, self._weights = StockChecker(model), ranks.WeightSampler()
         self._warned: set[str] = set()
-        self._bypass = BypassWatch(self._name, logs=mesh.rank == 0)
+        self._bypass = BypassWatch(self._name)
 
         self._gradients = GradientAverager(mesh)
         shared = model, mesh, settings, CurrentCall(), self._gradients

@@ -184,7 +184,7 @@ def _bypassed():
     with mock.patch("seqpar.models.checks.bypass.log") as log:
         for _ in range(2):
             model.qkv(model.embed(tokens()))
-    assert log.warning.call_count == 1 - dist.get_rank() and "outside its forward" in handle.explain()
+    assert log.warning.call_count == 1 and "outside its forward" in handle.explain()
     handle.remove()
     assert not model.qkv._forward_pre_hooks
 

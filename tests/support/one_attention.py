@@ -1,5 +1,6 @@
 """A model of one attention, which is any function, and a way to compare it with one device and count its bytes."""
 
+import contextlib
 import copy
 
 import torch
@@ -43,7 +44,7 @@ def spread(model, x=None, train=True, degrees=(2, 1), **options):
     x, reference, results = tokens() if x is None else x, copy.deepcopy(model), {}
     handle = seqpar.parallelize(model, mesh_of(*degrees), **options)
     for m in (reference, model):
-        with Meter() as meter, torch.set_grad_enabled(train):
+        with Meter() if m is model else contextlib.nullcontext() as meter, torch.set_grad_enabled(train):
             out = m(x)
             if train:
                 out.square().mean().backward()

@@ -32,7 +32,7 @@ class Kernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx, dout, _):
         grads = {f"d{name}": torch.zeros_like(ctx.call[name]) for name in "qkv"}
-        return standins.differentiate(ctx.call | grads | {"dout": dout})
+        return standins.run_backward(ctx.call | grads | {"dout": dout})
 
 
 def install_flash_attn(with_lse=False):

@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from seqpar_kernels import patterns
-from seqpar_kernels.contract import Pattern
+from seqpar_kernels.contract import Pattern, needs_grad
 from seqpar_kernels.errors import UsageError
 
-from ... import shards, torch_private
+from ... import torch_private
 from ...comm import Comm
-from ..follow import attention
+from ..follow import attention, caches
 from ..follow.follower import FollowScope
 from ..sdpa_call import SdpaCall
 from ..sharded import differentiable, shard_ops
+from ..sharded.head_split import HeadSplit
 from ..sharded.spec import TokenSplit
 from ..sharded.tensor import ShardedTensor, split_of
 from ..stats import ATTENTION, attention_work
@@ -74,8 +75,9 @@ def run_sage_attention(follower: FollowScope, function: Callable[..., Any], give
         q, k = own["q"], own["k"]
         rows, result = heads.rows_of(q, dim, follower.split_policy.split), None
         fits_rows = not given.get("is_causal") and min(rows.lengths()) > 0
-        if q.shape[-2] >= comm.size and not (fits_rows and _has_few_keys(q, k, dim, comm)):
-            head_split = heads.HeadSplit(comm, q.shape[-2])
+        of_cache = caches.head_split_for(q, k, -2, comm)
+        if of_cache or (q.shape[-2] >= comm.size and not (fits_rows and _has_few_keys(q, k, dim, comm))):
+            head_split = of_cache or HeadSplit(comm, q.shape[-2])
             call.record_shares(_work(q, k, dim), head_split.lengths)
             result = _by_heads(tokens_first, own, head_split, rows)
         elif fits_rows:
@@ -119,6 +121,14 @@ def _choose(
     opaque = {name for name in on if not isinstance(given[name], int | float | tuple | list)}
     fits_rows = "q" in given and on <= _FOR_ANY_QUERIES and min(rows.lengths()) > 0
     fits_heads = opaque <= _TOKENS | _BY_HEAD | _LENGTHS | _USED and count >= comm.size
+    if fits_heads and (head_split := caches.head_split_for(q, k, -2, comm)) is not None:
+        call.record_shares(_work(q, k, dim), head_split.lengths)
+        own = (
+            {name: caches.kept_for_backward(x) for name, x in given.items()}
+            if needs_grad(q, k, given.get("v"))
+            else given
+        )
+        return functools.partial(_by_heads, function, own, head_split, rows)
     if fits_rows and _has_few_keys(q, k, dim, comm):
         return functools.partial(_by_rows, function, given, rows)
     if on <= _FOR_SCHEDULERS and not (fits_heads and heads.is_head_split_enough(q, count, call)):
@@ -126,7 +136,7 @@ def _choose(
         if fits and (extras := _extras(function, given)) is not None:
             return functools.partial(_on_schedulers, follower, given, rows, pattern, extras)
     if fits_heads and not (fits_rows and count % comm.size):
-        head_split = heads.HeadSplit(comm, count)
+        head_split = HeadSplit(comm, count)
         call.record_shares(_work(q, k, dim), head_split.lengths)
         return functools.partial(_by_heads, function, given, head_split, rows)
     return functools.partial(_by_rows, function, given, rows) if fits_rows else None
@@ -198,7 +208,7 @@ def _on_schedulers(
     return (out, *extras) if extras else out
 
 
-def _by_heads(function: Callable[..., Any], given: Given, head_split: heads.HeadSplit, rows: TokenSplit) -> Any:
+def _by_heads(function: Callable[..., Any], given: Given, head_split: HeadSplit, rows: TokenSplit) -> Any:
     """Call the user's function on this rank's heads, over all tokens."""
 
     def own(name: str, x: Any) -> Any:
@@ -222,7 +232,7 @@ def _by_rows(function: Callable[..., Any], given: Given, rows: TokenSplit) -> An
     """Call the user's function on this rank's queries, against all keys."""
     q, comm = given["q"], Comm.find(rows.comm)
     own = {
-        name: shards.replicated(differentiable.full_tensor(x, "attention's keys"), comm) if isinstance(x, Tensor) else x
+        name: caches.for_own_queries(x, comm) if isinstance(x, Tensor) else x
         for name, x in given.items()
         if name != "q"
     }

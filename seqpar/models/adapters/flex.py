@@ -1,8 +1,9 @@
 """Run one call of FlexAttention in a followed model. The tensors are (batch, heads, tokens, head_dim)."""
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,15 +13,19 @@ from seqpar_kernels import patterns
 from seqpar_kernels.contract import Pattern
 
 from ... import torch_private
-from ..follow import attention
+from ..follow import attention, caches
 from ..follow.follower import FollowScope
 from ..replicated_attention import attend_locally, kernels_support
 from ..sdpa_call import SdpaCall
 from ..sharded import differentiable
+from ..sharded.head_split import HeadSplit
+from ..sharded.spec import TokenSplit, even_runs
 from ..stats import ATTENTION, attention_work
 from . import heads
 
 _REASON = "FlexAttention"
+_MAX_PADDING = 256  # tokens, which models add to reach a multiple of the tile size
+_COMPARED_ROWS = 256
 
 # caches what has been computed from each block mask
 _derived: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -40,7 +45,7 @@ def _choose(follower: FollowScope, function: Callable[..., Any], given: dict[str
     q, k, v, mask, score_mod = (given.get(name) for name in ("query", "key", "value", "block_mask", "score_mod"))
     assert q is not None and k is not None and v is not None
     call, comm = follower.call, follower.call.mesh.groups.sequence
-    rows, head_split = heads.rows_of(q, 2, follower.split_policy.split), heads.HeadSplit(comm, q.shape[1])
+    rows, head_split = heads.rows_of(q, 2, follower.split_policy.split), HeadSplit(comm, q.shape[1])
     work = attention_work(q.shape, k.shape[2])
     plain = score_mod is None and not given.get("return_lse") and given.get("return_aux") is None
     if mask is not None and torch_private.uncompiled(function) is function and _has_no_mask_mod(mask):
@@ -56,6 +61,13 @@ def _choose(follower: FollowScope, function: Callable[..., Any], given: dict[str
             and (pattern := _cached(_tiles, mask)) is not None
         ):
             return functools.partial(attention.attend_on_schedulers, sdpa, call, rows, pattern)
+        few_heads = q.shape[1] < comm.size <= q.shape[2]
+        # If the heads cannot be split, a short sequence's keys are gathered at once, which saves a ring's hops.
+        on_ring = call.mesh.ring > 1 and not (few_heads and q.shape[2] <= mask.BLOCK_SIZE[0] * comm.size)
+        if fits and on_ring and (found := _cached(_block_causal, mask, *q.shape[:2])) is not None:
+            return functools.partial(_without_padding, follower, sdpa, *found)
+        if fits and few_heads:
+            return functools.partial(_by_rows, follower, sdpa, mask)
         if fits and not (_has_kernels(q) and q.shape[1] >= comm.size):
             function = functools.partial(_row_by_row, call.backend)
             call.record_shares(work, head_split.lengths)
@@ -110,7 +122,60 @@ def _tiles(mask: Any) -> Pattern | None:
     return patterns.tiles((partial | full).contiguous(), rows)
 
 
-def _by_heads(function: Callable[..., Any], given: dict[str, Any], head_split: heads.HeadSplit, rows: Any) -> Any:
+def _seen(mask: Any, first: int, end: int, batch: int, heads: int) -> Tensor:
+    """Return which keys the queries from `first` up to `end` see, as bool (batch, heads, queries, keys)."""
+    from torch.nn.attention.flex_attention import create_mask
+
+    (partial, full), (height, width) = _cached(_maps, mask), mask.BLOCK_SIZE
+    keys = torch.arange(mask.seq_lengths[1], device=full.device)
+    rows, columns = keys[first:end, None] // height, keys // width
+    rule = create_mask(_within(mask.mask_mod, first, keys), batch, heads, len(rows), len(keys), full.device)
+    return (rule & partial[:batch, :heads, rows, columns]) | full[:batch, :heads, rows, columns]
+
+
+def _block_causal(mask: Any, batch: int, heads: int) -> tuple[Pattern, int] | None:
+    """Return the block-causal pattern that equals the mask, and the number of tokens that it covers, or None.
+
+    Any further tokens must be padding that sees only itself. The pattern is guessed from two rows of the mask, and
+    then compared with all of it.
+    """
+    length = mask.seq_lengths[0]
+    if length != mask.seq_lengths[1] or not (size := int(_seen(mask, 0, 1, 1, 1).sum())):
+        return None
+    tail = max(length - _MAX_PADDING, 0)
+    tokens = length - int((_seen(mask, tail, length, 1, 1)[0, 0].sum(1).flip(0) <= 1).cumprod(0).sum())
+    if not tokens:
+        return None
+    blocks = _seen(mask, tokens - 1, tokens, 1, 1)[0, 0, 0, :tokens:size]
+    window = None if blocks.all() else int(blocks.flip(0).cumprod(0).sum())
+    sink = 0 if window is None else int(blocks.cumprod(0).sum())
+    keys = torch.arange(length, device=blocks.device)
+    for first in range(0, length, _COMPARED_ROWS):
+        queries = keys[first : first + _COMPARED_ROWS, None]
+        age = queries // size - keys // size
+        near = (age >= 0) & ((age < (window or length)) | (keys // size < sink)) & (keys < tokens)
+        expected = torch.where(queries < tokens, near, queries == keys)
+        if window == 0 or (_seen(mask, first, first + len(queries), batch, heads) != expected).any():
+            return None
+    return patterns.block_causal(size, window, sink), tokens
+
+
+def _without_padding(follower: FollowScope, sdpa: SdpaCall, pattern: Pattern, tokens: int) -> Tensor:
+    """Attend the first `tokens` on the schedulers. Each of the others sees only itself, so its output is its value."""
+    q, k, v = (x[:, :, :tokens] for x in sdpa[:3])
+    rows = heads.rows_of(q, 2, follower.split_policy.split)
+    out = attention.attend_on_schedulers(sdpa._replace(q=q, k=k, v=v), follower.call, rows, pattern)
+    if tokens == sdpa.q.shape[2]:
+        return out
+    last = heads.rows_of(sdpa.v[:, :, tokens:], 2, follower.split_policy.split)
+    padding = differentiable.to_local(sdpa.v[:, :, tokens:], last, _REASON).repeat_interleave(
+        q.shape[1] // v.shape[1], 1
+    )
+    shape = (*out.shape[:2], sdpa.q.shape[2] - tokens, out.shape[3])
+    return torch.cat([out, differentiable.from_local(padding, shape, last)], 2)
+
+
+def _by_heads(function: Callable[..., Any], given: dict[str, Any], head_split: HeadSplit, rows: Any) -> Any:
     """Call `function` on this rank's heads, with the head indices in `score_mod` and the block mask shifted."""
     own = given | {name: head_split.to_local(given[name], 1).contiguous() for name in ("query", "key", "value")}
     first, score_mod = head_split.own.start, given.get("score_mod")
@@ -125,6 +190,29 @@ def _by_heads(function: Callable[..., Any], given: dict[str, Any], head_split: h
         return None if x is None else head_split.from_local(x, 1, rows)
 
     return joined(function(**own))
+
+
+def _by_rows(follower: FollowScope, sdpa: SdpaCall, mask: Any) -> Tensor:
+    """Attend this rank's queries to the keys that their tiles list. This spreads any mask at any head count."""
+    call, comm, tokens = follower.call, follower.call.mesh.groups.sequence, sdpa.q.shape[2]
+    rows = TokenSplit(comm.key, 2, 3, even_runs(tokens, comm.size))
+    starts, listed = list(itertools.accumulate(rows.lengths(), initial=0)), _cached(_keys_by_row, mask)
+    scores = [
+        sum(len(listed[row]) * count for row, _, count in _tile_rows(first, end, mask.BLOCK_SIZE[0]))
+        for first, end in itertools.pairwise(starts)
+    ]
+    call.record_shares(sdpa.work(), scores)
+    k, v = (caches.for_own_queries(x, comm) for x in (sdpa.k, sdpa.v))
+    q = differentiable.to_local(sdpa.q, rows, _REASON)
+    out = _row_by_row(call.backend, q, k, v, mask, starts[comm.rank], scale=sdpa.scale)
+    return differentiable.from_local(out, (*sdpa.q.shape[:3], v.shape[3]), rows)
+
+
+def _tile_rows(first: int, end: int, height: int) -> Iterator[tuple[int, int, int]]:
+    """Yield each row of tiles that these queries lie in, with the first of them in it and their number."""
+    for row in range(first // height, -(-end // height)):
+        start = max(first, row * height)
+        yield row, start, min(end, (row + 1) * height) - start
 
 
 def _of_heads(mask: Any, first: int, end: int) -> Any:
@@ -143,15 +231,21 @@ def _of_heads(mask: Any, first: int, end: int) -> Any:
     )
 
 
-def _row_by_row(backend: str, query: Tensor, key: Tensor, value: Tensor, block_mask: Any, **options: Any) -> Tensor:
-    """Compute FlexAttention with SDPA: each row of tiles attends to the keys of the tiles that it lists."""
+def _row_by_row(
+    backend: str, query: Tensor, key: Tensor, value: Tensor, block_mask: Any, first: int = 0, **options: Any
+) -> Tensor:
+    """Compute FlexAttention with SDPA: each row of tiles attends to the keys of the tiles that it lists.
+
+    `first` is the position of the first query in the sequence.
+    """
     from torch.nn.attention.flex_attention import create_mask
 
     (partial, full), (height, width), outs = _cached(_maps, block_mask), block_mask.BLOCK_SIZE, []
     if not query.shape[1]:  # a rank with no head still takes part in the backward pass
         return query[..., :1].expand(-1, -1, -1, value.shape[3]) + key.sum() + value.sum()
-    for row, (q, keys) in enumerate(zip(query.split(height, 2), _cached(_keys_by_row, block_mask))):
-        rule, tiles = _within(block_mask.mask_mod, row * height, keys), keys // width
+    for row, start, count in _tile_rows(first, first + query.shape[2], height):
+        q, keys = query.narrow(2, start - first, count), _cached(_keys_by_row, block_mask)[row]
+        rule, tiles = _within(block_mask.mask_mod, start, keys), keys // width
         seen = create_mask(rule, len(q), q.shape[1], q.shape[2], len(keys), q.device)
         seen = seen & partial[:, :, row : row + 1, tiles] | full[:, :, row : row + 1, tiles]
         sdpa = SdpaCall.of(q, key[:, :, keys], value[:, :, keys], seen, scale=options.get("scale"), enable_gqa=True)

@@ -21,8 +21,8 @@ class BypassWatch:
 
     tokenwise = True
 
-    def __init__(self, name: str, logs: bool) -> None:
-        self._name, self._logs = name, logs
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._handle: Any = None
         self.seen = False
 
@@ -39,5 +39,4 @@ class BypassWatch:
         if torch.compiler.is_compiling() or self.seen or current_scope() is not None:
             return
         self.seen = True
-        if self._logs:
-            log.warning("seqpar: %s %s", self._name, BYPASSED)
+        log.warning("seqpar: %s %s", self._name, BYPASSED)  # on any rank, since the others may not come here

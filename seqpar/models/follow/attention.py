@@ -5,16 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from seqpar_kernels.contract import Pattern
+from seqpar_kernels.contract import Pattern, needs_grad
 
 from ... import shards, torch_private
 from ..call import ModelCall
 from ..replicated_attention import attend_locally, attend_replicated, kernels_support
 from ..sdpa_call import SdpaCall
 from ..sharded import collectives, differentiable
+from ..sharded.head_split import HeadSplit
 from ..sharded.spec import TokenSplit, even_runs
 from ..sharded.tensor import ShardedTensor, split_of
-from . import key_masks
+from . import caches, key_masks
 from .split_policy import SplitPolicy
 
 _REASON = "attention"
@@ -25,6 +26,8 @@ def attend(sdpa: SdpaCall, call: ModelCall, split_policy: SplitPolicy) -> Tensor
     q, k, v, _, causal, _ = sdpa
     rows, comm, split = q.ndim - 2, call.mesh.groups.sequence, split_of(q)
     queries, keys = int(q.shape[rows]), int(k.shape[rows])
+    if q.ndim == 4 and (head_split := caches.head_split_for(q, k, 1, comm)) is not None and q.numel():
+        return _over_split_cache(sdpa, call, head_split, split_policy)
     if (
         split is not None
         and split.stop <= rows
@@ -92,7 +95,7 @@ def attend_on_schedulers(sdpa: SdpaCall, call: ModelCall, split: TokenSplit, pat
 def _by_rows(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:
     """Attend this rank's queries to all keys. This serves cross-attention, a KV cache, or a mask over token pairs."""
     comm, mask = call.mesh.groups.sequence, sdpa.mask
-    k, v = (shards.replicated(differentiable.full_tensor(x, "attention's keys"), comm) for x in (sdpa.k, sdpa.v))
+    k, v = (caches.for_own_queries(x, comm) for x in (sdpa.k, sdpa.v))
     if mask is not None:
         by_query = mask.shape[split.start] > 1
         mask = (
@@ -102,6 +105,23 @@ def _by_rows(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:
         )
     local = sdpa._replace(q=differentiable.to_local(sdpa.q, split, _REASON), k=k, v=v, mask=mask)
     return _result(attend_locally(local, call.backend), sdpa, split)
+
+
+def _over_split_cache(sdpa: SdpaCall, call: ModelCall, head_split: HeadSplit, split_policy: SplitPolicy) -> Tensor:
+    """Attend to the heads of a cache that this rank holds. Only the queries and the output are exchanged."""
+    (q, k, v, mask, _, _), comm, rows = sdpa, call.mesh.groups.sequence, split_of(sdpa.q)
+    if rows is None or (rows.start, rows.stop) != (2, 3):
+        rows = split_policy.split(2, 3, int(q.shape[2])) if q.shape[2] >= comm.size else None
+    if needs_grad(q, k, v, mask):
+        k, v = map(caches.kept_for_backward, (k, v))
+    if mask is not None and mask.shape[1] > 1:
+        mask = head_split.to_local(mask, 1)
+    elif mask is not None:
+        mask = shards.replicated(differentiable.full_tensor(mask, _REASON), comm)
+    q, k, v = (head_split.to_local(x, 1) for x in (q, k, v))
+    call.record_shares(sdpa.work(), head_split.lengths)
+    out = attend_locally(sdpa._replace(q=q, k=k, v=v, mask=mask), call.backend)
+    return head_split.from_local(out.transpose(1, 2), 2, rows and rows.at(1)).transpose(1, 2)
 
 
 def _by_batch(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:

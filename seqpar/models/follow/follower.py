@@ -21,9 +21,9 @@ from ..scope import SET_DATA, CallScope, current_scope, may_be_intercepted
 from ..sdpa_call import SDPA, SdpaCall
 from ..sharded import differentiable
 from ..sharded.containers import replace_sharded, tensors_in
-from ..sharded.tensor import ShardedTensor, redistribute, split_of
+from ..sharded.tensor import ShardedTensor, is_split_by_heads, redistribute, split_of
 from ..stats import ATTENTION, CONVOLUTIONS, PRODUCTS
-from . import attention, indexing, layers, tokenwise
+from . import attention, caches, indexing, layers, tokenwise
 from .split_policy import SplitPolicy
 from .weight_sums import WeightSums
 
@@ -91,6 +91,8 @@ class FollowScope(CallScope):
             return _linear(self._settings, args[0], args[1].T)
         if is_dynamo_compiling() and torch_private.is_higher_order_op(func):
             return func(*self.gather_all(args, "a higher-order operator"), **kwargs)
+        if func is Tensor.__setitem__ and not is_dynamo_compiling() and _writes_tokens_to_whole(*args):
+            return caches.write_whole(args[0], args[1], args[2], self.call.mesh.groups.sequence)
         if torch.is_grad_enabled() and func not in _TAKE_TENSORS_AS_THEY_ARE:
             args, kwargs = _with_plain_gradients(args, kwargs)
         if torch.compiler.is_compiling():
@@ -159,6 +161,10 @@ class FollowScope(CallScope):
         """Return `value` with every sharded tensor in it replaced by the full tensor."""
         return self.gather_args(value, reason, watched=False)[0]
 
+    def gather_output(self, value: Any) -> Any:
+        """Gather what the model returns, but for a split cache, which the caller passes to the next call."""
+        return replace_sharded(value, lambda x: x if caches.is_whole_cache(x) else self.gather_all(x, "its output"))
+
     def gather_args(self, value: Any, reason: str, watched: bool = True) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
         """Return `value` with full tensors in place of sharded ones, and the list of (sharded, full) pairs.
 
@@ -194,18 +200,31 @@ def _assign_data(target: Tensor, value: Tensor) -> None:
     vars(target).update(vars(value))
 
 
+def _writes_tokens_to_whole(target: Tensor, index: Any, value: Any) -> bool:
+    return type(target) is Tensor and isinstance(value, ShardedTensor) and needs_grad(value)
+
+
 def _with_plain_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Make each plain trainable tensor among sharded ones get a full gradient, even if the operator shards it."""
+    """Make each plain trainable tensor among sharded ones get a full gradient, even if the operator shards it.
+
+    Likewise, tokens that are written to a split cache get a gradient that is split by tokens again.
+    """
     if len(args) + len(kwargs) < 2 and not (args and isinstance(args[0], (list, tuple))):
         return args, kwargs
     tensors = list(tensors_in((args, kwargs)))
-    if not any([isinstance(x, ShardedTensor) for x in tensors]) or not any([_is_plain_and_trained(x) for x in tensors]):  # noqa: C419
+    has_cache = not is_dynamo_compiling() and any(map(is_split_by_heads, tensors))
+
+    def needs_guard(x: Any) -> bool:
+        by_tokens = has_cache and isinstance(x, ShardedTensor) and not is_split_by_heads(x)
+        return _is_plain_and_trained(x) or (by_tokens and x.requires_grad)
+
+    if not any([isinstance(x, ShardedTensor) for x in tensors]) or not any([needs_guard(x) for x in tensors]):  # noqa: C419
         return args, kwargs
 
     def guarded(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)([guarded(x) for x in value])
-        return _with_plain_gradient(value) if _is_plain_and_trained(value) else value
+        return _with_plain_gradient(value) if needs_guard(value) else value
 
     return guarded(args), {name: guarded(x) for name, x in kwargs.items()}
 

@@ -70,7 +70,7 @@ def run_on_shards(key: object, function: Callable[..., Any], args: tuple[Any, ..
         return NotImplemented
     values, structure = pytree.tree_flatten((args, kwargs))
     tensors = [x for x in values if isinstance(x, Tensor)]
-    lead = max((x for x in tensors if split_of(x)), key=Tensor.numel, default=None)
+    lead = max((x for x in tensors if split_of(x) and not tensor.is_split_by_heads(x)), key=Tensor.numel, default=None)
     split = None if lead is None else split_of(lead)
     if lead is None or split is None or split.stop != split.start + 1 or not min(split.lengths()):
         return NotImplemented

@@ -58,7 +58,7 @@ class FollowMode(Mode):
 
     @eager
     def _gather_output(self, scope: FollowScope, result: Any) -> Any:
-        result = scope.gather_all(result, "its output")
+        result = scope.gather_output(result)
         fields: dict[str, object] = {"the transfers made": scope.call.stats.collectives_checksum}
         require_agreement(self.mesh.groups.sequence, "a followed model", lambda: (fields, ()), SAME_BRANCHES)
         return result

@@ -82,7 +82,10 @@ class GradientAverager:
         return averaged and not hooked and torch_private.is_accumulating()
 
     def begin_backward(self) -> None:
-        if self._by_ddp:
+        # The hook of a parameter cannot tell that `autograd.grad` is about to capture its gradient, so ask here.
+        if not torch_private.is_accumulating():
+            self._by_ddp.clear()
+        elif self._by_ddp:
             torch_private.after_backward(self._by_ddp.clear)
 
     def remove(self) -> None:

@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from seqpar_kernels.errors import UsageError
+
 from ... import torch_private
 from .. import stats
 from ..scope import CallScope, may_be_intercepted
 from ..sdpa_call import SDPA
+from ..sharded.tensor import is_split_by_heads
 from ..stats import CONVOLUTIONS, PRODUCTS
 
 _COUNTED = {F.linear, *CONVOLUTIONS, *PRODUCTS}
@@ -28,6 +31,8 @@ class SdpaScope(CallScope):
         if not (is_dynamo_compiling() or may_be_intercepted(func)):
             return func(*args, **kwargs)
         if func is SDPA:
+            if not is_dynamo_compiling() and any(map(is_split_by_heads, (*args, *kwargs.values()))):
+                raise UsageError("shard_cache needs a followed model: use follow=True, and no hook on all modules")
             return self._attend(args, kwargs)
         if func is F.linear:
             self._note_linear()

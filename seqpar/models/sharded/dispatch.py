@@ -75,8 +75,9 @@ def _run(func: Any, args: Args, kwargs: Kwargs, describe: Callable[[Tensor], Any
             x.materialize() if isinstance(x, ShardedTensor) and x.store.exposed is not None else x for x in tensors
         ]
         return _as_given(_call(func, args, kwargs, plain), plain, tensors)
-    if not is_followed() and not func.is_view and torch.Tag.inplace_view not in func.tags:
-        # the model kept this tensor, and it is being used after the call
+    # If the model kept this tensor, and it is being used after the call, the result is plain. A cache stays split.
+    may_gather = not is_followed() and not func.is_view and torch.Tag.inplace_view not in func.tags
+    if may_gather and not all(x.spec.split.by_heads for x in tensors if isinstance(x, ShardedTensor)):
         return _run_gathered(func, args, kwargs, tensors)
     runner = _runners.get(signature := tuple(key))
     if runner is None:
@@ -164,7 +165,7 @@ def _prepared(x: Tensor, how: Reshard | str, reason: str) -> Tensor:
     assert isinstance(how, Reshard)
     split = split_of(x)
     fits = (x.ndim, x.shape[how.split.start : how.split.stop]) == (how.ndim, how.tokens)
-    if split and fits and split.stop == how.split.stop:
+    if split and fits and (split.stop == how.split.stop or split.by_heads != how.split.by_heads):
         return redistribute(x, how.split, reason).local  # type: ignore[attr-defined]
     x = full_tensor(x, reason)
     return shard_ops.local_shard(x if x.ndim == how.ndim else x[(None,) * (how.ndim - x.ndim)], how.split, how.tokens)

@@ -1,7 +1,7 @@
 """Operators that mix tokens or draw random numbers, rewritten so that they need not gather their inputs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from seqpar_kernels.contract import accumulation_dtype
 from ...comm import Comm
 from . import by_index, shard_ops
 from .rules import Arguments
-from .spec import TokenSplit, even_runs, merge_runs
+from .spec import TokenSplit, dense_strides, even_runs, merge_runs, tokens_are_flattenable
 from .tensor import ShardedTensor, from_local, full_tensor, redistribute, split_of
 
 aten = torch.ops.aten
@@ -70,11 +70,16 @@ def _only_tokens(a: Arguments, tokens: set[int]) -> bool:
 def _new(func: Any, a: Arguments) -> Tensor:
     """Run `new_zeros` or a relative. The result is sharded only if it has the shape of the tensor that makes it."""
     x = a.pop("self")
-    if tuple(a["size"]) != x.shape or split_of(x) is None or tuple(a.get("stride", x.stride())) != x.stride():
+    if tuple(a["size"]) != x.shape or split_of(x) is None or not _can_have_strides(x, a.get("stride", x.stride())):
         return func(x.local, **a | {"dtype": a["dtype"] or x.dtype})
     order = a.pop("stride", None)
     local = (aten.new_empty if order else func)(x.local, **a | {"size": x.spec.local_shape})
     return from_local(local, x.spec.tensor_meta.shape, x.spec.split, order and tuple(order))
+
+
+def _can_have_strides(x: ShardedTensor, stride: Sequence[int]) -> bool:
+    dense = all(a == b or n == 1 for a, b, n in zip(stride, dense_strides(x.shape, stride), x.shape))
+    return tuple(stride) == x.stride() or (dense and tokens_are_flattenable(x.shape, stride, x.spec.split))
 
 
 def _longest(tensors: list[Tensor]) -> int:

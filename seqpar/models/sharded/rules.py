@@ -76,6 +76,19 @@ def _index(a: Arguments) -> ShardingRule | None:
     )
 
 
+def _index_put(a: Arguments) -> ShardingRule | None:
+    """The rule for assigning through one integer vector. The values broadcast to the tensor's shape."""
+    given = [(dim, x) for dim, x in enumerate(a["indices"]) if x is not None]
+    if len(given) != 1 or given[0][1].ndim != 1 or given[0][1].dtype not in (torch.int32, torch.int64):
+        return None
+    mixed = [given[0][0] - a["self"].ndim]
+    return ShardingRule(
+        lambda name, x: [None] if name == "indices" else _from_last(x, mixed),
+        lambda x: _from_last(x, mixed),
+        broadcasts=True,
+    )
+
+
 def _embedding(a: Arguments) -> ShardingRule:
     labels = list(range(a["indices"].ndim))
     return ShardingRule(lambda name, _: labels if name == "indices" else [None, None], lambda _: [*labels, None])
@@ -154,7 +167,7 @@ _RULES = _table(
         _along,
         "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod sort "
         "topk flip roll glu glu_backward mean amax amin argmax argmin var std var_mean std_mean linalg_vector_norm "
-        "logsumexp prod any all gather cat",
+        "logsumexp prod any all gather cat index_copy index_fill",
     ),
     norms=(_norm, "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward"),
 ) | {
@@ -163,6 +176,7 @@ _RULES = _table(
     "aten::min": lambda a: _along(a) if "dim" in a else None,
     "aten::index_select": _index_select,
     "aten::index": _index,
+    "aten::index_put": _index_put,
     "aten::embedding": _embedding,
     "aten::constant_pad_nd": _pad,
     "aten::repeat": _repeat,

@@ -14,7 +14,7 @@ from .spec import TensorMeta, TokenSplit, dense_strides, overlay_runs
 
 def local_shard(x: Tensor, split: TokenSplit, tokens: Sequence[int] | None = None) -> Tensor:
     """Return this rank's shard of the full tensor `x`, which may be a view. `x` may broadcast to the sizes `tokens`."""
-    rank, (_, start, stop, runs) = Comm.find(split.comm).rank, split
+    rank, (_, start, stop, runs, _) = Comm.find(split.comm).rank, split
     sizes, flat = tuple(x.shape[start:stop]), x.flatten(start, stop - 1)
     firsts = itertools.accumulate((count for _, count in runs), initial=0)
     own = [(first, count) for (owner, count), first in zip(runs, firsts) if owner == rank] or [(0, 0)]

@@ -30,10 +30,11 @@ class TokenSplit(NamedTuple):
     start: int
     stop: int
     runs: Runs
+    by_heads: bool = False  # whether attention's heads take the place of the tokens, as in a split KV cache
 
     def at(self, start: int) -> "TokenSplit":
         """Return the same split for a tensor whose token dimensions begin at `start`."""
-        return TokenSplit(self.comm, start, start + self.stop - self.start, self.runs)
+        return TokenSplit(self.comm, start, start + self.stop - self.start, self.runs, self.by_heads)
 
     def lengths(self) -> list[int]:
         """Return the number of tokens on each rank."""
@@ -97,7 +98,7 @@ def reshape_split(split: TokenSplit, old: Sequence[int], new: Sequence[int]) -> 
             stop, runs = stop - 1, tuple((rank, count // new[stop - 1]) for rank, count in runs)
         else:
             break
-    return TokenSplit(split.comm, start, stop, runs)
+    return TokenSplit(split.comm, start, stop, runs, split.by_heads)
 
 
 def over_same_dims(a: TokenSplit, b: TokenSplit, shape: Sequence[int]) -> tuple[TokenSplit, TokenSplit] | None:

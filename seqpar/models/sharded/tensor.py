@@ -26,6 +26,7 @@ class SharedStorage:
     comm: Comm  # this reference keeps the group alive for as long as the tensor
     # Once code has asked for the tensor's memory, this full storage holds the values in place of `local`.
     exposed: Tensor | None = None
+    is_cache: bool = False  # whether `shard_cache` made it
 
     def expose(self) -> Tensor:
         """Gather the values into a full storage, which holds them from now on."""
@@ -171,6 +172,15 @@ def split_of(x: Tensor) -> TokenSplit | None:
     return x.spec.split if described else None  # type: ignore[attr-defined]
 
 
+def is_split_by_heads(x: Any) -> bool:
+    return isinstance(x, ShardedTensor) and x.spec.split.by_heads
+
+
+def can_change_dim(old: TokenSplit, new: TokenSplit) -> bool:
+    """Return whether one all-to-all turns the split `old` into `new`, which is along another dimension."""
+    return old.comm == new.comm and old.stop - old.start == new.stop - new.start == 1
+
+
 def from_local(
     local: Tensor, shape: tuple[int, ...], split: TokenSplit, order: tuple[int, ...] | None = None
 ) -> ShardedTensor:
@@ -211,7 +221,7 @@ def redistribute(x: Tensor, split: TokenSplit | None, reason: str) -> Tensor:
         if (wide := over_same_dims(old, split, shape)) is not None:
             moved = shard_ops.resplit(x.local.reshape(wide[0].local_shape(shape)), x.spec.tensor_meta, *wide)
             return from_local(moved.reshape(split.local_shape(shape)), shape, split)
-        if old.stop - old.start == split.stop - split.start == 1:
+        if can_change_dim(old, split):
             return from_local(shard_ops.change_shard_dim(x.local, x.spec.tensor_meta, old, split), shape, split)
     # This copies, because a view would keep the full tensor alive.
     return from_local(

@@ -105,7 +105,7 @@ def _some_tokens(step: ViewOp, spec: ShardSpec, tensor_meta: TensorMeta, dim: in
     stop = split.stop - (step.name == "select")
     if stop == dim:
         return None
-    result = make_spec(tensor_meta, TokenSplit(split.comm, dim, stop, runs))
+    result = make_spec(tensor_meta, TokenSplit(split.comm, dim, stop, runs, split.by_heads))
     return result, lambda x: x.narrow(dim, skipped, count).view(result.local_shape)
 
 
