@@ -86,6 +86,41 @@ class Cube(torch.autograd.Function):
         return torch.from_numpy(3 * ctx.saved_tensors[0].detach().numpy() ** 2 * grad.numpy())
 
 
+@seqpar.register_tokenwise
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, table, vector):
+        assert type(x) is torch.Tensor
+        ctx.save_for_backward(x, table, vector)
+        return x * table + vector
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, table, vector = ctx.saved_tensors
+        return grad * table, (grad * x).sum_to_size(table.shape), grad.sum_to_size(vector.shape)
+
+
+def unpadded(x, m):
+    index = (m.table[:, 0].repeat(len(x)) > m.table[:, 0].min()).nonzero()[:, 0]
+    rows = m.linear(x.flatten(0, 1)[index])
+    return x + rows.new_zeros(x.shape[0] * x.shape[1], C).index_copy(0, index, rows).view(x.shape)
+
+
+def float_key_mask(x, m):
+    hidden = (m.table[:, 0] < m.table[:, 0].median()).view(1, 1, 1, -1)
+    return attend(x, x, m.linear(x), attn_mask=torch.zeros_like(hidden, dtype=x.dtype).masked_fill(hidden, -torch.inf))
+
+
+def cached(x, m, split):
+    cache = torch.ones(len(x), 2 * x.shape[1], 4, C // 4, dtype=x.dtype)
+    if split and m.mesh is not None:
+        cache = seqpar.shard_cache(cache, m.mesh, dim=2)
+    q = x.unflatten(2, (4, -1))
+    cache[:, x.shape[1] :] = m.linear(x).unflatten(2, (4, -1))
+    cache[:, :2] = cache[:, -2:].clone()
+    return F.scaled_dot_product_attention(*(y.transpose(1, 2) for y in (q, cache, cache))).transpose(1, 2).flatten(2)
+
+
 TOKENWISE = {
     "linear": lambda x, m: m.linear(x),
     "matmul": lambda x, m: x @ m.linear.weight,
@@ -118,6 +153,7 @@ TOKENWISE = {
     "key mask": lambda x, m: attend(x, x, m.linear(x), attn_mask=(m.table[:, 0] > -0.5).view(1, 1, 1, -1)),
     "cross-attention": lambda x, m: x + attend(x, m.text, m.text.sin()),
     "joint attention": joint,
+    "empty tail": lambda x, m: torch.cat([x[:, : x.shape[1]].sin(), x[:, x.shape[1] :]], 1),
 }
 MIXING = {
     "causal": lambda x, m: attend(x, m.linear(x), x, is_causal=True),
@@ -159,6 +195,11 @@ MIXING = {
     "stale view": stale_view,
     "write into a whole": into_whole,
     "function": lambda x, m: Cube.apply(x.tanh()),
+    "token-wise function": lambda x, m: Scale.apply(x, m.table, m.vector),
+    "unpadded": unpadded,
+    "float key mask": float_key_mask,
+    "whole cache": lambda x, m: cached(x, m, split=False),
+    "split cache": lambda x, m: cached(x, m, split=True),
 }
 OPERATIONS = TOKENWISE | MIXING
 
@@ -166,7 +207,7 @@ OPERATIONS = TOKENWISE | MIXING
 class Layer(nn.Module):
     def __init__(self, name, batch, tokens, checkpointed):
         super().__init__()
-        self.name, self.checkpointed = name, checkpointed
+        self.name, self.checkpointed, self.mesh = name, checkpointed, None
         self.linear, self.conv = nn.Linear(C, C), nn.Conv1d(C, C, 3, padding=1)
         self.vector, self.table = nn.Parameter(torch.randn(C)), nn.Parameter(torch.randn(tokens, C))
         self.text = nn.Parameter(torch.randn(batch, 3, C))
@@ -185,6 +226,8 @@ def check(mesh, seed, names=None):
     layers = [Layer(name, batch, tokens, checkpointed=rng.random() < 0.2) for name in names]
     reference = nn.Sequential(nn.Linear(C, C), *layers).double()
     model, x = copy.deepcopy(reference), torch.randn(batch, tokens, C).double()
+    for layer in model[1:]:
+        layer.mesh = mesh
     handle, results = seqpar.parallelize(model, mesh), []
     for m in (model, reference):
         torch.manual_seed(seed)
