@@ -90,7 +90,7 @@ def averaged_by_ddp(ddp: Any) -> list[Tensor]:
     """Return the parameters whose gradients this DDP wrapper is known to average exactly."""
     trained = list({id(p): p for p in ddp._module_parameters if p.requires_grad}.values())
     # Its reducer holds those that were trainable when it was made, and a communication hook may do anything.
-    unchanged = len(trained) == ddp.logger._get_ddp_logging_data().ints_map["num_parameter_tensors"]
+    unchanged = ddp.logger and len(trained) == ddp.logger._get_ddp_logging_data().ints_map["num_parameter_tensors"]
     return trained if unchanged and not ddp._comm_hooks else []
 
 

@@ -26,16 +26,19 @@ _LEAVES = (*_VALUES, Tensor, nn.Module, torch.Generator, type, bytes)
 _NOT_DATA = sys.stdlib_module_names - {"types", "argparse"} | {"seqpar", "tqdm", "accelerate"}
 
 
-def leaves(value: Any, path: str = "", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, path: str = "", seen: dict[int, Any] | None = None) -> Iterator[tuple[str, Any]]:
     """Yield the path and value of everything in `value`, through containers, dataclasses and other objects.
 
-    `inside` holds the ids of the objects that enclose `value`, so that a reference cycle ends.
+    `seen` holds the objects that have been opened, so that each is opened once, however they refer to each other.
     """
-    children = None if isinstance(value, _LEAVES) or id(value) in inside else _children(value)
+    seen = {} if seen is None else seen
+    children = None if isinstance(value, _LEAVES) or id(value) in seen else _children(value)
     if children is None:
         yield path, value
+    elif not isinstance(value, tuple):  # whether two equal tuples are one object is up to Python
+        seen[id(value)] = value
     for step, child in children or ():
-        yield from leaves(child, path + step, (*inside, id(value)))
+        yield from leaves(child, path + step, seen)
 
 
 def _children(value: Any) -> list[tuple[str, Any]] | None:

@@ -27,6 +27,7 @@ from . import attention, caches, indexing, layers, tokenwise
 from .split_policy import SplitPolicy
 from .weight_sums import WeightSums
 
+_NO_MEMORY = "Cannot access data pointer"  # in torch's error when C++ code asks for a sharded tensor's address
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _TAKE_TENSORS_AS_THEY_ARE = (F.multi_head_attention_forward, torch.autograd.grad, torch.autograd.backward)
 
@@ -54,7 +55,7 @@ class FollowScope(CallScope):
             with super().entered():
                 yield
         except RuntimeError as error:
-            if "Cannot access data pointer" not in str(error):
+            if _NO_MEMORY not in str(error):
                 raise
             raise UsageError(
                 "C++ code asked for the memory of a tensor that is spread over the ranks. Call it from a custom "
@@ -118,8 +119,12 @@ class FollowScope(CallScope):
         tensors = list(tensors_in((args, kwargs)))
         body = torch_private.python_body(func, self.call.mesh.device.type)
         if body is not None and not needs_grad(*tensors) and self._calls_attention(body):
-            with self:
-                return body(*args, **kwargs)
+            try:
+                with self:
+                    return body(*args, **kwargs)
+            except RuntimeError as error:  # if it also calls C++ code, it needs full tensors after all
+                if _NO_MEMORY not in str(error):
+                    raise
         with self.counting_opaque_attention(args):
             return func(*args, **kwargs)
 

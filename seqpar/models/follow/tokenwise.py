@@ -26,11 +26,12 @@ _MAX_GUESSES = 16
 _CHECKING = "the first call of a token-wise operator"
 
 _KITCHEN_ROPES = itertools.product(("apply", "rms"), ("", "_split_half"), ("", "1"), ("", "_"))
-_registered: set[object] = {
+_BUILT_IN = {
     *(f"comfy_kitchen.{kind}_rope{half}{one}{in_place}" for kind, half, one, in_place in _KITCHEN_ROPES),
     "comfy_kitchen.adaln",
     "comfy_kitchen.rms_adaln",
 }
+_registered: set[object] = set()
 
 
 class _Layout(NamedTuple):
@@ -66,7 +67,7 @@ def run_on_shards(key: object, function: Callable[..., Any], args: tuple[Any, ..
 
     `key` is the operator's name, or the autograd function's class.
     """
-    if key not in _registered:
+    if key not in _registered and key not in _BUILT_IN:
         return NotImplemented
     values, structure = pytree.tree_flatten((args, kwargs))
     tensors = [x for x in values if isinstance(x, Tensor)]
@@ -153,6 +154,8 @@ def _check(
             same = False
         if all(all_gather_json(Comm.find(split.comm), same)):
             return _Layout(inputs, outputs)
+    if name in _BUILT_IN:  # the user has claimed nothing, and these accept tables that are longer than the sequence
+        return None
     raise UsageError(
         f"{name} is registered as token-wise, but its result on a shard of the tokens differs from its result on all "
         "of them. Do not pass it to register_tokenwise, and it gets full tensors"

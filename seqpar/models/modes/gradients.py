@@ -112,6 +112,6 @@ def _leaves(module: nn.Module) -> Iterator[Tensor]:
     if (unit := torch_private.fsdp1_unit(module)) is not None:
         yield unit[0]
     own = own_parameters(module)
-    yield from (p for p in own if not torch_private.is_in_fsdp1(p) and p.is_leaf)
+    yield from (p for p in own if not torch_private.is_in_fsdp1(torch_private.base_of(p)))
     bases = (torch_private.base_of(x) for x in (*own, *vars(module).values()) if type(x) is Tensor)
     yield from filter(torch_private.is_flat_parameter, bases)
