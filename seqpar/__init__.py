@@ -8,7 +8,9 @@ from .generate.generator import Generator
 from .generate.results import Cancelled
 from .mesh import Mesh, init
 from .models import Cut, Join, Keys, Plan, parallelize
+from .models.follow.caches import shard_cache
 from .models.follow.mesh_shim import attention
+from .models.follow.tokenwise import register_tokenwise
 
 __all__ = [
     "Cancelled",
@@ -23,4 +25,6 @@ __all__ = [
     "init",
     "parallelize",
     "patterns",
+    "register_tokenwise",
+    "shard_cache",
 ]

@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from seqpar_kernels.contract import needs_grad
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import resolve_backend
 
 from .. import torch_private
 from ..comm import Comm
 from ..mesh import Mesh
-from ..torch_private import eager
+from ..torch_private import eager, pytree
+from . import fingerprint
 from .adapters import diffusers_compat, hooks, swap
 from .checks import ranks
+from .checks.bypass import BYPASSED, BypassWatch
 from .checks.stock import StockChecker
 from .follow.follower import FollowScope
 from .guidance import CfgParallel
@@ -49,6 +52,7 @@ class WrappedModel:
         self._built_in = builtin_plans.built_in_for(model) if may_use_built_in else None
         self._stock_checker, self._weights = StockChecker(model), ranks.WeightSampler()
         self._warned: set[str] = set()
+        self._bypass = BypassWatch(self._name)
 
         self._gradients = GradientAverager(mesh)
         shared = model, mesh, settings, CurrentCall(), self._gradients
@@ -59,17 +63,20 @@ class WrappedModel:
 
     def attach(self) -> None:
         swap.attach(self.model, self, forward_too=True)  # PEFT calls forward() directly
+        if self.mesh.size > 1:
+            self._bypass.start(self.model)
 
     def detach(self) -> None:
         for mode in self._modes:
             mode.remove()
         swap.detach(self.model)
+        self._bypass.stop()
         self._gradients.remove()
 
     def explain(self) -> str:
         mode, stats = self.last_mode, self.last_stats
         if mode is None or stats is None:
-            return f"{self._name} has not been called"
+            return f"{self._name} has not been called" + (f". It {BYPASSED}" if self._bypass.seen else "")
         how = f"{mode.name}, by its plan" if isinstance(mode, PlanMode) else mode.name
         reason = f": {self._last_reason}" if self._last_reason else ""
         lines = [f"{self._name} ran {how} on {self.mesh.size} ranks{reason}"]
@@ -79,7 +86,8 @@ class WrappedModel:
             lines.append("  its attention was compiled or cached, and such work is counted only when following")
         if stats.traced:
             lines.append("  compiled code counts once for each graph, as it was when compiled")
-        return "\n".join(lines + [f"  gathered at {site}" for site in stats.gather_sites()])
+        counted_all = mode.has_counted_attention(stats) and not stats.traced
+        return "\n".join(lines + [f"  {line}" for line in stats.describe_passes(with_ulysses=counted_all)])
 
     def __call__(self, model: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if self.replay is not None and not self.replay.in_call:
@@ -89,12 +97,18 @@ class WrappedModel:
             return forward(*args, **kwargs)
         return self._dispatch(forward, args, kwargs)
 
+    def call_function(self, function: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """Run a function that drives the model's layers as if it were the model's `forward`."""
+        if self._running or not self.enabled:
+            return function(*args, **kwargs)
+        return self._dispatch(function, args, kwargs, is_function=True)
+
     @eager(recursive=False)
-    def _dispatch(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def _dispatch(self, forward: Forward, args: Args, kwargs: Kwargs, is_function: bool = False) -> Any:
         # A followed model is calling this one, so give it full tensors.
         if isinstance(outer := current_scope(), FollowScope) and not outer.paused:
-            return outer.run_gathered(self._dispatch, (forward, args, kwargs), {}, self._name)
-        modules = self._modules()
+            return outer.run_gathered(self._dispatch, (forward, args, kwargs, is_function), {}, self._name)
+        modules = self._modules(args, kwargs) if is_function else self._modules((), {})
 
         def check(comm: Comm) -> ranks.AgreedState:
             return self._check(comm, modules, args, kwargs)
@@ -103,17 +117,20 @@ class WrappedModel:
         def run(agreed: ranks.AgreedState, args: Args, kwargs: Kwargs) -> Any:
             self._running = True
             try:
-                return self._run(Invocation(forward, args, kwargs, modules, agreed))
+                return self._run(Invocation(forward, args, kwargs, modules, agreed, is_function))
             finally:
                 self._running = False
 
-        if self.guidance is not None:
+        if self.guidance is not None and not is_function:
             return self.guidance.call(self.model, check, run, args, kwargs)
         return run(check(self.mesh.groups.sequence), args, kwargs)
 
     @eager
-    def _modules(self) -> ModuleIndex:
-        return ModuleIndex(self.model)
+    def _modules(self, args: Args, kwargs: Kwargs) -> ModuleIndex:
+        """Index the model, and any other modules among these arguments."""
+        self._bypass.stop()
+        named = fingerprint.named_leaves(args, kwargs)
+        return ModuleIndex(self.model, {name: x for name, x in named.items() if isinstance(x, nn.Module)})
 
     @eager
     def _check(self, comm: Comm, modules: ModuleIndex, args: Args, kwargs: Kwargs) -> ranks.AgreedState:
@@ -165,10 +182,13 @@ class WrappedModel:
             their_hooks = diffusers_compat.hooks_of(invocation.modules.customized.values())
             reason = diffusers_compat.needs_whole_tokens(their_hooks)
             reason = reason or builtin_plans.excluded_argument_reason(users_plan, given)
+            reason = reason or _hidden_gradient_reason(invocation)
             if reason:
                 return self._attention_only, reason
         elif self.settings.follow is False:
             return self._attention_only, "follow=False"
+        elif invocation.is_function:
+            reason = "a wrapped function drives its layers"
         elif self._built_in is not None:
             reason = agreed.non_stock_reason or self._built_in.unsupported_reason(self.model, given, self.mesh.size)
         if self._by_plan is not None and not reason:
@@ -180,7 +200,7 @@ class WrappedModel:
     @eager(recursive=False)
     def _run_in(self, mode: Mode, reason: str | None, invocation: Invocation) -> Any:
         result, stats = mode.execute(self._switch_to(mode, invocation))
-        self._record(mode, reason, stats)
+        self._record(mode, reason, stats, invocation.agreed)
         return result
 
     @eager
@@ -193,10 +213,21 @@ class WrappedModel:
         return dataclasses.replace(invocation, traced_work=traced)
 
     @eager
-    def _record(self, mode: Mode, reason: str | None, stats: CallStats) -> None:
+    def _record(self, mode: Mode, reason: str | None, stats: CallStats, agreed: ranks.AgreedState) -> None:
+        if agreed.inputs is not None:
+            agreed.inputs.remember()
         self.last_mode, self._last_reason, self.last_stats = mode, reason, stats
         if (warning := mode.warning(stats, reason)) is not None:
             key, message = warning
             if key not in self._warned and self.mesh.rank == 0:
                 log.warning("seqpar: %s %s", self._name, message)
             self._warned.add(key)
+
+
+def _hidden_gradient_reason(invocation: Invocation) -> str | None:
+    """A plan sums an input's gradient over the ranks by replacing that input, which it cannot do inside an object."""
+    visible = set(map(id, pytree.tree_leaves((invocation.args, invocation.kwargs))))
+    for name, x in fingerprint.named_leaves(invocation.args, invocation.kwargs).items():
+        if isinstance(x, torch.Tensor) and needs_grad(x) and id(x) not in visible:
+            return f"{name} needs a gradient, and is inside an object that a plan cannot rebuild"
+    return None

@@ -21,11 +21,13 @@ from ..scope import SET_DATA, CallScope, current_scope, may_be_intercepted
 from ..sdpa_call import SDPA, SdpaCall
 from ..sharded import differentiable
 from ..sharded.containers import replace_sharded, tensors_in
-from ..sharded.tensor import ShardedTensor, redistribute, split_of
+from ..sharded.tensor import ShardedTensor, is_split_by_heads, redistribute, split_of
 from ..stats import ATTENTION, CONVOLUTIONS, PRODUCTS
-from . import attention, layers
+from . import attention, caches, indexing, layers, tokenwise
 from .split_policy import SplitPolicy
+from .weight_sums import WeightSums
 
+_NO_MEMORY = "Cannot access data pointer"  # in torch's error when C++ code asks for a sharded tensor's address
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _TAKE_TENSORS_AS_THEY_ARE = (F.multi_head_attention_forward, torch.autograd.grad, torch.autograd.backward)
 
@@ -35,14 +37,17 @@ class FollowScope(CallScope):
 
     follows = True
 
-    def __init__(self, call: ModelCall) -> None:
+    def __init__(self, call: ModelCall, calls_attention: Callable[[Any], bool]) -> None:
+        """`calls_attention` says whether a Python function calls an attention function that we intercept."""
         super().__init__(call)
+        self._calls_attention = calls_attention
         _declare_to_dynamo()
         self.split_policy = SplitPolicy(call.mesh.groups.sequence)
+        self.weight_sums: WeightSums | None = None  # set if DDP or FSDP averages gradients over the mesh
         self.paused = False  # true in code that was given full tensors, and that may run on some ranks only
         self.busy = False  # true while this scope is itself handling a function
         # This is passed to the functions that Dynamo does not trace, so that it recompiles when a setting changes.
-        self._settings = f"{call.mesh.key} {call.backend} {call.wire}"
+        self._settings = call.compile_key()
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -50,7 +55,7 @@ class FollowScope(CallScope):
             with super().entered():
                 yield
         except RuntimeError as error:
-            if "Cannot access data pointer" not in str(error):
+            if _NO_MEMORY not in str(error):
                 raise
             raise UsageError(
                 "C++ code asked for the memory of a tensor that is spread over the ranks. Call it from a custom "
@@ -87,27 +92,51 @@ class FollowScope(CallScope):
             return _linear(self._settings, args[0], args[1].T)
         if is_dynamo_compiling() and torch_private.is_higher_order_op(func):
             return func(*self.gather_all(args, "a higher-order operator"), **kwargs)
+        if func is Tensor.__setitem__ and not is_dynamo_compiling() and _writes_tokens_to_whole(*args):
+            return caches.write_whole(args[0], args[1], args[2], self.call.mesh.groups.sequence)
         if torch.is_grad_enabled() and func not in _TAKE_TENSORS_AS_THEY_ARE:
             args, kwargs = _with_plain_gradients(args, kwargs)
+        if torch.compiler.is_compiling():
+            return self.run_unchanged(func, types, args, kwargs)
+        if torch_private.is_custom_op(func):
+            return self._run_custom_op(func, args, kwargs)
         result = self.run_unchanged(func, types, args, kwargs)
-        if not torch.compiler.is_compiling():
-            if func in PRODUCTS and "out" not in kwargs:
-                _count(self, stats.work_of(func, args, result), result)
-                layers.on_shards_in_backward(result)
-            elif torch_private.is_custom_op(func):
-                self._count_custom_op(func, args, result)
+        if func in PRODUCTS and "out" not in kwargs:
+            _count(self, stats.work_of(func, args, result), result)
+            layers.on_shards_in_backward(result)
         return result
 
-    def _count_custom_op(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
-        if "linear_gelu" in str(func):
-            _count(self, stats.work_of(F.linear, args, result), result)
-        elif not str(func).startswith("seqpar."):
-            self.count_opaque_attention(args)
+    def _run_custom_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if str(func).startswith("seqpar."):
+            result = func(*args, **kwargs)
+            if "linear_gelu" in str(func):
+                _count(self, stats.work_of(F.linear, args, result), result)
+            return result
+        result = self.while_paused(tokenwise.run_on_shards, (torch_private.operator_name(func), func, args, kwargs), {})
+        if result is not NotImplemented:
+            return result
+        # If the operator only wraps an attention function, follow its body. That would bypass its own backward pass.
+        tensors = list(tensors_in((args, kwargs)))
+        body = torch_private.python_body(func, self.call.mesh.device.type)
+        if body is not None and not needs_grad(*tensors) and self._calls_attention(body):
+            try:
+                with self:
+                    return body(*args, **kwargs)
+            except RuntimeError as error:  # if it also calls C++ code, it needs full tensors after all
+                if _NO_MEMORY not in str(error):
+                    raise
+        with self.counting_opaque_attention(args):
+            return func(*args, **kwargs)
 
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.paused or cls.__module__.startswith("seqpar."):
             return apply(*args, **kwargs)
         if not cls.__module__.startswith(("torch.", "torchao.")):  # its kernels may read a tensor's memory directly
+            result = self.while_paused(tokenwise.run_on_shards, (cls, apply, args, kwargs), {})
+            if result is NotImplemented and not kwargs:
+                result = indexing.run_on_shards(cls, apply, args)
+            if result is not NotImplemented:
+                return result
             self.count_opaque_attention(args)
             return self.run_gathered(apply, args, kwargs, cls.__name__)
         result = apply(*args, **kwargs)
@@ -136,6 +165,10 @@ class FollowScope(CallScope):
     def gather_all(self, value: Any, reason: str) -> Any:
         """Return `value` with every sharded tensor in it replaced by the full tensor."""
         return self.gather_args(value, reason, watched=False)[0]
+
+    def gather_output(self, value: Any) -> Any:
+        """Gather what the model returns, but for a split cache, which the caller passes to the next call."""
+        return replace_sharded(value, lambda x: x if caches.is_whole_cache(x) else self.gather_all(x, "its output"))
 
     def gather_args(self, value: Any, reason: str, watched: bool = True) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
         """Return `value` with full tensors in place of sharded ones, and the list of (sharded, full) pairs.
@@ -172,18 +205,31 @@ def _assign_data(target: Tensor, value: Tensor) -> None:
     vars(target).update(vars(value))
 
 
+def _writes_tokens_to_whole(target: Tensor, index: Any, value: Any) -> bool:
+    return type(target) is Tensor and isinstance(value, ShardedTensor) and needs_grad(value)
+
+
 def _with_plain_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Make each plain trainable tensor among sharded ones get a full gradient, even if the operator shards it."""
+    """Make each plain trainable tensor among sharded ones get a full gradient, even if the operator shards it.
+
+    Likewise, tokens that are written to a split cache get a gradient that is split by tokens again.
+    """
     if len(args) + len(kwargs) < 2 and not (args and isinstance(args[0], (list, tuple))):
         return args, kwargs
     tensors = list(tensors_in((args, kwargs)))
-    if not any([isinstance(x, ShardedTensor) for x in tensors]) or not any([_is_plain_and_trained(x) for x in tensors]):  # noqa: C419
+    has_cache = not is_dynamo_compiling() and any(map(is_split_by_heads, tensors))
+
+    def needs_guard(x: Any) -> bool:
+        by_tokens = has_cache and isinstance(x, ShardedTensor) and not is_split_by_heads(x)
+        return _is_plain_and_trained(x) or (by_tokens and x.requires_grad)
+
+    if not any([isinstance(x, ShardedTensor) for x in tensors]) or not any([needs_guard(x) for x in tensors]):  # noqa: C419
         return args, kwargs
 
     def guarded(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)([guarded(x) for x in value])
-        return _with_plain_gradient(value) if _is_plain_and_trained(value) else value
+        return _with_plain_gradient(value) if needs_guard(value) else value
 
     return guarded(args), {name: guarded(x) for name, x in kwargs.items()}
 
@@ -249,7 +295,7 @@ def _linear(settings: str, x: Tensor, weight: Tensor, bias: Tensor | None = None
         x = layers.rows_on_shards(x, follower.split_policy)
         if bias is not None and bias.ndim > 1 and needs_grad(bias):
             bias = _with_plain_gradient(bias)
-    result = layers.linear(x, weight, bias)
+    result = layers.linear(x, weight, bias, follower.weight_sums)
     _count(follower, stats.work_of(F.linear, (x, weight), result), result)
     return layers.on_shards_in_backward(result)
 
@@ -277,6 +323,7 @@ def _attention(settings: str, *arguments: Any) -> Tensor:
     with follower.working_on_shards():
         result = attention.attend(sdpa, follower.call, follower.split_policy)
     _count(follower, (ATTENTION, sdpa.work()), result, spread=True)
+    follower.call.record_ulysses(sdpa)
     return result
 
 

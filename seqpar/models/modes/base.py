@@ -20,10 +20,10 @@ from ..call import ModelCall
 from ..checks import rng
 from ..checks.ranks import AgreedState
 from ..extensions import SparseAttention
+from ..fingerprint import leaves
 from ..modules import ModuleIndex
 from ..plan import Plan
 from ..scope import CallScope, CurrentCall
-from ..sharded.containers import tensors_in
 from ..stats import ATTENTION, WARNING_THRESHOLD, CallStats, Work
 from . import builtin_plans
 from .gradients import GradientAverager
@@ -56,6 +56,7 @@ class Invocation:
     kwargs: Kwargs
     modules: ModuleIndex
     agreed: AgreedState
+    is_function: bool = False  # whether `forward` is a function from `Handle.wrap`, and not the model's own
     traced_work: Work | None = None  # the work that earlier calls in this mode counted in compiled code
 
 
@@ -96,12 +97,13 @@ class Mode(ABC):
     @eager
     def finish(self, scope: Any, invocation: Invocation, result: Any) -> None:
         """Close the call, and get ready for its backward pass."""
+        scope.call.stats.forward.close()
         if self.settings.sparse is not None:
             self.settings.sparse.end()
         if torch.is_grad_enabled():
-            for output in tensors_in(result):
+            for output in (x for _, x in leaves(result) if isinstance(x, torch.Tensor)):
                 # Editing a view in place takes its own node out of the graph, but not its base's.
-                if (node := torch_private.base_of(output).grad_fn) is not None:
+                if (node := torch_private.base_of(output).grad_fn or output.grad_fn) is not None:
                     node.register_prehook(lambda _: self.before_backward(scope))
 
     def before_backward(self, scope: CallScope) -> None:
@@ -111,6 +113,8 @@ class Mode(ABC):
                 f"{type(self.model).__name__} is parallelized, so its gradients cannot be differentiated again, "
                 "as create_graph=True and jvp require"
             )
+        scope.call.stats.begin_backward()
+        self._gradients.begin_backward()
 
     @abstractmethod
     def deactivate(self) -> None:
@@ -138,10 +142,10 @@ class Mode(ABC):
 
     @eager
     def _enter(self, invocation: Invocation, stack: contextlib.ExitStack) -> CallScope:
-        scope = self.prepare(invocation, stack)
-        scope.context = functools.partial(self._context, scope, list(invocation.modules.customized.values()))
         if torch.is_grad_enabled() and self.mesh.size > 1:
             self._gradients.watch(invocation.modules.all, on_shards=self.shards_gradients)
+        scope = self.prepare(invocation, stack)
+        scope.context = functools.partial(self._context, scope, list(invocation.modules.customized.values()))
         stack.enter_context(scope.active())
         return scope
 

@@ -10,10 +10,11 @@ from ...comm.agreement import require_agreement
 from ...mesh import Mesh
 from ...torch_private import eager
 from ..adapters.hooks import HookGatherer
-from ..adapters.patch_attention import AttentionPatcher
+from ..adapters.patch_attention import AttentionPatcher, calls_attention
 from ..call import ModelCall
 from ..follow.follower import FollowScope
 from ..follow.mesh_shim import MeshShim
+from ..follow.weight_sums import WeightSums
 from ..scope import CallScope, CurrentCall
 from ..sharded.collectives import SAME_BRANCHES
 from ..stats import CallStats
@@ -34,7 +35,9 @@ class FollowMode(Mode):
 
     def prepare(self, invocation: Invocation, stack: contextlib.ExitStack) -> CallScope:
         self._hooks.arrange(invocation.modules, invocation.agreed.hooks)
-        scope = FollowScope(self._new_call(ModelCall, invocation, self.settings.wire, by_plan=False))
+        scope = FollowScope(self._new_call(ModelCall, invocation, self.settings.wire, by_plan=False), calls_attention)
+        if self._gradients.has_wrapper():
+            scope.weight_sums = WeightSums(self.mesh.groups.sequence, self._gradients)
         self._share_rng(invocation, stack)
         self._attention_patcher.patch(invocation.modules.all.values())
         return scope
@@ -55,7 +58,7 @@ class FollowMode(Mode):
 
     @eager
     def _gather_output(self, scope: FollowScope, result: Any) -> Any:
-        result = scope.gather_all(result, "its output")
+        result = scope.gather_output(result)
         fields: dict[str, object] = {"the transfers made": scope.call.stats.collectives_checksum}
         require_agreement(self.mesh.groups.sequence, "a followed model", lambda: (fields, ()), SAME_BRANCHES)
         return result

@@ -15,7 +15,7 @@ from . import rewrites, shard_ops, views
 from .propagation import USE_FULL, USE_LOCAL, LocalPlan, Operand, Reshard, propagate_sharding
 from .rules import rule_for
 from .spec import TensorMeta, make_spec
-from .tensor import ShardedTensor, apply_deferred_views, full_base, full_tensor, split_of
+from .tensor import ShardedTensor, apply_deferred_views, full_base, full_tensor, redistribute, split_of
 
 aten = torch.ops.aten
 
@@ -75,8 +75,9 @@ def _run(func: Any, args: Args, kwargs: Kwargs, describe: Callable[[Tensor], Any
             x.materialize() if isinstance(x, ShardedTensor) and x.store.exposed is not None else x for x in tensors
         ]
         return _as_given(_call(func, args, kwargs, plain), plain, tensors)
-    if not is_followed() and not func.is_view and torch.Tag.inplace_view not in func.tags:
-        # the model kept this tensor, and it is being used after the call
+    # If the model kept this tensor, and it is being used after the call, the result is plain. A cache stays split.
+    may_gather = not is_followed() and not func.is_view and torch.Tag.inplace_view not in func.tags
+    if may_gather and not all(x.spec.split.by_heads for x in tensors if isinstance(x, ShardedTensor)):
         return _run_gathered(func, args, kwargs, tensors)
     runner = _runners.get(signature := tuple(key))
     if runner is None:
@@ -163,8 +164,9 @@ def _prepared(x: Tensor, how: Reshard | str, reason: str) -> Tensor:
         return full_tensor(x, reason)
     assert isinstance(how, Reshard)
     split = split_of(x)
-    if split and split[:3] == how.split[:3] and (x.ndim, x.shape[split.start : split.stop]) == (how.ndim, how.tokens):
-        return shard_ops.resplit(x.local, x.spec.tensor_meta, split, how.split)  # type: ignore[attr-defined]
+    fits = (x.ndim, x.shape[how.split.start : how.split.stop]) == (how.ndim, how.tokens)
+    if split and fits and (split.stop == how.split.stop or split.by_heads != how.split.by_heads):
+        return redistribute(x, how.split, reason).local  # type: ignore[attr-defined]
     x = full_tensor(x, reason)
     return shard_ops.local_shard(x if x.ndim == how.ndim else x[(None,) * (how.ndim - x.ndim)], how.split, how.tokens)
 
@@ -172,14 +174,16 @@ def _prepared(x: Tensor, how: Reshard | str, reason: str) -> Tensor:
 def _run_gathered(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
     """This fallback is always correct: gather, run as one device would, and reshard what was written to."""
     name, written = _name(func), _written(func)
-    bases = {id(x): x for x in tensors if isinstance(x, ShardedTensor)}
+    # An empty view has no values to gather, however large its base is.
+    bases = {id(x): x for x in tensors if isinstance(x, ShardedTensor) and 0 not in x.spec.tensor_meta.shape}
     full_bases = {key: full_base(x, name) for key, x in bases.items()}
     plain = [
-        apply_deferred_views(full_bases[id(x)], x.spec.deferred) if isinstance(x, ShardedTensor) else x for x in tensors
+        apply_deferred_views(full_bases[id(x)], x.spec.deferred) if id(x) in bases else full_tensor(x, name)
+        for x in tensors
     ]
     result = _call(func, args, kwargs, plain)
     for argument, x in zip(_argument_of_each_tensor(func, args, kwargs), tensors) if written else ():
-        if argument in written and isinstance(x, ShardedTensor):
+        if argument in written and id(x) in bases:
             x.local.copy_(shard_ops.local_shard(full_bases[id(x)], x.spec.split))
     return _as_given(result, plain, tensors) if written else result
 
