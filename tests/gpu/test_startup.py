@@ -10,6 +10,7 @@ from seqpar.cli.main import main
 
 SCRIPT = "-m", "tests.gpu.startup_script"
 ONLY_LAUNCH_KERNELS = {
+    *("to_int8", "from_int8", "dot_rows", "triton_int8_attention"),
     *("to_fp8", "from_fp8", "pack_heads", "merge_into", "triton_attention", "triton_attention_backward"),
     *("gated_residual", "layer_norm_modulate", "linear_gelu", "residual_norm", "rms_norm_rope"),
 }

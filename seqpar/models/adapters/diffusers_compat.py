@@ -157,7 +157,7 @@ def native_attention(modules: list[nn.Module]) -> Iterator[None]:
 
 def _our_backend_name(name: str) -> str:
     if "sage" in name:
-        return "sage"  # this works only if the user has registered such a backend
+        return "sage"
     return next((ours for start, ours in _BACKENDS.items() if name.startswith(start)), "auto")
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from seqpar_kernels.errors import UsageError
 
 from ... import torch_private
 from ...mesh import Mesh
+from ...schedulers.error_meter import ErrorMeter
 from ...torch_private import eager
 from ..adapters import diffusers_compat, patch_autograd
 from ..call import ModelCall
@@ -45,6 +46,7 @@ class Settings:
     backend: str
     wire: str | None
     sparse: SparseAttention | None = None
+    error_meter: ErrorMeter = field(default_factory=ErrorMeter, compare=False)  # for 8-bit attention
 
 
 @dataclass
@@ -146,6 +148,7 @@ class Mode(ABC):
             self._gradients.watch(invocation.modules.all, on_shards=self.shards_gradients)
         scope = self.prepare(invocation, stack)
         scope.context = functools.partial(self._context, scope, list(invocation.modules.customized.values()))
+        stack.enter_context(self.settings.error_meter.measuring(self.mesh))
         stack.enter_context(scope.active())
         return scope
 
