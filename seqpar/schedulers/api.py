@@ -19,7 +19,7 @@ from seqpar_kernels.selection import kernel_for, resolve_backend
 from ..comm.agreement import RankReport, require_agreement
 from ..mesh import Mesh, check_mesh
 from ..torch_private import is_fake
-from . import error_meter
+from . import error_meter, keeping
 from .context import RankContext
 from .int8 import Int8ForwardLoop
 from .loops import BackwardLoop, ForwardLoop
@@ -91,6 +91,10 @@ def attention(
         out, lse = local_attention(inputs, options)
     elif mesh.size == 1:  # the error is measured inside the operator, where torch.compile does not see it
         out, lse = _parallel_attention(inputs, options, mesh.key, None, [q.shape[1]], [k.shape[1]])
+    elif keeping.applies(mesh, inputs, options):
+        contract.check_pattern_fits(inputs, options.rule, sum(q_lengths), sum(k_lengths))
+        context = RankContext(mesh, inputs, options, None, (q_lengths, k_lengths))
+        return keeping.attention(context, inputs, mesh.groups.sequence)
     else:
         out, lse = _parallel_attention(inputs, options, mesh.key, wire, q_lengths, k_lengths)
     return (out, lse) if return_lse else out

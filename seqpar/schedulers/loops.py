@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqpar_kernels.contract import AttentionInputs, BackwardInputs, accumulation_dtype
+from seqpar_kernels.contract import AttentionInputs, BackwardInputs, Part, accumulation_dtype
 from seqpar_kernels.local import QKBlock
 from seqpar_kernels.merging import Merger, finish, to_out_layout
 
@@ -106,17 +106,21 @@ class ForwardLoop(ScheduleLoop):
 
     def return_results(self, step: Return) -> Transfer[Any]:
         """Finish these queries' results, and start sending them to the ranks that own the tokens."""
-        context, heads, own = self.context, self.context.rounds[step.round], self.context.heads(step.round).q
+        context, heads = self.context, self.context.rounds[step.round]
+        out, lse = self.finished(step)
         if step.queries != "others":
             del self.arrived[step.round]
-        sinks = None if self.inputs.sinks is None else self.inputs.sinks[own.start : own.stop]
-        out, lse = finish(self.mergers.pop((step.round, step.queries)), self.dtype, sinks)
         transfers = [self.send_out(out, step)]
         if self.lse is not None:
             transfers.append(
                 context.exact.restore(to_out_layout(lse), context.exact.queries(self.lse, heads), step.queries)
             )
         return join_transfers(transfers)
+
+    def finished(self, step: Return) -> Part:
+        own = self.context.heads(step.round).q
+        sinks = None if self.inputs.sinks is None else self.inputs.sinks[own.start : own.stop]
+        return finish(self.mergers.pop((step.round, step.queries)), self.dtype, sinks)
 
     def send_out(self, out: Tensor, step: Return) -> Transfer[Any]:
         ulysses, heads = self.context.returning, self.context.rounds[step.round]
@@ -132,7 +136,7 @@ class ForwardLoop(ScheduleLoop):
 
 
 class BackwardLoop(ScheduleLoop):
-    """The backward pass. It exchanges q, k and v again, so that the forward pass saves only the rank's own shards."""
+    """The backward pass. Unless the forward kept what it received (`keeping.py`), it exchanges q, k and v again."""
 
     def __init__(self, context: RankContext, inputs: AttentionInputs, upstream: BackwardInputs) -> None:
         super().__init__(context, inputs)

@@ -76,6 +76,10 @@ class Ulysses:
 
         return transfers.then(arrived)
 
+    def scatter_by_query(self, x: Tensor, heads: Round) -> Transfer[Tensor]:
+        """Start exchanging one tensor that has a row for each query."""
+        return self._scatter([self.queries(x, heads)]).then(lambda rows: rows.tensors[0])
+
     def _scatter(self, group: list[SendSpec]) -> Transfer[PackedRows]:
         """Pack these tensors into one buffer and start its all-to-all."""
         rank, (first, lengths, _) = self.comm.rank, group[0]
