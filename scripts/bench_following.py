@@ -55,7 +55,7 @@ class Loop(Comm):
         receive.copy_(send) if send.shape == receive.shape else receive.zero_()
         return Transfer(lambda: None)
 
-    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+    def send_recv(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         return Transfer(lambda: None)
 
 

@@ -15,7 +15,7 @@ from seqpar.families.wan.names import KEY_NAMING
 from seqpar.weights import denoisers
 from seqpar.weights.checkpoint import Checkpoint
 from seqpar.weights.denoiser_files import DenoiserFiles
-from seqpar.weights.placement import Placement, place
+from seqpar.weights.placement import WeightPlacement, place
 from seqpar.weights.sources import Source
 
 EXPERTS = ("transformer", "transformer_2")
@@ -27,7 +27,7 @@ def status(field: str) -> int:
     )
 
 
-def load(folder: str, placement: Placement) -> None:
+def load(folder: str, placement: WeightPlacement) -> None:
     index = dict.fromkeys(EXPERTS, ("diffusers", "WanTransformer3DModel"))
     checkpoint, world = Checkpoint(Source("", Path(folder)), index, EXPERTS, {}), distributed.world("cpu")
     all_gather_json(world, None)
@@ -46,7 +46,7 @@ def load(folder: str, placement: Placement) -> None:
         print(f"| {placement} | {world.size} | {total / 1e9:.2f} | {peak / 1e9:.2f} |", flush=True)
 
 
-def rank_zero_alone(folder: str, placement: Placement) -> None:
+def rank_zero_alone(folder: str, placement: WeightPlacement) -> None:
     """One rank in a fresh process, so that this one's heap does not count."""
     process = torch.multiprocessing.get_context("spawn").Process(target=launch.run, args=(load, (folder, placement), 1))
     process.start()

@@ -99,6 +99,6 @@ def serve(work: Callable[..., Any]) -> bool:
 def transfers_alone(world: Comm, sent_bytes: int) -> Callable[[], None]:
     """Return a function that sends `sent_bytes` to the next rank. gloo's all-to-all would serialise the directions."""
     send, receive = torch.zeros(2, sent_bytes, dtype=torch.uint8, device=world.device)
-    return lambda: world.exchange(
+    return lambda: world.send_recv(
         {(world.rank + 1) % world.size: send}, {(world.rank - 1) % world.size: receive}
     ).wait()

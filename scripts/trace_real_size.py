@@ -31,7 +31,7 @@ from seqpar.planning.gpus import GPUS
 from seqpar.planning.meshes import estimate
 from seqpar.planning.model_sizes import TEXT_TOKENS, ModelSizes, TextEncoderSizes
 from seqpar.weights import edits, fp8, placement
-from seqpar.weights.placement import Placement
+from seqpar.weights.placement import WeightPlacement
 from tests.support.metering import Meter
 from tests.wan import vae_traces
 
@@ -44,7 +44,7 @@ class Job(NamedTuple):
 
     ulysses: int
     ring: int
-    weights: Placement
+    weights: WeightPlacement
     gpu: str = "h100"
     model: str = "I2V-A14B"
     fp8: bool = False

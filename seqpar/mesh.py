@@ -67,9 +67,9 @@ class CountingComm(Comm):
         CountingComm.bytes_sent += (sum(send_sizes) - send_sizes[self.rank]) * send.itemsize
         return self._inner.all_to_all(send, send_sizes, receive, receive_sizes)
 
-    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+    def send_recv(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         CountingComm.bytes_sent += sum(x.nbytes for x in sends.values())
-        return self._inner.exchange(sends, receives)
+        return self._inner.send_recv(sends, receives)
 
     def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
         CountingComm.bytes_sent += x.nbytes * (self.size - 1)

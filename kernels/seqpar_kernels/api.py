@@ -5,7 +5,7 @@ from torch import Tensor
 from . import contract, quantized
 from .autograd import attention_op
 from .contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, Pattern, Scales
-from .local import QKBlock
+from .local import KernelInput
 from .merging import Merger, finish, sinks_grad
 from .regions import Region, TileMap, bands
 from .selection import kernel_for
@@ -40,15 +40,15 @@ def attention(
     return local_attention(*contract.validate_call(inputs, scale, causal, backend, pattern=pattern))
 
 
-def _block(inputs: AttentionInputs, options: AttentionOptions) -> QKBlock:
+def _block(inputs: AttentionInputs, options: AttentionOptions) -> KernelInput:
     """Describe the whole call as one block of queries and keys."""
     (q, k, v, key_mask, _, keep), rule = inputs, options.rule
-    if not rule.ordered:
-        return QKBlock(q, k, v, key_mask)
+    if not rule.depends_on_position:
+        return KernelInput(q, k, v, key_mask)
     totals = q.shape[1], k.shape[1]
     contract.check_pattern_fits(inputs, rule, *totals)
     tiles = None if keep is None else TileMap(keep.to(q.device), rule.numbers[0])
-    return QKBlock(q, k, v, key_mask, Region(bands(rule, totals, *map(range, totals)), tiles))
+    return KernelInput(q, k, v, key_mask, Region(bands(rule, totals, *map(range, totals)), tiles))
 
 
 def _forward(inputs: AttentionInputs, options: AttentionOptions) -> Part:
@@ -63,7 +63,7 @@ def _forward(inputs: AttentionInputs, options: AttentionOptions) -> Part:
     return out.contiguous(), lse.contiguous()
 
 
-def _as_codes(block: QKBlock, inputs: AttentionInputs, mean: Tensor) -> QKBlock:
+def _as_codes(block: KernelInput, inputs: AttentionInputs, mean: Tensor) -> KernelInput:
     q, k, v = quantized.quantize_inputs(inputs, mean)
     values, value_scales = quantized.widen_values(v)
     return block._replace(q=q.codes, k=k.codes, v=values, scales=Scales(q.scales, k.scales, value_scales))

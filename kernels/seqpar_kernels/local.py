@@ -19,7 +19,7 @@ from .merging import Merger, accumulate, to_out_layout
 from .regions import ALL, Region
 
 
-class QKBlock(NamedTuple):
+class KernelInput(NamedTuple):
     """A block of queries and keys. Only the scores in `region` count; None means all that `key_mask` allows."""
 
     q: Tensor
@@ -41,7 +41,7 @@ class LocalKernel:
     scale: float
     edge_kernel: Callable[[], "LocalKernel"]  # returns a kernel that accepts a mask of (batch, queries, keys)
 
-    def forward(self, block: QKBlock, merger: Merger, more: bool = False) -> None:
+    def forward(self, block: KernelInput, merger: Merger, more: bool = False) -> None:
         """Attend to the block and add the result to `merger`. `more` says that further keys will follow."""
         first, calls = _peek(self._kernel_calls(block))
         if self.kernels.fused and (more or len(first) > 1 or not merger.empty):
@@ -59,7 +59,7 @@ class LocalKernel:
                 out, lse = merger.running()
                 accumulate((_slice_like_q(out, target), _slice_like_lse(lse, target)), parts)
 
-    def backward(self, block: QKBlock, upstream: BackwardInputs) -> Grads:
+    def backward(self, block: KernelInput, upstream: BackwardInputs) -> Grads:
         """Return this block's contribution to dq, dk and dv."""
         dout, dlse, out, lse = upstream
         # Kernels give NaN for an lse of -inf, and those rows have no attention weights anyway.
@@ -84,7 +84,7 @@ class LocalKernel:
                 total[call.batch, :, kv_heads][:, call.keys] += grad
         return dq, dk, dv
 
-    def _kernel_calls(self, block: QKBlock) -> Iterator[KernelCall]:
+    def _kernel_calls(self, block: KernelInput) -> Iterator[KernelCall]:
         """Yield the kernel calls that cover the block. None is empty, since empty tensors crash some kernels."""
         q, k, _, key_mask, region, _ = block
         if q.numel() == 0 or k.numel() == 0:
@@ -95,25 +95,25 @@ class LocalKernel:
             masked, tokens = key_mask is not None, (q.shape[1], k.shape[1])
             yield from CallSplitter(self.capabilities, self.kernels.fused, masked, *tokens).calls(region)
 
-    def _select_keys(self, block: QKBlock, call: KernelCall) -> tuple["LocalKernel", QKBlock]:
+    def _select_keys(self, block: KernelInput, call: KernelCall) -> tuple["LocalKernel", KernelInput]:
         """Narrow the block to the call's keys, and return the kernel that must run it with the narrowed block."""
         q, k, v, mask, _, scales = block
         if call.keys is not ALL:
             k, v, mask = k[:, call.keys], v[:, call.keys], None if mask is None else mask[:, call.keys]
         if call.edge is None:
-            return self, QKBlock(q, k, v, mask, scales=scales)
+            return self, KernelInput(q, k, v, mask, scales=scales)
         pairs = edge_mask(call.edge, q.device)
-        return self.edge_kernel(), QKBlock(q, k, v, pairs if mask is None else pairs & mask[:, None])
+        return self.edge_kernel(), KernelInput(q, k, v, pairs if mask is None else pairs & mask[:, None])
 
-    def _keywords(self, block: QKBlock, call: KernelCall) -> dict[str, Any]:
+    def _keywords(self, block: KernelInput, call: KernelCall) -> dict[str, Any]:
         for_codes = {} if block.scales is None else {"scales": block.scales, "dtype": self.case.dtype}
         return {"scale": self.scale, "causal": call.causal, "key_mask": block.key_mask, **for_codes, **call.keywords}
 
-    def _select_and_run(self, block: QKBlock, call: KernelCall) -> Part:
+    def _select_and_run(self, block: KernelInput, call: KernelCall) -> Part:
         kernel, narrowed = self._select_keys(block, call)
         return kernel._call(narrowed, call, None)
 
-    def _call(self, block: QKBlock, call: KernelCall, running: Part | None) -> Part:
+    def _call(self, block: KernelInput, call: KernelCall, running: Part | None) -> Part:
         """Run the forward kernel once. A kernel that merges accumulates into `running`, if that is given."""
         (q, k, v), keywords, value_dim = self._pad_inputs(block), self._keywords(block, call), block.v.shape[3]
         if running is not None:
@@ -136,7 +136,7 @@ class LocalKernel:
         out, lse = part
         return out, lse if lse.dtype == accumulation_dtype(q.dtype) else lse.to(accumulation_dtype(q.dtype))
 
-    def _backward_call(self, block: QKBlock, call: KernelCall, upstream: BackwardInputs) -> Grads:
+    def _backward_call(self, block: KernelInput, call: KernelCall, upstream: BackwardInputs) -> Grads:
         """Run the backward kernel for one call, and undo any padding and repetition of heads."""
         backward, (dout, dlse, out, lse) = self.kernels.backward, upstream
         assert backward is not None  # selection refuses such a backend before the forward pass
@@ -159,7 +159,7 @@ class LocalKernel:
             dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3, dtype=lse.dtype) for x in (dk, dv))
         return dq[..., :head_dim], dk[..., :head_dim], dv[..., :value_dim]
 
-    def _pad_inputs(self, block: QKBlock) -> tuple[Tensor, Tensor, Tensor]:
+    def _pad_inputs(self, block: KernelInput) -> tuple[Tensor, Tensor, Tensor]:
         """Return q, k and v with the head counts and sizes that the kernel needs. Zero padding changes no result."""
         (q, k, v), (head_dim, value_dim) = block[:3], self._dims
         if not self.capabilities.gqa and k.shape[2] != q.shape[2]:
@@ -195,7 +195,7 @@ def _pad(x: Tensor, dim: int) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if misaligned or last != 1 else x
 
 
-def _rows_with_keys(block: QKBlock, call: KernelCall, masked: bool) -> Tensor | None:
+def _rows_with_keys(block: KernelInput, call: KernelCall, masked: bool) -> Tensor | None:
     """Return which rows see a key, as a bool tensor that broadcasts to (batch, heads, queries), or None if all do."""
     mask, queries = block.key_mask, block.q.shape[1]
     if (keep := call.keywords.get("keep")) is not None:
@@ -217,16 +217,16 @@ def _slice_like_lse(x: Tensor, call: KernelCall) -> Tensor:
     return x[call.batch, call.heads, call.rows]
 
 
-def _select_rows(block: QKBlock, call: KernelCall) -> QKBlock:
+def _select_rows(block: KernelInput, call: KernelCall) -> KernelInput:
     """Narrow the block to the call's batch rows, queries and heads."""
     q, k, v, mask, _, scales = block
     if call.batch is not ALL or call.heads is not ALL:
         k, v = (x[call.batch, :, _kv_heads(block, call)] for x in (k, v))
         mask = None if mask is None else mask[call.batch]
-    return QKBlock(_slice_like_q(q, call), k, v, mask, scales=scales)
+    return KernelInput(_slice_like_q(q, call), k, v, mask, scales=scales)
 
 
-def _kv_heads(block: QKBlock, call: KernelCall) -> slice:
+def _kv_heads(block: KernelInput, call: KernelCall) -> slice:
     if call.heads is ALL:
         return ALL
     head = call.heads.start // (block.q.shape[2] // block.k.shape[2])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .contract import BackwardInputs, Part, accumulation_dtype, describe_value
 from .errors import UsageError
-from .fused.operators import FusedOp, define_op, on_gpu, seeded_randn
+from .fused.operators import KernelWithFallback, define_op, seeded_randn, triton_supports
 
 
 def merge(*parts: Part) -> Part:
@@ -85,7 +85,7 @@ class Merger:
         if len(self._parts) == self.HELD:
             self.running()
         self._parts.append(part)
-        if len(self._parts) > 1 and not on_gpu(self._q):
+        if len(self._parts) > 1 and not triton_supports(self._q):
             self.running()
 
     def running(self) -> Part:
@@ -103,7 +103,7 @@ class Merger:
         out, lse = parts[0]
         if not (out.dtype == lse.dtype == dtype and out.stride(3) == 1):
             out, lse = q.new_empty(out.shape, dtype=dtype), lse.new_empty(lse.shape)
-        (_merge_into if on_gpu(q) else merge_into)([x for x, _ in parts], [x for _, x in parts], out, lse)
+        (_merge_into if triton_supports(q) else merge_into)([x for x, _ in parts], [x for _, x in parts], out, lse)
         return out, lse
 
 
@@ -111,7 +111,7 @@ def accumulate(running: Part, parts: Iterator[Part]) -> None:
     """Merge `parts` into `running` in place. `running` must be in the accumulation dtype."""
     while some := list(itertools.islice(parts, Merger.HELD)):
         outs, lses = zip(running, *some)
-        (_merge_into if on_gpu(outs[1]) else merge_into)(list(outs), list(lses), *running)
+        (_merge_into if triton_supports(outs[1]) else merge_into)(list(outs), list(lses), *running)
 
 
 def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> None:
@@ -134,7 +134,7 @@ def _merge_sample(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tens
 
 _merge_into = define_op(
     "merge_into(Tensor[] outs, Tensor[] lses, Tensor(a!) out, Tensor(b!) lse) -> ()",
-    FusedOp("merge", merge_into, _merge_sample),
+    KernelWithFallback("merge", merge_into, _merge_sample),
     lambda *_: None,
 )
 

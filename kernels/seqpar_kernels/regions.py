@@ -122,7 +122,15 @@ class MaskRule(NamedTuple):
     numbers: tuple[int, ...] = ()
 
     @property
-    def ordered(self) -> bool:
+    def tile_size(self) -> int:
+        return self.numbers[0]
+
+    @property
+    def map_may_be_read_on_host(self) -> bool:
+        return bool(self.numbers[1])
+
+    @property
+    def depends_on_position(self) -> bool:
         """Whether the result depends on the tokens' positions in the sequence."""
         return self.causal or self.kind is not None
 

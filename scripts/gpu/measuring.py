@@ -105,7 +105,7 @@ class Echo(Comm):
                 part.copy_(send[: len(part)])
         return Transfer(lambda: None)
 
-    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+    def send_recv(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         for x, into in zip(sends.values(), receives.values()):
             self.all_to_all(x.view(-1), (), into.view(-1), ())
         return Transfer(lambda: None)

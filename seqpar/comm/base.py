@@ -69,7 +69,7 @@ class Comm(KeyedObject, ABC):
         """Send consecutive chunks of the flat `send` to each rank, and receive likewise. Sizes count elements."""
 
     @abstractmethod
-    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+    def send_recv(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         """Send and receive point to point. The keys are the ranks of other members. Empty tensors are skipped."""
 
     def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
@@ -117,7 +117,7 @@ class SingleRankComm(Comm):
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer[None]:
         receive.copy_(send)
-        return self.exchange({}, {})
+        return self.send_recv({}, {})
 
-    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+    def send_recv(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         return Transfer(lambda: None)

@@ -46,7 +46,7 @@ class TorchComm(Comm):
         work = dist.all_to_all_single(_sendable(receive), _sendable(send), *sizes, group=self.group, async_op=True)
         return _in_flight([work], send, receive)
 
-    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+    def send_recv(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         # Receives are posted first, because gloo announces a receive over the same socket, where the announcement would
         # otherwise queue behind our own data.
         ops = [

@@ -27,8 +27,8 @@ class DuplexComm(Comm):
         up, down = self._up.all_to_all(*to_higher, *from_lower), self._down.all_to_all(*to_lower, *from_higher)
         return up.then(lambda _: down.wait())
 
-    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
-        return self._up.exchange(sends, receives)
+    def send_recv(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+        return self._up.send_recv(sends, receives)
 
 
 def _halves(flat: Tensor, sizes: Sequence[int], rank: int) -> list[tuple[Tensor, list[int]]]:

@@ -20,32 +20,32 @@ class Fp8Comm(Comm):
     def all_to_all(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
     ) -> Transfer[None]:
-        """If `send` is uint8, it is already in the float8 format. The sizes still count values, not bytes."""
+        """If `send` is uint8, it already holds the output of `encode`. The sizes still count values, not bytes."""
         send_bytes, receive_bytes = ([fp8_bytes(n) for n in sizes] for sizes in (send_sizes, receive_sizes))
         outgoing = send
         if send.dtype != torch.uint8:
             outgoing = send.new_empty(sum(send_bytes), dtype=torch.uint8)
-            for x, wire in zip(send.split(send_sizes), outgoing.split(send_bytes)):
+            for x, encoded in zip(send.split(send_sizes), outgoing.split(send_bytes)):
                 if len(x):
-                    encode(x, wire)
+                    encode(x, encoded)
         incoming = outgoing.new_empty(sum(receive_bytes))
         transfer = self._exact.all_to_all(outgoing, send_bytes, incoming, receive_bytes)
         return _decoded(transfer, incoming.split(receive_bytes), receive.split(receive_sizes))
 
-    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+    def send_recv(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         outgoing, incoming = (
             {peer: x.new_empty(fp8_bytes(x.numel()), dtype=torch.uint8) for peer, x in side.items()}
             for side in (sends, receives)
         )
         for peer, x in sends.items():
             encode(x.view(-1), outgoing[peer])
-        return _decoded(self._exact.exchange(outgoing, incoming), list(incoming.values()), list(receives.values()))
+        return _decoded(self._exact.send_recv(outgoing, incoming), list(incoming.values()), list(receives.values()))
 
 
-def _decoded(transfer: Transfer[None], wires: Sequence[Tensor], targets: Sequence[Tensor]) -> Transfer[None]:
+def _decoded(transfer: Transfer[None], buffers: Sequence[Tensor], targets: Sequence[Tensor]) -> Transfer[None]:
     def finish(_: None) -> None:
-        for wire, target in zip(wires, targets):
-            if len(wire):
-                decode(wire, target.view(-1))
+        for encoded, target in zip(buffers, targets):
+            if len(encoded):
+                decode(encoded, target.view(-1))
 
     return transfer.then(finish)

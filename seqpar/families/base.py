@@ -16,7 +16,7 @@ from ..planning.hardware import Hardware
 from ..planning.policy import MemoryPolicy
 from ..weights.checkpoint import Checkpoint
 from ..weights.denoiser_files import DenoiserFiles
-from ..weights.placement import Placement
+from ..weights.placement import WeightPlacement
 
 ProgressCallback = Callable[[int, int], object]
 """Called after each denoising step with the number of steps done and their total."""
@@ -26,6 +26,8 @@ Frames = Any
 
 
 class RequestSize(NamedTuple):
+    """How much work a request is: the size of its result, and its number of denoising steps."""
+
     height: int
     width: int
     frames: int
@@ -73,7 +75,7 @@ class LoadConfig:
         return compute_dtype(self.device)
 
     @property
-    def placement(self) -> Placement:
+    def placement(self) -> WeightPlacement:
         if self.memory is not None:
             return self.memory.placement
         return "sharded" if self.options.use_fsdp_inference else "resident"

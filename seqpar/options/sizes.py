@@ -1,4 +1,4 @@
-"""Work out a video's size and check its length. A size that the model cannot make is refused, and never rounded."""
+"""Work out a video's size and check its frame count. A value that the user gave is refused if wrong, never rounded."""
 
 import math
 
@@ -10,9 +10,13 @@ MAX_VIDEO_PIXELS = 2**30  # over all frames, which allows 1,165 frames at 720p
 
 
 def video_size(
-    height: int | None, width: int | None, preset: tuple[int, int], image: tuple[int, int] | None, multiple: int
+    height: int | None, width: int | None, preset: tuple[int, int], image_hw: tuple[int, int] | None, multiple: int
 ) -> tuple[int, int]:
-    """The (height, width). A side that is not given follows from the preset's area and the image's aspect ratio."""
+    """The (height, width). A side that is not given is derived, and rounded down to a multiple of `multiple`.
+
+    With no image, it is the preset's. With an image, it gives the image's aspect ratio, and if neither side is given
+    the area is the preset's.
+    """
     for name, side in (("height", height), ("width", width)):
         if side is not None and (side % multiple or not 0 < side <= MAX_SIDE):
             raise OptionError(name, f"must be a multiple of {multiple} for this model, up to {MAX_SIDE}; got {side}")
@@ -21,9 +25,9 @@ def video_size(
         return max(multiple, min(round(side), MAX_SIDE) // multiple * multiple)
 
     base = round_down(preset[0]), round_down(preset[1])
-    if image is None:
+    if image_hw is None:
         return height or base[0], width or base[1]
-    aspect, area = image[0] / image[1], base[0] * base[1]
+    aspect, area = image_hw[0] / image_hw[1], base[0] * base[1]
     if height or width:
         return height or round_down((width or 0) * aspect), width or round_down((height or 0) / aspect)
     return round_down(math.sqrt(area * aspect)), round_down(math.sqrt(area / aspect))
@@ -32,7 +36,10 @@ def video_size(
 def token_grid(
     frames: int, height: int, width: int, frames_per_token: int, pixels_per_token: int
 ) -> tuple[int, int, int]:
-    """The number of tokens along time, height and width. Refuses a length that the model cannot make."""
+    """The number of tokens along time, height and width. Refuses a frame count that the model cannot make.
+
+    A token covers `frames_per_token` frames, and a square whose side is `pixels_per_token`.
+    """
     if frames < 1 or (frames - 1) % frames_per_token:
         below = max(0, (frames - 1) // frames_per_token) * frames_per_token + 1
         rule = f"must be 1 more than a multiple of {frames_per_token}"

@@ -1,28 +1,28 @@
 """The GPU memory of Wan's transformers, on the rank that has the most tokens. Traces on fake tensors test it."""
 
 from ..weights.fp8 import FP8_CHUNK_TOKENS
-from ..weights.placement import Placement
-from ..weights.streaming import STREAMING_SLOTS
+from ..weights.placement import WeightPlacement
+from ..weights.streaming import BLOCK_BUFFERS
 from .deployment import Deployment, Workload
 from .model_sizes import TEXT_TOKENS, slice_bytes
 
 
-def idle_weight_bytes(deployment: Deployment, placement: Placement) -> int:
+def idle_weight_bytes(deployment: Deployment, placement: WeightPlacement) -> int:
     """The weights that stay on the GPU while the other stages run."""
     model = deployment.model
     block = {"resident": deployment.block_bytes, "sharded": deployment.slice_bytes}.get(placement, 0)
     return model.experts * (slice_bytes(model.outer_shapes, 1) + model.layers * block) + model.image_encoder_bytes
 
 
-def host_weight_bytes(deployment: Deployment, placement: Placement) -> int:
+def host_weight_bytes(deployment: Deployment, placement: WeightPlacement) -> int:
     """The weights that all the ranks of one node keep in host memory."""
     blocks = deployment.model.experts * deployment.model.layers if placement in ("parked", "streamed") else 0
     return blocks * deployment.slice_bytes * deployment.cluster.per_node
 
 
-def working_bytes(deployment: Deployment, placement: Placement, workload: Workload) -> int:
+def working_bytes(deployment: Deployment, placement: WeightPlacement, workload: Workload) -> int:
     """What denoising adds to the idle weights: room for whole blocks, the pipeline's latents, and activations."""
-    slots = {"resident": 0, "parked": deployment.model.layers}.get(placement, STREAMING_SLOTS)
+    slots = {"resident": 0, "parked": deployment.model.layers}.get(placement, BLOCK_BUFFERS)
     gathered = slots * deployment.slice_bytes * deployment.cluster.gpus
     return gathered + pipeline_bytes(deployment, workload) + activation_bytes(deployment, workload)
 

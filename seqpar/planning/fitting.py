@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, get_args
 
-from ..weights.placement import Placement
+from ..weights.placement import WeightPlacement
 from . import denoiser_memory
 from .deployment import RESERVED_BYTES, Deployment, Workload
 from .gpus import HOST_LINK
@@ -17,8 +17,8 @@ from .step_cost import fetch_seconds, step_cost
 
 T = TypeVar("T")
 
-PLACEMENTS: tuple[Placement, ...] = get_args(Placement)  # the simplest first
-PLACEMENT_OPTIONS: dict[Placement, str] = {  # the switch that forces each placement but the first
+PLACEMENTS: tuple[WeightPlacement, ...] = get_args(WeightPlacement)  # the simplest first
+PLACEMENT_OPTIONS: dict[WeightPlacement, str] = {  # the switch that forces each placement but the first
     "sharded": "use_fsdp_inference",
     "parked": "dit_cpu_offload",
     "streamed": "dit_layerwise_offload",
@@ -51,7 +51,7 @@ class MemoryFlags:
         return min(self.max_gpu_memory * 1e9, card_bytes)
 
     @property
-    def placements(self) -> list[Placement]:
+    def placements(self) -> list[WeightPlacement]:
         """The placements that these flags allow, the simplest first."""
         if self.dit_layerwise_offload or (self.dit_cpu_offload and self.use_fsdp_inference):
             return ["streamed"]
@@ -65,7 +65,7 @@ class MemoryFlags:
 class MemoryPlan:
     """Where everything is during one request, and what that is modelled to take."""
 
-    placement: Placement
+    placement: WeightPlacement
     offload_text_encoder: bool
     offload_vae: bool
     encode_bands: int
@@ -103,7 +103,7 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f}" if size >= 1e9 else f"{size / 1e9:.3g}"
 
 
-def choose_placement(deployment: Deployment, workloads: Collection[Workload], flags: MemoryFlags) -> Placement:
+def choose_placement(deployment: Deployment, workloads: Collection[Workload], flags: MemoryFlags) -> WeightPlacement:
     """The placement under which all the requests fit and finish soonest, or the leanest if there is none.
 
     It is chosen as for a model that stays loaded, so that one run and a server get the same answer. Only if nothing
@@ -121,7 +121,7 @@ def choose_placement(deployment: Deployment, workloads: Collection[Workload], fl
 
 def plan_request(
     deployment: Deployment,
-    placement: Placement,
+    placement: WeightPlacement,
     workload: Workload,
     flags: MemoryFlags,
     stays_loaded: bool = False,
@@ -151,7 +151,7 @@ def simplest_of_the_fastest(choices: Sequence[T], seconds: Callable[[T], float])
 
 def _plan(
     deployment: Deployment,
-    placement: Placement,
+    placement: WeightPlacement,
     workload: Workload,
     budget: float,
     offload_text: bool,

@@ -9,7 +9,7 @@ from seqpar_kernels.errors import UsageError
 
 from .. import launch
 from ..options.spelling import spell
-from ..weights.placement import Placement
+from ..weights.placement import WeightPlacement
 from . import denoiser_memory, fitting
 from .deployment import Deployment, Workload
 from .fitting import PLACEMENT_OPTIONS, MemoryFlags, MemoryPlan, gigabytes
@@ -24,7 +24,7 @@ class MemoryPolicy:
     deployment: Deployment
     flags: MemoryFlags
     stays_loaded: bool
-    placement: Placement  # the one to load the weights in
+    placement: WeightPlacement  # the one to load the weights in
 
     @staticmethod
     def choose(
@@ -42,13 +42,13 @@ class MemoryPolicy:
             policy.check(workload, is_last)
         return policy
 
-    def plan(self, workload: Workload, is_last: bool = True, placement: Placement | None = None) -> MemoryPlan:
+    def plan(self, workload: Workload, is_last: bool = True, placement: WeightPlacement | None = None) -> MemoryPlan:
         """For one request, with the weights in `placement` or as they were loaded.
 
         A model that stays loaded starts to stream its weights when a request is too large for anything else.
         """
 
-        def under(placement: Placement) -> MemoryPlan:
+        def under(placement: WeightPlacement) -> MemoryPlan:
             return fitting.plan_request(self.deployment, placement, workload, self.flags, self.stays_loaded, is_last)
 
         plan = under(placement or self.placement)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..weights.placement import Placement
+from ..weights.placement import WeightPlacement
 from .deployment import Deployment, Workload
 from .gpus import HOST_LINK
 from .model_sizes import TEXT_TOKENS
@@ -17,7 +17,7 @@ class StepCost(NamedTuple):
     seconds: float
 
 
-def step_cost(deployment: Deployment, placement: Placement, workload: Workload) -> StepCost:
+def step_cost(deployment: Deployment, placement: WeightPlacement, workload: Workload) -> StepCost:
     model, cluster, ulysses, ring = deployment.model, deployment.cluster, deployment.ulysses, deployment.ring
     gpu, passes = cluster.gpu, 2 // deployment.cfg if workload.guided else 1
     links = cluster.link(ulysses), cluster.link(ulysses * ring)

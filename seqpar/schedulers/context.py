@@ -4,7 +4,7 @@ from torch import Tensor
 
 from seqpar_kernels import contract, regions
 from seqpar_kernels.contract import AttentionInputs, AttentionOptions, Scales
-from seqpar_kernels.local import QKBlock
+from seqpar_kernels.local import KernelInput
 from seqpar_kernels.regions import Region, TileMap
 from seqpar_kernels.selection import kernel_for
 
@@ -30,33 +30,46 @@ class RankContext:
         wire: str | None,
         lengths: tuple[list[int], list[int]],
     ) -> None:
-        (q, _, v, key_mask, _, keep), rule = inputs, options.rule
+        """`lengths` holds each rank's number of queries, and each rank's number of keys."""
+        (q, _, v, key_mask, _, tile_map), rule = inputs, options.rule
         sizes = q.shape[0], q.shape[2], v.shape[2], q.shape[3] + v.shape[3]
         device = contract.device_and_arch(q.device)[0]
         grid, q_lengths, k_lengths = tuple(map(tuple, mesh.grid)), tuple(lengths[0]), tuple(lengths[1])
         problem = ScheduleSpec(grid, q_lengths, k_lengths, *sizes, device, mesh.overlap, rule, options.training)
-        readable = keep is not None and mesh.ring > 1 and rule.numbers[1] and not (keep.is_meta or is_fake(keep))
-        self.schedule = schedule = make_schedule(problem, keep if readable else None)
-        self.rounds, self.hops = schedule.rounds, len(schedule.distances)
+        # A ring that can read the tile map on the host sends only the keys that each position needs.
+        uses_map = (
+            tile_map is not None
+            and mesh.ring > 1
+            and rule.map_may_be_read_on_host
+            and not (tile_map.is_meta or is_fake(tile_map))
+        )
+        self.schedule = schedule = make_schedule(problem, tile_map if uses_map else None)
+        self.rounds, self.hops = schedule.rounds, len(schedule.ring_offsets)
         self.kernel = kernel_for(inputs, options, beside_transfers=schedule.overlaps)
 
         ulysses, ring = mesh.groups.ulysses, mesh.groups.ring
-        group = schedule.queries.lengths(ring.rank), schedule.keys.lengths(ring.rank), schedule.queries.ordered
-        self.exact = Ulysses(ulysses, *group)  # lse is always sent exactly, even with a lossy wire
-        self.returning = Ulysses(Fp8Comm(ulysses), *group) if wire == "fp8" else self.exact
+        lengths_and_order = (
+            schedule.queries.lengths(ring.rank),
+            schedule.keys.lengths(ring.rank),
+            schedule.queries.ordered,
+        )
+        self.lossless_ulysses = Ulysses(
+            ulysses, *lengths_and_order
+        )  # lse is always sent exactly, even with a lossy wire
+        self.returning = Ulysses(Fp8Comm(ulysses), *lengths_and_order) if wire == "fp8" else self.lossless_ulysses
         # A kernel that takes codes would round q, k and v on arrival, so they are sent as codes with any wire.
         self.wire, self.sends_codes = wire, wire == "int8" or self.kernel.kernels.takes_codes
-        self.ulysses = self.exact if self.sends_codes else self.returning
+        self.ulysses = self.lossless_ulysses if self.sends_codes else self.returning
         link = Fp8Comm(ring) if wire == "fp8" and not self.sends_codes else ring
         self.ring: RelayRing | DirectRing = (
             RelayRing(link, [sum(schedule.keys.lengths(at)) for at in range(ring.size)])
-            if schedule.needs is None
-            else DirectRing(link, schedule.needs, schedule.distances)
+            if schedule.needs is None  # every position needs all the keys, so they are passed on hop by hop
+            else DirectRing(link, schedule.needs, schedule.ring_offsets)
         )
 
         self._rule, self._totals = rule, (sum(q_lengths), sum(k_lengths))
-        self._tiles = None if keep is None else TileMap(keep.to(q.device), rule.numbers[0])
-        self._masks = None
+        self._tiles = None if tile_map is None else TileMap(tile_map.to(q.device), rule.tile_size)
+        self._masks = None  # for each ring position, the key mask of the keys that start there
         if key_mask is not None:
             whole = mesh.groups.sequence.gather(key_mask, 1, k_lengths)
             self._masks = [schedule.keys.select(whole, at, ulysses.rank) for at in range(ring.size)]
@@ -74,16 +87,18 @@ class RankContext:
             v=keys.redistribute(inputs.v, comm),
         )
 
-    def block(self, step: Attend, q: Tensor, k: Tensor, v: Tensor, scales: Scales | None = None) -> QKBlock:
+    def kernel_input(self, step: Attend, q: Tensor, k: Tensor, v: Tensor, scales: Scales | None = None) -> KernelInput:
         """Build the kernel's input for `step`, from the round's queries and the hop's keys."""
         schedule, position, rank = self.schedule, self.ring.comm.rank, self.ulysses.comm.rank
-        source = (position - schedule.distances[step.hop]) % self.ring.comm.size
+        source = (position - schedule.ring_offsets[step.hop]) % self.ring.comm.size
         needed = range(k.shape[1]) if schedule.needs is None else schedule.needs[position][source]
         mask = None if self._masks is None else self._masks[source][:, needed.start : needed.stop]
-        if self._rule.ordered:
+        if self._rule.depends_on_position:
             queries, keys = schedule.queries.block(position), schedule.keys.block(source)[needed.start : needed.stop]
             tiles = None if self._tiles is None else self._tiles.within(queries, keys, self.heads(step.round).q)
-            return QKBlock(q, k, v, mask, Region(regions.bands(self._rule, self._totals, queries, keys), tiles), scales)
+            return KernelInput(
+                q, k, v, mask, Region(regions.bands(self._rule, self._totals, queries, keys), tiles), scales
+            )
         if step.queries != "all":  # this rank's own tokens come first in the gathered tensors
             own = self.ulysses.q_lengths[rank]
             rows = slice(own) if step.queries == "own" else slice(own, None)
@@ -92,4 +107,4 @@ class RankContext:
             own = self.ulysses.k_lengths[rank]
             k, v, mask = k[:, own:], v[:, own:], None if mask is None else mask[:, own:]
             scales = None if scales is None else scales._replace(k=scales.k[:, own:])
-        return QKBlock(q, k, v, mask, scales=scales)
+        return KernelInput(q, k, v, mask, scales=scales)

@@ -10,7 +10,7 @@ from torch import Tensor
 import seqpar_kernels
 from seqpar_kernels import regions
 from seqpar_kernels.contract import AttentionInputs, AttentionOptions, accumulation_dtype
-from seqpar_kernels.local import QKBlock
+from seqpar_kernels.local import KernelInput
 from seqpar_kernels.merging import Merger, finish, to_out_layout
 from seqpar_kernels.regions import Region, TileMap
 from seqpar_kernels.selection import kernel_for
@@ -112,7 +112,7 @@ def _sampled_error(
     """Give every rank the sampled queries, attend to each rank's own keys exactly, and compare with `out`."""
     (q, k, v, key_mask, sinks, keep), rule, comm = inputs, options.rule, mesh.groups.sequence
     totals, (q_start, k_start) = (sum(lengths[0]), sum(lengths[1])), (sum(x[: mesh.rank]) for x in lengths)
-    rows, dtype = _sampled_rows(totals[0], rule.ordered, sample), accumulation_dtype(q.dtype)
+    rows, dtype = _sampled_rows(totals[0], rule.depends_on_position, sample), accumulation_dtype(q.dtype)
     first, stop = (len(range(rows.start, min(end, rows.stop), rows.step)) for end in (q_start, q_start + q.shape[1]))
     table = q.new_zeros(q.shape[0], len(rows), q.shape[2], q.shape[3] + v.shape[3], dtype=dtype)
     if own := rows[first:stop]:
@@ -122,8 +122,8 @@ def _sampled_error(
 
     if key_mask is not None:  # a masked key may hold NaN
         k, v = (x.masked_fill(~key_mask[:, :, None, None], 0) for x in (k, v))
-    block, keys = QKBlock(queries.to(q.dtype), k, v, key_mask), range(k_start, k_start + k.shape[1])
-    if rule.ordered and keys:
+    block, keys = KernelInput(queries.to(q.dtype), k, v, key_mask), range(k_start, k_start + k.shape[1])
+    if rule.depends_on_position and keys:
         tiles = (
             None if keep is None else TileMap(keep.to(q.device), rule.numbers[0]).within(rows, keys, range(q.shape[2]))
         )

@@ -11,7 +11,7 @@ from seqpar_kernels import quantized
 from seqpar_kernels.contract import AttentionInputs, Scales
 from seqpar_kernels.fused import int8
 from seqpar_kernels.fused.int8 import Quantized
-from seqpar_kernels.local import QKBlock
+from seqpar_kernels.local import KernelInput
 
 from ..comm import Comm, Transfer
 from ..comm.base import join_transfers
@@ -46,19 +46,19 @@ class Int8ForwardLoop(ForwardLoop):
             self._scales.receive(posted, received[1])
             self._widened.setdefault(posted.round, {}).pop("kv", None)
 
-    def block(self, step: Attend) -> QKBlock:
+    def block(self, step: Attend) -> KernelInput:
         q, k, v = map(Quantized, self.tensors_for(step), self._scales.tensors_for(step))
         widened = {} if step.keys == "own" else self._widened[step.round]
         if self.context.kernel.kernels.takes_codes:
             if "kv" not in widened:
                 widened["kv"] = quantized.widen_values(v)
             values, value_scales = widened["kv"]
-            return self.context.block(step, q.codes, k.codes, values, Scales(q.scales, k.scales, value_scales))
+            return self.context.kernel_input(step, q.codes, k.codes, values, Scales(q.scales, k.scales, value_scales))
         if "q" not in widened:
             widened["q"] = int8.dequantize(q, self.dtype)
         if "kv" not in widened:
             widened["kv"] = int8.dequantize(k, self.dtype), int8.dequantize(v, self.dtype)
-        return self.context.block(step, widened["q"], *widened["kv"])
+        return self.context.kernel_input(step, widened["q"], *widened["kv"])
 
     def return_results(self, step: Return) -> Transfer[Any]:
         if step.queries != "others":
@@ -68,9 +68,11 @@ class Int8ForwardLoop(ForwardLoop):
     def send_out(self, out: Tensor, step: Return) -> Transfer[Any]:
         if self._out_scales is None:
             return super().send_out(out, step)
-        ulysses, heads = self.context.exact, self.context.rounds[step.round]
+        ulysses, heads = self.context.lossless_ulysses, self.context.rounds[step.round]
         parts = zip(int8.quantize(out), (self.out, self._out_scales))
-        return join_transfers([ulysses.restore(x, ulysses.queries(into, heads), step.queries) for x, into in parts])
+        return join_transfers(
+            [ulysses.to_token_shards(x, ulysses.q_shard(into, heads), step.queries) for x, into in parts]
+        )
 
     def shard_of_out(self, comm: Comm) -> Tensor:
         if self._out_scales is None:

@@ -31,7 +31,7 @@ class RingLayout(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def choose_layout(grid: Grid, q_lengths: tuple[int, ...], k_lengths: tuple[int, ...], rule: MaskRule) -> RingLayout:
     """Choose the first balanced placement: the shards as they are, then equal ranges, then stripes."""
-    if not rule.ordered:
+    if not rule.depends_on_position:
         return RingLayout(TokenPlacement.unordered(grid, q_lengths), TokenPlacement.unordered(grid, k_lengths))
     totals, ranks, ring = (sum(q_lengths), sum(k_lengths)), list(itertools.chain(*grid)), range(len(grid))
     for place in (TokenPlacement.in_place, TokenPlacement.even) if ranks == sorted(ranks) else (TokenPlacement.even,):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from seqpar_kernels.contract import AttentionInputs, BackwardInputs, Part, accumulation_dtype
-from seqpar_kernels.local import QKBlock
+from seqpar_kernels.local import KernelInput
 from seqpar_kernels.merging import Merger, finish, to_out_layout
 
 from ..comm import Comm, Transfer
@@ -19,7 +19,7 @@ from ..comm.base import join_transfers
 from .context import RankContext
 from .rows import PackedRows
 from .steps import Attend, Post, Return, ScheduleStep, TokenSubset, Wait
-from .ulysses import RoundTensors, take
+from .ulysses import RoundTensors, narrow_heads
 
 
 class InputExchange:
@@ -29,7 +29,7 @@ class InputExchange:
         self.context, self.inputs = context, inputs
         self.arrived: dict[int, RoundTensors] = {}  # the key is the round's index
 
-    def by_query(self) -> list[Tensor]:
+    def q_side(self) -> list[Tensor]:
         """Return the tensors that have a row for each query, and so are exchanged together with q."""
         return [self.inputs.q]
 
@@ -37,8 +37,8 @@ class InputExchange:
         """Start a transfer."""
         context, (_, k, v, *_) = self.context, self.inputs
         if step.kind == "inputs":
-            return context.ulysses.scatter(self.by_query(), k, v, context.rounds[step.round], context.hops > 1)
-        held = self.arrived[step.round].held
+            return context.ulysses.to_head_shards(self.q_side(), k, v, context.rounds[step.round], context.hops > 1)
+        held = self.arrived[step.round].ring_buffer
         assert held is not None
         return context.ring.pass_keys(step.hop, held)
 
@@ -49,16 +49,16 @@ class InputExchange:
         elif posted.kind == "keys":
             keys, held = received
             k, v = keys.tensors
-            self.arrived[posted.round] = RoundTensors(self.arrived[posted.round].by_query, k, v, held)
+            self.arrived[posted.round] = RoundTensors(self.arrived[posted.round].q_side, k, v, held)
 
     def tensors_for(self, step: Attend) -> tuple[Tensor, Tensor, Tensor]:
         """Return the round's q and the hop's k and v."""
         # These tokens are local, so this step does not wait for the round's transfer.
         if step.keys == "own":
             (q, k, v, *_), heads = self.inputs, self.context.heads(step.round)
-            return take(q, heads.q), take(k, heads.kv), take(v, heads.kv)
+            return narrow_heads(q, heads.q), narrow_heads(k, heads.kv), narrow_heads(v, heads.kv)
         arrived = self.arrived[step.round]
-        return arrived.by_query[0], arrived.k, arrived.v
+        return arrived.q_side[0], arrived.k, arrived.v
 
 
 class ScheduleLoop(InputExchange, ABC):
@@ -96,8 +96,8 @@ class ForwardLoop(ScheduleLoop):
         self.lse = q.new_empty(*q.shape[:3], 1, dtype=accumulation_dtype(dtype)) if want_lse else None
         self.mergers: dict[tuple[int, TokenSubset], Merger] = {}
 
-    def block(self, step: Attend) -> QKBlock:
-        return self.context.block(step, *self.tensors_for(step))
+    def block(self, step: Attend) -> KernelInput:
+        return self.context.kernel_input(step, *self.tensors_for(step))
 
     def attend(self, step: Attend) -> None:
         context, block = self.context, self.block(step)
@@ -113,7 +113,9 @@ class ForwardLoop(ScheduleLoop):
         transfers = [self.send_out(out, step)]
         if self.lse is not None:
             transfers.append(
-                context.exact.restore(to_out_layout(lse), context.exact.queries(self.lse, heads), step.queries)
+                context.lossless_ulysses.to_token_shards(
+                    to_out_layout(lse), context.lossless_ulysses.q_shard(self.lse, heads), step.queries
+                )
             )
         return join_transfers(transfers)
 
@@ -128,7 +130,7 @@ class ForwardLoop(ScheduleLoop):
         if len(heads) == len(self.context.rounds) == 1:
             self.out = out.contiguous()
             return Transfer(lambda: None)
-        return ulysses.restore(out, ulysses.queries(self.out, heads), step.queries)
+        return ulysses.to_token_shards(out, ulysses.q_shard(self.out, heads), step.queries)
 
     def shard_of_out(self, comm: Comm) -> Tensor:
         """Return the output for the tokens that the caller passed on this rank."""
@@ -152,7 +154,7 @@ class BackwardLoop(ScheduleLoop):
         self.hop_grads: PackedRows | None = None  # dk and dv that this rank computed in the current hop
         self.ring_grads: PackedRows | None = None  # dk and dv that the ring has accumulated so far
 
-    def by_query(self) -> list[Tensor]:
+    def q_side(self) -> list[Tensor]:
         dout, dlse, out, lse = self.upstream
         return [self.inputs.q, dout, out, lse, *([] if dlse is None else [dlse])]
 
@@ -174,7 +176,7 @@ class BackwardLoop(ScheduleLoop):
         (q, dout, out, *per_query), k, v, _ = self.arrived[step.round]
         lse, *dlse = (x.squeeze(3).transpose(1, 2) for x in per_query)
         upstream = BackwardInputs(dout, dlse[0] if dlse else None, out, lse)
-        dq, *grads = self.context.kernel.backward(self.context.block(step, q, k, v), upstream)
+        dq, *grads = self.context.kernel.backward(self.context.kernel_input(step, q, k, v), upstream)
         self.round_dq = dq.to(lse.dtype) if self.round_dq is None else self.round_dq.add_(dq)
         self.hop_grads = PackedRows.empty(self.round_dq, k.shape[1], [(x.shape[2], x.shape[3]) for x in (k, v)])
         for target, grad in zip(self.hop_grads.tensors, grads):
@@ -183,9 +185,9 @@ class BackwardLoop(ScheduleLoop):
     def return_results(self, step: Return) -> Transfer[Any]:
         assert self.round_dq is not None and self.ring_grads is not None
         ulysses, heads = self.context.ulysses, self.context.rounds[step.round]
-        transfers = [ulysses.restore(self.round_dq, ulysses.queries(self.dq, heads))]
+        transfers = [ulysses.to_token_shards(self.round_dq, ulysses.q_shard(self.dq, heads))]
         for grad, total in zip(self.ring_grads.tensors, (self.dk, self.dv)):
-            transfers.append(ulysses.restore(grad, ulysses.keys(total, heads), add=self.shared))
+            transfers.append(ulysses.to_token_shards(grad, ulysses.kv_shard(total, heads), add=self.shared))
         del self.arrived[step.round]
         self.round_dq = self.ring_grads = None
         return join_transfers(transfers)

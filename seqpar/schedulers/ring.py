@@ -31,7 +31,7 @@ class RelayRing:
     def _pass_on(self, hop: int, rows: PackedRows) -> Transfer[PackedRows]:
         rank, size = self.comm.rank, self.comm.size
         arriving = rows.resized(self.lengths[(rank - hop) % size])
-        transfer = self.comm.exchange({(rank + 1) % size: rows.buffer}, {(rank - 1) % size: arriving.buffer})
+        transfer = self.comm.send_recv({(rank + 1) % size: rows.buffer}, {(rank - 1) % size: arriving.buffer})
         return transfer.then(lambda _: arriving)
 
 
@@ -41,12 +41,12 @@ class DirectRing:
 
     comm: Comm
     needs: NeededKeys
-    distances: Sequence[int]
+    ring_offsets: Sequence[int]
 
     def pass_keys(self, hop: int, held: PackedRows) -> Transfer[tuple[PackedRows, PackedRows]]:
         source, destination, sent = self._peers(hop)
         arriving = held.resized(len(self.needs[self.comm.rank][source]))
-        transfer = self.comm.exchange({destination: held.buffer[sent]}, {source: arriving.buffer})
+        transfer = self.comm.send_recv({destination: held.buffer[sent]}, {source: arriving.buffer})
         return transfer.then(lambda _: (arriving, held))
 
     def pass_grads(self, hop: int, grads: PackedRows, ring_grads: PackedRows | None) -> Transfer[PackedRows]:
@@ -60,10 +60,10 @@ class DirectRing:
             ring_grads.buffer[sent] += arriving.buffer
             return ring_grads
 
-        return self.comm.exchange({source: grads.buffer}, {destination: arriving.buffer}).then(add)
+        return self.comm.send_recv({source: grads.buffer}, {destination: arriving.buffer}).then(add)
 
     def _peers(self, hop: int) -> tuple[int, int, slice]:
         """Return the position whose keys we use in this hop, the one that uses ours, and the slice that it uses."""
-        rank, size, distance = self.comm.rank, self.comm.size, self.distances[hop]
+        rank, size, distance = self.comm.rank, self.comm.size, self.ring_offsets[hop]
         sent = self.needs[(rank + distance) % size][rank]
         return (rank - distance) % size, (rank + distance) % size, slice(sent.start, sent.stop)

@@ -41,7 +41,7 @@ class Schedule:
     queries: TokenPlacement
     keys: TokenPlacement
     needs: NeededKeys | None  # None where every position needs all the keys
-    distances: tuple[int, ...]  # for each hop, how many ring positions back its keys come from
+    ring_offsets: tuple[int, ...]  # for each hop, how many ring positions back its keys come from
     rounds: tuple[Round, ...]
     forward: tuple[steps.ScheduleStep, ...]
     backward: tuple[steps.ScheduleStep, ...]
@@ -78,11 +78,11 @@ def _cached_schedule(problem: ScheduleSpec, chunks: int, layout: RingLayout) -> 
     (queries, _, needs), ring, ulysses = layout, len(problem.grid), len(problem.grid[0])
     rounds = assign_heads(problem.heads, problem.kv_heads, ulysses, max(chunks, 1))
     used = (needs is None or any(needs[at][at - back] for at in range(ring)) for back in range(1, ring))
-    distances = (0, *itertools.compress(range(1, ring), used))
+    ring_offsets = (0, *itertools.compress(range(1, ring), used))
     # The backward pass recomputes the scores from which lse was made. On a CPU, a matmul's rounding depends on its
     # shape, so both passes must split the tokens in the same way, or large logits give weights that do not sum to one.
     split_own = (
         chunks > 0 and ulysses > 1 and not queries.ordered and not (problem.training and problem.device == "cpu")
     )
-    forward = tuple(steps.forward(len(rounds), len(distances), ulysses, split_own))
-    return Schedule(*layout, distances, rounds, forward, tuple(steps.backward(len(rounds), len(distances))))
+    forward = tuple(steps.forward(len(rounds), len(ring_offsets), ulysses, split_own))
+    return Schedule(*layout, ring_offsets, rounds, forward, tuple(steps.backward(len(rounds), len(ring_offsets))))

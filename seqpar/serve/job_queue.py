@@ -11,7 +11,7 @@ from ..families.base import ProgressCallback
 from ..generate.results import Cancelled, Result
 from ..generate.workers.spawned import SpawnedWorkers
 from .errors import ApiError
-from .request_parser import PendingJob
+from .request_parser import JobDraft
 
 log = logging.getLogger("seqpar")
 _POLL_SECONDS = 1.0
@@ -26,14 +26,17 @@ class ServerStopped(Exception):
 class QueueEntry:
     """A job in the queue, with the means to follow it and to cancel it."""
 
-    pending: PendingJob
+    draft: JobDraft
     progress: ProgressCallback = lambda *_: None  # it is also called with (0, steps) when the job starts
-    cancel: threading.Event = field(default_factory=threading.Event)
+    cancel_requested: threading.Event = field(default_factory=threading.Event)
     outcome: "Future[Result]" = field(default_factory=Future)
 
 
 class JobQueue:
-    """`state` is "ok", "restarting" or "down". It is down if the ranks failed to start; the next job tries again."""
+    """Runs jobs one at a time, in order.
+
+    `state` is "ok", "restarting" or "down". It is down if the ranks failed to start; the next job then tries again.
+    """
 
     def __init__(self, workers: SpawnedWorkers, limit: int) -> None:
         self._workers, self._limit = workers, limit
@@ -50,7 +53,7 @@ class JobQueue:
         if self._closed:
             raise ApiError(503, "server_stopping", "the server is stopping")
         if len(self) + count > self._limit:
-            raise ApiError(429, "queue_full", f"the queue holds at most {self._limit} jobs; try again later")
+            raise ApiError(429, "queue_full", f"at most {self._limit} jobs may wait; try again later")
 
     def add(self, entries: Sequence[QueueEntry]) -> None:
         with self._changed:
@@ -60,7 +63,7 @@ class JobQueue:
 
     def cancel(self, entry: QueueEntry) -> None:
         """Cancel a job. A queued job ends at once; a running job ends after its current step."""
-        entry.cancel.set()
+        entry.cancel_requested.set()
         with self._changed:
             if entry not in self._waiting:
                 return
@@ -91,13 +94,13 @@ class JobQueue:
 
     def _run(self, entry: QueueEntry) -> None:
         try:
-            entry.progress(0, entry.pending.without_image.size.steps)
-            self._workers.start()
+            entry.progress(0, entry.draft.job_awaiting_image.size.steps)
+            self._workers.ensure_started()
             self.state = "ok"
-            result = self._workers.run(entry.pending.job(), entry.progress, entry.cancel)
+            result = self._workers.run(entry.draft.job(), entry.progress, entry.cancel_requested)
         except Exception as error:
             if not (self._closed or isinstance(error, Cancelled)):
-                log.error("seqpar: %s failed: %s", entry.pending.without_image.output.stem, error)
+                log.error("seqpar: %s failed: %s", entry.draft.job_awaiting_image.output.stem, error)
             entry.outcome.set_exception(ServerStopped() if self._closed else error)
         else:
             entry.outcome.set_result(result)
@@ -105,8 +108,8 @@ class JobQueue:
     def _restart(self) -> None:
         self.state = "restarting"
         try:
-            log.warning("seqpar: the ranks have ended; starting them again")
-            self._workers.start()
+            log.warning("seqpar: the ranks' processes have exited; starting them again")
+            self._workers.ensure_started()
             self.state = "ok"
         except Exception as error:
             self.state = "down"

@@ -20,14 +20,14 @@ _UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")  # Pillow hands some of its other form
 
 
 @dataclass(frozen=True)
-class PendingJob:
+class JobDraft:
     """A job in the queue. Its first frame is kept as it was uploaded, which is far smaller than its pixels."""
 
-    without_image: Job
+    job_awaiting_image: Job
     upload: bytes | None
 
     def job(self) -> Job:
-        return _with_image(self.without_image, _decode(self.upload))
+        return _with_image(self.job_awaiting_image, _decode(self.upload))
 
 
 class RequestParser:
@@ -37,7 +37,7 @@ class RequestParser:
         self._workers, self._limits = workers, limits
         self._decoding = threading.Lock()  # one upload is decoded at a time, which bounds their memory
 
-    def video(self, fields: Mapping[str, Any], target: Path) -> PendingJob:
+    def video(self, fields: Mapping[str, Any], target: Path) -> JobDraft:
         checker, overrides = self._workers.checker, {}
         if not checker.makes_video:
             raise ApiError(400, "bad_request", "this model makes images; use /v1/images/generations")
@@ -46,15 +46,15 @@ class RequestParser:
         if "seconds" in fields and "num_frames" not in fields:
             fps, step = fields.get("fps") or self._workers.defaults.fps or checker.fps, checker.frames_per_token
             overrides["num_frames"] = round(fields["seconds"] * fps / step) * step + 1
-        return self._pending(fields, overrides, target)
+        return self._draft(fields, overrides, target)
 
-    def images(self, fields: Mapping[str, Any], targets: list[Path]) -> list[PendingJob]:
+    def images(self, fields: Mapping[str, Any], targets: list[Path]) -> list[JobDraft]:
         """One job for each target, with consecutive seeds. A video model makes an image as a video of one frame."""
         seed = next(x for x in (fields.get("seed"), self._workers.defaults.seed, new_seed()) if x is not None)
         still = {"num_frames": 1} if self._workers.checker.makes_video else {}
-        return [self._pending(fields, still | {"seed": seed + index}, target) for index, target in enumerate(targets)]
+        return [self._draft(fields, still | {"seed": seed + index}, target) for index, target in enumerate(targets)]
 
-    def _pending(self, fields: Mapping[str, Any], overrides: Mapping[str, Any], target: Path) -> PendingJob:
+    def _draft(self, fields: Mapping[str, Any], overrides: Mapping[str, Any], target: Path) -> JobDraft:
         if "prompt" not in fields:
             raise ApiError(400, "missing_required_parameter", "prompt is required", "prompt")
         values = {name: fields[name] for name in REQUEST_OPTIONS if name in fields} | _size(fields) | dict(overrides)
@@ -69,7 +69,7 @@ class RequestParser:
         if steps > limits.max_steps:
             message = f"num_inference_steps is over the limit of {limits.max_steps}"
             raise ApiError(400, "limit_exceeded", message, "num_inference_steps")
-        return PendingJob(job, upload)
+        return JobDraft(job, upload)
 
 
 def _size(fields: Mapping[str, Any]) -> dict[str, int]:

@@ -33,8 +33,8 @@ class VideoJobs:
     def create(self, fields: Mapping[str, Any], served_name: str) -> Record:
         self._check_room()  # before the work of decoding an upload, and again after it
         id = self._ids.new()
-        pending = self._parser.video(fields, self._store.video(id))
-        request, (height, width, frames, steps) = pending.without_image.request, pending.without_image.size
+        draft = self._parser.video(fields, self._store.video(id))
+        request, (height, width, frames, steps) = draft.job_awaiting_image.request, draft.job_awaiting_image.size
         seconds = (
             frames / (request.fps or 1) if "num_frames" in fields or "seconds" not in fields else fields["seconds"]
         )
@@ -48,7 +48,7 @@ class VideoJobs:
             "user": fields.get("user"),
         }
         record |= {"seed": request.seed, "num_frames": frames, "fps": request.fps, "num_inference_steps": steps}
-        entry = QueueEntry(pending, functools.partial(self._progress, id))
+        entry = QueueEntry(draft, functools.partial(self._progress, id))
         entry.outcome.add_done_callback(functools.partial(self._finish, id))
         with self._lock:
             self._check_room()

@@ -65,7 +65,7 @@ def map_denoiser(
 def load(
     mapped: Sequence[MappedDenoiser],
     options: LoadOptions,
-    where: placement.Placement,
+    where: placement.WeightPlacement,
     device: torch.device,
     dtype: torch.dtype,
 ) -> None:

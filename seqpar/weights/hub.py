@@ -1,4 +1,4 @@
-"""Requests to the Hugging Face hub. Its client retries a download, but not a request for a listing or a header."""
+"""Retry the calls to the Hugging Face hub that its client does not retry: file lists and safetensors headers."""
 
 import itertools
 import sys
@@ -13,13 +13,13 @@ T = TypeVar("T")
 RETRIES = 5
 _LONGEST_WAIT_SECONDS = 300  # the hub counts its rate limits over five minutes
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
-# By name, since the client's HTTP library differs between its releases. A connection that cannot be opened is not
-# among them, so that a machine with no network gets its answer at once.
+# These are matched by class name, since the client's HTTP library differs between its releases. A failure to connect
+# is not retried, so that a machine with no network fails at once.
 _TRANSIENT_ERRORS = ("ReadTimeout", "ReadError", "RemoteProtocolError")
 
 
-def with_retries(option: str, what: str, request: Callable[[], T]) -> T:
-    """Call `request`, and again after a failure that may be transient. Any other failure is blamed on `option`."""
+def with_retries(option: str, resource: str, request: Callable[[], T]) -> T:
+    """Call `request`, and again after a failure that may be transient. On giving up, raise for `option`."""
     attempts = itertools.count()
     while True:
         try:
@@ -30,9 +30,9 @@ def with_retries(option: str, what: str, request: Callable[[], T]) -> T:
             seconds = _seconds_to_wait(error, attempt)
             if seconds is None or seconds > _LONGEST_WAIT_SECONDS or attempt == RETRIES:
                 raise OptionError(
-                    option, f"{what!r} is not on this machine, and the hub did not give it ({reason})"
+                    option, f"{resource!r} is not on this machine, and could not be fetched from the hub ({reason})"
                 ) from None
-        print(f"seqpar: asking the hub for {what} again in {seconds} s ({reason})", file=sys.stderr, flush=True)
+        print(f"seqpar: asking the hub for {resource} again in {seconds} s ({reason})", file=sys.stderr, flush=True)
         time.sleep(seconds)
 
 
@@ -40,7 +40,8 @@ def _seconds_to_wait(error: BaseException, attempt: int) -> int | None:
     """How long to wait before the next attempt, or None if the same request would only fail again."""
     from huggingface_hub.utils import parse_ratelimit_headers
 
-    error = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error  # "not in the cache"
+    # The client wraps a network error in one that says the file is not in the cache.
+    error = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     if type(error).__name__ in _TRANSIENT_ERRORS:
         return int(2**attempt)
     response = getattr(error, "response", None)

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from ..comm import Comm, Transfer
 from ..torch_private import eager
 
-STREAMING_SLOTS = 3  # with two, a copy from unpinned memory would hold up the host until the GPU had nothing to do
+# How many whole blocks the device has room for. With two, a copy from unpinned memory would leave the GPU idle.
+BLOCK_BUFFERS = 3
 ALIGNMENT = 256
 
 
@@ -43,7 +44,7 @@ class Slot:
             self.transfer = None
 
 
-class Streamer:
+class BlockFetcher:
     """Gathers blocks into a few slots as they run. Outside its own call, a block's parameters are meta tensors."""
 
     def __init__(self, comm: Comm, on_host: bool, pin: bool, slots: int) -> None:
@@ -90,7 +91,7 @@ class Streamer:
     def stream_from_host(self) -> None:
         """From now on, keep the slices on the host and only a few blocks on the device."""
         self.release()
-        self._slot_count = STREAMING_SLOTS
+        self._slot_count = BLOCK_BUFFERS
         if not self._on_host:
             self._on_host = True
             for weights in self.blocks:

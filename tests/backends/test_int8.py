@@ -130,7 +130,7 @@ def sageattn_2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, ret
 
 @pytest.fixture
 def sage(hopper, monkeypatch):
-    monkeypatch.setattr(int8, "on_gpu", lambda x: False)
+    monkeypatch.setattr(int8, "triton_supports", lambda x: False)
     return lambda sageattn: hopper({"sageattention": types.SimpleNamespace(sageattn=sageattn)})
 
 

@@ -14,7 +14,7 @@ import seqpar
 from seqpar.families.base import LoadConfig
 from seqpar.families.wan.runner import WanRunner
 from seqpar.weights import fp8
-from seqpar_kernels.fused.operators import FusedOp
+from seqpar_kernels.fused.operators import KernelWithFallback
 from tests.generate.support import compiling, generate, latents, output
 from tests.generate.weight_files import comfy, lora, save, scaled, stock, words
 from tests.support import oracle, wan
@@ -139,7 +139,9 @@ def test_the_step_cache_skips_the_same_steps_on_any_mesh_as_stock_diffusers(on_r
 
 
 def _fused_launches(words):
-    with mock.patch.object(FusedOp, "_kernel", autospec=True, side_effect=FusedOp._kernel) as launch:
+    with mock.patch.object(
+        KernelWithFallback, "_kernel", autospec=True, side_effect=KernelWithFallback._kernel
+    ) as launch:
         generate(words)
     return sum(call.args[0].module == "norms" for call in launch.call_args_list)
 

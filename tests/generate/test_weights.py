@@ -9,7 +9,7 @@ from seqpar.families import registry
 from seqpar.families.wan.names import KEY_NAMING
 from seqpar.weights import denoisers
 from seqpar.weights.denoiser_files import DenoiserFiles
-from seqpar.weights.placement import place, release
+from seqpar.weights.placement import free_gathered_blocks, place
 from tests.support import oracle
 from tests.support.ranks import mesh_of
 
@@ -37,7 +37,7 @@ def _placed(folder, placement):
     if placement != "resident":
         whole = sum(p.nbytes for expert in experts for p in expert.blocks.parameters())
         assert whole <= 2 * sum(block.local.nbytes for block in experts[0].streamer.blocks) <= 1.1 * whole
-    release(experts)
+    free_gathered_blocks(experts)
     assert oracle.max_error(experts[0](x, torch.ones(1), text).sample, expected) == 0
 
 

@@ -108,7 +108,7 @@ def test_fp8_error_is_small_and_does_not_grow_around_a_ring():
 def test_the_in_process_comm_catches_misused_buffers():
     def swap(mesh, mistake):
         comm, send, receive = mesh.groups.ring, torch.ones(3), torch.zeros(3)
-        transfer = comm.exchange({1 - comm.rank: send}, {1 - comm.rank: receive})
+        transfer = comm.send_recv({1 - comm.rank: send}, {1 - comm.rank: receive})
         early = receive.clone()
         if mistake == "overwrites":
             send += 1

@@ -32,7 +32,7 @@ class Flaky:
     def __init__(self):
         self.alive, self.starts, self.tried = False, 0, threading.Event()
 
-    def start(self):
+    def ensure_started(self):
         self.starts += not self.alive
         self.tried.set()
         if self.starts <= 2:
@@ -48,7 +48,7 @@ class Flaky:
 
 def test_ranks_that_fail_to_start_fail_one_job_at_a_time_and_never_loop():
     waiting = types.SimpleNamespace(size=types.SimpleNamespace(steps=1), output=types.SimpleNamespace(stem="x"))
-    tasks = [QueueEntry(types.SimpleNamespace(without_image=waiting, job=lambda: "made")) for _ in range(2)]
+    tasks = [QueueEntry(types.SimpleNamespace(job_awaiting_image=waiting, job=lambda: "made")) for _ in range(2)]
     queue = JobQueue(model := Flaky(), limit=2)
     assert model.tried.wait(10)
     queue.add(tasks[:1])

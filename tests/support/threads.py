@@ -80,7 +80,7 @@ class ThreadComm(Comm):
     ) -> Transfer[None]:
         return self._post(dict(enumerate(send.split(send_sizes))), dict(enumerate(receive.split(receive_sizes))))
 
-    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
+    def send_recv(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer[None]:
         assert self.rank not in sends and self.rank not in receives, "a rank cannot send to itself"
         return self._post(*({peer: x for peer, x in side.items() if x.numel()} for side in (sends, receives)))
 

@@ -31,7 +31,7 @@ class Silent(Comm):
     def all_to_all(self, send, send_sizes, receive, receive_sizes):
         return Transfer(lambda: None)
 
-    def exchange(self, sends, receives):
+    def send_recv(self, sends, receives):
         return Transfer(lambda: None)
 
     def all_gather(self, x, whole):

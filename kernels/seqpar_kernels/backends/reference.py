@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backend import Backend, Capabilities, Kernels
 from ..contract import Grads, Part, accumulation_dtype
 
-_ROWS = 128
+_QUERIES_PER_BLOCK = 128
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
@@ -20,14 +20,16 @@ def _scores(
     q: Tensor, k: Tensor, scale: float, causal: bool, key_mask: Tensor | None
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yield each block of rows with its masked scores, of shape (batch, heads, rows, keys)."""
-    prefix = k.shape[2] - q.shape[2]
-    for start in range(0, q.shape[2], _ROWS):
-        rows = slice(start, start + _ROWS)
+    causal_offset = k.shape[2] - q.shape[2]
+    for start in range(0, q.shape[2], _QUERIES_PER_BLOCK):
+        rows = slice(start, start + _QUERIES_PER_BLOCK)
         scores = (q[:, :, rows] @ k.mT).mul_(scale)
         if causal:
-            scores.masked_fill_(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(start + prefix + 1), -math.inf)
+            scores.masked_fill_(
+                torch.ones_like(scores[0, 0], dtype=torch.bool).triu(start + causal_offset + 1), -math.inf
+            )
         if key_mask is not None:
-            # A 3D mask has a row for each query, and comes from a pattern's edge.
+            # A mask of (batch, queries, keys) is used where a pattern covers only a part of a block.
             seen = key_mask[:, None] if key_mask.ndim == 2 else key_mask[:, rows]
             scores.masked_fill_(~seen[:, None], -math.inf)
         yield rows, scores

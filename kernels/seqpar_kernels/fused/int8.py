@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .operators import FusedOp, define_op, on_gpu, seeded_randn
+from .operators import KernelWithFallback, define_op, seeded_randn, triton_supports
 
 SCALE_DTYPE = torch.bfloat16
 MIN_SCALE_BITS, NAN_BITS = 27 << 23, 0x7FC00000  # as float32. A row of zeros gets the scale 2 ** -100
@@ -30,14 +30,14 @@ def quantize(x: Tensor, mean: Tensor | None = None, mask: Tensor | None = None) 
     mean: float32 (batch, heads, dim). mask: bool (batch, tokens).
     """
     result = Quantized.empty(x, *x.shape)
-    (_to_int8 if on_gpu(x) else to_int8)(x, mean, mask, *result)
+    (_to_int8 if triton_supports(x) else to_int8)(x, mean, mask, *result)
     return result
 
 
 def dequantize(x: Quantized, dtype: torch.dtype) -> Tensor:
     """Return the values in `dtype`. One that was rounded past the dtype's largest value gets that value."""
     result = x.codes.new_empty(x.codes.shape, dtype=dtype)
-    (_from_int8 if on_gpu(result) else from_int8)(*x, result)
+    (_from_int8 if triton_supports(result) else from_int8)(*x, result)
     return result
 
 
@@ -46,7 +46,7 @@ def scores_of_mean(q: Tensor, mean: Tensor) -> Tensor:
     result = mean.new_empty(q.shape[0], q.shape[2], q.shape[1])
     if mean.shape[1] != q.shape[2]:
         mean = mean.repeat_interleave(q.shape[2] // mean.shape[1], 1)
-    (_dot_rows if on_gpu(q) else dot_rows)(q, mean, result)
+    (_dot_rows if triton_supports(q) else dot_rows)(q, mean, result)
     return result
 
 
@@ -92,16 +92,16 @@ def _dot_rows_sample(q: Tensor, mean: Tensor, result: Tensor) -> tuple[Any, ...]
 
 _to_int8 = define_op(
     "to_int8(Tensor x, Tensor? mean, Tensor? mask, Tensor(a!) codes, Tensor(b!) scales) -> ()",
-    FusedOp("int8", to_int8, _to_int8_sample),
+    KernelWithFallback("int8", to_int8, _to_int8_sample),
     lambda *_: None,
 )
 _from_int8 = define_op(
     "from_int8(Tensor codes, Tensor scales, Tensor(a!) x) -> ()",
-    FusedOp("int8", from_int8, _from_int8_sample),
+    KernelWithFallback("int8", from_int8, _from_int8_sample),
     lambda *_: None,
 )
 _dot_rows = define_op(
     "dot_rows(Tensor q, Tensor mean, Tensor(a!) result) -> ()",
-    FusedOp("int8", dot_rows, _dot_rows_sample),
+    KernelWithFallback("int8", dot_rows, _dot_rows_sample),
     lambda *_: None,
 )

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..optional import missing_operator
-from .operators import FusedOp, define_op, seeded_randn
+from .operators import KernelWithFallback, define_op, seeded_randn
 
 _SAMPLE_TOKENS = 5
 
@@ -66,7 +66,7 @@ for _plain, _schema, _fake in (
         lambda x, *_: (_one(x), _one(x)),
     ),
 ):
-    define_op(_plain.__name__ + _schema, FusedOp("norms", _plain, _sample), _fake)
+    define_op(_plain.__name__ + _schema, KernelWithFallback("norms", _plain, _sample), _fake)
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -35,16 +35,17 @@ def interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def on_gpu(x: Tensor) -> bool:
+def triton_supports(x: Tensor) -> bool:
     """Return whether our Triton kernels support the device and dtype of `x`."""
     device, arch = contract.device_and_arch(x.device)
-    return device == "cuda" and (arch or 80) >= 80 and (x.dtype in TOLERANCE or x.dtype == torch.int8)
+    is_recent = arch is None or arch >= 80  # a fake CUDA tensor on a machine with no GPU has no architecture
+    return device == "cuda" and is_recent and (x.dtype in TOLERANCE or x.dtype == torch.int8)
 
 
 def define_op(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
 ) -> Callable[..., Any]:
-    """Define an operator with no backward pass. A call takes a fraction of `torch.library.custom_op`'s host time."""
+    """Define an operator with no backward pass. It has far less host overhead than a `custom_op`."""
     name = _library.define(schema, tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"seqpar::{name}", fake, lib=_library)
@@ -89,16 +90,16 @@ def seeded_randn(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
 
 
 @dataclass(frozen=True)
-class FusedOp:
-    """An operator that runs a Triton kernel where that works, and the torch function `plain` elsewhere.
+class KernelWithFallback:
+    """Calls a Triton kernel where that works, and the torch function `plain` elsewhere.
 
-    The kernel is the function of the same name in `triton_ops.<module>`. For its self-test, `sample` makes small
-    arguments like the real ones. Both implementations must return the same values and write the same values in place.
+    The kernel is the function named `plain.__name__` in `triton_ops.<module>`. For its self-test, `make_test_args`
+    makes small arguments like the real ones. Both must return the same values and write the same values in place.
     """
 
     module: str
     plain: Callable[..., Any]
-    sample: Callable[..., tuple[Any, ...]]
+    make_test_args: Callable[..., tuple[Any, ...]]
 
     def __call__(self, *args: Any) -> Any:
         tensors, name = _tensors(args), self.plain.__name__
@@ -121,7 +122,7 @@ class FusedOp:
     def _check(self, args: tuple[Any, ...]) -> None:
         floats = (x.dtype for x in _tensors(args) if x.dtype in TOLERANCE)
         dtype = max(floats, key=TOLERANCE.__getitem__, default=torch.float32)
-        ours, theirs = self.sample(*args), self.sample(*args)
+        ours, theirs = self.make_test_args(*args), self.make_test_args(*args)
         assert_close(_tensors((self._kernel(*ours), ours)), _tensors((self.plain(*theirs), theirs)), dtype)
 
 

@@ -7,17 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .fp8_format import GROUP, fp8_bytes
-from .operators import FusedOp, define_op, on_gpu, seeded_randn
+from .operators import KernelWithFallback, define_op, seeded_randn, triton_supports
 
 
 def encode(x: Tensor, wire: Tensor) -> None:
     """Write the flat tensor `x` in the float8 format to `wire`, which has `fp8_bytes(len(x))` bytes."""
-    (_encode if on_gpu(x) else to_fp8)(x, wire)
+    (_encode if triton_supports(x) else to_fp8)(x, wire)
 
 
 def decode(wire: Tensor, x: Tensor) -> None:
     """Convert `wire` from the float8 format, and write the values to the flat tensor `x`."""
-    (_decode if on_gpu(x) else from_fp8)(x, wire)
+    (_decode if triton_supports(x) else from_fp8)(x, wire)
 
 
 def to_fp8(x: Tensor, wire: Tensor) -> None:
@@ -75,11 +75,15 @@ def _nothing(*_: Any) -> None:
     return None
 
 
-_encode = define_op("to_fp8(Tensor x, Tensor(a!) wire) -> ()", FusedOp("wire", to_fp8, _flat_sample), _nothing)
-_decode = define_op("from_fp8(Tensor(a!) x, Tensor wire) -> ()", FusedOp("wire", from_fp8, _flat_sample), _nothing)
+_encode = define_op(
+    "to_fp8(Tensor x, Tensor(a!) wire) -> ()", KernelWithFallback("wire", to_fp8, _flat_sample), _nothing
+)
+_decode = define_op(
+    "from_fp8(Tensor(a!) x, Tensor wire) -> ()", KernelWithFallback("wire", from_fp8, _flat_sample), _nothing
+)
 pack = define_op(
     "pack_heads(Tensor[] tensors, Tensor(a!) send, Tensor(b!) own, "
     "int first, int count, int ranks, int own_rank) -> ()",
-    FusedOp("wire", pack_heads, _pack_sample),
+    KernelWithFallback("wire", pack_heads, _pack_sample),
     _nothing,
 )

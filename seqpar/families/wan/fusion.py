@@ -68,7 +68,7 @@ class FusedNorms:
         """Return whether to fuse this call. Only eager inference is fused, since the compiler makes its own fusions."""
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type):
             return False
-        runs = operators.on_gpu(x) or (operators.interpreted() and x.dtype != torch.float64)
+        runs = operators.triton_supports(x) or (operators.interpreted() and x.dtype != torch.float64)
         return self.enabled and runs and _is_stock(type(module).forward) and not any(torch_private.global_hooks())
 
 

@@ -201,7 +201,7 @@ class WanRunner:
         if self._handle is not None:
             self._handle.sparse_loss(reset=True)
         with contextlib.ExitStack() as stack:
-            stack.callback(placement.release, list(self._experts.values()))  # to make room for the decoder
+            stack.callback(placement.free_gathered_blocks, list(self._experts.values()))  # to make room for the decoder
             if self._offloads_vae:
                 stack.enter_context(self._before_first_step(lambda: self._vae.to("cpu")))
             return self._pipeline(

@@ -20,13 +20,13 @@ class SpawnedWorkers(Workers):
         super().__init__(options, defaults, Coordinator())
         self._lock, self._closed = threading.Lock(), False
         self._processes: WorkerProcesses | None = None
-        self.start()
+        self.ensure_started()
 
     @property
     def alive(self) -> bool:
         return self._processes is not None and self._processes.alive
 
-    def start(self) -> WorkerProcesses:
+    def ensure_started(self) -> WorkerProcesses:
         """The running processes. If they have ended, new ones are started, and this waits for them to load."""
         with self._lock:
             if self._closed:
@@ -40,7 +40,7 @@ class SpawnedWorkers(Workers):
         return processes
 
     def run(self, job: Job, progress: ProgressCallback, cancel: threading.Event) -> Result:
-        processes = self.start()
+        processes = self.ensure_started()
         if cancel.is_set():
             raise Cancelled("cancelled before the first step")
         with cleaning_up_on_failure(job):

@@ -203,7 +203,7 @@ def _on_schedulers(
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     scale = given.get("softmax_scale")
     sdpa = SdpaCall(q, k, v, None, bool(given.get("causal")), None if scale is None else float(scale))
-    out = attention.attend_on_schedulers(sdpa, follower.call, rows.at(2), pattern).transpose(1, 2)
+    out = attention.attend_on_schedulers(sdpa, follower.call, rows.with_start_dim(2), pattern).transpose(1, 2)
     out = out.flatten(0, 1) if packed else out
     return (out, *extras) if extras else out
 
@@ -223,7 +223,8 @@ def _by_heads(function: Callable[..., Any], given: Given, head_split: HeadSplit,
         return head_split.from_local(result, -2, rows)
     out, *rest = result  # lse is (batch, heads, tokens), or (heads, tokens)
     others = [
-        x if x is None or not x.numel() else head_split.from_local(x, rows.start, rows.at(x.ndim - 1)) for x in rest
+        x if x is None or not x.numel() else head_split.from_local(x, rows.start, rows.with_start_dim(x.ndim - 1))
+        for x in rest
     ]
     return head_split.from_local(out, -2, rows), *others
 
@@ -247,7 +248,9 @@ def _by_rows(function: Callable[..., Any], given: Given, rows: TokenSplit) -> An
         if x is None or not x.numel():
             return x
         dim %= x.ndim
-        return differentiable.from_local(x, (*x.shape[:dim], q.shape[rows.start], *x.shape[dim + 1 :]), rows.at(dim))
+        return differentiable.from_local(
+            x, (*x.shape[:dim], q.shape[rows.start], *x.shape[dim + 1 :]), rows.with_start_dim(dim)
+        )
 
     if isinstance(result, Tensor):
         return joined(result, rows.start)

@@ -75,7 +75,7 @@ def attend_on_schedulers(sdpa: SdpaCall, call: ModelCall, split: TokenSplit, pat
     q, k, v = (differentiable.to_local(x, where, _REASON) for x, where in zip(sdpa[:3], (rows, keys, keys)))
     key_mask, lengths = sdpa.key_mask(), keys.lengths()
     if key_mask is not None:
-        key_mask = differentiable.to_local(key_mask, keys.at(1), _REASON)
+        key_mask = differentiable.to_local(key_mask, keys.with_start_dim(1), _REASON)
     _check_same_attention(sdpa, call, (rows.runs, keys.runs, pattern and pattern.numbers))
     if by_position or not _heads_divide_badly(q.shape[1], call):
         out = call.attend_shards(sdpa._replace(q=q, k=k, v=v), key_mask, rows.lengths(), lengths, pattern)
@@ -88,7 +88,7 @@ def attend_on_schedulers(sdpa: SdpaCall, call: ModelCall, split: TokenSplit, pat
     return (
         result
         if rows == split
-        else differentiable.redistribute(result.transpose(1, 2), split.at(1), _REASON).transpose(1, 2)
+        else differentiable.redistribute(result.transpose(1, 2), split.with_start_dim(1), _REASON).transpose(1, 2)
     )
 
 
@@ -121,7 +121,7 @@ def _over_split_cache(sdpa: SdpaCall, call: ModelCall, head_split: HeadSplit, sp
     q, k, v = (head_split.to_local(x, 1) for x in (q, k, v))
     call.record_shares(sdpa.work(), head_split.lengths)
     out = attend_locally(sdpa._replace(q=q, k=k, v=v, mask=mask), call.backend)
-    return head_split.from_local(out.transpose(1, 2), 2, rows and rows.at(1)).transpose(1, 2)
+    return head_split.from_local(out.transpose(1, 2), 2, rows and rows.with_start_dim(1)).transpose(1, 2)
 
 
 def _by_batch(sdpa: SdpaCall, call: ModelCall, split: TokenSplit) -> Tensor:
@@ -158,5 +158,5 @@ def _result(local: Tensor, sdpa: SdpaCall, split: TokenSplit) -> Tensor:
         return differentiable.from_local(local, shape, split)
     swapped = (shape[0], shape[2], shape[1], shape[3])
     return torch.transpose(
-        differentiable.from_local(local.transpose(1, 2), swapped, split.at(min(split.start, 1))), 1, 2
+        differentiable.from_local(local.transpose(1, 2), swapped, split.with_start_dim(min(split.start, 1))), 1, 2
     )

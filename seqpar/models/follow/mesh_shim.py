@@ -87,7 +87,9 @@ class MeshShim(Sharding):
         )
         out, *lse = found if options.get("return_lse") else [found]
         results = [differentiable.from_local(out, (*q.shape[:3], v.shape[3]), rows)]
-        return results + [differentiable.from_local(x, (len(q), q.shape[2], q.shape[1]), rows.at(2)) for x in lse]
+        return results + [
+            differentiable.from_local(x, (len(q), q.shape[2], q.shape[1]), rows.with_start_dim(2)) for x in lse
+        ]
 
     @eager
     def _is_whole(self, *tensors: Tensor) -> bool:

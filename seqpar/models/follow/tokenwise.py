@@ -95,7 +95,7 @@ def run_on_shards(key: object, function: Callable[..., Any], args: tuple[Any, ..
         [
             shards.replicated(differentiable.full_tensor(x, "a token-wise operator"), comm)
             if dim is None
-            else _to_local(x, split.at(dim))
+            else _to_local(x, split.with_start_dim(dim))
             for x, dim in zip(tensors, layout.inputs)
         ]
     )
@@ -103,7 +103,7 @@ def run_on_shards(key: object, function: Callable[..., Any], args: tuple[Any, ..
 
     def sharded(x: Tensor) -> Tensor:
         dim = next(dims)
-        return differentiable.from_local(x, (*x.shape[:dim], tokens, *x.shape[dim + 1 :]), split.at(dim))
+        return differentiable.from_local(x, (*x.shape[:dim], tokens, *x.shape[dim + 1 :]), split.with_start_dim(dim))
 
     return pytree.tree_map_only(Tensor, sharded, result)
 
@@ -135,19 +135,20 @@ def _check(
     # A write reaches a tensor only through its own shard, where autograd does not see it.
     if not all(places) or (written and trains) or not (expected or written):
         return None
-    if any((own := split_of(tensors[index])) is None or own.at(split.start) != split for index in written):
+    if any((own := split_of(tensors[index])) is None or own.with_start_dim(split.start) != split for index in written):
         return None
     outputs = [dims[0] for dims in places]
     choices = [[*_token_dims(x, lead, split), *([] if x is lead else [None])] for x in tensors]
     for inputs in itertools.islice(itertools.product(*choices), _MAX_GUESSES):
         local = [
-            (x if dim is None else shard_ops.local_shard(x, split.at(dim))).clone() for x, dim in zip(full, inputs)
+            (x if dim is None else shard_ops.local_shard(x, split.with_start_dim(dim))).clone()
+            for x, dim in zip(full, inputs)
         ]
         wanted = [*zip(expected, outputs), *((after[index], inputs[index]) for index in written)]
         try:
             found = [x for x in pytree.tree_leaves(call(local)) if isinstance(x, Tensor)] + [local[i] for i in written]
             same = len(found) == len(wanted) and all(
-                dim is not None and _is_close(x, shard_ops.local_shard(y, split.at(dim)))
+                dim is not None and _is_close(x, shard_ops.local_shard(y, split.with_start_dim(dim)))
                 for x, (y, dim) in zip(found, wanted)
             )
         except (RuntimeError, ValueError, IndexError, AssertionError):  # it has refused these shapes

@@ -69,8 +69,12 @@ def _cut_at(split: TokenSplit, ends: list[int]) -> TokenSplit:
 
 def _local_index(index: Tensor, of_index: TokenSplit, of_target: TokenSplit) -> Tensor:
     """Return this rank's part of `index`, as positions in its shard of the tensor that is indexed."""
-    positions = shard_ops.local_shard(torch.arange(_ends(of_target)[-1], device=index.device), of_target.at(0))
-    return torch.searchsorted(positions.contiguous(), shard_ops.local_shard(index, of_index.at(0)).contiguous())
+    positions = shard_ops.local_shard(
+        torch.arange(_ends(of_target)[-1], device=index.device), of_target.with_start_dim(0)
+    )
+    return torch.searchsorted(
+        positions.contiguous(), shard_ops.local_shard(index, of_index.with_start_dim(0)).contiguous()
+    )
 
 
 def _select(func: Any, a: Arguments) -> Tensor:

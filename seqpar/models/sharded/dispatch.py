@@ -98,7 +98,10 @@ def _runner(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Runner
         return lambda args, kwargs, tensors: _call(func, args, kwargs, list(map(_materialize, tensors)))
 
     gathering = functools.partial(_run_gathered, func)
-    metas = [x.spec.tensor_meta.meta() if isinstance(x, ShardedTensor) else TensorMeta.of(x).meta() for x in tensors]
+    metas = [
+        x.spec.tensor_meta.to_meta_tensor() if isinstance(x, ShardedTensor) else TensorMeta.of(x).to_meta_tensor()
+        for x in tensors
+    ]
     meta_args, meta_kwargs = _replaced(args, kwargs, metas)
     arguments = _by_name(func, meta_args, meta_kwargs)
     rewrite = rewrites.find(func, arguments, tensors)

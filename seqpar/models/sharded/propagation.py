@@ -81,8 +81,8 @@ def _with_split_of(
         if start is None or any(n != m and not (rule.broadcasts and n == 1) for n, m in zip(shape[start:], tokens)):
             return None
         fits = tuple(shape[start : start + len(tokens)]) == tokens and len(shape) == x.meta.ndim
-        mine = x.spec is not None and x.spec.deferred is None and x.spec.split == split.at(start) and fits
-        inputs.append(USE_LOCAL if mine else Reshard(split.at(start), tokens, len(shape)))
+        mine = x.spec is not None and x.spec.deferred is None and x.spec.split == split.with_start_dim(start) and fits
+        inputs.append(USE_LOCAL if mine else Reshard(split.with_start_dim(start), tokens, len(shape)))
 
     outputs: list[ShardSpec | None] = []
     for result in results:
@@ -93,9 +93,9 @@ def _with_split_of(
         start = _find(labels, own)
         if start is None or tuple(result.shape[start : start + len(tokens)]) != tokens or not result.numel():
             return None
-        if not tokens_are_flattenable(result.shape, result.stride(), split.at(start)):
+        if not tokens_are_flattenable(result.shape, result.stride(), split.with_start_dim(start)):
             return None
-        outputs.append(make_spec(TensorMeta.of(result), split.at(start)))
+        outputs.append(make_spec(TensorMeta.of(result), split.with_start_dim(start)))
     return LocalPlan(split, inputs, outputs, rule.sizes)
 
 

@@ -152,7 +152,9 @@ def _sum(func: Any, a: Arguments) -> Tensor:
         )
         groups = torch.arange(math.prod(kept[split.start : split.stop]), device=rows.device)
         sizes = shape[split.start : split.stop]
-        index = shard_ops.local_shard(groups.view(kept[split.start : split.stop]), split.at(0), sizes).flatten()
+        index = shard_ops.local_shard(
+            groups.view(kept[split.start : split.stop]), split.with_start_dim(0), sizes
+        ).flatten()
         rows = rows.flatten(split.start, split.stop - 1)
         partial = rows.new_zeros(*kept[: split.start], len(groups), *kept[split.stop :])
         partial = partial.index_add(split.start, index, rows).view(kept)
@@ -171,7 +173,7 @@ def _in_two_stages(func: Any, a: Arguments) -> Tensor:
 
 
 def _empty_full(x: ShardedTensor) -> Tensor:
-    return torch.empty_like(x.spec.tensor_meta.meta(), device=x.local.device)
+    return torch.empty_like(x.spec.tensor_meta.to_meta_tensor(), device=x.local.device)
 
 
 def _draw(func: Any, a: Arguments) -> Tensor:

@@ -22,17 +22,17 @@ _MAX_RUNS = 4096  # with more runs than this, gathering is cheaper than keeping 
 class TokenSplit(NamedTuple):
     """How a tensor's tokens are divided among the ranks, like a DTensor placement that may be uneven or interleaved.
 
-    The tokens are the dimensions from `start` up to `stop`, flattened. A rank holds its own tokens in sequence order,
-    with the sizes (n, 1, ..., 1) in those dimensions.
+    Flattening the dimensions from `start` up to `stop` gives the axis of tokens. The local tensor holds this rank's
+    tokens in sequence order, all in the first of those dimensions; the others have size 1.
     """
 
     comm: int  # the `key` of the process group's `Comm`
-    start: int
-    stop: int
+    start: int  # the first dimension of the tokens
+    stop: int  # the dimension after their last
     runs: Runs
     by_heads: bool = False  # whether attention's heads take the place of the tokens, as in a split KV cache
 
-    def at(self, start: int) -> "TokenSplit":
+    def with_start_dim(self, start: int) -> "TokenSplit":
         """Return the same split for a tensor whose token dimensions begin at `start`."""
         return TokenSplit(self.comm, start, start + self.stop - self.start, self.runs, self.by_heads)
 
@@ -80,20 +80,22 @@ def tokens_on_rank(runs: Runs, rank: int) -> int:
 
 
 def reshape_split(split: TokenSplit, old: Sequence[int], new: Sequence[int]) -> TokenSplit | None:
-    """Return the split after a reshape from `old` to `new`, over the fewest dimensions, or None if none fits."""
+    """Return the split after a reshape from `old` to `new`, or None if none fits. It spans as few dims as it can."""
     before, after = math.prod(old[: split.start]), math.prod(old[split.stop :])
     if math.prod(old[split.start : split.stop]) < 2 or not before * after:
         return None
     start = max(dim for dim in range(len(new) + 1) if before % math.prod(new[:dim]) == 0)
     stop = min(dim for dim in range(len(new) + 1) if after % math.prod(new[dim:]) == 0)
-    repeats, scale = before // math.prod(new[:start]), after // math.prod(new[stop:])
+    # Dimensions merged in from before the tokens repeat the runs, and those from after the tokens lengthen them.
+    repeats, run_multiplier = before // math.prod(new[:start]), after // math.prod(new[stop:])
     if repeats * len(split.runs) > _MAX_RUNS:
         return None
-    runs = merge_runs([(rank, count * scale) for rank, count in split.runs] * repeats)
+    runs = merge_runs([(rank, count * run_multiplier) for rank, count in split.runs] * repeats)
     while stop - start > 1:
-        period = slice_runs(runs, 0, math.prod(new[start + 1 : stop]))
-        if len(period) * new[start] <= 2 * len(runs) and merge_runs(period * new[start]) == runs:
-            start, runs = start + 1, period
+        # Drop the first dimension if each of its rows has the same runs, or the last if no run ends inside a row.
+        first_row_runs = slice_runs(runs, 0, math.prod(new[start + 1 : stop]))
+        if len(first_row_runs) * new[start] <= 2 * len(runs) and merge_runs(first_row_runs * new[start]) == runs:
+            start, runs = start + 1, first_row_runs
         elif all(count % new[stop - 1] == 0 for _, count in runs):
             stop, runs = stop - 1, tuple((rank, count // new[stop - 1]) for rank, count in runs)
         else:
@@ -140,7 +142,7 @@ class ViewOp(NamedTuple):
 
 
 class TensorMeta(NamedTuple):
-    """The shape, strides, storage offset and dtype that the tensor would have on one device."""
+    """The shape, strides, storage offset and dtype that the tensor would have if it were not sharded."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -155,7 +157,7 @@ class TensorMeta(NamedTuple):
         """Return how many elements its storage needs."""
         return self.offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.stride))
 
-    def meta(self) -> torch.Tensor:
+    def to_meta_tensor(self) -> torch.Tensor:
         storage = torch.empty(self.extent(), dtype=self.dtype, device="meta")
         return storage.as_strided(self.shape, self.stride, self.offset)
 
@@ -163,7 +165,7 @@ class TensorMeta(NamedTuple):
 class DeferredView(NamedTuple):
     """A view that no `TokenSplit` can describe.
 
-    It keeps a shard of `base`, and applies `steps` once gathered.
+    The tensor stores its shard of `base`, and `steps` are replayed on the full tensor after a gather.
     """
 
     base: TensorMeta
@@ -195,7 +197,7 @@ def make_spec(tensor_meta: TensorMeta, split: TokenSplit, deferred: DeferredView
 
 @functools.lru_cache(maxsize=2**12)
 def dense_spec(
-    shape: tuple[int, ...], order: tuple[int, ...] | None, dtype: torch.dtype, split: TokenSplit
+    shape: tuple[int, ...], like_strides: tuple[int, ...] | None, dtype: torch.dtype, split: TokenSplit
 ) -> ShardSpec:
-    """Return the spec of a tensor without gaps. It is contiguous unless the strides `order` give another layout."""
-    return make_spec(TensorMeta(shape, dense_strides(shape, order or range(len(shape), 0, -1)), 0, dtype), split)
+    """Return the spec of a tensor without gaps. It is contiguous unless `like_strides` give another layout."""
+    return make_spec(TensorMeta(shape, dense_strides(shape, like_strides or range(len(shape), 0, -1)), 0, dtype), split)

@@ -99,7 +99,9 @@ class ShardedTensor(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> "ShardedTensor":
         split, deferred = context
         local = inner["local"]
-        dtype = local.dtype if deferred is None else apply_deferred_views(deferred.base.meta(), deferred).dtype
+        dtype = (
+            local.dtype if deferred is None else apply_deferred_views(deferred.base.to_meta_tensor(), deferred).dtype
+        )
         tensor_meta = TensorMeta(tuple(map(int, shape)), tuple(map(int, stride)), 0, dtype)
         return ShardedTensor(local, make_spec(tensor_meta, split, deferred), None, (shape, stride))
 

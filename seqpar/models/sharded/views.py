@@ -45,7 +45,7 @@ def view(step: ViewOp, spec: ShardSpec, tensor_meta: TensorMeta) -> ViewResult:
     if step.name == "select" and all(tensor_meta.shape):
         dim, index = _dim(step.args[0], spec), step.args[1] % spec.tensor_meta.shape[step.args[0]]
         narrow = ViewOp("slice", "Tensor", (dim, index, index + 1), (), None)
-        if (found := _described(narrow, spec, TensorMeta.of(narrow(spec.tensor_meta.meta())))) is not None:
+        if (found := _described(narrow, spec, TensorMeta.of(narrow(spec.tensor_meta.to_meta_tensor())))) is not None:
             first = ViewOp("select", "int", (dim, 0), (), None)
             return make_spec(tensor_meta, found[0].split, DeferredView(found[0].tensor_meta, (first,))), found[1]
     return make_spec(tensor_meta, spec.split, DeferredView(spec.tensor_meta, (step,))), aten.alias
@@ -62,11 +62,11 @@ def _described(step: ViewOp, spec: ShardSpec, tensor_meta: TensorMeta) -> ViewRe
         return (make_spec(tensor_meta, split), step) if split.stop < len(old) or old == new[: len(old)] else None
     if step.name in _PERMUTES:
         order = _order(step, len(old))
-        moved = split.at(order.index(split.start))
+        moved = split.with_start_dim(order.index(split.start))
         together = order[moved.start : moved.stop] == list(range(split.start, split.stop))
         return (make_spec(tensor_meta, moved), step) if together else None
     if step.name == "expand":
-        moved = split.at(split.start + len(new) - len(old))
+        moved = split.with_start_dim(split.start + len(new) - len(old))
         if new[moved.start : moved.stop] != old[split.start : split.stop]:
             return None
         result = make_spec(tensor_meta, moved)
@@ -74,7 +74,9 @@ def _described(step: ViewOp, spec: ShardSpec, tensor_meta: TensorMeta) -> ViewRe
     if step.name in ("slice", "select"):
         dim = _dim(step.args[0] if step.args else 0, spec)
         if not split.start <= dim < split.stop:
-            return make_spec(tensor_meta, split.at(split.start - (step.name == "select" and dim < split.start))), step
+            return make_spec(
+                tensor_meta, split.with_start_dim(split.start - (step.name == "select" and dim < split.start))
+            ), step
         return _some_tokens(step, spec, tensor_meta, dim)
     return None
 

@@ -154,7 +154,7 @@ def _exchange_halo(first_rows: Tensor, last_rows: Tensor, group: int) -> tuple[T
     sides = {comm.rank - 1: (first_rows, above), comm.rank + 1: (last_rows, below)}
     sides = {peer: side for peer, side in sides.items() if 0 <= peer < comm.size}
     sends = {peer: rows.contiguous() for peer, (rows, _) in sides.items()}
-    comm.exchange(sends, {peer: halo for peer, (_, halo) in sides.items()}).wait()
+    comm.send_recv(sends, {peer: halo for peer, (_, halo) in sides.items()}).wait()
     return above, below
 
 

@@ -184,7 +184,7 @@ class WrappedVae:
         comm, (frames, height, width, _) = self._comm, pixels.shape
         if comm.rank > 0:
             for piece in pixels.split(_FRAMES_PER_MESSAGE):
-                comm.exchange({0: piece.to(comm.device)}, {}).wait()
+                comm.send_recv({0: piece.to(comm.device)}, {}).wait()
             return None
         heights = [height // lengths[0] * rows for rows in lengths]
         video = pixels.new_empty(frames, sum(heights), width, 3)
@@ -192,7 +192,7 @@ class WrappedVae:
         for peer, part in enumerate(video.split(heights, 1)[1:], 1):
             for piece in part.split(_FRAMES_PER_MESSAGE):
                 received = torch.empty(piece.shape, dtype=piece.dtype, device=comm.device)
-                comm.exchange({}, {peer: received}).wait()
+                comm.send_recv({}, {peer: received}).wait()
                 piece.copy_(received)
         return video
 
