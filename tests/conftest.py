@@ -22,6 +22,13 @@ def pytest_addoption(parser):
     parser.addoption("--backend", help="run the contract suite on this backend alone")
 
 
+def pytest_collection_modifyitems(items):
+    """A test that starts ranks, a GPU process or a server is slow. Other slow tests carry the mark themselves."""
+    for item in items:
+        if {"on_ranks", "on_gpus", "started"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # a generate collects garbage twice, which would otherwise walk all that has been imported
 
