@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterator
 
@@ -11,15 +12,19 @@ import torch
 from .comm import Comm
 
 
+_suppressing = threading.RLock()  # the level is global, so two threads could otherwise restore each other's value
+
+
 @contextlib.contextmanager
 def suppress_warnings() -> Iterator[None]:
     """Hide logged warnings, for a library that would warn about something we do on purpose."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
+    with _suppressing:
+        before = logging.root.manager.disable
+        logging.disable(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.disable(before)
 
 
 class StageLog:
