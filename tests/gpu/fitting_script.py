@@ -52,7 +52,7 @@ def growing_requests(budget):
     os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # so it runs in this process
     defaults = {"image_path": wan.picture(), "height": 32, "width": 32, "num_frames": 5, "seed": 0}
     defaults |= {"num_inference_steps": 2, "guidance_scale": 1, "boundary_ratio": 0.9, "fuse_norms": False}
-    requests, runs = ({}, {"height": 256, "width": 256}, {}), {}
+    requests, runs = ({}, {"height": 272, "width": 272}, {}), {}
     for limit in (None, float(budget)):
         with seqpar.Generator("model", max_gpu_memory=limit, **defaults) as model:
             for request in requests:

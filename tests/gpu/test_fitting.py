@@ -25,10 +25,9 @@ def test_the_built_in_model_makes_the_same_video_in_half_its_peak(on_gpus, tmp_p
 
 
 def test_a_loaded_model_makes_room_for_a_larger_request_and_refuses_one_that_cannot_fit(on_gpus, tmp_path):
-    found = findings(on_gpus, tmp_path, "growing_requests", 0.04)
+    found = findings(on_gpus, tmp_path, "growing_requests", 0.043)
     assert [re.search(r"weights (\w+)", run["plan"])[1] for run in found["requests"]] == ["resident", *2 * ["streamed"]]
-    _, large, small_again = found["requests"]
-    assert small_again["peak"] < large["peak"]
     for run in found["requests"]:
-        assert run["peak"] <= 40e6 and run["largest difference"] <= 1
+        assert run["peak"] <= 43e6 and run["largest difference"] <= 1
+    assert found["requests"][2]["peak"] < 20e6  # the weights, which take 25 MB, have left the GPU
     assert re.search(r"1024x1024 needs \S+ GB on each GPU .* pass max_gpu_memory=", found["refusal"])

@@ -143,6 +143,7 @@ class WanRunner:
             self._vae.to("cpu")
         if plan.placement != self._placement:
             self._drop_pipeline()
+            gc.collect()  # the wrapping that was just removed refers to the weights on the GPU, in a cycle
             experts, pin_memory = list(self._experts.values()), self._config.options.pin_cpu_memory
             placement.start_streaming(experts, self._world.device, pin_memory)
             self._placement = plan.placement
