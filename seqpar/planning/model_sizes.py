@@ -49,7 +49,7 @@ class TextEncoderSizes:
     def peak_bytes(self, offloaded: bool) -> int:
         """The weights and activations on the GPU while a prompt is encoded. Offloaded, one layer is there at a time."""
         hidden = 2 * TEXT_TOKENS * self.d_model
-        attention = TEXT_TOKENS**2 * (14 * self.num_heads + 12)
+        attention = TEXT_TOKENS**2 * (14 * self.num_heads + 26)  # scores, and the int64 relative positions
         activations = 6 * hidden + max(attention, 8 * TEXT_TOKENS * self.d_ff)
         if not offloaded:
             return self.weight_bytes + activations
