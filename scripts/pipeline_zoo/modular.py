@@ -2,8 +2,12 @@
 
 import diffusers
 
-from .parts import LATENT, denoiser, qwen_processor, qwen_vl, text
-from .setups import Parts, family
+from .flux import PACKED, flux
+from .images import qwen_image, z_image
+from .media import clip
+from .parts import LATENT, WIDTH, denoiser, image_vae, qwen_processor, qwen_vl, text, vision, wan_vae
+from .setups import EDIT, SHORT, Parts, family
+from .wan import around
 
 
 def minimax_h3(name: str) -> Parts:
@@ -29,4 +33,40 @@ def minimax_h3(name: str) -> Parts:
     }  # fmt: skip
 
 
-SETUPS = family(minimax_h3, {"num_frames": 124}, MiniMaxH3ModularPipeline={})
+def flux3(name: str) -> Parts:
+    """The prompt is eight of the encoder's hidden states, side by side, and the tokenizer is a processor."""
+    return {
+        "text_encoder": qwen_vl("Qwen3VLForConditionalGeneration", layers=32),
+        "tokenizer": qwen_processor(),
+        "vae": image_vae("AutoencoderKLFlux2"),
+        "transformer": denoiser(
+            "Flux3Transformer2DModel",
+            in_channels=PACKED,
+            cond_in_channels=PACKED,
+            joint_attention_dim=8 * WIDTH,
+            axes_dims_rope=(4,) * 4,
+        ),
+    }
+
+
+def wan_animate_2(name: str) -> Parts:
+    """The denoiser assumes 16 latent channels and picture features that are 1280 wide."""
+    return around(
+        denoiser("WanAnimate2Transformer3DModel", text_len=16),
+        vae=wan_vae(channels=16),
+        image_encoder=vision(width=1280, side=224),
+    )
+
+
+SETUPS = (
+    family(minimax_h3, {"num_frames": 124}, MiniMaxH3ModularPipeline={})
+    | family(flux, SHORT, FluxModularPipeline={})
+    | family(qwen_image, {}, QwenImageModularPipeline={})
+    | family(z_image, SHORT, ZImageModularPipeline={})
+    | family(flux3, SHORT, Flux3ModularPipeline={})
+    | family(
+        wan_animate_2,
+        SHORT | EDIT,
+        WanAnimate2ModularPipeline={"driving_video": clip(9, 32, 32), "segment_frame_length": 9},
+    )
+)

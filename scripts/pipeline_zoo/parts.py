@@ -102,8 +102,8 @@ def language_model(kind: str, **config: Any) -> Any:
     return _model(kind, _DECODER | {"initializer_range": 0.2} | config)
 
 
-def vision(kind: str = "CLIPVisionModel") -> Any:
-    return _model(kind, _STACK | {"image_size": 16, "patch_size": 8, "projection_dim": WIDTH})
+def vision(kind: str = "CLIPVisionModel", width: int = WIDTH, side: int = 16) -> Any:
+    return _model(kind, _STACK | {"hidden_size": width, "image_size": side, "patch_size": side // 2})
 
 
 def clip_processor() -> Any:
@@ -118,6 +118,25 @@ def gemma3() -> Any:
     sight = _STACK | {"image_size": 16, "patch_size": 8}
     config = {"text_config": _DECODER, "vision_config": sight, "mm_tokens_per_image": 4}
     return _model("Gemma3ForConditionalGeneration", config)
+
+
+def mistral3(layers: int, kind: str = "Mistral3ForConditionalGeneration") -> Any:
+    words = _DECODER | {"model_type": "mistral", "num_hidden_layers": layers, "initializer_range": 0.2}
+    sight = _STACK | {"model_type": "pixtral", "image_size": 16, "patch_size": 8, "head_dim": 16}
+    return _model(kind, {"text_config": words, "vision_config": sight})
+
+
+def llava() -> Any:
+    words = _DECODER | {"model_type": "llama", "num_hidden_layers": 3, "initializer_range": 0.2}
+    sight = _STACK | {"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8}
+    config = {"text_config": words, "vision_config": sight, "image_token_index": 6, "pad_token_id": 0}
+    return _model("LlavaForConditionalGeneration", config)
+
+
+def t5_gemma() -> Any:
+    from transformers.models.t5gemma.modeling_t5gemma import T5GemmaEncoder
+
+    return T5GemmaEncoder(transformers.T5GemmaConfig(encoder=_DECODER, is_encoder_decoder=False, **_DECODER).encoder)
 
 
 def qwen_vl(kind: str = "Qwen2_5_VLForConditionalGeneration", layers: int = 2) -> Any:

@@ -8,7 +8,17 @@ from typing import Any
 
 import diffusers
 
+from .media import mask, picture
+
 PROMPT = "a red circle moving up"
+
+# These are the arguments that many calls share.
+SHORT = {"max_sequence_length": 16}
+UNBINNED = {"use_resolution_binning": False}
+EDIT = {"image": picture(32, 32)}
+REDRAW = EDIT | {"strength": 0.8}
+INPAINT = REDRAW | {"mask_image": mask(32, 32)}
+CONTROL = {"control_image": picture(32, 32, seed=1)}
 
 Parts = dict[str, Any]
 Builder = Callable[[str], Parts]

@@ -30,7 +30,7 @@ def save(name: str, folder: str | Path) -> Path:
         torch.manual_seed(0)
         pipe = SETUPS[name].build()
     for key, part in pipe.components.items():
-        if isinstance(part, torch.nn.Module) and ("transformer" in key or key == "controlnet"):
+        if isinstance(part, torch.nn.Module) and ("transformer" in key or key in ("controlnet", "vocoder")):
             randomise(part)
     pipe.save_pretrained(str(folder))
     return folder

@@ -1,0 +1,228 @@
+"""The silent video pipelines outside the Wan line, and Kandinsky 5, whose pictures are clips of one frame."""
+
+import diffusers
+
+from .media import clip, picture
+from .parts import (
+    LATENT,
+    WIDTH,
+    clip_processor,
+    clip_text,
+    denoiser,
+    flow,
+    hunyuan_vae,
+    image_vae,
+    language_model,
+    llava,
+    qwen_processor,
+    qwen_vl,
+    siglip_processor,
+    t5,
+    text,
+    vision,
+    wan_vae,
+)
+from .setups import EDIT, SHORT, UNBINNED, Parts, family
+
+
+def cogvideox(name: str) -> Parts:
+    channels = 2 * LATENT if "ImageToVideo" in name or "Control" in name else LATENT
+    return text(t5()) | {
+        "scheduler": diffusers.CogVideoXDDIMScheduler(prediction_type="v_prediction", timestep_spacing="trailing"),
+        "vae": diffusers.AutoencoderKLCogVideoX(
+            block_out_channels=(8,) * 4, latent_channels=LATENT, layers_per_block=1, norm_num_groups=2
+        ),
+        "transformer": denoiser(
+            "CogVideoXTransformer3DModel",
+            in_channels=channels,
+            sample_width=4,
+            sample_height=4,
+            sample_frames=9,
+            max_text_seq_length=16,
+            use_rotary_positional_embeddings=True,
+        ),
+    }
+
+
+def ltx(name: str) -> Parts:
+    return text(t5()) | {
+        "scheduler": flow(use_dynamic_shifting="Condition" not in name and "Long" not in name),
+        "vae": diffusers.AutoencoderKLLTXVideo(
+            latent_channels=LATENT,
+            block_out_channels=(8,) * 4,
+            decoder_block_out_channels=(8,) * 4,
+            layers_per_block=(1,) * 5,
+            decoder_layers_per_block=(1,) * 5,
+        ),
+        "transformer": denoiser("LTXVideoTransformer3DModel"),
+    }
+
+
+def hunyuan_video(name: str) -> Parts:
+    """Each pipeline that starts from a picture brings it to the denoiser in its own way."""
+    kind, own, encoder = "HunyuanVideoTransformer3DModel", {}, language_model("LlamaModel", num_hidden_layers=3)
+    if "Framepack" in name:
+        kind = "HunyuanVideoFramepackTransformer3DModel"
+        own = {"has_image_proj": True, "image_proj_dim": WIDTH, "has_clean_x_embedder": True}
+    elif "Skyreels" in name:
+        own = {"in_channels": 2 * LATENT}
+    elif "ImageToVideo" in name:
+        own, encoder = {"image_condition_type": "token_replace"}, llava()
+    return text(encoder, clip_text()) | {
+        "scheduler": flow(shift=7.0),
+        "vae": hunyuan_vae(),
+        "transformer": denoiser(kind, **own),
+        "image_processor": clip_processor(),
+        "image_encoder": vision("SiglipVisionModel"),
+        "feature_extractor": siglip_processor(),
+    }
+
+
+def hunyuan_video_15(name: str) -> Parts:
+    return text(qwen_vl(layers=3).model.language_model, t5()) | {
+        "scheduler": flow(shift=7.0),
+        "vae": diffusers.AutoencoderKLHunyuanVideo15(
+            latent_channels=LATENT, block_out_channels=(16,) * 5, layers_per_block=1
+        ),
+        "transformer": denoiser(
+            "HunyuanVideo15Transformer3DModel",
+            in_channels=2 * LATENT + 1,
+            text_embed_2_dim=WIDTH,
+            image_embed_dim=WIDTH,
+            target_size=32,
+            task_type="i2v" if "ImageToVideo" in name else "t2v",
+        ),
+        "guider": diffusers.ClassifierFreeGuidance(6.0),
+        "image_encoder": vision("SiglipVisionModel"),
+        "feature_extractor": siglip_processor(),
+    }
+
+
+def mochi(name: str) -> Parts:
+    return text(t5()) | {
+        "scheduler": flow(invert_sigmas=True),
+        "vae": diffusers.AutoencoderKLMochi(
+            encoder_block_out_channels=(32,) * 4, decoder_block_out_channels=(32,) * 4, layers_per_block=(1,) * 5
+        ),
+        "transformer": denoiser("MochiTransformer3DModel", in_channels=12, out_channels=12),
+    }
+
+
+def allegro(name: str) -> Parts:
+    """Its rotary embedding needs heads whose width divides by six, and its tiles are 24 frames of 320 pixels."""
+    return text(t5()) | {
+        "scheduler": diffusers.DDIMScheduler(),
+        "vae": diffusers.AutoencoderKLAllegro(block_out_channels=(4,) * 4, layers_per_block=1, norm_num_groups=2),
+        "transformer": denoiser("AllegroTransformer3DModel", attention_head_dim=24, cross_attention_dim=48),
+    }
+
+
+def latte(name: str) -> Parts:
+    return text(t5()) | {
+        "scheduler": diffusers.DDIMScheduler(),
+        "vae": image_vae(),
+        "transformer": denoiser(
+            "LatteTransformer3DModel",
+            out_channels=2 * LATENT,
+            sample_size=4,
+            patch_size=2,
+            video_length=4,
+            norm_type="ada_norm_single",
+        ),
+    }
+
+
+def easyanimate(name: str) -> Parts:
+    channels = 2 * LATENT if "Control" in name else LATENT
+    return text(qwen_vl("Qwen2VLForConditionalGeneration")) | {
+        "scheduler": flow(),
+        "vae": diffusers.AutoencoderKLMagvit(
+            latent_channels=LATENT, block_out_channels=[8] * 4, layers_per_block=1, norm_num_groups=2
+        ),
+        "transformer": denoiser("EasyAnimateTransformer3DModel", in_channels=channels, patch_size=2),
+    }
+
+
+def sana_video(name: str) -> Parts:
+    return text(language_model("Gemma2Model")) | {
+        "scheduler": flow()
+        if "ImageToVideo" in name
+        else diffusers.DPMSolverMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
+        "vae": wan_vae(),
+        "transformer": denoiser("SanaVideoTransformer3DModel"),
+    }
+
+
+def kandinsky5(name: str) -> Parts:
+    """Its first tokenizer is a processor."""
+    still = name.endswith("2IPipeline")
+    return text(qwen_vl(), clip_text(), length=77) | {
+        "tokenizer": qwen_processor(),
+        "scheduler": flow(shift=5.0),
+        "vae": image_vae() if still else hunyuan_vae(),
+        "transformer": denoiser("Kandinsky5Transformer3DModel", visual_cond="T2I" not in name),
+    }
+
+
+_FIVE = {"num_frames": 5}
+_NINE = {"num_frames": 9}
+_BARE_PROMPT = {"prompt_template": {"template": "{}", "crop_start": 0}}  # The usual one fits only Llama's tokenizer.
+_PICTURE_PROMPT = {
+    "template": "<|image_pad|> <|im_end|> {} <|im_end|> <|im_start|> a <|im_end|>",
+    "crop_start": 2,
+    "image_emb_start": 0,
+    "image_emb_end": 4,
+    "image_emb_len": 4,
+    "double_return_token_id": 9,
+}
+
+SETUPS = (
+    family(
+        cogvideox,
+        SHORT,
+        CogVideoXPipeline=_NINE,
+        CogVideoXImageToVideoPipeline=_NINE | EDIT,
+        CogVideoXVideoToVideoPipeline={"video": clip(9, 32, 32), "strength": 1.0},
+        CogVideoXFunControlPipeline={"control_video": clip(9, 32, 32)},
+    )
+    | family(
+        ltx,
+        SHORT | _NINE | {"height": 64, "width": 64},
+        LTXPipeline={},
+        LTXImageToVideoPipeline={"image": picture(64, 64)},
+        LTXConditionPipeline={"image": picture(64, 64)},
+        LTXI2VLongMultiPromptPipeline={},
+    )
+    | family(
+        hunyuan_video,
+        SHORT | _FIVE | _BARE_PROMPT,
+        HunyuanVideoPipeline={},
+        HunyuanSkyreelsImageToVideoPipeline=EDIT,
+        HunyuanVideoImageToVideoPipeline=EDIT | {"prompt_template": _PICTURE_PROMPT, "max_sequence_length": 32},
+        HunyuanVideoFramepackPipeline=EDIT | _NINE | {"latent_window_size": 3},
+    )
+    | family(
+        hunyuan_video_15,
+        _FIVE,
+        HunyuanVideo15Pipeline={},
+        HunyuanVideo15ImageToVideoPipeline=EDIT | {"height": None, "width": None},
+    )
+    | family(mochi, SHORT, MochiPipeline={"num_frames": 7})
+    | family(allegro, SHORT, AllegroPipeline={"height": 320, "width": 320, "num_frames": 24, "clean_caption": False})
+    | family(latte, {}, LattePipeline={"video_length": 4, "clean_caption": False})
+    | family(easyanimate, _FIVE, EasyAnimatePipeline={})
+    | family(
+        sana_video,
+        SHORT | UNBINNED | {"frames": 5, "complex_human_instruction": []},
+        SanaVideoPipeline={},
+        SanaImageToVideoPipeline=EDIT,
+    )
+    | family(
+        kandinsky5,
+        {"max_sequence_length": 1000},
+        Kandinsky5T2VPipeline=_FIVE,
+        Kandinsky5I2VPipeline=_NINE | EDIT,
+        Kandinsky5T2IPipeline={},
+        Kandinsky5I2IPipeline=EDIT,
+    )
+)
