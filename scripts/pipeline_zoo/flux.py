@@ -25,7 +25,7 @@ def flux(name: str) -> Parts:
     extra = 0
     if name.startswith("FluxControl") and "ControlNet" not in name:
         extra = PACKED
-    elif name.startswith(("FluxFill", "VisualCloze")):
+    elif name == "FluxFillPipeline":
         extra = PACKED + 16 * 16
     return text(clip_text(), t5()) | {
         "scheduler": flow(use_dynamic_shifting=True),
@@ -65,8 +65,8 @@ def bria(name: str) -> Parts:
 
 
 def bria_fibo(name: str) -> Parts:
-    """Its autoencoder is Wan 2.2's, which shrinks each side by 16."""
-    return text(language_model("SmolLM3ForCausalLM")) | {
+    """Its autoencoder is Wan 2.2's, which shrinks each side by 16. An empty prompt needs the real vocabulary."""
+    return text(language_model("SmolLM3ForCausalLM", vocab_size=128_001)) | {
         "scheduler": flow(use_dynamic_shifting=True),
         "vae": wan_vae(channels=16, in_channels=12, out_channels=12, patch_size=2, scale_factor_spatial=16),
         "transformer": denoiser("BriaFiboTransformer2DModel", in_channels=16, joint_attention_dim=2 * WIDTH),
@@ -116,7 +116,7 @@ SETUPS = (
         Flux2KleinKVPipeline=_LARGE,
         Flux2KleinInpaintPipeline=INPAINT | _LARGE | {"mask_image": mask(64, 64)},
     )
-    | family(chroma, SHORT, ChromaPipeline={}, ChromaImg2ImgPipeline=REDRAW, ChromaInpaintPipeline=INPAINT)
+    | family(chroma, SHORT, ChromaPipeline={}, ChromaImg2ImgPipeline=REDRAW)
     | family(bria, SHORT, BriaPipeline={})
     | family(bria_fibo, SHORT, BriaFiboPipeline={})
     | family(longcat, {}, LongCatImagePipeline={"enable_prompt_rewrite": False})

@@ -1,11 +1,11 @@
 """The image pipelines outside the Flux line."""
 
 import diffusers
+from model_zoo import randomise
 
 from .media import mask, picture
 from .parts import (
     LATENT,
-    VOCABULARY,
     WIDTH,
     bert,
     clip_text,
@@ -19,7 +19,6 @@ from .parts import (
     t5,
     t5_gemma,
     text,
-    tokenizer,
     wan_vae,
 )
 from .setups import CONTROL, EDIT, INPAINT, REDRAW, SHORT, UNBINNED, Parts, family
@@ -27,10 +26,10 @@ from .setups import CONTROL, EDIT, INPAINT, REDRAW, SHORT, UNBINNED, Parts, fami
 
 def sd3(name: str) -> Parts:
     clips = [clip_text("CLIPTextModelWithProjection", WIDTH // 2) for _ in range(2)]
-    sizes = {"sample_size": 4, "pos_embed_max_size": 16}
+    sizes = {"sample_size": 4, "pos_embed_max_size": 16, "in_channels": 16, "out_channels": 16}
     return text(*clips, t5()) | {
         "scheduler": flow(shift=3.0),
-        "vae": image_vae(),
+        "vae": image_vae(latent_channels=16),
         "transformer": denoiser("SD3Transformer2DModel", **sizes),
         "controlnet": denoiser("SD3ControlNetModel", extra_conditioning_channels=int("Inpainting" in name), **sizes),
     }
@@ -39,13 +38,18 @@ def sd3(name: str) -> Parts:
 def qwen_image(name: str) -> Parts:
     """The editing pipelines encode their picture at a megapixel, so their autoencoder shrinks each side by 32."""
     large, layered = "Edit" in name or "Layered" in name, "Layered" in name
-    shape = {"dim_mult": [1] * 6, "temperal_downsample": [False] * 5, "base_dim": 2} if large else {}
+    shape = {"dim_mult": [1] * 6, "temperal_downsample": [False] * 5} if large else {}
+    channels = 8 if layered else LATENT  # It would take a picture of four channels for latents of as many.
     return text(qwen_vl(), length=1024) | {
         "processor": qwen_processor(),
         "scheduler": flow(use_dynamic_shifting=True),
-        "vae": wan_vae("AutoencoderKLQwenImage", input_channels=4 if layered else 3, **shape),
+        "vae": randomise(wan_vae("AutoencoderKLQwenImage", channels, input_channels=4 if layered else 3, **shape)),
         "transformer": denoiser(
-            "QwenImageTransformer2DModel", in_channels=16, use_additional_t_cond=layered, use_layer3d_rope=layered
+            "QwenImageTransformer2DModel",
+            in_channels=4 * channels,
+            out_channels=channels,
+            use_additional_t_cond=layered,
+            use_layer3d_rope=layered,
         ),
         "controlnet": denoiser(
             "QwenImageControlNetModel", in_channels=16, extra_condition_channels=4 * ("Inpaint" in name)
@@ -104,6 +108,7 @@ def lumina(name: str) -> Parts:
 
 
 def hidream(name: str) -> Parts:
+    """The pipeline rescales any size to a fixed area, which this autoencoder keeps at 128 by 128 pixels."""
     clips = [clip_text("CLIPTextModelWithProjection", WIDTH // 2) for _ in range(2)]
     return text(*clips, t5(), language_model("LlamaForCausalLM")) | {
         "scheduler": flow(),
@@ -175,21 +180,6 @@ def prx(name: str) -> Parts:
     return text(encoder) | {"scheduler": flow(), "vae": image_vae(), "transformer": model}
 
 
-def omnigen(name: str) -> Parts:
-    return {
-        "tokenizer": tokenizer(1024),
-        "scheduler": flow(invert_sigmas=True, num_train_timesteps=1),
-        "vae": image_vae(),
-        "transformer": denoiser(
-            "OmniGenTransformer2DModel",
-            vocab_size=VOCABULARY,
-            pad_token_id=0,
-            pos_embed_max_size=16,
-            rope_scaling={"long_factor": [1] * 8, "short_factor": [1] * 8},
-        ),
-    }
-
-
 def krea2(name: str) -> Parts:
     return text(qwen_vl("Qwen3VLModel")) | {
         "scheduler": flow(use_dynamic_shifting=True),
@@ -228,14 +218,14 @@ SETUPS = (
     )
     | family(
         qwen_image,
-        {},
+        {"negative_prompt": "blur"},
         QwenImagePipeline={},
         QwenImageImg2ImgPipeline=REDRAW,
         QwenImageInpaintPipeline=INPAINT,
         QwenImageControlNetPipeline=CONTROL,
         QwenImageControlNetInpaintPipeline=_CONTROL_MASK,
-        QwenImageEditPipeline=EDIT | {"height": 64, "width": 64},
-        QwenImageEditPlusPipeline=EDIT | {"height": 64, "width": 64},
+        QwenImageEditPipeline=EDIT | {"height": 64, "width": 64, "max_sequence_length": 1024},
+        QwenImageEditPlusPipeline=EDIT | {"height": 64, "width": 64, "max_sequence_length": 1024},
         QwenImageLayeredPipeline={"image": picture(32, 32).convert("RGBA"), "height": None, "width": None, "layers": 2},
     )
     | family(
@@ -265,7 +255,7 @@ SETUPS = (
     )
     | family(aura_flow, SHORT, AuraFlowPipeline={})
     | family(lumina, {}, LuminaPipeline=SHORT | {"clean_caption": False}, Lumina2Pipeline={})
-    | family(hidream, SHORT, HiDreamImagePipeline={})
+    | family(hidream, SHORT, HiDreamImagePipeline={"height": 128, "width": 128})
     | family(cogview, SHORT, CogView3PlusPipeline={}, CogView4Pipeline={}, CogView4ControlPipeline=CONTROL)
     | family(
         hunyuan_dit, UNBINNED, HunyuanDiTPipeline={}, HunyuanDiTPAGPipeline=_PAG, HunyuanDiTControlNetPipeline=CONTROL
@@ -273,7 +263,6 @@ SETUPS = (
     | family(hunyuan_image, {}, HunyuanImagePipeline={}, HunyuanImageRefinerPipeline=EDIT)
     | family(ernie, {}, ErnieImagePipeline={})
     | family(prx, UNBINNED, PRXPipeline={}, PRXPixelPipeline={})
-    | family(omnigen, {}, OmniGenPipeline={})
     | family(krea2, {}, Krea2Pipeline={})
     | family(ideogram4, SHORT, Ideogram4Pipeline={"guidance_schedule": [4.0, 3.0]})
 )

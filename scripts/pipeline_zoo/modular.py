@@ -38,6 +38,8 @@ def flux3(name: str) -> Parts:
     return {
         "text_encoder": qwen_vl("Qwen3VLForConditionalGeneration", layers=32),
         "tokenizer": qwen_processor(),
+        "prompt_upsampler": qwen_vl("Qwen3VLForConditionalGeneration"),
+        "prompt_upsampler_processor": qwen_processor(),
         "vae": image_vae("AutoencoderKLFlux2"),
         "transformer": denoiser(
             "Flux3Transformer2DModel",
@@ -54,6 +56,7 @@ def wan_animate_2(name: str) -> Parts:
     return around(
         denoiser("WanAnimate2Transformer3DModel", text_len=16),
         vae=wan_vae(channels=16),
+        scheduler=flow(shift=5.0),
         image_encoder=vision(width=1280, side=224),
     )
 
@@ -61,9 +64,9 @@ def wan_animate_2(name: str) -> Parts:
 SETUPS = (
     family(minimax_h3, {"num_frames": 124}, MiniMaxH3ModularPipeline={})
     | family(flux, SHORT, FluxModularPipeline={})
-    | family(qwen_image, {}, QwenImageModularPipeline={})
+    | family(qwen_image, {"negative_prompt": "blur"}, QwenImageModularPipeline={})
     | family(z_image, SHORT, ZImageModularPipeline={})
-    | family(flux3, SHORT, Flux3ModularPipeline={})
+    | family(flux3, SHORT, Flux3ModularPipeline={"max_new_tokens": 8})
     | family(
         wan_animate_2,
         SHORT | EDIT,

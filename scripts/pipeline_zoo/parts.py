@@ -17,7 +17,7 @@ VOCABULARY = 128
 
 _SPECIAL = (
     "<pad>", "</s>", "<unk>", "<s>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>",
-    "<|im_start|>", "<|im_end|>",
+    "<|im_start|>", "<|im_end|>", "<|end_header_id|>",
 )  # fmt: skip
 _TOKEN_IDS = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3}
 _VISION_IDS = {"vision_start_token_id": 4, "vision_end_token_id": 5, "image_token_id": 6, "video_token_id": 7}
@@ -136,7 +136,11 @@ def llava() -> Any:
 def t5_gemma() -> Any:
     from transformers.models.t5gemma.modeling_t5gemma import T5GemmaEncoder
 
-    return T5GemmaEncoder(transformers.T5GemmaConfig(encoder=_DECODER, is_encoder_decoder=False, **_DECODER).encoder)
+    config = transformers.T5GemmaConfig(encoder=_DECODER, decoder=_DECODER, vocab_size=VOCABULARY)
+    config.is_encoder_decoder = False
+    encoder = T5GemmaEncoder(config.encoder)
+    encoder.config = config  # Diffusers reads the encoder's settings out of the whole model's.
+    return encoder
 
 
 def qwen_vl(kind: str = "Qwen2_5_VLForConditionalGeneration", layers: int = 2) -> Any:

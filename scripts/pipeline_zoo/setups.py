@@ -37,7 +37,7 @@ def assemble(name: str, builder: Builder) -> Any:
     cls, parts = getattr(diffusers, name), builder(name)
     if issubclass(cls, diffusers.ModularPipeline):
         pipe = cls()
-        pipe.update_components(**{key: part for key, part in parts.items() if key in pipe.component_names})
+        pipe.update_components(**{key: part for key, part in parts.items() if key in pipe.pretrained_component_names})
         return pipe
     taken = inspect.signature(cls).parameters
     return cls(**{key: parts.get(key) for key, slot in taken.items() if key in parts or slot.default is slot.empty})

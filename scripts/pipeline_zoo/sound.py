@@ -1,9 +1,10 @@
 """The ordinary pipelines that make video with sound."""
 
 import diffusers
+from model_zoo import randomise
 
 from .media import picture
-from .parts import LATENT, WIDTH, denoiser, flow, gemma3, text
+from .parts import LATENT, WIDTH, clip_text, denoiser, flow, gemma3, hunyuan_vae, qwen_processor, qwen_vl, text
 from .setups import Parts, family
 
 
@@ -33,7 +34,19 @@ def ltx2(name: str) -> Parts:
     }  # fmt: skip
 
 
-SETUPS = family(
+def kandinsky6(name: str) -> Parts:
+    """Its first tokenizer is a processor."""
+    return text(qwen_vl(), clip_text(), length=77) | {
+        "tokenizer": qwen_processor(),
+        "scheduler": flow(shift=5.0),
+        "vae": hunyuan_vae(),
+        "transformer": denoiser("Kandinsky6Transformer3DModel", in_audio_dim=16, out_audio_dim=16),
+        "audio_vae": randomise(diffusers.MMAudioVAE(16, latent_channels=16, hidden_channels=16, layers_per_block=1)),
+        "vocoder": diffusers.MMAudioVocoder(16, 64, resblock_kernel_sizes=(3,), resblock_dilation_sizes=((1,),)),
+    }
+
+
+SETUPS = family(kandinsky6, {"num_frames": 5}, Kandinsky6TI2VAPipeline={}) | family(
     ltx2,
     {"height": 64, "width": 64, "num_frames": 9, "max_sequence_length": 16, "spatio_temporal_guidance_blocks": [1]},
     LTX2Pipeline={},

@@ -12,7 +12,7 @@ from model_zoo import randomise
 
 from .catalogue import SETUPS
 
-_PIXEL_FIELDS = ("videos", "frames", "video", "images")
+_PIXEL_FIELDS = ("videos", "frames", "video", "images", "image")
 
 
 @dataclass

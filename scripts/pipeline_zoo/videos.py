@@ -109,10 +109,12 @@ def mochi(name: str) -> Parts:
 
 
 def allegro(name: str) -> Parts:
-    """Its rotary embedding needs heads whose width divides by six, and its tiles are 24 frames of 320 pixels."""
+    """Its rotary embedding needs heads whose width divides by six, and its tiles are 24 frames of 128 pixels."""
     return text(t5()) | {
         "scheduler": diffusers.DDIMScheduler(),
-        "vae": diffusers.AutoencoderKLAllegro(block_out_channels=(4,) * 4, layers_per_block=1, norm_num_groups=2),
+        "vae": diffusers.AutoencoderKLAllegro(
+            block_out_channels=(4,) * 4, layers_per_block=1, sample_size=128, norm_num_groups=2
+        ),
         "transformer": denoiser("AllegroTransformer3DModel", attention_head_dim=24, cross_attention_dim=48),
     }
 
@@ -133,13 +135,12 @@ def latte(name: str) -> Parts:
 
 
 def easyanimate(name: str) -> Parts:
-    channels = 2 * LATENT if "Control" in name else LATENT
     return text(qwen_vl("Qwen2VLForConditionalGeneration")) | {
         "scheduler": flow(),
         "vae": diffusers.AutoencoderKLMagvit(
             latent_channels=LATENT, block_out_channels=[8] * 4, layers_per_block=1, norm_num_groups=2
         ),
-        "transformer": denoiser("EasyAnimateTransformer3DModel", in_channels=channels, patch_size=2),
+        "transformer": denoiser("EasyAnimateTransformer3DModel", patch_size=2),
     }
 
 
@@ -165,15 +166,15 @@ def kandinsky5(name: str) -> Parts:
 
 
 _FIVE = {"num_frames": 5}
+_MEGAPIXEL = {"height": 1024, "width": 1024}  # Any other size moves to the nearest on a list of such sizes.
 _NINE = {"num_frames": 9}
 _BARE_PROMPT = {"prompt_template": {"template": "{}", "crop_start": 0}}  # The usual one fits only Llama's tokenizer.
 _PICTURE_PROMPT = {
-    "template": "<|image_pad|> <|im_end|> {} <|im_end|> <|im_start|> a <|im_end|>",
-    "crop_start": 2,
+    "template": "<|image_pad|><|end_header_id|><|end_header_id|>{}<|im_end|><|im_start|>a<|end_header_id|>",
+    "crop_start": 3,
     "image_emb_start": 0,
     "image_emb_end": 4,
     "image_emb_len": 4,
-    "double_return_token_id": 9,
 }
 
 SETUPS = (
@@ -191,7 +192,7 @@ SETUPS = (
         LTXPipeline={},
         LTXImageToVideoPipeline={"image": picture(64, 64)},
         LTXConditionPipeline={"image": picture(64, 64)},
-        LTXI2VLongMultiPromptPipeline={},
+        LTXI2VLongMultiPromptPipeline={"decode_horizontal_tiles": 1, "decode_vertical_tiles": 1},
     )
     | family(
         hunyuan_video,
@@ -208,9 +209,9 @@ SETUPS = (
         HunyuanVideo15ImageToVideoPipeline=EDIT | {"height": None, "width": None},
     )
     | family(mochi, SHORT, MochiPipeline={"num_frames": 7})
-    | family(allegro, SHORT, AllegroPipeline={"height": 320, "width": 320, "num_frames": 24, "clean_caption": False})
+    | family(allegro, SHORT, AllegroPipeline={"height": 128, "width": 128, "num_frames": 24, "clean_caption": False})
     | family(latte, {}, LattePipeline={"video_length": 4, "clean_caption": False})
-    | family(easyanimate, _FIVE, EasyAnimatePipeline={})
+    | family(easyanimate, _FIVE, EasyAnimatePipeline={"negative_prompt": "blur"})
     | family(
         sana_video,
         SHORT | UNBINNED | {"frames": 5, "complex_human_instruction": []},
@@ -221,8 +222,8 @@ SETUPS = (
         kandinsky5,
         {"max_sequence_length": 1000},
         Kandinsky5T2VPipeline=_FIVE,
-        Kandinsky5I2VPipeline=_NINE | EDIT,
-        Kandinsky5T2IPipeline={},
-        Kandinsky5I2IPipeline=EDIT,
+        Kandinsky5I2VPipeline=EDIT | {"num_frames": 17},
+        Kandinsky5T2IPipeline=_MEGAPIXEL,
+        Kandinsky5I2IPipeline=EDIT | _MEGAPIXEL,
     )
 )

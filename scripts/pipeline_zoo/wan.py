@@ -62,7 +62,7 @@ def skyreels(name: str) -> Parts:
 
 def helios(name: str) -> Parts:
     stages = {} if "Pyramid" in name else {"stages": 1, "stage_range": [0, 1]}
-    scheduler = diffusers.HeliosScheduler(use_dynamic_shifting=True, **stages)
+    scheduler = diffusers.HeliosScheduler(use_dynamic_shifting=True, gamma=0.3, **stages)
     return around(denoiser("HeliosTransformer3DModel"), scheduler=scheduler)
 
 
