@@ -5,7 +5,7 @@ import diffusers
 from .flux import PACKED, flux
 from .images import qwen_image, z_image
 from .media import clip
-from .parts import LATENT, WIDTH, denoiser, image_vae, qwen_processor, qwen_vl, text, vision, wan_vae
+from .parts import LATENT, WIDTH, denoiser, flow, image_vae, qwen_processor, qwen_vl, text, vision, wan_vae
 from .setups import EDIT, SHORT, Parts, family
 from .wan import around
 
@@ -35,11 +35,14 @@ def minimax_h3(name: str) -> Parts:
 
 def flux3(name: str) -> Parts:
     """The prompt is eight of the encoder's hidden states, side by side, and the tokenizer is a processor."""
+    rewriter = qwen_processor()
+    # After the long system message, a random model would write the same caption for every prompt.
+    rewriter.chat_template = "{{ messages[-1].content[-1].text }}"
     return {
         "text_encoder": qwen_vl("Qwen3VLForConditionalGeneration", layers=32),
         "tokenizer": qwen_processor(),
         "prompt_upsampler": qwen_vl("Qwen3VLForConditionalGeneration"),
-        "prompt_upsampler_processor": qwen_processor(),
+        "prompt_upsampler_processor": rewriter,
         "vae": image_vae("AutoencoderKLFlux2"),
         "transformer": denoiser(
             "Flux3Transformer2DModel",
