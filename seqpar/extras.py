@@ -4,8 +4,12 @@ import importlib.util
 
 from seqpar_kernels.errors import UsageError
 
-_VIDEO = ("diffusers", "transformers", "accelerate", "av", "PIL", "psutil", "pydantic", "safetensors")
-_EXTRAS = {"video": _VIDEO, "fp8": ("torchao",), "serve": (*_VIDEO, "fastapi", "uvicorn", "python_multipart")}
+_VIDEO = ("diffusers", "transformers", "accelerate", "av", "PIL", "psutil", "pydantic", "safetensors", "yaml")
+_EXTRAS = {
+    "video": _VIDEO,
+    "fp8": ("torchao",),
+    "serve": (*_VIDEO, "fastapi", "uvicorn", "python_multipart", "prometheus_client"),
+}
 
 
 def require_extra(extra: str) -> None:

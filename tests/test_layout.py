@@ -14,7 +14,7 @@ LAYERS = [
     "seqpar_kernels",
     *("seqpar.torch_private", "seqpar.extras", "seqpar.options", "seqpar.topology", "seqpar.comm", "seqpar.logs"),
     *("seqpar.launch", "seqpar.shards", "seqpar.mesh", "seqpar.schedulers", "seqpar.bench"),
-    *("seqpar.weights", "seqpar.planning", "seqpar.models"),
+    *("seqpar.media", "seqpar.weights", "seqpar.planning", "seqpar.models"),
     *("seqpar.families", "seqpar.families.generic", "seqpar.families.wan", "seqpar.families.registry"),
     *("seqpar.generate", "seqpar.generate.workers", "seqpar.generate.generator", "seqpar.serve", "seqpar.cli"),
 ]
