@@ -11,7 +11,6 @@ import torch
 
 from .comm import Comm
 
-
 _suppressing = threading.RLock()  # the level is global, so two threads could otherwise restore each other's value
 
 

@@ -5,7 +5,7 @@ and so does a field of the server's requests if `http` is set.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from .option import ImageInput
 from .option_set import OptionSet, option
@@ -26,28 +26,44 @@ GROUPS = {
 }
 """The headings of `--help`, in order, each with its description."""
 
+INPUT_OPTIONS = ("image_path", "last_image_path", "mask_path", "video_path", "audio_path")
+"""The options of a request that name its input files."""
+
 _SCALE, _LORA_SCALE = (0, 1000), (-100, 100)
 
 
+@dataclass(frozen=True, kw_only=True)
+class LoraOptions(OptionSet):
+    """The LoRAs that a model is loaded with. A request may give its own, in place of those."""
+
+    lora_path: tuple[str, ...] | None = option("a safetensors file, a folder, or HUB_ID[/FILE]", "LoRAs")
+    lora_weight_name: tuple[str, ...] | None = option("the file to take from that folder or repository", "LoRAs")
+    lora_scale: tuple[float, ...] | None = option(
+        "the strength: give one for all the LoRAs, or one for each (default: 1)", "LoRAs", limits=_LORA_SCALE
+    )
+    lora_path_2: tuple[str, ...] | None = option("a LoRA in the low-noise expert's own list", "LoRAs")
+    lora_weight_name_2: tuple[str, ...] | None = option("as --lora-weight-name, for the low-noise expert", "LoRAs")
+    lora_scale_2: tuple[float, ...] | None = option(
+        "as --lora-scale, for the low-noise expert", "LoRAs", limits=_LORA_SCALE
+    )
+
+    def given_lora_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.given().items() if name in LoraOptions.options()}
+
+
 @dataclass(frozen=True)
-class LoadOptions(OptionSet):
+class LoadOptions(LoraOptions):
     """The options that are fixed when a model is loaded."""
 
     model_path: str | None = option("a hub id or a diffusers folder (default: a small built-in model)", "weights")
     revision: str | None = option("the branch, tag or commit of a hub id", "weights")
-    transformer_weights_path: str | None = option("a safetensors file that replaces the high-noise expert", "weights")
+    transformer_weights_path: str | None = option(
+        "a safetensors file that replaces the transformer, or the high-noise expert if there are two", "weights"
+    )
     transformer_weights_path_2: str | None = option("a safetensors file that replaces the low-noise expert", "weights")
+    vae_path: str | None = option("a safetensors file that replaces the VAE", "weights")
+    text_encoder_path: str | None = option("a safetensors file that replaces the text encoder", "weights")
 
-    lora_path: tuple[str, ...] = option("a safetensors file, a folder, or HUB_ID[/FILE]", "LoRAs", ())
-    lora_weight_name: tuple[str, ...] = option("the file to take from that folder or repository", "LoRAs", ())
-    lora_scale: tuple[float, ...] = option(
-        "the strength: give one for all the LoRAs, or one for each (default: 1)", "LoRAs", (), limits=_LORA_SCALE
-    )
-    lora_path_2: tuple[str, ...] = option("a LoRA in the low-noise expert's own list", "LoRAs", ())
-    lora_weight_name_2: tuple[str, ...] = option("as --lora-weight-name, for the low-noise expert", "LoRAs", ())
-    lora_scale_2: tuple[float, ...] = option(
-        "as --lora-scale, for the low-noise expert", "LoRAs", (), limits=_LORA_SCALE
-    )
     lora_merge_mode: Literal["auto", "dynamic", "merge"] = option(
         "merge is faster, but rounds the LoRAs into the weights; the other modes keep them separate", "LoRAs", "auto"
     )
@@ -95,17 +111,34 @@ class LoadOptions(OptionSet):
         "send attention's tensors in 8 bits, at half the traffic; int8 is the more accurate", "lossy speed-ups"
     )
     vae_precision: Literal["fp32", "bf16"] | None = option("the decoder's dtype (default: fp32)", "lossy speed-ups")
+    vae_tiling: bool = option(
+        "run the VAE on overlapping tiles and blend them, which saves memory. Wan's VAE has no need of it",
+        "lossy speed-ups",
+        False,
+    )
 
 
 @dataclass(frozen=True)
-class Request(OptionSet):
+class Request(LoraOptions):
     """The options of one video or image. Where one is None, the model's default applies."""
 
     prompt: str | None = option("what to show", "what to generate", http="any")
-    image_path: ImageInput = option("the first frame: a file or an http(s) URL", "what to generate")
+    image_path: tuple[ImageInput, ...] = option(
+        "the first frame, or the image to edit: a file or an http(s) URL. Repeat it if the model takes several",
+        "what to generate",
+        (),
+    )
     last_image_path: ImageInput = option("the last frame: a file or an http(s) URL", "what to generate")
+    mask_path: ImageInput = option("an image or a video that is white where the result may change", "what to generate")
+    video_path: tuple[str, ...] = option(
+        "the video to edit or to follow. Repeat it if the model takes several", "what to generate", ()
+    )
+    audio_path: str | None = option("the sound to follow", "what to generate")
     seed: int | None = option(
         "default: a random seed, which is printed", "what to generate", limits=(0, 2**63 - 1), http="any"
+    )
+    num_outputs_per_prompt: int | None = option(
+        "make this many results, with consecutive seeds", "what to generate", limits=(1, 1000), metavar="N"
     )
     from_latents: str | None = option("only decode the latents that an earlier run saved", "what to generate")
 
@@ -130,7 +163,20 @@ class Request(OptionSet):
     boundary_ratio: float | None = option(
         "the noise level at which the second expert takes over", "sampling", limits=(0, 1), http="any"
     )
+    pipeline_args: dict[str, Any] | None = option(
+        "any other argument of the pipeline's call, as JSON or else as text. Repeat it to give several",
+        "sampling",
+        metavar="NAME=VALUE",
+    )
 
     output_path: str = option("the folder for the results (default: outputs)", "output", "outputs")
     output_file_name: str | None = option("default: a name from the prompt, which never replaces a file", "output")
+    output_format: Literal["h264", "prores", "ffv1", "png"] | None = option(
+        "h264 is an mp4, and prores a mov for grading; ffv1 (an mkv) and png (a folder of frames) are lossless",
+        "output",
+    )
+    crf: int | None = option(
+        "H.264's quality: lower is better and larger (default: 16)", "output", limits=(0, 51), http="video"
+    )
+    save_settings: bool = option("store the settings inside the result, for --config (default: true)", "output", True)
     save_latents: bool = option("keep the final latents beside the video", "output", False)

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import html
 import json
 import numbers
 import os
 import re
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -28,25 +30,35 @@ class Option:
     # The rest is read from the dataclass's field.
     name: str = ""
     default: Any = None
-    kind: Any = str  # the type of one value: bool, int, float, str, bytes, a Literal or ImageInput
+    kind: Any = str  # the type of one value: bool, int, float, str, bytes, a dict, a Literal or ImageInput
     repeatable: bool = False
 
     @property
     def choices(self) -> tuple[Any, ...]:
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
+    @property
+    def is_mapping(self) -> bool:
+        return typing.get_origin(self.kind) is dict
+
     def validate(self, value: Any) -> Any:
         """`value` as this option's type, or an `OptionError`. Text is not taken for a number."""
         if self.repeatable:
             return tuple(map(self._validate_one, value if isinstance(value, list | tuple) else [value]))
-        return self._validate_one(value)
+        return self._validate_arguments(value) if self.is_mapping else self._validate_one(value)
 
     def parse(self, value: Any) -> Any:
-        """As `validate`, but text may stand for a number or a boolean, since an HTML form holds only text."""
-        if isinstance(value, str) and (type(self.choices[0]) if self.choices else self.kind) in (bool, int, float):
+        """As `validate`, but text may stand for any other value, as JSON, since an HTML form holds only text."""
+        kind = type(self.choices[0]) if self.choices else typing.get_origin(self.kind) or self.kind
+        if isinstance(value, str) and kind in (bool, int, float, dict):
             with contextlib.suppress(ValueError, RecursionError):
                 value = json.loads(value)
         return self.validate(value)
+
+    def _validate_arguments(self, value: Any) -> dict[str, Any]:
+        if not (isinstance(value, Mapping) and all(isinstance(name, str) for name in value)):
+            raise OptionError(self.name, f"must map the names of arguments to their values, got {value!r:.80}")
+        return {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in value.items()}
 
     def _validate_one(self, value: Any) -> Any:
         import pydantic
@@ -62,8 +74,8 @@ class Option:
             raise OptionError(self.name, f"must be {expected}, got {value!r:.80}") from None
         if isinstance(value, str) and "\0" in value:
             raise OptionError(self.name, "holds a NUL character")
-        if self.name.endswith("prompt") and re.search("[\\ud800-\\udfff]", value):  # a tokenizer would raise
-            raise OptionError(self.name, "is not valid Unicode")
+        if self.name.endswith("prompt"):
+            _check_prompt(self.name, value)
         return value
 
     @functools.cached_property
@@ -77,6 +89,15 @@ class Option:
         least, greatest = self.limits or (None, None)
         annotated: Any = Annotated[kind, pydantic.Field(ge=least, le=greatest)]
         return pydantic.TypeAdapter(annotated)
+
+
+def _check_prompt(name: str, text: str) -> None:
+    if re.search("[\\ud800-\\udfff]", text):  # a tokenizer would raise
+        raise OptionError(name, "is not valid Unicode")
+    try:
+        html.unescape(html.unescape(text))  # as pipelines do to clean a prompt
+    except ValueError:
+        raise OptionError(name, "holds an HTML character reference (&#...;) that is too long to read") from None
 
 
 def _as_builtin(value: Any, kind: Any) -> Any:

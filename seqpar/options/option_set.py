@@ -31,12 +31,16 @@ class OptionSet:
         return {field.name: _complete(field, hints[field.name]) for field in dataclasses.fields(cls)}
 
     def updated(self: S, values: Mapping[str, Any]) -> S:
-        """A copy with `values`, each checked for its name, its type and its range. A value of None changes nothing."""
+        """A copy with `values`, each checked for its name, its type and its range. A value of None changes nothing.
+
+        The entries of a mapping are added to those that it already has.
+        """
         options = self.options()
         if unknown := [name for name in values if name not in options]:
             raise UsageError(f"{unknown[0]!r} is not an option here; the options are {', '.join(options)}")
         given = {name: options[name].validate(value) for name, value in values.items() if value is not None}
-        return dataclasses.replace(self, **given)
+        merged = {name: (getattr(self, name) or {}) | x for name, x in given.items() if options[name].is_mapping}
+        return dataclasses.replace(self, **given | merged)
 
     def given(self) -> dict[str, Any]:
         """The options whose values differ from their defaults."""
@@ -44,7 +48,9 @@ class OptionSet:
 
 
 def _complete(field: "dataclasses.Field[Any]", annotation: Any) -> Option:
-    origin = typing.get_origin(annotation)
-    kind = typing.get_args(annotation)[0] if origin in (tuple, typing.Union, types.UnionType) else annotation
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):  # with None
+        annotation = typing.get_args(annotation)[0]
+    repeatable = typing.get_origin(annotation) is tuple
+    kind = typing.get_args(annotation)[0] if repeatable else annotation
     declared = field.metadata["option"]
-    return dataclasses.replace(declared, name=field.name, default=field.default, kind=kind, repeatable=origin is tuple)
+    return dataclasses.replace(declared, name=field.name, default=field.default, kind=kind, repeatable=repeatable)

@@ -2,6 +2,7 @@
 
 import math
 
+from .declarations import Request
 from .spelling import OptionError
 
 PRESETS = {"480p": (480, 832), "720p": (720, 1280)}
@@ -48,3 +49,22 @@ def token_grid(
         complaint = f"{frames} at {width}x{height} is over the limit of {MAX_VIDEO_PIXELS:,} pixels"
         raise OptionError("num_frames", complaint)
     return (frames - 1) // frames_per_token + 1, height // pixels_per_token, width // pixels_per_token
+
+
+class SizeNotMade(OptionError):
+    """The model would make a result of `shape`, which is (frames, height, width), in place of what was asked for."""
+
+    def __init__(self, option: str, value: int, model: str, shape: tuple[int, ...]) -> None:
+        super().__init__(option, f"{value} would not be made: {model} makes {describe(shape)}")
+        self.shape = shape
+
+
+def unmet(request: Request, shape: tuple[int, ...]) -> tuple[str, int] | None:
+    """The first option, with its value, that a result of (frames, height, width) does not honour."""
+    asked = {"num_frames": request.num_frames, "height": request.height, "width": request.width}
+    return next(((name, x) for (name, x), made in zip(asked.items(), shape) if x is not None and x != made), None)
+
+
+def describe(shape: tuple[int, ...]) -> str:
+    frames, height, width = shape[:3]
+    return f"{width}x{height}" + (f", {frames} frames" if frames > 1 else "")

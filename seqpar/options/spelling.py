@@ -35,7 +35,7 @@ _current = contextvars.ContextVar("spelling", default=FLAGS)
 
 
 def flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
+    return "--pipeline-arg" if option == "pipeline_args" else f"--{option.replace('_', '-')}"
 
 
 def current() -> Spelling:
