@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 from diffusers import WanTransformer3DModel
+from seqpar.weights.denoiser_files import DenoiserFiles
 
 from seqpar import launch
 from seqpar.comm import distributed
@@ -14,7 +15,6 @@ from seqpar.comm.agreement import all_gather_json
 from seqpar.families.wan.names import KEY_NAMING
 from seqpar.weights import denoisers
 from seqpar.weights.checkpoint import Checkpoint
-from seqpar.weights.denoiser_files import DenoiserFiles
 from seqpar.weights.placement import WeightPlacement, place
 from seqpar.weights.sources import Source
 

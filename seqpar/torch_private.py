@@ -59,6 +59,8 @@ def _needs(feature: str, *names: str) -> Callable[[Function], Function]:
 pytree = _find("torch.utils._pytree:", _WRAPPING)
 TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", "counting operators")
 is_fake = _find("torch._subclasses.fake_tensor:is_fake", "attention over several ranks")
+FakeTensorMode = _find("torch._subclasses.fake_tensor:FakeTensorMode", "a dry run of a pipeline")
+FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", "a dry run of a pipeline")
 unset_fake_temporarily = _find("torch._subclasses.fake_tensor:unset_fake_temporarily", _RANK_CHECKS)
 no_torch_function = _find("torch._C:_disabled_torch_function_impl", _FOLLOWING)
 

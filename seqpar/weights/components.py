@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..logs import suppress_warnings
 from ..options.spelling import spell
-from . import libraries
+from . import libraries, placement, state_dicts
 from .checkpoint import Checkpoint
 from .files import WeightFiles
 
@@ -22,22 +22,34 @@ _CLASSES_WITHOUT_WEIGHTS = re.compile("Tokenizer|Processor|FeatureExtractor|Sche
 def class_of(checkpoint: Checkpoint, name: str) -> Any:
     """The class that the index names for a component. It must be one of diffusers' or transformers' own."""
     library, class_name = checkpoint.index[name]
-    cls = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), str(class_name), None)
+    getattr(diffusers, str(checkpoint.pipeline_name), None)  # importing PRX's pipeline adds a class to transformers
+    # The library of a class that belongs to one pipeline is the name of that pipeline's package in diffusers.
+    module = {"diffusers": diffusers, "transformers": transformers}.get(library)
+    cls = getattr(module or getattr(diffusers.pipelines, library, None), str(class_name), None)
     # Any other class, such as an AutoModel or a pipeline, could load code or pickles from the folder.
     is_model = isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin | transformers.PreTrainedModel)
-    if not (
-        is_model
-        if checkpoint.has_weights(name)
-        else cls and not is_model and _CLASSES_WITHOUT_WEIGHTS.search(class_name)
-    ):
+    is_small = cls is not None and not is_model and _CLASSES_WITHOUT_WEIGHTS.search(class_name)
+    if not (is_model if checkpoint.has_weights(name) else is_small):
         raise checkpoint.source.error(f"its {name} is a {library}.{class_name}, which generate does not load")
     return cls
 
 
+def is_from_transformers(checkpoint: Checkpoint, name: str) -> bool:
+    """Among a pipeline's models, these are its text and image encoders and its prompt rewriters."""
+    return bool(checkpoint.index[name][0] == "transformers")
+
+
 def empty_model(checkpoint: Checkpoint, name: str) -> Any:
-    """A component that is a diffusers model, with its parameters on the meta device."""
-    with accelerate.init_empty_weights():
-        return class_of(checkpoint, name).from_config(checkpoint.config(name))
+    """A component that has weights, with its parameters on the meta device."""
+    cls = class_of(checkpoint, name)
+    with suppress_warnings(), accelerate.init_empty_weights():
+        if is_from_transformers(checkpoint, name):
+            model = cls(_transformers_config(checkpoint, name))
+        else:
+            model = cls.from_config(checkpoint.config(name))
+    if is_from_transformers(checkpoint, name):
+        model.tie_weights()  # making a parameter empty replaces it, which unties it
+    return model.eval().requires_grad_(False)
 
 
 def compare(files: WeightFiles, name: str, expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> None:
@@ -57,27 +69,25 @@ def _refuse_keys(files: WeightFiles, name: str, missing: set[str], unexpected: s
             raise files.error(f"{min(keys)} {fault}" + (f", like {len(keys) - 1} more" if len(keys) > 1 else ""))
 
 
-def check_all(checkpoint: Checkpoint, names: Sequence[str]) -> dict[str, int]:
-    """Check these components, and return the bytes in 16 bits of each that has weights."""
+def check_all(checkpoint: Checkpoint, names: Sequence[str]) -> None:
     for name in names:
         if not checkpoint.has_weights(name):
             load(checkpoint, name)  # a tokenizer or a scheduler is small enough to be checked by loading it
-    return {name: 2 * check(checkpoint, name) for name in names if checkpoint.has_weights(name)}
+    for name in filter(checkpoint.has_weights, names):
+        check(checkpoint, name)
 
 
 @libraries.no_progress_bars()
 def check(checkpoint: Checkpoint, name: str) -> int:
     """Check from the headers that the component's files match its parameters, and return how many it has."""
     files = checkpoint.weights(name)
-    found = files.meta_tensors()
-    if checkpoint.index[name][0] != "transformers":
+    if not is_from_transformers(checkpoint, name):
         model = empty_model(checkpoint, name)
-        libraries.rename_old_keys(model, found)
-        compare(
-            files, name, model.state_dict(), {k: x for k, x in found.items() if not libraries.is_ignorable(model, k)}
-        )
+        found = state_dicts.match(files, files.meta_tensors(), model, checkpoint.naming(name)).tensors
+        compare(files, name, model.state_dict(), found)
         return int(model.num_parameters())
     # Only transformers knows which keys it renames, ties or ignores, so we have it load the meta tensors.
+    found = _tensors(checkpoint, name, files.meta_tensors(), torch.float32)
     with suppress_warnings():
         options = {"device_map": "meta", "output_loading_info": True, "ignore_mismatched_sizes": True}
         model, report = _from_tensors(checkpoint, name, found, **options)
@@ -95,22 +105,19 @@ def load(checkpoint: Checkpoint, name: str, dtype: torch.dtype = torch.float32) 
     """The component, on the host, or None if the checkpoint does not have it."""
     if name not in checkpoint.components:
         return None
-    cls, folder = class_of(checkpoint, name), checkpoint.folder / name
-    is_from_transformers = checkpoint.index[name][0] == "transformers"
     if not checkpoint.has_weights(name):
-        vocabularies = sorted({*getattr(cls, "vocab_files_names", {}).values()})
-        if vocabularies and not any((folder / file).exists() for file in (*vocabularies, "tokenizer.json")):
-            # transformers would silently make an empty tokenizer
-            raise checkpoint.source.error(f"{folder} has no {' or '.join(vocabularies)}")
-        try:
-            return cls.from_pretrained(folder, **({"trust_remote_code": False} if is_from_transformers else {}))
-        except (ImportError, OSError, ValueError) as error:
-            raise checkpoint.source.error(f"its {name} cannot be read: {error}") from None
-    if is_from_transformers:
-        return _from_tensors(checkpoint, name, checkpoint.weights(name).map_tensors(), dtype=dtype).requires_grad_(
-            False
-        )
-    return cls.from_pretrained(folder, use_safetensors=True, torch_dtype=dtype).requires_grad_(False)
+        return _load_without_weights(checkpoint, name)
+    if is_from_transformers(checkpoint, name):
+        tensors = _tensors(checkpoint, name, checkpoint.weights(name).map_tensors(), dtype)
+        return _from_tensors(checkpoint, name, tensors, dtype=dtype).requires_grad_(False)
+    if name not in checkpoint.single_files:
+        folder = checkpoint.locations[name].folder
+        model = class_of(checkpoint, name).from_pretrained(folder, use_safetensors=True, torch_dtype=dtype)
+        return model.requires_grad_(False)
+    model = empty_model(checkpoint, name)
+    model.load_state_dict(_tensors(checkpoint, name, checkpoint.weights(name).map_tensors(), dtype), assign=True)
+    placement.cast_and_move(model, torch.device("cpu"), dtype)
+    return model
 
 
 def move(module: Any, device: torch.device, offload: bool) -> None:
@@ -121,13 +128,52 @@ def move(module: Any, device: torch.device, offload: bool) -> None:
         module.to(device)
 
 
+def stream_blocks(model: Any, device: torch.device) -> None:
+    """Keep a model's repeated blocks on the host, and copy each to `device` while it runs. The rest stays there.
+
+    Unlike `move`, this works for a model whose code reads a layer's weights without calling that layer.
+    """
+    for block in placement.repeated_blocks(model).values():
+        accelerate.cpu_offload(block.cpu(), device, preload_module_classes=[type(block).__name__])
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.is_meta:
+            tensor.data = tensor.to(device)
+    libraries.reporting_device(model, device)
+
+
+def _load_without_weights(checkpoint: Checkpoint, name: str) -> Any:
+    cls, folder = class_of(checkpoint, name), checkpoint.locations[name].folder
+    try:
+        vocabularies = sorted({*getattr(cls, "vocab_files_names", {}).values()})
+        if vocabularies and not any((folder / file).exists() for file in (*vocabularies, "tokenizer.json")):
+            raise FileNotFoundError(f"{folder} has no {' or '.join(vocabularies)}")  # or it would be left empty
+        options = {"trust_remote_code": False} if is_from_transformers(checkpoint, name) else {}
+        return cls.from_pretrained(folder, **options)
+    except (ImportError, OSError, ValueError) as error:
+        needs_torchvision = "torchvision" in str(error).lower()
+        reason = "it needs torchvision; install seqpar with its `vision` extra" if needs_torchvision else error
+        raise checkpoint.source.error(f"its {name} cannot be read: {reason}") from None
+
+
+def _tensors(checkpoint: Checkpoint, name: str, found: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """The tensors of a file that the user gave get the model's names, and those in fp8 are expanded to `dtype`."""
+    if name not in checkpoint.single_files:
+        return found
+    model = empty_model(checkpoint, name)
+    tensors, scales = state_dicts.match(checkpoint.weights(name), found, model, checkpoint.naming(name))
+    return tensors | {key: state_dicts.dequantised(tensors[key], scale).to(dtype) for key, scale in scales.items()}
+
+
 def _from_tensors(checkpoint: Checkpoint, name: str, tensors: dict[str, Tensor], **options: Any) -> Any:
     """Build a transformers model. Given the folder, it would also load an adapter or kernels that files there name."""
-    cls, config = class_of(checkpoint, name), checkpoint.config(name)
-    if config.get("quantization_config"):
-        raise checkpoint.source.error(f"its {name} is quantised; load it with diffusers and use seqpar.parallelize")
-    config = cls.config_class.from_dict(_without_kernel_choices(config))
+    cls, config = class_of(checkpoint, name), _transformers_config(checkpoint, name)
     return cls.from_pretrained(None, config=config, state_dict=tensors, use_kernels=False, **options)
+
+
+def _transformers_config(checkpoint: Checkpoint, name: str) -> Any:
+    if (config := checkpoint.config(name)).get("quantization_config"):
+        raise checkpoint.source.error(f"its {name} is quantised; load it with diffusers and use seqpar.parallelize")
+    return class_of(checkpoint, name).config_class.from_dict(_without_kernel_choices(config))
 
 
 def _without_kernel_choices(config: Any) -> Any:

@@ -1,120 +1,138 @@
-"""Load denoisers one block at a time, from a folder or a single file, in 16 bits or scaled fp8, with their LoRAs."""
+"""Load a pipeline's denoisers one block at a time, in 16 bits or scaled fp8, and change their LoRAs afterwards."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import gc
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..options.declarations import LoadOptions
-from ..options.spelling import spell
-from . import components, edits, fp8, libraries, lora, placement
+from . import components, edits, fp8, placement, state_dicts
 from .checkpoint import Checkpoint
-from .denoiser_files import DenoiserFiles
 from .edits import ParameterEdit
-from .files import WeightFiles
-from .naming import KeyNaming, ParameterIndex, without_prefix
-
-_FORMAT_MARKER = re.compile(r"scaled_fp8|model_type\..*|.*\.comfy_quant")
-_WEIGHT_SCALE = re.compile(r"(.*)\.(scale_weight|weight_scale)")
-# Some runtimes divide a layer's input by this scale, round it to fp8 and multiply back. Unrounded, it cancels.
-_INPUT_SCALE = re.compile(r"(.*)\.(scale_input|input_scale)")
+from .files import WeightFiles, check_disk_space
+from .loras import reading
+from .loras.lists import LoraLists
+from .loras.unmerged import UnmergedLoras
 
 
-@dataclass
-class MappedDenoiser:
-    """A denoiser whose parameters are still its files' tensors, with the edits that remain to be made to them."""
-
-    model: Any
-    edits: dict[str, ParameterEdit]  # by the parameter's name
-    notes: list[str]  # for the log
-
-    @property
-    def lora_bytes(self) -> int:
-        """The size of its LoRAs' low-rank matrices in 16 bits."""
-        return sum(2 * (x.down.numel() + x.up.numel()) for edit in self.edits.values() for x in edit.low_rank)
-
-    def apply_edits(self, wanted: Callable[[str], bool], merge: bool, dtype: torch.dtype | None = None) -> None:
-        """Edit the parameters whose names are `wanted`, and drop those edits so that their pages are unmapped."""
-        edits.apply(self.model, {name: self.edits.pop(name) for name in list(self.edits) if wanted(name)}, merge, dtype)
+def map_denoiser(checkpoint: Checkpoint, name: str) -> tuple[Any, dict[str, ParameterEdit]]:
+    """The denoiser with its files' mapped tensors as parameters, and the edits that apply the scales of fp8 files."""
+    model, files = components.empty_model(checkpoint, name), checkpoint.weights(name)
+    tensors, scales = state_dicts.match(files, files.map_tensors(), model, checkpoint.naming(name))
+    components.compare(files, name, model.state_dict(), tensors)
+    model.load_state_dict(tensors, assign=True)
+    return model, {key: ParameterEdit(scale) for key, scale in scales.items()}
 
 
-def map_denoiser(
-    checkpoint: Checkpoint,
-    name: str,
-    files: DenoiserFiles,
-    naming: KeyNaming,
-    read: Callable[[WeightFiles], dict[str, Tensor]] = WeightFiles.map_tensors,
-) -> MappedDenoiser:
-    """With `WeightFiles.meta_tensors` as `read`, this checks the files from their headers alone."""
-    model = components.empty_model(checkpoint, name)
-    expected = model.state_dict()
-    state, changes = _match_keys(files.weights, read(files.weights), model, naming)
-    components.compare(files.weights, name, expected, state)
-    notes = [] if files.weights.source == checkpoint.source else [f"{name}: weights from {files.weights}"]
-    for each in files.loras:
-        notes.append(f"{name}: LoRA {each.files}, at scale {each.scale:g}")
-        if skipped := lora.add_edits(each, read(each.files), expected, naming, changes):
-            notes.append(f"  skipped {len(skipped)} tensors for {naming.optional_layers}, such as {skipped[0]}")
-    model.requires_grad_(False).load_state_dict(state, assign=True)
-    return MappedDenoiser(model.eval(), changes, notes)
+def check_loras(checkpoint: Checkpoint, loras: LoraLists) -> int:
+    """Check the LoRAs from their headers, and return the bytes of the largest denoiser's list."""
+    sizes = [0]
+    for name in filter(loras.get, loras):
+        parameters = components.empty_model(checkpoint, name).state_dict()
+        sizes.append(reading.read(checkpoint, name, loras[name], parameters, WeightFiles.meta_tensors).size)
+    return max(sizes)
 
 
-def load(
-    mapped: Sequence[MappedDenoiser],
-    options: LoadOptions,
-    where: placement.WeightPlacement,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> None:
-    """Cast, edit, quantise and place the denoisers' weights. Only one block is ever in flight."""
-    merge = options.lora_merge_mode == "merge"
-    owners: dict[nn.Module, tuple[MappedDenoiser, str]] = {}  # each block's denoiser, and the prefix of its parameters
-    for denoiser in mapped:
-        blocks = placement.repeated_blocks(denoiser.model)
-        owners |= {block: (denoiser, f"{path}.") for path, block in blocks.items()}
-        inside = tuple(f"{path}." for path in blocks)
-        denoiser.apply_edits(lambda name: not name.startswith(inside), merge, torch.float32)  # noqa: B023
-
-    def convert(block: nn.Module) -> None:
-        denoiser, prefix = owners[block]
-        denoiser.apply_edits(lambda name: name.startswith(prefix), merge)
-        if options.quantization == "fp8":
-            fp8.quantise(block, fp8.has_fp8_matmul(device))
-
-    placement.place([denoiser.model for denoiser in mapped], where, device, dtype, options.pin_cpu_memory, convert)
-    if options.enable_torch_compile:
-        for block in owners:
-            block.compile(dynamic=False)
+def fetch_loras(loras: LoraLists) -> None:
+    """Download them, and check their values."""
+    files = list(dict.fromkeys(lora.files for each in loras.values() for lora in each))
+    check_disk_space(files)
+    for each in files:
+        each.fetch()
+        reading.refuse_nan(each)
 
 
-def _match_keys(
-    files: WeightFiles, tensors: Mapping[str, Tensor], model: nn.Module, naming: KeyNaming
-) -> tuple[dict[str, Tensor], dict[str, ParameterEdit]]:
-    """The tensors under diffusers' names, and for each that is in fp8 the edit that applies its scale."""
-    index = ParameterIndex(model.state_dict(), naming)
-    keys: dict[str, str] = {}
-    scales: dict[str, str] = {}
-    for key in sorted(tensors):
-        if _FORMAT_MARKER.fullmatch(without_prefix(key)) or libraries.is_ignorable(model, key):
-            continue
-        weight_scale, input_scale = _WEIGHT_SCALE.fullmatch(key), _INPUT_SCALE.fullmatch(key)
-        scale = weight_scale or input_scale
-        if (name := index.find(f"{scale[1]}.weight" if scale else key)) is None:
-            hint = f"; a LoRA goes in {spell('lora_path')}" if "lora" in key else ""
-            raise files.error(f"{key} has no place in this model{hint}")
-        if not input_scale and (other := (scales if weight_scale else keys).setdefault(name, key)) != key:
-            raise files.error(f"{other} and {key} are for the same place")
+class Denoisers:
+    """The denoisers of one pipeline on one rank. `models` has them by component."""
 
-    state = {name: tensors[key] for name, key in keys.items()}
-    is_scaled = bool(scales) or any(without_prefix(key) == "scaled_fp8" for key in tensors)
-    for name, tensor in state.items():
-        if name in scales:
-            scale_shape = tuple(tensors[scales[name]].shape)
-            if scale_shape not in ((), (1,), (1, 1), tensor.shape[:1], (*tensor.shape[:1], 1)):
-                raise files.error(f"{scales[name]} is {scale_shape}; only one scale, or one for each row, is read")
-        elif is_scaled and tensor.ndim == 2 and tensor.is_floating_point() and tensor.itemsize == 1:
-            raise files.error(f"{keys[name]} is in fp8, but lacks its scale")
-    return state, {name: ParameterEdit(tensors[key]) for name, key in scales.items()}
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: LoadOptions,
+        loras: LoraLists,
+        where: placement.WeightPlacement,
+        device: torch.device,
+        dtype: torch.dtype,
+        log: Callable[[str], None],
+    ) -> None:
+        """`loras` are those that the model is loaded with, which apply to each request that has none of its own."""
+        self._checkpoint, self._options, self._log = checkpoint, options, log
+        self._device, self._dtype, self.placement = device, dtype, where
+        self.models: dict[str, Any] = {}
+        self._shapes: dict[str, dict[str, Tensor]] = {}  # of the parameters, as they were before quantising
+        self._unmerged: UnmergedLoras | None = None
+        self._no_loras: LoraLists = dict.fromkeys(checkpoint.denoisers, ())
+        merges = options.lora_merge_mode == "merge"
+        self._default_loras: LoraLists = self._no_loras if merges else loras
+        self._applied: LoraLists = self._no_loras
+        if options.quantization == "fp8" and not fp8.has_fp8_matmul(device):
+            log("this device has no fp8 matmul, so only the weights are quantised: that saves memory, not time")
+        self._load(loras if merges else self._no_loras)
+
+    def needs_update(self, loras: LoraLists | None, where: placement.WeightPlacement) -> bool:
+        return self._own(loras) != self._applied or where != self.placement
+
+    def update(self, loras: LoraLists | None, where: placement.WeightPlacement) -> None:
+        """Switch to these LoRAs, or with None to the default ones. The only new placement allowed is "streamed".
+
+        The models must not be parallelized meanwhile, because their layers change.
+        """
+        loras = self._own(loras)
+        changes = {self.models[name]: self._read_loras(name, loras) for name in self.models if loras[name]}
+        if self._unmerged is not None:
+            self._unmerged.remove()
+        self._unmerged, self._applied = None, self._no_loras
+        gc.collect()  # what has just been removed refers to tensors on the GPU, in cycles
+        if where != self.placement:
+            placement.start_streaming(list(self.models.values()), self._device, self._options.pin_cpu_memory)
+            self.placement = where
+        if changes:
+            self._unmerged = UnmergedLoras(changes, where, self._device, self._dtype, self._options.pin_cpu_memory)
+        self._applied = loras
+
+    def free_gathered_blocks(self) -> None:
+        """Make room for another stage. The blocks are gathered again when a denoiser next runs."""
+        placement.free_gathered_blocks(list(self.models.values()))
+        if self._unmerged is not None:
+            self._unmerged.free_gathered_blocks()
+
+    def compile(self) -> None:
+        for model in self.models.values():
+            for module in placement.repeated_blocks(model).values() or [model]:
+                module.compile(dynamic=False)
+
+    def _own(self, loras: LoraLists | None) -> LoraLists:
+        """A request's lists may name a denoiser that was not loaded, since no request runs it."""
+        return {name: (loras or self._default_loras)[name] for name in self.models}
+
+    def _read_loras(self, name: str, loras: LoraLists) -> dict[str, ParameterEdit]:
+        changes, notes = reading.read(self._checkpoint, name, loras[name], self._shapes[name])
+        for note in notes:
+            self._log(note)
+        return changes
+
+    def _load(self, merged_loras: LoraLists) -> None:
+        """Cast, edit, quantise and place the weights. Only one block is ever in flight."""
+        pending: dict[nn.Module, dict[str, ParameterEdit]] = {}  # for each block, by the names within it
+        for name in self._checkpoint.denoisers:
+            model, changes = map_denoiser(self._checkpoint, name)
+            self.models[name] = model
+            self._shapes[name] = {key: x.to("meta") for key, x in model.state_dict().items()}
+            if name in self._checkpoint.single_files:
+                self._log(f"{name}: weights from {self._checkpoint.weights(name)}")
+            for key, edit in self._read_loras(name, merged_loras).items():
+                edit.scale, changes[key] = changes.get(key, edit).scale, edit
+            for path, block in placement.repeated_blocks(model).items():
+                inside = [key for key in changes if key.startswith(f"{path}.")]
+                pending[block] = {key.removeprefix(f"{path}."): changes.pop(key) for key in inside}
+            edits.merge(model, changes, torch.float32)
+
+        def convert(block: nn.Module) -> None:
+            edits.merge(block, pending.pop(block))  # dropping the edits unmaps their pages
+            if self._options.quantization == "fp8":
+                fp8.quantise(block, fp8.has_fp8_matmul(self._device))
+
+        models, pin_memory = list(self.models.values()), self._options.pin_cpu_memory
+        placement.place(models, self.placement, self._device, self._dtype, pin_memory, convert)

@@ -1,12 +1,13 @@
-"""The changes that are made to a denoiser's parameters as it loads: an fp8 file's scales, and its LoRAs."""
+"""The changes that a LoRA, or an fp8 file's scales, make to a denoiser's parameters."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .state_dicts import dequantised
 
 
 class DenseDelta(NamedTuple):
@@ -32,45 +33,23 @@ class ParameterEdit:
     dense: list[DenseDelta] = field(default_factory=list)
     low_rank: list[LowRankDelta] = field(default_factory=list)
 
+    def dense_addends(self, device: torch.device) -> list[Tensor]:
+        return [x.to(device).float() * factor for x, factor in self.dense]
 
-class LoraLayer(nn.Module):
-    """A layer with its unmerged LoRAs, joined into one pair of matrices. Merging into 16 bits would round them."""
-
-    def __init__(self, base_layer: nn.Module, down: Tensor, up: Tensor) -> None:
-        super().__init__()
-        self.base_layer = base_layer
-        self.down, self.up = nn.Parameter(down, requires_grad=False), nn.Parameter(up, requires_grad=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        layer = self.base_layer
-        if isinstance(layer, nn.Conv3d):  # the patch embedding
-            inner = F.conv3d(x, self.down.view(len(self.down), -1, *layer.kernel_size), stride=layer.stride)
-            return layer(x) + F.conv3d(inner, self.up[..., None, None, None])
-        return layer(x).add_(F.linear(F.linear(x, self.down), self.up))  # in place, to save a copy of the result
+    def low_rank_pair(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """All the low-rank deltas as one (down, up), in float32."""
+        down = torch.cat([x.down.to(device).float() for x in self.low_rank])
+        return down, torch.cat([x.up.to(device).float() * x.factor for x in self.low_rank], 1)
 
 
-def apply(module: nn.Module, edits: Mapping[str, ParameterEdit], merge: bool, dtype: torch.dtype | None = None) -> None:
-    """Make the edits in float32 on each parameter's device, and round once, to `dtype` or to the parameter's own.
-
-    Unless `merge` is set, a layer with low-rank deltas is wrapped in a `LoraLayer`.
-    """
-    lora_layers = {}
+def merge(module: nn.Module, edits: Mapping[str, ParameterEdit], dtype: torch.dtype | None = None) -> None:
+    """Make the edits in float32 on each parameter's device, and round once, to `dtype` or to the parameter's own."""
     for name, edit in edits.items():
         path, _, leaf = name.rpartition(".")
-        layer: Any = module.get_submodule(path)
-        old = getattr(layer, leaf)
-        wanted, addends = dtype or old.dtype, [x.to(old.device).float() * factor for x, factor in edit.dense]
+        old = module.get_parameter(name)
+        addends = edit.dense_addends(old.device)
         if edit.low_rank:
-            down = torch.cat([x.down.to(old.device).float() for x in edit.low_rank])
-            up = torch.cat([x.up.to(old.device).float() * x.factor for x in edit.low_rank], 1)
-            if merge:
-                addends.append((up @ down).view_as(old))
-            else:
-                lora_layers[path] = LoraLayer(layer, down.to(wanted), up.to(wanted))
-        if addends or edit.scale is not None:
-            new = old.float()
-            if edit.scale is not None:
-                new = new * edit.scale.to(old.device).float().view(-1, *[1] * (old.ndim - 1))
-            layer.register_parameter(leaf, nn.Parameter(sum(addends, new).to(wanted), requires_grad=False))
-    for path, wrapped in lora_layers.items():
-        module.set_submodule(path, wrapped)
+            down, up = edit.low_rank_pair(old.device)
+            addends.append((up @ down).view_as(old))
+        new = sum(addends, old.float() if edit.scale is None else dequantised(old, edit.scale))
+        setattr(module.get_submodule(path), leaf, nn.Parameter(new.to(dtype or old.dtype), requires_grad=False))

@@ -62,6 +62,12 @@ class WeightFiles:
     def error(self, reason: str) -> OptionError:
         return OptionError(self.source.option, f"{self}: {reason}")
 
+    def version(self) -> str:
+        """A text that changes when the files do: a repository's commit, or the sizes and times of local files."""
+        paths = [self.source.folder / name for name in self.names]
+        stats = (path.stat() for path in paths if path.exists())
+        return self.source.commit or " ".join(f"{x.st_size}:{x.st_mtime_ns}" for x in stats)
+
     def fetch(self) -> None:
         self.source.fetch(self.names)
 

@@ -1,5 +1,6 @@
 """fp8 quantisation of a block's linear layers, through torchao."""
 
+import types
 from typing import Any
 
 import torch
@@ -28,7 +29,12 @@ class Fp8Linear(nn.Module):
         torch.compiler.allow_in_graph(_linear)
         weight = Float8Tensor.from_hp(layer.weight.detach(), **_rowwise_options())
         self.qweight, self.scale = (nn.Parameter(x, requires_grad=False) for x in (weight.qdata, weight.scale))
-        self.bias, self.quantise_inputs = layer.bias, quantise_inputs
+        self.bias, self.quantise_inputs, self._dtype = layer.bias, quantise_inputs, layer.weight.dtype
+
+    @property
+    def weight(self) -> Any:
+        """Some models read a layer's weight to learn its dtype. Any other use of this one raises an error."""
+        return types.SimpleNamespace(dtype=self._dtype, device=self.qweight.device)
 
     def forward(self, x: Tensor) -> Tensor:
         """Uncompiled, torchao quantises its input through three float32 copies, so it gets the tokens in chunks."""
@@ -56,7 +62,7 @@ def _linear(x: Tensor, qweight: Tensor, scale: Tensor, bias: Tensor | None, quan
 
 def eligible_layers(block: nn.Module) -> dict[str, nn.Linear]:
     """The linear layers whose sizes an fp8 matmul accepts."""
-    linear = {name: x for name, x in block.named_modules() if isinstance(x, nn.Linear)}
+    linear = {name: x for name, x in block.named_modules() if type(x) is nn.Linear}
     return {name: x for name, x in linear.items() if not (x.in_features % 16 or x.out_features % 16)}
 
 

@@ -6,30 +6,41 @@ from dataclasses import dataclass
 
 # What trainers and front ends put before a parameter's name.
 _PREFIX = re.compile(
-    r"^((base_model|model|diffusion_model|transformer|pipe|dit|module|_orig_mod)\.|lora_(unet|transformer)_+)*"
+    r"(base_model|model|diffusion_model|transformer|unet|pipe|dit|module|_orig_mod)\.|lora_(unet|transformer)_+"
 )
 
 
 def without_prefix(key: str) -> str:
-    return _PREFIX.sub("", key)
+    return _suffixes(key)[-1]
+
+
+def _suffixes(key: str) -> list[str]:
+    """The key, and what is left as each of its prefixes is removed in turn."""
+    return [key, *(_suffixes(key[prefix.end() :]) if (prefix := _PREFIX.match(key)) else ())]
 
 
 @dataclass(frozen=True)
 class KeyNaming:
-    """What a family of models says about the keys in its files."""
+    """What a family of models says about the keys in one component's files."""
 
-    original_name: Callable[[str], str]  # from a parameter's name in diffusers to its name in the makers' own code
-    is_optional: Callable[[str], bool]  # whether a LoRA's key is skipped if this model lacks its layer
-    optional_layers: str  # describes those layers, for the log
+    # From a parameter's name in diffusers to its name in the makers' own code.
+    original_name: Callable[[str], str] | None = None
+    is_optional: Callable[[str], bool] | None = None  # whether a LoRA's key is skipped if this model lacks its layer
+    optional_layers: str = ""  # describes those layers, for the log
+
+
+DIFFUSERS_NAMES = KeyNaming()
 
 
 class ParameterIndex:
     """Finds a parameter by diffusers' name or the original one, with any known prefix, and with dots or underscores."""
 
     def __init__(self, parameters: Iterable[str], naming: KeyNaming) -> None:
-        aliases = ((alias, name) for name in parameters for alias in (name, naming.original_name(name)))
-        self._names = {alias.replace(".", "_"): name for alias, name in aliases}
+        names, original = list(parameters), naming.original_name or str
+        aliases = {original(name): name for name in names} | {name: name for name in names}
+        self._names = {alias.replace(".", "_"): name for alias, name in aliases.items()} | aliases
 
     def find(self, key: str) -> str | None:
         """diffusers' name of the parameter that a file means by `key`."""
-        return self._names.get(without_prefix(key).replace(".", "_"))
+        spellings = (spelling for rest in _suffixes(key) for spelling in (rest, rest.replace(".", "_")))
+        return next(filter(None, map(self._names.get, spellings)), None)

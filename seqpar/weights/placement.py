@@ -1,13 +1,13 @@
 """Put the denoisers' weights where they are to be kept: whole on the device, sharded over the ranks, or on the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from ..comm import distributed
-from .streaming import BLOCK_BUFFERS, BlockFetcher
+from .streaming import BLOCK_BUFFERS, BlockFetcher, parameters_of
 
 WeightPlacement = Literal["resident", "sharded", "parked", "streamed"]
 """Where the weights of the denoisers' blocks are kept.
@@ -20,8 +20,27 @@ streamed: the slices are on the host, and each block is fetched while the one be
 
 
 def repeated_blocks(model: Any) -> dict[str, nn.Module]:
-    """The transformer blocks, by path. A diffusers model names their classes in `_repeated_blocks`."""
-    return {path: module for path, module in model.named_modules() if type(module).__name__ in model._repeated_blocks}
+    """The transformer blocks, by path: the outermost members of ModuleLists whose classes the model names as blocks.
+
+    If it names none, they are those whose class names end in Block or Layer.
+    """
+    named = getattr(model, "_repeated_blocks", None) or model._no_split_modules or ()
+    lists = (item for item in model.named_modules() if isinstance(item[1], nn.ModuleList))
+    members = {f"{path}.{index}": member for path, modules in lists for index, member in modules.named_children()}
+    blocks = {path: x for path, x in members.items() if type(x).__name__ in named}
+    blocks = blocks or {path: x for path, x in members.items() if type(x).__name__.endswith(("Block", "Layer"))}
+    inside = tuple(f"{path}." for path in blocks)
+    return {path: x for path, x in blocks.items() if not path.startswith(inside) and any(True for _ in x.parameters())}
+
+
+def make_fetcher(
+    denoisers: list[Any], placement: WeightPlacement, device: torch.device, pin_memory: bool
+) -> BlockFetcher | None:
+    """What gathers these denoisers' blocks. Resident weights need nothing."""
+    if placement == "resident":
+        return None
+    buffers = max(len(repeated_blocks(model)) for model in denoisers) if placement == "parked" else BLOCK_BUFFERS
+    return BlockFetcher(distributed.world(device.type), on_host=placement != "sharded", pin=pin_memory, slots=buffers)
 
 
 def place(
@@ -36,27 +55,20 @@ def place(
 
     `convert` may change each block in place, once it is cast and on the device.
     """
-    streamer = None
-    if placement != "resident":
-        buffers = max(len(repeated_blocks(model)) for model in denoisers) if placement == "parked" else BLOCK_BUFFERS
-        streamer = BlockFetcher(
-            distributed.world(device.type), on_host=placement != "sharded", pin=pin_memory, slots=buffers
-        )
+    streamer = make_fetcher(denoisers, placement, device, pin_memory)
     for model in denoisers:
         model.requires_grad_(False)
-        float32_names, blocks, sharded = set(model._keep_in_fp32_modules or ()), repeated_blocks(model), []
-        for index, block in enumerate(blocks.values()):
-            for path, module in block.named_modules():
-                _cast_and_move(module, path, float32_names, device, dtype)
+        blocks, sharded = repeated_blocks(model), []
+        for index, (path, block) in enumerate(blocks.items()):
+            cast_and_move(model, device, dtype, block.named_modules(prefix=path))
             if convert is not None:
                 convert(block)
             if streamer is not None:
-                sharded.append((block, streamer.shard_block(block, index)))
+                sharded.append((block, streamer.shard_block(parameters_of(block), index)))
         inside = tuple(f"{path}." for path in blocks)
-        for path, module in model.named_modules():
-            if not f"{path}.".startswith(inside):
-                _cast_and_move(module, path, float32_names, device, dtype)
+        cast_and_move(model, device, dtype, (x for x in model.named_modules() if not f"{x[0]}.".startswith(inside)))
         if streamer is not None:
+            model.streamer = streamer
             streamer.attach(model, sharded)
 
 
@@ -65,10 +77,11 @@ def start_streaming(denoisers: list[Any], device: torch.device, pin_memory: bool
     if hasattr(denoisers[0], "streamer"):
         denoisers[0].streamer.stream_from_host()
         return
-    streamer = BlockFetcher(distributed.world(device.type), on_host=True, pin=pin_memory, slots=BLOCK_BUFFERS)
+    streamer = make_fetcher(denoisers, "streamed", device, pin_memory)
+    assert streamer is not None
     for model in denoisers:
-        blocks = repeated_blocks(model).values()
-        streamer.attach(model, [(block, streamer.shard_block(block, index)) for index, block in enumerate(blocks)])
+        model.streamer, blocks = streamer, enumerate(repeated_blocks(model).values())
+        streamer.attach(model, [(block, streamer.shard_block(parameters_of(block), index)) for index, block in blocks])
 
 
 def free_gathered_blocks(denoisers: list[Any]) -> None:
@@ -78,12 +91,28 @@ def free_gathered_blocks(denoisers: list[Any]) -> None:
             model.streamer.release()
 
 
-def _cast_and_move(
-    module: nn.Module, path: str, float32_names: set[str], device: torch.device, dtype: torch.dtype
+def parameter_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
+    """As in diffusers, the parameters that a model's class lists stay float32."""
+    return torch.float32 if set(model._keep_in_fp32_modules or ()) & {*name.split(".")} else dtype
+
+
+def cast_and_move(
+    model: Any, device: torch.device, dtype: torch.dtype, modules: Iterable[tuple[str, nn.Module]] | None = None
 ) -> None:
-    """Cast and move the module's own tensors. As in diffusers, those in `float32_names` stay float32."""
-    for name, parameter in list(module.named_parameters(recurse=False)):
-        wanted = torch.float32 if float32_names & {*path.split("."), name} else dtype
-        module.register_parameter(name, nn.Parameter(parameter.to(device, wanted), requires_grad=False))
-    for name, buffer in list(module.named_buffers(recurse=False)):
-        setattr(module, name, buffer.to(device))
+    """Cast and move the tensors of the model, or of some of its `modules`."""
+    modules = list(model.named_modules() if modules is None else modules)
+    cast_buffers(model, dtype, modules)
+    for path, module in modules:
+        for name, x in list(module.named_parameters(recurse=False)):
+            wanted = parameter_dtype(model, f"{path}.{name}", dtype) if x.is_floating_point() else x.dtype
+            module.register_parameter(name, nn.Parameter(x.to(device, wanted), requires_grad=False))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(device))
+
+
+def cast_buffers(model: Any, dtype: torch.dtype, modules: Iterable[tuple[str, nn.Module]] | None = None) -> None:
+    """As in diffusers, the buffers that a file holds are cast like parameters, and the others keep their dtype."""
+    for path, module in model.named_modules() if modules is None else modules:
+        for name, x in list(module.named_buffers(recurse=False)):
+            if x.is_floating_point() and name in module.state_dict():
+                setattr(module, name, x.to(parameter_dtype(model, f"{path}.{name}", dtype)))

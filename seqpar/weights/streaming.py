@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..comm import Comm, Transfer
 from ..torch_private import eager
@@ -55,9 +56,9 @@ class BlockFetcher:
         self._slots: list[Slot] = []
         self.blocks: list[BlockShard] = []
 
-    def shard_block(self, block: nn.Module, index: int) -> BlockShard:
-        """Keep this rank's slice of the block, and free the rest."""
-        found = [(owner, *named) for owner in block.modules() for named in owner.named_parameters(recurse=False)]
+    def shard_block(self, parameters: list[tuple[nn.Module, str]], index: int) -> BlockShard:
+        """Keep this rank's slice of a block's parameters, each given as its module and its name, and free the rest."""
+        found = [(owner, name, getattr(owner, name)) for owner, name in parameters]
         *offsets, total = itertools.accumulate((p.nbytes + -p.nbytes % ALIGNMENT for *_, p in found), initial=0)
         size = -(-total // (self._comm.size * ALIGNMENT)) * ALIGNMENT
         weights, start = BlockShard(index, [], self._allocate(size)), size * self._comm.rank
@@ -72,15 +73,13 @@ class BlockFetcher:
         self.blocks.append(weights)
         return weights
 
-    def attach(self, model: Any, blocks: list[tuple[nn.Module, BlockShard]]) -> None:
-        """Hook the model's blocks, which are given in the order that they run, and set `model.streamer`."""
-        model.streamer = self
-        model.register_forward_pre_hook(_ActionHook(functools.partial(self._prefetch, blocks[0][1])))
+    def attach(self, model: Any, blocks: list[tuple[nn.Module, BlockShard]]) -> list[RemovableHandle]:
+        """Hook the model's blocks. Each fetches the next in the list, so they should be in the order that they run."""
+        hooks = [model.register_forward_pre_hook(ActionHook(self._prefetch, weights)) for _, weights in blocks[:1]]
         for (block, weights), following in zip(blocks, [*(x for _, x in blocks[1:]), None]):
-            block.register_forward_pre_hook(
-                _ActionHook(functools.partial(self._enter, weights, following)), prepend=True
-            )
-            block.register_forward_hook(_ActionHook(functools.partial(self._leave, weights)), always_call=True)
+            hooks.append(block.register_forward_pre_hook(ActionHook(self._enter, weights, following), prepend=True))
+            hooks.append(block.register_forward_hook(ActionHook(self._leave, weights), always_call=True))
+        return hooks
 
     def release(self) -> None:
         """Free the slots until they are next needed."""
@@ -155,13 +154,17 @@ class BlockFetcher:
             self._slots[weights.index % self._slot_count].last_use = self._device_module.current_stream().record_event()
 
 
-class _ActionHook:
-    """A module hook that runs an action and ignores the call's tensors."""
+def parameters_of(block: nn.Module) -> list[tuple[nn.Module, str]]:
+    return [(owner, name) for owner in block.modules() for name, _ in owner.named_parameters(recurse=False)]
+
+
+class ActionHook:
+    """A module hook that calls `action(*arguments)` and ignores the call's tensors."""
 
     tokenwise = True  # tells seqpar.parallelize that no tensor needs gathering for it
 
-    def __init__(self, action: Callable[[], object]) -> None:
-        self._action = action
+    def __init__(self, action: Callable[..., object], *arguments: object) -> None:
+        self._action = functools.partial(action, *arguments)
 
     @eager
     def __call__(self, *_: object) -> None:

@@ -5,16 +5,19 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
+import pydantic
 from torch import Tensor
 
-from ..options.spelling import spell
-from .denoiser_files import Lora
-from .edits import DenseDelta, LowRankDelta, ParameterEdit
-from .files import WeightFiles
-from .naming import KeyNaming, ParameterIndex, without_prefix
+from ...options.spelling import spell
+from .. import converters, libraries
+from ..checkpoint import Checkpoint
+from ..edits import DenseDelta, LowRankDelta, ParameterEdit
+from ..files import WeightFiles
+from ..naming import KeyNaming, ParameterIndex, without_prefix
+from .lists import Lora
 
 # The end of a key, after the layer's name, says what role its tensor has. PEFT may insert its adapter's name there.
 _ROLES = {
@@ -31,15 +34,64 @@ _KEY = re.compile(rf"(?P<layer>.+?)\.(?:{'|'.join(f'(?P<{role}>{pattern})' for r
 _TARGETS = {"diff": (".weight", ""), "diff_b": (".bias",), "up_bias": (".bias",), "diff_m": (".modulation", "")}
 
 
-def add_edits(
+class LoraEdits(NamedTuple):
+    """What a denoiser's list of LoRAs changes."""
+
+    edits: dict[str, ParameterEdit]  # by the parameter's name
+    notes: list[str]  # for the log
+
+    @property
+    def size(self) -> int:
+        """Its bytes when it is not merged: the low-rank matrices in 16 bits, and the rest in 32."""
+        low_rank = sum(x.down.numel() + x.up.numel() for edit in self.edits.values() for x in edit.low_rank)
+        return 2 * low_rank + 4 * sum(edit.dense[0].tensor.numel() for edit in self.edits.values() if edit.dense)
+
+
+def read(
+    checkpoint: Checkpoint,
+    denoiser: str,
+    loras: Sequence[Lora],
+    parameters: Mapping[str, Tensor],
+    read_tensors: Callable[[WeightFiles], dict[str, Tensor]] = WeightFiles.map_tensors,
+) -> LoraEdits:
+    """With `WeightFiles.meta_tensors` as `read_tensors`, this checks the files from their headers where it can."""
+    found, naming = LoraEdits({}, []), checkpoint.naming(denoiser)
+    for lora in loras:
+        found.notes.append(f"{denoiser}: LoRA {lora.files}, at scale {lora.scale:g}")
+        tensors, names = read_tensors(lora.files), ParameterIndex(parameters, naming)
+        is_known = naming.original_name is not None or all(_target_parameter(names, key) for key in tensors)
+        if not is_known and (converter := libraries.lora_converter(checkpoint.pipeline_name)) is not None:
+            _refuse_dora(lora.files, tensors)
+            lora.files.fetch()  # a converter reads the values too
+            tensors = converters.convert(lora.files, lora.files.map_tensors(), converter).tensors
+        if skipped := _add_edits(lora, tensors, parameters, names, naming, found.edits):
+            found.notes.append(f"  skipped {len(skipped)} tensors for {naming.optional_layers}, such as {skipped[0]}")
+    return found
+
+
+def refuse_nan(files: WeightFiles) -> None:
+    """Read all of a LoRA that has been downloaded. One whose training diverged would spoil every result."""
+    for key, tensor in files.map_tensors().items():
+        if tensor.is_floating_point() and not tensor.float().isfinite().all():
+            raise files.error(f"{key} holds NaN or infinity")
+
+
+def _refuse_dora(files: WeightFiles, tensors: Mapping[str, Tensor]) -> None:
+    for key in sorted(tensors):
+        if "dora_scale" in key or "lora_magnitude_vector" in key:
+            raise files.error(f"{key} makes it a DoRA, which is not applied; merge it into the weights first")
+
+
+def _add_edits(
     lora: Lora,
     tensors: Mapping[str, Tensor],
     parameters: Mapping[str, Tensor],
+    names: ParameterIndex,
     naming: KeyNaming,
     edits: MutableMapping[str, ParameterEdit],
 ) -> list[str]:
-    """Add a LoRA's `tensors` to `edits`, and return the keys that were skipped. Meta tensors will do."""
-    files, names, config = lora.files, ParameterIndex(parameters, naming), _peft_config(lora.files)
+    """Add a LoRA's `tensors` to `edits`, and return the keys that were skipped."""
+    files, config = lora.files, _peft_config(lora.files)
     layers, skipped = _group_by_layer(files, tensors, names, naming)
     for weight, keys in layers.items():
         factor = lora.scale
@@ -77,13 +129,12 @@ def _group_by_layer(
     """The keys by the name of their layer's weight and by their role, and the keys that are skipped."""
     layers: dict[str, dict[str, str]] = collections.defaultdict(dict)
     skipped = []
+    _refuse_dora(files, tensors)
     for key, tensor in sorted(tensors.items()):
-        if "dora_scale" in key or "lora_magnitude_vector" in key:
-            raise files.error(f"{key} makes it a DoRA, which is not applied; merge it into the weights first")
         if (parts := _layer_and_role(key)) is None:
-            raise files.error(f"{key} is no part of a LoRA; a whole expert goes in {spell('transformer_weights_path')}")
+            raise files.error(f"{key} is no part of a LoRA; a whole model goes in {spell('transformer_weights_path')}")
         if (name := _target_parameter(names, key)) is None:
-            if not naming.is_optional(key):
+            if naming.is_optional is None or not naming.is_optional(key):
                 raise files.error(f"{key} is for a layer that this model lacks")
             skipped.append(key)
             continue
@@ -109,36 +160,60 @@ def _low_rank_pair(
     raise files.error(f"{shapes}, which do not fit this model's {tuple(weight.shape)}")
 
 
+_Alpha = Annotated[float, pydantic.Field(allow_inf_nan=False)]
+
+
+class _PeftConfig(pydantic.BaseModel):
+    """The settings of PEFT that decide a LoRA's strength. A number or a boolean may have been saved as text."""
+
+    lora_alpha: _Alpha = math.nan  # if it is absent
+    alpha_pattern: dict[re.Pattern[str], _Alpha] | None = None
+    use_rslora: bool | None = False
+    init_lora_weights: Any = None
+
+
 def _alpha_over_rank(
-    files: WeightFiles, keys: Mapping[str, str], tensors: Mapping[str, Tensor], rank: int, config: Mapping[str, Any]
+    files: WeightFiles, keys: Mapping[str, str], tensors: Mapping[str, Tensor], rank: int, config: _PeftConfig
 ) -> Any:
     """alpha comes from a tensor in the file, or else from PEFT's config. If there is neither, the result is 1."""
     if "alpha" in keys:
         if tensors[keys["alpha"]].numel() != 1:
             raise files.error(f"{keys['alpha']} must be one number")
         alpha: Any = tensors[keys["alpha"]].float().reshape(())
-    elif "lora_alpha" in config:
-        layer, patterns = without_prefix(_KEY.sub(r"\g<layer>", keys["down"])), config.get("alpha_pattern") or {}
-        matching = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-        alpha = next(matching, config["lora_alpha"])
+    elif not math.isnan(config.lora_alpha):
+        layer, patterns = without_prefix(_KEY.sub(r"\g<layer>", keys["down"])), config.alpha_pattern or {}
+        matching = (value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key.pattern})", layer))
+        alpha = next(matching, config.lora_alpha)
     else:
         return 1.0
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return alpha / (math.sqrt(rank) if config.use_rslora else rank)
 
 
-def _peft_config(files: WeightFiles) -> dict[str, Any]:
+def _peft_config(files: WeightFiles) -> _PeftConfig:
     """diffusers keeps this config in the file's header, and PEFT in a file beside it."""
-    config: dict[str, Any] = {}
-    folder, name = posixpath.split(files.names[0])
+    values: dict[str, Any] = {}
+    beside = posixpath.join(posixpath.dirname(files.names[0]), "adapter_config.json")
     if (text := files.header().metadata.get("lora_adapter_metadata")) is not None:
         try:
-            config = {key.removeprefix("transformer."): value for key, value in json.loads(text).items()}
+            values = {without_prefix(key): value for key, value in json.loads(text).items()}
         except (ValueError, AttributeError):
             raise files.error("the lora_adapter_metadata in its header is damaged") from None
-    elif name == "adapter_model.safetensors":
-        files.source.fetch([beside := posixpath.join(folder, "adapter_config.json")])
-        if (files.source.folder / beside).exists():
-            config = files.source.read_json(beside)
-    if str(start := config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
+    elif _may_be_from_peft(files):
+        files.source.fetch([beside])
+        values = files.source.read_json(beside) if (files.source.folder / beside).exists() else {}
+    try:
+        config = _PeftConfig.model_validate(values)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise files.error(f"its PEFT config has {fault['input']!r} in {fault['loc'][0]}: {fault['msg']}") from None
+    if str(start := config.init_lora_weights).startswith(("pissa", "olora", "corda", "loftq")):
         raise files.error(f"it was trained with init_lora_weights={start}, on changed weights; have PEFT convert it")
     return config
+
+
+def _may_be_from_peft(files: WeightFiles) -> bool:
+    """Whether a config beside this file is its own. A folder of many LoRAs may hold the config of another."""
+    path = files.source.folder / files.names[0]
+    has_pefts_keys = all("lora_A" in key or "lora_B" in key for key in files.header().tensors)
+    is_renamed = has_pefts_keys and not path.with_name("adapter_model.safetensors").exists()
+    return path.name == "adapter_model.safetensors" or is_renamed

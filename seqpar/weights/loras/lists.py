@@ -1,0 +1,78 @@
+"""Work out which LoRAs each denoiser gets, from the options of the model or of one request."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from ...options.declarations import LoadOptions, LoraOptions
+from ...options.spelling import OptionError, spell
+from ..checkpoint import Checkpoint
+from ..files import WeightFiles
+
+T = TypeVar("T")
+
+
+class Lora(NamedTuple):
+    files: WeightFiles
+    scale: float
+    version: str  # of the files, so that a LoRA which has been saved again under its old name counts as another
+
+
+LoraLists = Mapping[str, tuple[Lora, ...]]
+"""The LoRAs of each denoiser, by its component's name."""
+
+
+def locate(options: LoraOptions, checkpoint: Checkpoint) -> LoraLists:
+    """Options that end in `_2` are for the second expert."""
+    given = [name for name, value in options.given().items() if value and name.startswith("lora")]
+    for name in given:
+        checkpoint.require_second_expert_for(name)
+        if not (options.lora_path or options.lora_path_2):
+            raise OptionError(name, f"needs {spell('lora_path')}")
+    # If only the second expert has a list, the scales and the file names are for that list.
+    first = _loras("", options.lora_path, options.lora_weight_name, options.lora_scale)
+    second = first
+    if any(name.endswith("_2") for name in given):
+        one_for_all = options.lora_scale if len(options.lora_scale or ()) == 1 else None
+        inherits = not (options.lora_path and options.lora_path_2)
+        names = options.lora_weight_name_2 or (options.lora_weight_name if inherits else None)
+        scales = options.lora_scale_2 or (options.lora_scale if inherits else one_for_all)
+        second = _loras("_2", options.lora_path_2 or options.lora_path, names, scales)
+    return {name: second if name == "transformer_2" else first for name in checkpoint.denoisers}
+
+
+def for_request(request: LoraOptions, loaded: LoadOptions, checkpoint: Checkpoint) -> LoraLists | None:
+    """A request's own LoRAs, or None if it has none. Strengths that come with no path are for the loaded LoRAs."""
+    if not (given := request.given_lora_options()):
+        return None
+    if loaded.lora_merge_mode == "merge":
+        reason = f"since {spell('lora_merge_mode', 'merge')} has rounded the loaded LoRAs into the weights"
+        raise OptionError(next(iter(given)), f"cannot be set by a request, {reason}")
+    names_its_files = request.lora_path is not None or request.lora_path_2 is not None
+    inherited = {} if names_its_files else loaded.given_lora_options()
+    if "lora_scale" in given:  # it then applies to both experts, as it would on the command line
+        inherited.pop("lora_scale_2", None)
+    return locate(dataclasses.replace(LoraOptions(**inherited), **given), checkpoint)
+
+
+def _loras(
+    suffix: str, paths: Sequence[str] | None, names: Sequence[str] | None, scales: Sequence[float] | None
+) -> tuple[Lora, ...]:
+    if not paths:
+        return ()
+    # One path may come with several names, which pick several files of one repository.
+    each_path = [*paths] * max(1, len(names or ())) if len(paths) == 1 else paths
+
+    def one_for_each_path(values: Sequence[T], option: str) -> Sequence[T]:
+        if len(values) not in (1, len(each_path)):
+            raise OptionError(
+                option + suffix,
+                f"is given {len(values)} times and {spell('lora_path' + suffix)} {len(each_path)}; give one for all, "
+                f"or one for each (the second expert's are {spell(option + '_2')})",
+            )
+        return [*values] * (len(each_path) // len(values))
+
+    each_name = one_for_each_path(names or [None], "lora_weight_name")
+    each_scale = one_for_each_path(scales or [1.0], "lora_scale")
+    located = [WeightFiles.locate(f"lora_path{suffix}", path, name) for path, name in zip(each_path, each_name)]
+    return tuple(Lora(files, scale, files.version()) for files, scale in zip(located, each_scale))
