@@ -2,11 +2,11 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
+from ..weights.streaming import ALIGNMENT
 from .attention_cost import AttentionCost
 from .gpus import Gpu
-from .model_sizes import ModelSizes, slice_bytes
 
 RESERVED_BYTES = 2e9  # of each GPU, for CUDA's and NCCL's own memory and for fragmentation
 
@@ -27,6 +27,26 @@ class Cluster:
         return self.gpu.link if within_a_node else min(self.network, self.gpu.link)
 
 
+class StageTrace(NamedTuple):
+    """What a trace found of the calls of one model, on one device."""
+
+    held_bytes: int = 0  # the most that the pipeline held when it made a call
+    peak_bytes: int = 0  # the most that a call added to that
+    flop: float = 0  # of all the calls, without attention
+
+
+class RequestTrace(NamedTuple):
+    """A request's memory and arithmetic, from running its pipeline on tensors without data. Weights are not counted."""
+
+    text_bytes: int
+    encode: StageTrace
+    denoise: StageTrace
+    decode: StageTrace
+    passes: int  # the calls of a denoiser
+    attention_flop: float  # of all of them
+    attention_shape: tuple[int, int, int]  # the tokens, heads and head size of the largest attention
+
+
 class Workload(NamedTuple):
     """The size of one request. With no steps, it only decodes latents that were saved earlier."""
 
@@ -36,13 +56,88 @@ class Workload(NamedTuple):
     steps: int
     guided: bool = True  # two passes a step
     from_image: bool = False
+    lora_bytes: int | None = None  # of its own LoRAs on a denoiser, if it has any
+    trace: RequestTrace | None = None  # for a model that has no formulas
+
+
+VaeStage = Literal["encode", "decode"]
+
+
+class VaeCost(Protocol):
+    """A VAE's memory and arithmetic. `video` is (frames, height, width), and each rank runs `bands` bands."""
+
+    def weight_bytes(self, decoder_itemsize: int) -> int: ...
+
+    def band_choices(self, stage: VaeStage, height: int, ranks: int) -> list[int]:
+        """The band counts worth trying, ascending from 1."""
+
+    def peak_bytes(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> int:
+        """The most memory that any rank needs beside the weights."""
+
+    def flop(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int) -> float:
+        """The arithmetic of the rank that has the most."""
+
+
+class StepWork(NamedTuple):
+    """One denoising step on the rank that has the most tokens."""
+
+    passes: float  # the rest are for each pass
+    matmul_flop: float
+    attentions: float
+    output_bytes: int
+
+
+class ModelCost(Protocol):
+    """What the planner needs to know of a pipeline. Wan has formulas for this, and any other model is traced."""
+
+    @property
+    def experts(self) -> int: ...
+
+    @property
+    def layers(self) -> int:
+        """The blocks of one expert."""
+
+    @property
+    def frees_parts(self) -> bool:
+        """Whether `seqpar generate` frees the text encoder and the denoisers after their last use."""
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The weights that are on the GPU under every placement."""
+
+    @property
+    def text_encoder_bytes(self) -> int:
+        """The weights that offloading the text encoders takes off the GPU."""
+
+    def text_encoder_host_bytes(self, ranks_per_node: int) -> int: ...
+
+    def block_bytes(self, fp8: bool, largest: bool = False) -> int:
+        """The weights of an average block, or of the largest."""
+
+    def text_peak_bytes(self, workload: Workload, offloaded: bool) -> int:
+        """The text encoders' weights and activations on the GPU while a prompt is encoded."""
+
+    def vae_cost(self, workload: Workload) -> VaeCost: ...
+
+    def encoded_frames(self, workload: Workload) -> int: ...
+
+    def attention_shape(self, workload: Workload) -> tuple[int, int, int]:
+        """The tokens, the heads and the head size."""
+
+    def pipeline_bytes(self, workload: Workload) -> int:
+        """What the pipeline holds between calls of a denoiser: the prompts, the latents and the solver's history."""
+
+    def activation_bytes(self, deployment: "Deployment", workload: Workload) -> int:
+        """The peak of one call of a denoiser, on the rank that has the most tokens."""
+
+    def step_work(self, deployment: "Deployment", workload: Workload) -> StepWork: ...
 
 
 @dataclass(frozen=True)
 class Deployment:
     """A model on a mesh of GPUs, with the settings that change its memory or its time."""
 
-    model: ModelSizes
+    model: ModelCost
     cluster: Cluster
     ulysses: int = 1
     ring: int = 1
@@ -61,16 +156,14 @@ class Deployment:
 
     @functools.cached_property
     def block_bytes(self) -> int:
-        return slice_bytes(self.model.block_shapes(self.fp8), 1) + self.lora_bytes // self.model.layers
+        return self.model.block_bytes(self.fp8) + self.lora_bytes // self.model.layers
 
     @property
     def slice_bytes(self) -> int:
         """One rank's share of a block that is sharded or on the host."""
-        return slice_bytes([(1, self.block_bytes)], self.cluster.gpus)
+        return -(-self.block_bytes // (ALIGNMENT * self.cluster.gpus)) * ALIGNMENT
 
     def attention(self, workload: Workload) -> AttentionCost:
-        gpu, model = self.cluster.gpu, self.model
+        gpu, sizes = self.cluster.gpu, self.model.attention_shape(workload)
         overlap = not (gpu.nvlink and self.cluster.link(self.ulysses) == gpu.link)
-        tokens = model.tokens(workload.frames, workload.height, workload.width)
-        sizes = tokens, model.heads, model.head_dim
         return AttentionCost(self.ulysses, self.ring, *sizes, overlap, backend=self.backend, wire=self.wire)

@@ -3,6 +3,7 @@
 No choice made here changes the video: each only moves weights, or runs the VAE in more bands.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,8 @@ from typing import NamedTuple, TypeVar, get_args
 
 from ..weights.placement import WeightPlacement
 from . import denoiser_memory
-from .deployment import RESERVED_BYTES, Deployment, Workload
+from .deployment import RESERVED_BYTES, Deployment, VaeStage, Workload
 from .gpus import HOST_LINK
-from .model_sizes import VaeStage
 from .step_cost import fetch_seconds, step_cost
 
 T = TypeVar("T")
@@ -132,6 +132,9 @@ def plan_request(
     Unless the model `stays_loaded`, the text encoder is freed before the transformers load, and those are freed before
     the decoding of the request that `is_last`.
     """
+    if workload.lora_bytes is not None:
+        deployment = dataclasses.replace(deployment, lora_bytes=workload.lora_bytes)
+    stays_loaded = stays_loaded or not deployment.model.frees_parts
     switches = flags.vae_cpu_offload, flags.text_encoder_cpu_offload
     budget = flags.budget(deployment.cluster.gpu.memory)
     plans = [
@@ -161,17 +164,17 @@ def _plan(
 ) -> MemoryPlan:
     model, cluster, denoises = deployment.model, deployment.cluster, workload.steps > 0
     transformers = denoiser_memory.idle_weight_bytes(deployment, placement)
-    text_encoder, vae = model.text_encoder.weight_bytes, model.vae.weight_bytes(deployment.decoder_itemsize)
+    text_encoder, vae = model.text_encoder_bytes, model.vae_cost(workload).weight_bytes(deployment.decoder_itemsize)
     idle_text_encoder = text_encoder if keeps_text_encoder and not offload_text else 0
     idle_vae = 0 if offload_vae else vae
     stages, seconds, encode = {}, 0.0, _VaeRun(1, 0, 0.0)
 
     if denoises:
-        stages["text"] = model.text_encoder.peak_bytes(offload_text)
+        stages["text"] = model.text_peak_bytes(workload, offload_text)
         stages["text"] += transformers + idle_vae if keeps_text_encoder else 0
         idle = transformers + idle_text_encoder
         if workload.from_image:
-            held = idle + vae + denoiser_memory.pipeline_bytes(deployment, workload)
+            held = idle + vae + model.pipeline_bytes(workload)
             encode = _run_vae(deployment, "encode", workload, budget - held)
             stages["encode"] = held + encode.peak_bytes
         stages["denoise"] = idle + idle_vae + denoiser_memory.working_bytes(deployment, placement, workload)
@@ -185,8 +188,9 @@ def _plan(
 
     offloaded = denoiser_memory.host_weight_bytes(deployment, placement) if denoises or keeps_transformers else 0
     pixels = 2 * 3 * workload.frames * workload.height * workload.width  # in bands, and joined
-    host = offloaded + (text_encoder if keeps_text_encoder and offload_text else 0)
-    host = max(host, text_encoder if denoises else 0)  # while it loads
+    text_on_host = model.text_encoder_host_bytes(cluster.per_node)
+    host = offloaded + (text_on_host if keeps_text_encoder and offload_text else 0)
+    host = max(host, text_on_host if denoises else 0)  # while it loads
     host += int(cluster.per_node * (_PROCESS_BYTES + vae - idle_vae)) + pixels
     vae_seconds = encode.seconds + decode.seconds
     return MemoryPlan(
@@ -206,13 +210,13 @@ class _VaeRun(NamedTuple):
 def _run_vae(deployment: Deployment, stage: VaeStage, workload: Workload, room: float) -> _VaeRun:
     """In the fewest bands that fit in `room` bytes, or else in those that take the least memory."""
     model, cluster, encodes = deployment.model, deployment.cluster, stage == "encode"
-    frames = 1 if encodes and model.per_token_timesteps else workload.frames  # TI2V encodes the image alone
+    vae, frames = model.vae_cost(workload), model.encoded_frames(workload) if encodes else workload.frames
     video, itemsize = (frames, workload.height, workload.width), 4 if encodes else deployment.decoder_itemsize
     peaks = {}
-    for bands in model.vae.band_choices(stage, workload.height, cluster.gpus):
-        peaks[bands] = model.vae.peak_bytes(stage, video, cluster.gpus, bands, itemsize)
+    for bands in vae.band_choices(stage, workload.height, cluster.gpus):
+        peaks[bands] = vae.peak_bytes(stage, video, cluster.gpus, bands, itemsize)
         if peaks[bands] <= room:
             break
     bands = min(peaks, key=peaks.__getitem__)
     rate = _VAE_SHARE * cluster.gpu.matmul * 4 / itemsize  # tensor cores run bfloat16 at twice the rate of TF32
-    return _VaeRun(bands, peaks[bands], model.vae.flop(stage, video, cluster.gpus, bands) / rate)
+    return _VaeRun(bands, peaks[bands], vae.flop(stage, video, cluster.gpus, bands) / rate)

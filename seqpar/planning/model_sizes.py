@@ -1,29 +1,15 @@
-"""The sizes of a pipeline's parts, as the planner needs them. The formulas are those of Wan's architecture."""
+"""The planner's formulas for Wan's architecture. Traces on fake tensors test them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any
+
+from ..weights.fp8 import FP8_CHUNK_TOKENS
+from ..weights.streaming import ALIGNMENT
+from .deployment import Deployment, StepWork, VaeCost, Workload
 
 ParameterSize = tuple[int, int]  # a parameter's rows, and the bytes of one row
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length
-
-
-VaeStage = Literal["encode", "decode"]
-
-
-class VaeCost(Protocol):
-    """A VAE's memory and arithmetic. `video` is (frames, height, width), and each rank runs `bands` bands."""
-
-    def weight_bytes(self, decoder_itemsize: int) -> int: ...
-
-    def band_choices(self, stage: VaeStage, height: int, ranks: int) -> list[int]:
-        """The band counts worth trying, ascending from 1."""
-
-    def peak_bytes(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> int:
-        """The most memory that any rank needs beside the weights."""
-
-    def flop(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int) -> float:
-        """The arithmetic of the rank that has the most."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +44,7 @@ class TextEncoderSizes:
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """The sizes of a Wan pipeline's parts. The defaults are T2V-A14B's."""
+    """The `ModelCost` of a Wan pipeline. The defaults are T2V-A14B's."""
 
     vae: VaeCost
     layers: int = 40
@@ -75,6 +61,7 @@ class ModelSizes:
     image_dim: int = 0  # Wan2.1's I2V also attends to an embedding of the image, which has this width
     image_encoder_bytes: int = 0
     text_encoder: TextEncoderSizes = field(default_factory=TextEncoderSizes)
+    frees_parts: bool = True
 
     @staticmethod
     def from_config(config: dict[str, Any], **rest: Any) -> "ModelSizes":
@@ -117,12 +104,72 @@ class ModelSizes:
         halves = [shape for layer in layers for shape in _linear(*layer)]
         return [*halves, *_linear(dim, 256, 4), *_linear(dim, dim, 4), (1, 2 * dim * 4)]
 
+    @property
+    def fixed_bytes(self) -> int:
+        return self.experts * _padded_bytes(self.outer_shapes) + self.image_encoder_bytes
+
+    @property
+    def text_encoder_bytes(self) -> int:
+        return self.text_encoder.weight_bytes
+
+    def text_encoder_host_bytes(self, ranks_per_node: int) -> int:
+        return self.text_encoder.weight_bytes  # only rank 0 has it
+
+    def block_bytes(self, fp8: bool, largest: bool = False) -> int:
+        return _padded_bytes(self.block_shapes(fp8))
+
+    def text_peak_bytes(self, workload: Workload, offloaded: bool) -> int:
+        return self.text_encoder.peak_bytes(offloaded)
+
+    def vae_cost(self, workload: Workload) -> VaeCost:
+        return self.vae
+
+    def encoded_frames(self, workload: Workload) -> int:
+        return 1 if self.per_token_timesteps else workload.frames  # TI2V encodes the image alone
+
+    def attention_shape(self, workload: Workload) -> tuple[int, int, int]:
+        return self.tokens(workload.frames, workload.height, workload.width), self.heads, self.head_dim
+
+    def pipeline_bytes(self, workload: Workload) -> int:
+        latents = 16 * self.attention_shape(workload)[0]  # float32, 4 positions a token
+        return 4 * TEXT_TOKENS * self.text_dim + latents * (self.in_channels + 4 * self.out_channels)
+
+    def activation_bytes(self, deployment: Deployment, workload: Workload) -> int:
+        """One call of a transformer. Its peak is in the patch embedding, which sees all tokens, or in a block."""
+        attention = deployment.attention(workload)
+        tokens, own = attention.tokens, attention.lengths[0]
+        shard, hidden = 2 * own * self.dim, 2 * own * self.ffn_dim
+        inputs = 8 * tokens * (self.in_channels + self.out_channels) + 2 * TEXT_TOKENS * (self.text_dim + self.dim)
+        embedding = 2 * tokens * self.dim + shard + 8 * tokens * self.head_dim
+
+        if deployment.fused and not (deployment.fp8 or deployment.lora_bytes):
+            feed_forward = 4 * shard + hidden  # its first layer and its GELU are one matmul
+        else:
+            feed_forward = (3 if deployment.fused else 6) * shard + 2 * hidden
+        if deployment.fp8_matmuls:  # torchao quantises a layer's input through three float32 copies
+            feed_forward = max(feed_forward, 4 * shard + hidden + 13 * min(own, FP8_CHUNK_TOKENS) * self.ffn_dim)
+        elif deployment.fp8:  # without an fp8 matmul, it expands each weight through two float32 copies
+            feed_forward = max(feed_forward, 3 * shard + hidden + 10 * self.dim * self.ffn_dim)
+        self_attention = 6 * shard + attention.buffer_bytes()
+        if not deployment.fused or self.image_dim:
+            self_attention = max(self_attention, 11 * shard)  # diffusers' own code computes in float32 copies
+        modulation = 19 * shard if self.per_token_timesteps else 0  # six vectors a token, in bfloat16 and in float32
+        # The cache keeps two residuals for each expert and guidance pass, and makes two more to compare them.
+        passes = 2 // deployment.cfg if workload.guided else 1
+        cache = (2 * self.experts * passes + 2) * shard if deployment.step_cache else 0
+        return inputs + cache + max(embedding, max(feed_forward, self_attention) + modulation)
+
+    def step_work(self, deployment: Deployment, workload: Workload) -> StepWork:
+        own, dim = deployment.attention(workload).lengths[0], self.dim
+        matmuls = 2 * own * (6 * dim**2 + 2 * dim * self.ffn_dim) + 4 * TEXT_TOKENS * dim * (dim + own)
+        passes = 2 // deployment.cfg if workload.guided else 1
+        return StepWork(passes, self.layers * matmuls, self.layers, 2 * own * 4 * self.out_channels)
+
 
 def _linear(outputs: int, inputs: int, itemsize: int = 2) -> list[ParameterSize]:
     return [(outputs, inputs * itemsize), (outputs, itemsize)]
 
 
-def slice_bytes(shapes: list[ParameterSize], ranks: int) -> int:
-    """One rank's share of these parameters, which lie end to end. Each, and each share, is padded to 256 bytes."""
-    total = sum(-(-rows * row_bytes // 256) for rows, row_bytes in shapes)
-    return -(-total // ranks) * 256
+def _padded_bytes(shapes: list[ParameterSize]) -> int:
+    """The bytes of parameters that lie end to end, each of them aligned."""
+    return sum(-(-rows * row_bytes // ALIGNMENT) for rows, row_bytes in shapes) * ALIGNMENT

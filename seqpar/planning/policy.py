@@ -14,8 +14,6 @@ from . import denoiser_memory, fitting
 from .deployment import Deployment, Workload
 from .fitting import PLACEMENT_OPTIONS, MemoryFlags, MemoryPlan, gigabytes
 
-_WEIGHTS_SHARE = 0.75  # of a GPU: the rest is left for the activations of a pipeline that the planner does not model
-
 
 @dataclass(frozen=True)
 class MemoryPolicy:
@@ -60,7 +58,11 @@ class MemoryPolicy:
         if (plan := self.plan(workload, is_last)).fits:
             return
         message = f"{self._shortfall(workload, plan)}; {self._advice(workload, plan, is_last)}"
-        if self.flags == MemoryFlags() or self.flags.max_gpu_memory is not None or not self._weights_load(plan):
+        is_strict = self.flags == MemoryFlags() or self.flags.max_gpu_memory is not None
+        # A trace is less certain than Wan's formulas, so the card itself is the limit unless a budget was given.
+        fits_card = plan.fits_host and plan.gpu_bytes <= self.deployment.cluster.gpu.memory
+        may_try = workload.trace is not None and fits_card and self.flags.max_gpu_memory is None
+        if (is_strict and not may_try) or not self._weights_load(plan):
             raise UsageError(message)
         _warn(message)
 
@@ -75,7 +77,8 @@ class MemoryPolicy:
 
     def _shortfall(self, workload: Workload, plan: MemoryPlan) -> str:
         cluster = self.deployment.cluster
-        video = f"a video of {workload.frames} frames at {workload.width}x{workload.height}"
+        what = "an image of" if workload.frames == 1 else f"a video of {workload.frames} frames at"
+        video = f"{what} {workload.width}x{workload.height}"
         if plan.fits_gpu:
             need, limit = gigabytes(plan.host_bytes), gigabytes(cluster.host_memory)
             return f"{video} needs {need} GB of host memory with the weights offloaded, and this machine has {limit}"
@@ -112,14 +115,9 @@ class MemoryPolicy:
                 break
         if not unforced and fitted(dataclasses.replace(deployment, fp8=True), free):
             remedies.append(f"add {spell('quantization', 'fp8')}, which is lossy")
+        if workload.trace is not None and max(plan.stages, key=plan.stages.__getitem__) in ("encode", "decode"):
+            remedies += [f"add {spell('vae_tiling')}, which is lossy"] if plan.decode_bands == 1 else []
         return ", or ".join(remedies)
-
-
-def offloads_text_encoders(denoisers: int, text_encoders: int, gpu_bytes: int) -> bool:
-    """Decide from the weights' bytes alone, for a pipeline with no cost model. Refuses denoisers that cannot load."""
-    if denoisers > gpu_bytes:
-        raise UsageError(f"the weights need {gigabytes(denoisers)} GB on each GPU, which has {gigabytes(gpu_bytes)}")
-    return denoisers + text_encoders > _WEIGHTS_SHARE * gpu_bytes
 
 
 def _warn(message: str) -> None:

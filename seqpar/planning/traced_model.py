@@ -1,0 +1,104 @@
+"""The planner's view of any pipeline: the sizes of its weights, and a trace of each request on one device."""
+
+from dataclasses import dataclass
+
+from ..weights.fp8 import FP8_CHUNK_TOKENS
+from .deployment import Deployment, RequestTrace, StageTrace, StepWork, VaeCost, VaeStage, Workload
+
+# For a request that could not be traced, only the weights are counted.
+UNKNOWN = RequestTrace(
+    0, StageTrace(), StageTrace(), StageTrace(), passes=1, attention_flop=0, attention_shape=(64, 8, 8)
+)
+
+
+@dataclass(frozen=True)
+class TracedModel:
+    """A `ModelCost`. It assumes that a denoiser's activations are spread evenly over the ranks, with their tokens."""
+
+    experts: int
+    layers: int
+    blocks: tuple[tuple[int, int], ...]  # the bytes of each block of the denoisers, in 16 bits and in fp8
+    widest_linear: tuple[int, int]  # the largest input size of a block's linear layer, and the largest weight's size
+    fixed_bytes: int
+    text_encoder_bytes: int
+    text_encoder_block_bytes: int  # the largest
+    is_text_encoder_mapped: bool  # its files are in the dtype that it runs in, so the ranks share their pages
+    vae_bytes: int
+    banded_vae: VaeCost | None = None  # if the VAE is one that runs over ranks and in bands
+    frees_parts: bool = False
+
+    def text_encoder_host_bytes(self, ranks_per_node: int) -> int:
+        return self.text_encoder_bytes * (1 if self.is_text_encoder_mapped else ranks_per_node)
+
+    def block_bytes(self, fp8: bool, largest: bool = False) -> int:
+        sizes = [block[fp8] for block in self.blocks] or [0]
+        return max(sizes) if largest else sum(sizes) // (self.experts * self.layers)
+
+    def text_peak_bytes(self, workload: Workload, offloaded: bool) -> int:
+        return _trace(workload).text_bytes + (self.text_encoder_block_bytes if offloaded else self.text_encoder_bytes)
+
+    def vae_cost(self, workload: Workload) -> VaeCost:
+        return _TracedVae(self.vae_bytes, _trace(workload), self.banded_vae)
+
+    def encoded_frames(self, workload: Workload) -> int:
+        return workload.frames
+
+    def attention_shape(self, workload: Workload) -> tuple[int, int, int]:
+        return _trace(workload).attention_shape
+
+    def pipeline_bytes(self, workload: Workload) -> int:
+        return _trace(workload).denoise.held_bytes
+
+    def activation_bytes(self, deployment: Deployment, workload: Workload) -> int:
+        attention, ranks = deployment.attention(workload), deployment.ulysses * deployment.ring
+        own, (inputs, weight) = attention.lengths[0], self.widest_linear
+        size = _trace(workload).denoise.peak_bytes // ranks + (attention.buffer_bytes() if ranks > 1 else 0)
+        if (
+            deployment.fp8
+        ):  # torchao makes float32 copies: three of the input, or without an fp8 matmul two of the weight
+            size += 13 * min(own, FP8_CHUNK_TOKENS) * inputs if deployment.fp8_matmuls else 10 * weight
+        if deployment.lora_bytes:
+            size += 2 * own * inputs
+        if deployment.step_cache:  # three tensors for each pass of a step, and two to compare them
+            passes = -(-_trace(workload).passes // workload.steps)
+            size += (3 * self.experts * passes + 2) * 2 * own * attention.heads * attention.head_dim
+        return size
+
+    def step_work(self, deployment: Deployment, workload: Workload) -> StepWork:
+        trace = _trace(workload)
+        (tokens, heads, head_dim), ranks = trace.attention_shape, deployment.ulysses * deployment.ring
+        attentions = trace.attention_flop / trace.passes / (4 * tokens**2 * heads * head_dim)
+        passes = trace.passes / workload.steps / deployment.cfg
+        return StepWork(passes, trace.denoise.flop / trace.passes / ranks, attentions, output_bytes=0)
+
+
+@dataclass(frozen=True)
+class _TracedVae:
+    """A `VaeCost`. Every rank runs the whole VAE, unless it is `banded`."""
+
+    size: int
+    trace: RequestTrace
+    banded: VaeCost | None
+
+    def weight_bytes(self, decoder_itemsize: int) -> int:
+        return self.size
+
+    def band_choices(self, stage: VaeStage, height: int, ranks: int) -> list[int]:
+        return [1] if self.banded is None else self.banded.band_choices(stage, height, ranks)
+
+    def peak_bytes(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> int:
+        held, peak, _ = getattr(self.trace, stage)
+        if self.banded is not None:  # the pipeline gets the whole video in float32, and converts it in a copy or two
+            pixels = 3 * 4 * video[0] * video[1] * video[2] if stage == "decode" else 0
+            peak = max(self.banded.peak_bytes(stage, video, ranks, bands, itemsize) + pixels, 3 * pixels)
+        # The planner adds `pipeline_bytes` to the encoding stage by itself.
+        return int(peak + (held if stage == "decode" else max(0, held - self.trace.denoise.held_bytes)))
+
+    def flop(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int) -> float:
+        if self.banded is not None:
+            return self.banded.flop(stage, video, ranks, bands)
+        return float(getattr(self.trace, stage).flop)
+
+
+def _trace(workload: Workload) -> RequestTrace:
+    return workload.trace or UNKNOWN
