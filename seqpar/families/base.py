@@ -1,28 +1,32 @@
 """The interface between the engine and a family of models, and the values that cross it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ..launch import JobFailed
 from ..logs import StageLog
+from ..media.values import Media
 from ..mesh import Mesh
 from ..options.declarations import LoadOptions, Request
-from ..options.spelling import Spelling
-from ..planning.deployment import Workload
+from ..options.spelling import OptionError, Spelling, spell
+from ..planning.deployment import ModelCost, RequestTrace, Workload
 from ..planning.hardware import Hardware
 from ..planning.policy import MemoryPolicy
 from ..weights.checkpoint import Checkpoint
-from ..weights.denoiser_files import DenoiserFiles
+from ..weights.loras.lists import LoraLists
 from ..weights.placement import WeightPlacement
 
 ProgressCallback = Callable[[int, int], object]
 """Called after each denoising step with the number of steps done and their total."""
 
-Frames = Any
-"""A NumPy array of uint8, shaped (frames, height, width, 3)."""
+
+class RequestFailed(JobFailed):
+    """One request failed, in the same way on every rank. The model is still loaded."""
 
 
 class RequestSize(NamedTuple):
@@ -41,13 +45,38 @@ class CheckedRequest:
     request: Request
     size: RequestSize
     notes: list[str]  # for the log
+    _: dataclasses.KW_ONLY
+    is_video: bool = True
+    loras: LoraLists | None = None  # its own, in place of those that the model was loaded with
+    lora_bytes: int | None = None  # of the largest of those lists
+    trace: RequestTrace | None = None
+    denoisers_used: frozenset[str] | None = None  # if that is known
+    total_steps: int | None = None  # if that is known; a pipeline may skip steps, or denoise several chunks
 
     @property
     def workload(self) -> Workload:
-        """The request as the planner sees it. A request has a negative prompt only if it is guided."""
-        request, (height, width, frames, steps) = self.request, self.size
-        guided, from_image = request.negative_prompt is not None, request.image_path is not None
-        return Workload(frames, height, width, 0 if request.from_latents else steps, guided, from_image)
+        """The request as the planner sees it. For Wan, a request has a negative prompt only if it is guided."""
+        request, trace, (height, width, frames, steps) = self.request, self.trace, self.size
+        guided, encodes = request.negative_prompt is not None, bool(request.image_path)
+        if trace is not None:
+            guided, encodes = trace.passes >= 2 * steps, trace.encode.peak_bytes > 0
+        return Workload(
+            frames, height, width, 0 if request.from_latents else steps, guided, encodes, self.lora_bytes, trace
+        )
+
+
+def keep_at_most(count: int, option: str, request: Request, model: str) -> tuple[Request, list[str]]:
+    """Check a repeatable input against how many the model takes. Returns the request, and notes for the log.
+
+    On the command line, if a model takes one image, the last `--image-path` is used, as for any other flag.
+    """
+    given = getattr(request, option)
+    if len(given) <= count:
+        return request, []
+    if count > 1 or option != "image_path" or not spell(option).startswith("--"):
+        raise OptionError(option, f"is given {len(given)} times, and {model} takes {count}")
+    note = f"{spell(option)} is given {len(given)} times and {model} takes one, so the last is used"
+    return dataclasses.replace(request, image_path=given[-1:]), [note]
 
 
 @dataclass(frozen=True)
@@ -57,14 +86,14 @@ class LoadConfig:
     options: LoadOptions
     family: "Family"
     checkpoint: Checkpoint
-    denoiser_files: dict[str, DenoiserFiles]  # for the denoisers that seqpar loads itself, by component
+    loras: LoraLists  # for each request that has none of its own
     device: str
     degrees: tuple[int, int, int]  # ulysses, ring, cfg
     backend: str
     stays_loaded: bool  # False if the requests are all known, so that each part can be freed after its last use
     spelling: Spelling  # how the ranks' messages name options
     hardware: Hardware | None  # None on CPU
-    memory: MemoryPolicy | None = None  # set on GPUs by a family that has a cost model
+    memory: MemoryPolicy | None = None  # set on GPUs, once the requests are known
 
     @property
     def ranks(self) -> int:
@@ -90,12 +119,16 @@ class RequestChecker(Protocol):
     """Knows which requests a model can run, and its defaults. It needs no weights."""
 
     makes_video: bool
-    needs_image: bool
     frames_per_token: int
     fps: float
+    known_prompts: tuple[str, ...]  # if the model knows only a few
+    options: set[str]  # the names of the request's options that this model has
 
     def check(self, request: Request) -> CheckedRequest:
-        """`request` already has a seed, and Pillow images in place of their paths."""
+        """`request` already has a seed, and its inputs have been read from their paths."""
+
+    def check_defaults(self, defaults: Request) -> CheckedRequest:
+        """A request that adds as little as it can to `defaults`. It serves to plan memory and to warm up."""
 
 
 class Runner(Protocol):
@@ -105,8 +138,8 @@ class Runner(Protocol):
 
     def run(
         self, request: CheckedRequest, progress: ProgressCallback, save_latents: Callable[[Tensor], object]
-    ) -> tuple[Frames | None, Tensor | None]:
-        """The frames on rank 0, and the final latents if the pipeline shows them.
+    ) -> tuple[Media | None, Tensor | None]:
+        """The result on rank 0, and the final latents if the pipeline shows them.
 
         A runner that `can_decode_saved_latents` calls `save_latents` before it decodes, in case decoding fails.
         """
@@ -125,15 +158,15 @@ class Family(Protocol):
     def check_options(self, options: LoadOptions, checkpoint: Checkpoint) -> None:
         """Refuse, by name, each option that this family would not honour."""
 
-    def denoiser_files(self, options: LoadOptions, checkpoint: Checkpoint) -> dict[str, DenoiserFiles]: ...
+    def adapt(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint with the other names that its files' keys may have."""
 
     def request_checker(self, config: LoadConfig) -> RequestChecker: ...
 
-    def check_weights(self, config: LoadConfig, components: Sequence[str]) -> Mapping[str, int]:
-        """Check the components' files from their headers. Returns the byte counts that `fit` needs, by name."""
+    def has_known_files(self, checkpoint: Checkpoint) -> bool:
+        """Whether the files need no check, which would cost the seconds that importing diffusers takes."""
 
-    def fit(self, config: LoadConfig, requests: Sequence[CheckedRequest], sizes: Mapping[str, int]) -> LoadConfig:
-        """The config with the choices that make the requests fit its GPUs. Refuses what cannot fit."""
+    def model_cost(self, options: LoadOptions, checkpoint: Checkpoint) -> ModelCost: ...
 
     def load(self, config: LoadConfig, mesh: Mesh, log: StageLog, requests: Sequence[CheckedRequest]) -> Runner:
         """Load the model on this rank. Unless it stays loaded, `requests` are all that it will be given."""

@@ -4,12 +4,10 @@ from ..weights.checkpoint import Checkpoint, find_source
 from .base import Family
 from .generic.family import GenericFamily
 from .wan import checkpoints as wan
-from .wan.family import WanFamily
+from .wan.family import WanFamily, WanVariantFamily
 
-_FAMILIES: tuple[Family, ...] = (
-    WanFamily(),
-    GenericFamily(),
-)  # the first that matches is taken, and the last always does
+# The first that matches is taken, and the last always does.
+_FAMILIES: tuple[Family, ...] = (WanFamily(), WanVariantFamily(), GenericFamily())
 
 
 def locate(model_path: str | None, revision: str | None = None) -> tuple[Checkpoint, Family]:
@@ -17,7 +15,8 @@ def locate(model_path: str | None, revision: str | None = None) -> tuple[Checkpo
     source = find_source(wan.full_path(model_path), revision)
     wan.refuse_original_layout(source)
     checkpoint = Checkpoint.read(source)
-    return checkpoint, next(family for family in _FAMILIES if family.matches(checkpoint))
+    family = next(family for family in _FAMILIES if family.matches(checkpoint))
+    return family.adapt(checkpoint), family
 
 
 def is_built_in(model_path: str | None) -> bool:

@@ -1,61 +1,87 @@
 """The generic family's part in loading. diffusers is imported only by the methods that need it."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from ...logs import StageLog
 from ...mesh import Mesh
-from ...options.declarations import LoadOptions
+from ...options.declarations import LoadOptions, Request
 from ...options.spelling import OptionError, spell
-from ...planning.policy import offloads_text_encoders
+from ...planning.deployment import ModelCost, VaeCost
 from ...weights.checkpoint import Checkpoint
-from ...weights.denoiser_files import DenoiserFiles
 from ..base import CheckedRequest, LoadConfig, RequestChecker, Runner
-
-# An option whose name starts with one of these is not honoured.
-_UNSUPPORTED = (
-    *("lora", "transformer_weights", "quantization", "step_cache", "sparse"),
-    *("use_fsdp", "dit_", "vae_", "pin_", "max_gpu_memory"),
-)
+from . import quirks
 
 
 class GenericFamily:
+    """A family that runs its pipelines in the same way can subclass it."""
+
     modules_to_preload: tuple[str, ...] = (f"{__package__}.runner",)
+    refused_options: tuple[str, ...] = ("sparse_attention", "vae_precision")
+    more_request_options: frozenset[str] = frozenset()
 
     def matches(self, checkpoint: Checkpoint) -> bool:
         return True
 
     def check_options(self, options: LoadOptions, checkpoint: Checkpoint) -> None:
-        for name, value in options.given().items():
-            if name.startswith(_UNSUPPORTED) and value is not False:
-                raise OptionError(name, f"is for Wan, and the model is a {checkpoint.pipeline_name}")
-        if options.fuse_norms:
-            raise OptionError("fuse_norms", f"is for Wan; {spell('enable_torch_compile')} fuses any model's norms")
+        from ...weights import components
+        from .. import step_cache
+        from .pipeline import PipelineClass
 
-    def denoiser_files(self, options: LoadOptions, checkpoint: Checkpoint) -> dict[str, DenoiserFiles]:
-        return {}  # diffusers loads them, like any other component
+        name = PipelineClass(checkpoint).name
+        for option in options.given().keys() & self.refused_options:
+            raise OptionError(option, f"does not apply to a {name}")
+        if options.fuse_norms:
+            advice = f"{spell('enable_torch_compile')} fuses any model's norms"
+            raise OptionError("fuse_norms", f"does not apply to a {name}; {advice}")
+        if options.vae_tiling:
+            vae = components.empty_model(checkpoint, "vae") if "vae" in checkpoint.components else None
+            if not hasattr(vae, "use_tiling"):
+                raise OptionError("vae_tiling", f"needs a VAE that can run in tiles, and {name} has none")
+        if options.step_cache is not None:
+            if quirks.of(name).changes_tokens_between_blocks:
+                raise OptionError("step_cache", f"cannot skip blocks in {name}, which adds its control between them")
+            for denoiser in checkpoint.denoisers:
+                step_cache.enable(components.empty_model(checkpoint, denoiser), options.step_cache)
+
+    def adapt(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint  # diffusers' converters read the makers' names
 
     def request_checker(self, config: LoadConfig) -> RequestChecker:
+        from .dry_run import DryRun
+        from .pipeline import PipelineClass
         from .requests import GenericRequestChecker
 
-        return GenericRequestChecker(config)
+        def dtype_of(component: str) -> torch.dtype:
+            return self.vae_dtype(config.dtype) if component == "vae" else config.dtype
 
-    def check_weights(self, config: LoadConfig, components: Sequence[str]) -> Mapping[str, int]:
-        from ...weights.components import check_all
+        config.checkpoint.fetch_small_files(config.checkpoint.components)
+        kind = PipelineClass(config.checkpoint)
+        dry_run = DryRun(kind, dtype_of, config.options.vae_tiling or kind.quirks.only_tiled_vae, self.make_scheduler)
+        return GenericRequestChecker(config, kind, dry_run, {*self.more_request_options})
 
-        return check_all(config.checkpoint, components)
+    def has_known_files(self, checkpoint: Checkpoint) -> bool:
+        return False
 
-    def fit(self, config: LoadConfig, requests: Sequence[CheckedRequest], sizes: Mapping[str, int]) -> LoadConfig:
-        """Only the text encoders can be offloaded. A model that stays loaded does so even if the option is false."""
-        assert config.hardware is not None
-        denoisers = sum(sizes[name] for name in config.checkpoint.denoisers)
-        encoders = sum(size for name, size in sizes.items() if "text_encoder" in name)
-        is_tight = offloads_text_encoders(denoisers, encoders, config.hardware.gpu_bytes)
-        if is_tight and (config.stays_loaded or config.options.text_encoder_cpu_offload is None):
-            return dataclasses.replace(config, options=config.options.updated({"text_encoder_cpu_offload": True}))
-        return config
+    def model_cost(self, options: LoadOptions, checkpoint: Checkpoint) -> ModelCost:
+        from .sizing import traced_model
+
+        return traced_model(checkpoint, self.vae_dtype(torch.bfloat16), self.banded_vae(checkpoint))
 
     def load(self, config: LoadConfig, mesh: Mesh, log: StageLog, requests: Sequence[CheckedRequest]) -> Runner:
         from .runner import GenericRunner
 
-        return GenericRunner(config, mesh, log)
+        return GenericRunner(config, mesh, log, self.vae_dtype(config.dtype), self.make_scheduler)
+
+    def vae_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        return compute_dtype
+
+    def banded_vae(self, checkpoint: Checkpoint) -> VaeCost | None:
+        return None
+
+    def make_scheduler(self, stock: Any, request: Request) -> Any:
+        from .calling import shifted_scheduler
+
+        return shifted_scheduler(stock, request)

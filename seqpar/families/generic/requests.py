@@ -1,134 +1,247 @@
-"""Check a request against any diffusers pipeline, using a copy of the pipeline that has no weights."""
+"""Check a request against any diffusers pipeline, by its signature and by a dry run."""
 
-import contextlib
 import dataclasses
-import inspect
 import math
-import re
+import threading
 from typing import Any
+
+from PIL import Image
 
 from seqpar_kernels.errors import UsageError
 
-from ...logs import suppress_warnings
+from ...media.decoding import VideoFile
 from ...options import sizes
-from ...options.declarations import Request
+from ...options.declarations import INPUT_OPTIONS, Request
 from ...options.spelling import OptionError, current, spell
-from ...weights import components
-from ..base import CheckedRequest, LoadConfig, RequestSize
-from . import pipeline
+from ...planning.traced_model import UNKNOWN
+from ..base import CheckedRequest, LoadConfig, RequestSize, keep_at_most
+from . import arguments, calling
+from .dry_run import DryRun, Outcome, Refusal, Untraceable
+from .pipeline import REQUIRED, VIDEO_FIELDS, PipelineClass
 
-_HANDLED_BY_SEQPAR = ("seed", "preset", "output_path", "output_file_name")  # these are not passed to the pipeline
-_DEFAULT_FPS = 24  # for a pipeline that names none
-
-
-class _ChecksPassed(Exception):
-    """Stops the pipeline's call once its `check_inputs` has returned."""
+_PASSED_BY_SEQPAR = ("generator", "output_type", "return_dict", "callback_on_step_end", "callback")
+_DRY_RUNS_KEPT = 256
 
 
 class GenericRequestChecker:
-    def __init__(self, config: LoadConfig) -> None:
-        self._config, checkpoint = config, config.checkpoint
-        self._class = pipeline.class_of(checkpoint)
-        self._defaults = defaults = pipeline.call_defaults(self._class)
-        self._empty_pipeline = empty = pipeline.build(self._class, checkpoint, self._empty_component)
-        self.makes_video = "num_frames" in defaults
-        # Many pipelines that cannot do without an image give it a default of None, so the class's name is read too.
-        from_images = re.search(r"(Image|Img)(To|2)|I2V|Edit", self._class.__name__) or "prompt" not in defaults
-        self.needs_image = "image" in defaults and bool(from_images or defaults["image"] is inspect.Parameter.empty)
-        self.fps: float = defaults.get("frame_rate") or defaults.get("fps") or _DEFAULT_FPS
+    known_prompts: tuple[str, ...] = ()
+
+    def __init__(self, config: LoadConfig, kind: PipelineClass, dry_run: DryRun, more_options: set[str]) -> None:
+        self._config, self._kind, self._dry_run = config, kind, dry_run
+        self._outcomes: dict[str, Outcome | Refusal | Untraceable] = {}
+        self._one_dry_run = threading.Lock()  # a server checks requests in several threads
+        empty, defaults, self.options = dry_run.pipeline, kind.defaults, arguments.options_of(kind) | more_options
+        self.makes_video = bool(
+            self.options & {"num_frames", "video_path"} or {*VIDEO_FIELDS} & {*(kind.output_names or ())}
+        )
+        self.fps: float = defaults.get("frame_rate") or defaults.get("fps") or getattr(empty, "fps", kind.quirks.fps)
         self.frames_per_token = _first_int(empty, "vae_scale_factor_temporal", "vae_temporal_compression_ratio")
         latent = _first_int(empty, "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
         processor = getattr(empty, "video_processor", None) or getattr(empty, "image_processor", None)
-        patch = _first_int(getattr(empty, checkpoint.denoisers[0]).config, "patch_size")
+        patch = _first_int(getattr(empty, config.checkpoint.denoisers[0]).config, "patch_size")
         self._side_multiple = math.lcm(
             latent * patch, _first_int(getattr(processor, "config", None), "vae_scale_factor")
         )
+        self._guider, scheduler = getattr(empty, "guider", None), getattr(empty, "scheduler", None)
+        has = {
+            "fps": self.makes_video,
+            "num_frames": "video_path" in self.options,  # it then cuts the video
+            "preset": "height" in defaults,
+            "save_latents": "callback_on_step_end" in defaults,
+            "guidance_scale": hasattr(self._guider, "guidance_scale"),
+            "flow_shift": scheduler is not None and calling.shift_key(scheduler.config) is not None,
+            "boundary_ratio": empty.config.get("boundary_ratio") is not None,
+        }
+        self.options |= {"seed", "pipeline_args", *(name for name, present in has.items() if present)}
 
     def check(self, request: Request) -> CheckedRequest:
         self._check_names(request)
-        notes = self._check_guidance(request)
-        image, multiple = request.image_path, self._side_multiple
-        preset, shape = sizes.PRESETS[request.preset or "480p"], None if image is None else (image.height, image.width)
-        # This refuses a side that the pipeline would round in silence.
-        height, width = sizes.video_size(request.height, request.width, preset, shape, multiple)
+        request, notes = self._completed(request)
+        call = arguments.assign(self._kind, request)
+        self._check_needs(call)
+        size = self._nominal_size(request, call)
+        self._check_guidance_before_running(request, call)
+        outcome = self._outcome(request, call)
+        if not (isinstance(outcome, Outcome) and not sizes.unmet(request, outcome.shape)):
+            self._check_multiples(request, size)  # if that is the cause, this gives the clearer message
+        if isinstance(outcome, Refusal):
+            raise UsageError(f"{self._kind.name} refuses this request: {outcome.message}{self._unused_inputs(request)}")
+        if isinstance(outcome, Outcome) and (unmet := sizes.unmet(request, outcome.shape)):
+            raise sizes.SizeNotMade(*unmet, self._kind.name, outcome.shape)
+        notes += self._check_guidance(request, call, outcome.is_guided if isinstance(outcome, Outcome) else None)
+        return self._checked(request, size, notes, outcome)
+
+    def check_defaults(self, defaults: Request) -> CheckedRequest:
+        """A default size that does not suit the model, or a needed video, is no fault of the defaults."""
+        request = dataclasses.replace(defaults, prompt="a sample" if "prompt" in self.options else None)
+        self._check_names(request)
+        call = arguments.assign(self._kind, request)
+        self._check_multiples(request, size := self._nominal_size(request, call))
+        self._check_guidance_before_running(request, call)
+        missing, blank = (
+            list(map(arguments.option_for, self._missing(call))),
+            Image.new("RGB", (size.width, size.height)),
+        )
+        inputs = {
+            "image_path": [blank] * missing.count("image_path"),
+            "mask_path": blank if "mask_path" in missing else None,
+        }
+        request = self._completed(
+            request.updated({name: x for name, x in inputs.items() if not getattr(request, name)})
+        )[0]
+        call = arguments.assign(self._kind, request)
+        outcome = Untraceable("it needs further inputs") if self._missing(call) else self._outcome(request, call)
+        return self._checked(request, size, [], outcome)
+
+    def _checked(self, request: Request, size: RequestSize, notes: list[str], outcome: Any) -> CheckedRequest:
+        known: dict[str, Any] = {"is_video": self.makes_video, "trace": UNKNOWN}
+        if isinstance(outcome, Outcome):
+            size = RequestSize(*outcome.shape[1:], outcome.shape[0], size.steps)
+            known = {"is_video": outcome.is_video, "trace": outcome.trace, "total_steps": outcome.steps}
+            known["denoisers_used"] = outcome.denoisers_used
+            what = f"{'video' if outcome.is_video else 'image'}: {sizes.describe(outcome.shape)}"
+            notes = [*notes, f"{what}, {size.steps} steps, by {self._kind.name}"]
+        else:
+            unknown = "so its result's size and its activations are not known in advance"
+            notes = [*notes, f"{self._kind.name} cannot run without weights, {unknown} ({outcome.message})"]
+        if known["is_video"] and request.fps is None:
+            request = dataclasses.replace(request, fps=self.fps)
+        return CheckedRequest(request, size, notes, **known)
+
+    def _check_names(self, request: Request) -> None:
+        """Refuse each option and each `pipeline_args` entry that the pipeline has no argument for."""
+        kind = self._kind
+        for name in request.given():
+            is_for_any_model = Request.options()[name].group in ("output", "LoRAs") and name != "save_latents"
+            if not (name in self.options or is_for_any_model):
+                is_preset_flag = name == "preset" and current().of(name).startswith("--")
+                raise OptionError(str(request.preset) if is_preset_flag else name, f"is not a setting of {kind.name}")
+        for name in request.pipeline_args or ():
+            option = arguments.option_for(name)
+            if name in _PASSED_BY_SEQPAR or (option in self.options and option not in INPUT_OPTIONS):
+                instead = f"; use {spell(option)}" if option else ""
+                raise OptionError("pipeline_args", f": {name} is set by seqpar{instead}")
+            if name not in kind.defaults:
+                others = [x for x in kind.defaults if x not in _PASSED_BY_SEQPAR and not arguments.option_for(x)]
+                raise OptionError(
+                    "pipeline_args", f": {kind.name} has no argument {name!r}; it has {', '.join(others)}"
+                )
+        if request.prompt is None and "prompt" in kind.defaults:
+            raise OptionError("prompt", "is required")
+
+    def _completed(self, request: Request) -> tuple[Request, list[str]]:
+        """Fit the inputs to the pipeline, and turn a preset into a size. Also returns notes for the log."""
+        kind, notes = self._kind, []
+        for option in ("image_path", "video_path") if not kind.quirks.reference_classes else ():
+            free = [name for name in arguments.names_for(kind, option) if name not in (request.pipeline_args or ())]
+            if getattr(request, option) and not free:
+                raise OptionError(option, f"sets the same argument as {spell('pipeline_args')} does")
+            if not (option == "image_path" and kind.quirks.several_images):
+                request, more = keep_at_most(len(free), option, request, kind.name)
+                notes += more
+        if request.num_frames is not None and not arguments.names_for(kind, "num_frames"):
+            if not request.video_path:
+                raise OptionError("num_frames", f"cuts the {spell('video_path')} of {kind.name}, and none is given")
+            cut = tuple(_first_frames(video, request.num_frames) for video in request.video_path)
+            request = dataclasses.replace(
+                request, video_path=cut, mask_path=_first_frames(request.mask_path, request.num_frames)
+            )
         if request.preset is not None:
+            first: Any = next(iter((*request.video_path, *request.image_path)), None)
+            shape, preset = first and (first.height, first.width), sizes.PRESETS[request.preset]
+            height, width = sizes.video_size(request.height, request.width, preset, shape, self._side_multiple)
             request = dataclasses.replace(request, height=height, width=width)
         if self.makes_video:
             request = dataclasses.replace(request, fps=request.fps or self.fps)
-        call = self._defaults | pipeline.call_arguments(self._class, request) | self._run_check_inputs(request)
-        height, width = call.get("height") or height, call.get("width") or width
-        size = RequestSize(height, width, call.get("num_frames") or 1, call.get("num_inference_steps") or 1)
+        videos: Any = request.video_path
+        notes += [f"input video: {x.width}x{x.height}, {x.length} frames at {x.fps:.4g} fps" for x in videos]
+        return request, notes
+
+    def _missing(self, call: dict[str, Any]) -> list[str]:
+        needs, defaults = self._kind.quirks.needs, self._kind.defaults
+        needs += () if "prompt" in defaults else ("image",)
+        return [x for x, default in defaults.items() if x not in call and (default is REQUIRED or x in needs)]
+
+    def _check_needs(self, call: dict[str, Any]) -> None:
+        for name in self._missing(call):
+            if (option := arguments.option_for(name)) not in self.options:
+                raise OptionError("pipeline_args", f"must give {name}, which {self._kind.name} requires")
+            names = arguments.names_for(self._kind, str(option))
+            order = f", for its {name}" + f"; repeated, it sets {', '.join(names)} in that order" * (len(names) > 1)
+            raise OptionError(str(option), f"is required by {self._kind.name}{order}")
+
+    def _unused_inputs(self, request: Request) -> str:
+        unused = [spell(name) for name in INPUT_OPTIONS if name in self.options and not getattr(request, name)]
+        return f" (it can also take {', '.join(unused)})" if unused else ""
+
+    def _nominal_size(self, request: Request, call: dict[str, Any]) -> RequestSize:
+        """The size that the arguments and their defaults state, which is held to the limits before any dry run."""
+        values = {name: x for name, x in (self._kind.defaults | call).items() if type(x) is int}
+        length = next((values[name] for name in arguments.names_for(self._kind, "num_frames") if name in values), 1)
+        height, width = sizes.video_size(request.height, request.width, sizes.PRESETS["480p"], None, multiple=1)
+        height, width = values.get("height", height), values.get("width", width)
+        sizes.token_grid(length if request.num_frames is None else request.num_frames, height, width, 1, 1)
+        return RequestSize(height, width, length, values.get("num_inference_steps", 1))
+
+    def _check_multiples(self, request: Request, size: RequestSize) -> None:
+        sizes.video_size(request.height, request.width, (size.height, size.width), None, self._side_multiple)
         if request.num_frames is not None:
-            sizes.token_grid(request.num_frames, height, width, self.frames_per_token, multiple)
-        what = f"video: {width}x{height}, {size.frames} frames" if self.makes_video else f"image: {width}x{height}"
-        return CheckedRequest(request, size, [*notes, f"{what}, {size.steps} steps, by {self._class.__name__}"])
+            sizes.token_grid(request.num_frames, size.height, size.width, self.frames_per_token, 1)
 
-    def _empty_component(self, name: str) -> Any:
-        checkpoint = self._config.checkpoint
-        if checkpoint.index[name][0] != "diffusers":
-            return None
-        if name == "scheduler":
-            return components.load(checkpoint, name)
-        return components.empty_model(checkpoint, name) if checkpoint.has_weights(name) else None
+    def _outcome(self, request: Request, call: dict[str, Any]) -> Outcome | Refusal | Untraceable:
+        """Requests that differ only in their seeds, their prompts or their inputs' contents share a dry run."""
+        shapes = {name: bool(x) if name.endswith("prompt") else _outline(x) for name, x in call.items()}
+        key = repr((shapes, request.guidance_scale, request.boundary_ratio, request.scheduler))
+        if (outcome := self._outcomes.get(key)) is None:
+            with self._one_dry_run:
+                outcome = self._dry_run(request, call)
+                if not isinstance(outcome, Refusal):  # the prompt may have been the cause
+                    self._outcomes = dict([*self._outcomes.items(), (key, outcome)][-_DRY_RUNS_KEPT:])
+        return outcome
 
-    def _check_names(self, request: Request) -> None:
-        """Refuse an option that the pipeline has no argument for, and a request that lacks one that it needs."""
-        arguments, kind = self._defaults.keys(), self._class.__name__
-        known = {*_HANDLED_BY_SEQPAR, *(name for name, theirs in pipeline.ARGUMENT_NAMES.items() if arguments & theirs)}
-        known |= {"fps"} if self.makes_video else set()
-        known |= {"save_latents"} if "callback_on_step_end" in arguments else set()
-        known -= set() if "height" in arguments else {"preset"}
-        for name in request.given():
-            if name not in known:
-                is_preset_flag = name == "preset" and current().of(name).startswith("--")
-                raise OptionError(str(request.preset) if is_preset_flag else name, f"is not a setting of {kind}")
-        if request.prompt is None and "prompt" in arguments:
-            raise OptionError("prompt", "is required")
-        if request.image_path is None and self.needs_image:
-            raise OptionError("image_path", f"is required by {kind}")
+    def _check_guidance_before_running(self, request: Request, call: dict[str, Any]) -> None:
+        """Where a pipeline has `true_cfg_scale`, that turns the second pass on, and `guidance_scale` is embedded."""
+        if (scale := (self._kind.defaults | call).get("true_cfg_scale")) is not None:
+            if request.true_cfg_scale is not None and scale > 1 and request.negative_prompt is None:
+                raise OptionError("true_cfg_scale", f"needs a {spell('negative_prompt')}, which may be empty")
+            self._check_second_pass(
+                request, "true_cfg_scale", scale > 1, scale > 1 and request.negative_prompt is not None
+            )
 
-    def _check_guidance(self, request: Request) -> list[str]:
-        """Returns notes for the log.
+    def _check_guidance(self, request: Request, call: dict[str, Any], is_guided: bool | None) -> list[str]:
+        """`is_guided` is what the pipeline said in its dry run, if anything. Returns notes for the log."""
+        values = self._kind.defaults | call
+        if "true_cfg_scale" in values:
+            is_ignored = self._config.checkpoint.denoiser_config.get("guidance_embeds") is False
+            note = f"{spell('guidance_scale')}: no effect, as this model does not embed it"
+            return [note] if is_ignored and request.guidance_scale is not None else []
+        scale = values.get("guidance_scale", request.guidance_scale)
+        scale = getattr(self._guider, "guidance_scale", None) if scale is None else scale
+        is_guided = (scale is None or scale > 1) if is_guided is None else is_guided
+        self._check_second_pass(request, "guidance_scale", is_guided, is_guided)
+        return []
 
-        Where a pipeline has both scales, `true_cfg_scale` turns the second pass on, and `guidance_scale` is embedded.
-        """
-        call = self._defaults | pipeline.call_arguments(self._class, request)
-        has_both = "true_cfg_scale" in call
-        switch = "true_cfg_scale" if has_both else "guidance_scale"
-        is_guided = call.get(switch) is None or call[switch] > 1
+    def _check_second_pass(self, request: Request, switch: str, is_guided: bool, has_two_passes: bool) -> None:
         if request.negative_prompt and not is_guided:
             raise OptionError("negative_prompt", f"needs guidance; set {spell(switch)} above 1")
-        if has_both and request.true_cfg_scale is not None and is_guided and request.negative_prompt is None:
-            raise OptionError("true_cfg_scale", f"needs a {spell('negative_prompt')}, which may be empty")
-        has_two_passes = is_guided and (request.negative_prompt is not None or not has_both)
         if self._config.options.enable_cfg_parallel and not has_two_passes:
             reason = f"since {spell('enable_cfg_parallel')} needs guidance"
             raise OptionError(switch, f"must be above 1, with a negative prompt, {reason}")
-        is_embedded = self._config.checkpoint.denoiser_config.get("guidance_embeds") is not False
-        if has_both and not is_embedded and request.guidance_scale is not None:
-            return [f"{spell('guidance_scale')}: no effect, as this model does not embed it"]
-        return []
 
-    def _run_check_inputs(self, request: Request) -> dict[str, Any]:
-        """Call the pipeline as far as its `check_inputs`. Returns the height and width that it has chosen by then."""
-        empty, size = self._empty_pipeline, {}
-        if (check := getattr(self._class, "check_inputs", None)) is None:
-            return {}
 
-        def check_and_stop(*args: Any, **kwargs: Any) -> None:
-            given = inspect.signature(check).bind(empty, *args, **kwargs).arguments
-            size.update({name: given[name] for name in ("height", "width") if given.get(name)})
-            check(empty, *args, **kwargs)
-            raise _ChecksPassed
+def _first_frames(video: Any, count: int) -> Any:
+    if not isinstance(video, VideoFile):
+        return video
+    if count > video.length:
+        raise OptionError("num_frames", f"is {count}, and the input video has only {video.length} frames")
+    return dataclasses.replace(video, length=count)
 
-        empty.check_inputs = check_and_stop
-        try:
-            # An AttributeError means that it wanted a text encoder or a tokenizer first, which only the ranks have.
-            with suppress_warnings(), contextlib.suppress(_ChecksPassed, AttributeError):
-                empty(**pipeline.call_arguments(self._class, request))
-        except ValueError as error:
-            raise UsageError(f"{self._class.__name__} refuses this request: {error}") from None
-        return size
+
+def _outline(value: Any) -> Any:
+    """An argument without the contents of its images."""
+    if isinstance(value, list):
+        return list(map(_outline, value))
+    return value.size if isinstance(value, Image.Image) else value
 
 
 def _first_int(owner: object, *names: str) -> int:

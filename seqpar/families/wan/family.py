@@ -1,29 +1,26 @@
-"""The Wan family's part in loading. diffusers is imported only by the methods that need it."""
+"""The part of Wan's families in loading. diffusers is imported only by the methods that need it."""
 
 import dataclasses
-import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-from ...extras import require_extra
+import torch
+
 from ...logs import StageLog
 from ...mesh import Mesh
-from ...options.declarations import LoadOptions
+from ...options.declarations import LoadOptions, Request
 from ...options.spelling import OptionError, spell
-from ...planning.deployment import Deployment
-from ...planning.fitting import MemoryFlags
-from ...planning.policy import MemoryPolicy
-from ...weights import denoiser_files
+from ...planning.deployment import ModelCost, VaeCost
 from ...weights.checkpoint import Checkpoint
-from ...weights.denoiser_files import DenoiserFiles
-from ...weights.files import WeightFiles
 from ..base import CheckedRequest, LoadConfig, RequestChecker, Runner
-from . import checkpoints, sizing
+from ..generic.family import GenericFamily
+from . import checkpoints, names, sizing
 from .fusion import check_triton
-from .names import KEY_NAMING
-from .requests import WanRequestChecker
 
 
 class WanFamily:
+    """Wan's text-to-video and image-to-video pipelines."""
+
     modules_to_preload: tuple[str, ...] = (f"{__package__}.runner",)
 
     def matches(self, checkpoint: Checkpoint) -> bool:
@@ -34,51 +31,66 @@ class WanFamily:
             check_triton(spell("fuse_norms"))
         if options.step_cache is not None and checkpoint.denoiser_config.get("num_layers", 40) < 2:
             raise OptionError("step_cache", "skips all blocks but the first, and this model has only one")
-        if options.quantization is not None:
-            require_extra("fp8")
+        _refuse_tiling(options)
 
-    def denoiser_files(self, options: LoadOptions, checkpoint: Checkpoint) -> dict[str, DenoiserFiles]:
-        return denoiser_files.locate(options, checkpoint)
+    def adapt(self, checkpoint: Checkpoint) -> Checkpoint:
+        namings = dict.fromkeys(checkpoint.denoisers, names.KEY_NAMING)
+        return dataclasses.replace(checkpoint, namings=namings | {"vae": names.vae_naming(checkpoint.config("vae"))})
 
     def request_checker(self, config: LoadConfig) -> RequestChecker:
+        from .requests import WanRequestChecker
+
         return WanRequestChecker(config)
 
-    def check_weights(self, config: LoadConfig, components: Sequence[str]) -> Mapping[str, int]:
-        """Returns the bytes of each expert's LoRAs. All other sizes follow from the configs."""
-        checkpoint = config.checkpoint
-        experts = {name: files for name, files in config.denoiser_files.items() if name in components}
-        sources = {each.source for files in experts.values() for each in files.all_files}
-        if checkpoints.is_built_in(checkpoint.folder) and sources <= {checkpoint.source}:
-            return {}  # its files are known to be right, and checking them would import diffusers
-        from ...weights.components import check_all
-        from ...weights.denoisers import map_denoiser
+    def has_known_files(self, checkpoint: Checkpoint) -> bool:
+        return checkpoints.is_built_in(checkpoint.folder) and not checkpoint.single_files
 
-        check_all(checkpoint, [name for name in components if name not in experts])
-        return {
-            name: map_denoiser(checkpoint, name, files, KEY_NAMING, WeightFiles.meta_tensors).lora_bytes
-            for name, files in experts.items()
-        }
-
-    def fit(self, config: LoadConfig, requests: Sequence[CheckedRequest], sizes: Mapping[str, int]) -> LoadConfig:
-        assert config.hardware is not None
-        options, has_triton = config.options, importlib.util.find_spec("triton") is not None
-        deployment = Deployment(
-            sizing.model_sizes(config.checkpoint),
-            config.hardware.cluster(config.ranks),
-            *config.degrees,
-            fp8=options.quantization == "fp8",
-            fused=options.enable_torch_compile or (has_triton and options.fuse_norms is not False),
-            step_cache=options.step_cache is not None,
-            lora_bytes=0 if options.lora_merge_mode == "merge" else max(sizes.values(), default=0),
-            decoder_itemsize=2 if options.vae_precision == "bf16" else 4,
-            backend=config.backend,
-            wire=options.wire,
-        )
-        workloads = [request.workload for request in requests]
-        policy = MemoryPolicy.choose(deployment, MemoryFlags.of(options), workloads, config.stays_loaded)
-        return dataclasses.replace(config, memory=policy)
+    def model_cost(self, options: LoadOptions, checkpoint: Checkpoint) -> ModelCost:
+        return sizing.model_sizes(checkpoint)
 
     def load(self, config: LoadConfig, mesh: Mesh, log: StageLog, requests: Sequence[CheckedRequest]) -> Runner:
         from .runner import WanRunner
 
         return WanRunner(config, mesh, log, requests)
+
+
+class WanVariantFamily(GenericFamily):
+    """Wan's other pipelines, such as VACE and Animate. They get its parallel VAE, its solvers and its key names."""
+
+    modules_to_preload: tuple[str, ...] = (f"{__package__}.variant_runner",)
+    refused_options: tuple[str, ...] = ("sparse_attention",)
+    more_request_options = frozenset({"scheduler"})
+
+    def matches(self, checkpoint: Checkpoint) -> bool:
+        classes = [
+            checkpoint.index[name][1] for name in (checkpoint.denoisers[0], "vae") if name in checkpoint.components
+        ]
+        return str(classes[0]).startswith("Wan") and classes[-1] == "AutoencoderKLWan"
+
+    def check_options(self, options: LoadOptions, checkpoint: Checkpoint) -> None:
+        _refuse_tiling(options)
+        super().check_options(options, checkpoint)
+
+    def adapt(self, checkpoint: Checkpoint) -> Checkpoint:
+        return WanFamily().adapt(checkpoint)
+
+    def load(self, config: LoadConfig, mesh: Mesh, log: StageLog, requests: Sequence[CheckedRequest]) -> Runner:
+        from .variant_runner import WanVariantRunner
+
+        return WanVariantRunner(config, mesh, log, torch.float32, self.make_scheduler)
+
+    def vae_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def banded_vae(self, checkpoint: Checkpoint) -> VaeCost:
+        return sizing.WanVaeCost(checkpoint.config("vae"))
+
+    def make_scheduler(self, stock: Any, request: Request) -> Any:
+        from .solvers import make_solver
+
+        return make_solver(stock, request.scheduler, request.flow_shift)
+
+
+def _refuse_tiling(options: LoadOptions) -> None:
+    if options.vae_tiling:
+        raise OptionError("vae_tiling", "is not needed for Wan, whose VAE runs in exact bands when memory is short")

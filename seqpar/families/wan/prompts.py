@@ -3,7 +3,7 @@
 import functools
 import gc
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
@@ -16,16 +16,21 @@ from ...weights import components
 from ..base import LoadConfig
 
 
+class Prompt(NamedTuple):
+    text: str
+    tokens: int  # it is cut or padded to this length
+
+
 class PromptEncoder:
     def __init__(self, config: LoadConfig, world: Comm) -> None:
         """The text encoder is loaded on the host, until `place_encoder` is called."""
         self._config, self._world = config, world
         self._pipeline: Any = None
         self._is_offloaded = False
-        self._encode: Callable[[str], Tensor]
+        self._encode: Callable[[Prompt], Tensor]
         if world.rank > 0:
-            shape = 1, TEXT_TOKENS, config.checkpoint.denoiser_config.get("text_dim", 4096)
-            self._encode = lambda _: torch.empty(shape)
+            width = config.checkpoint.denoiser_config.get("text_dim", 4096)
+            self._encode = lambda prompt: torch.empty(1, prompt.tokens, width)
             return
         encoder = components.load(config.checkpoint, "text_encoder", config.dtype)
         tokenizer = components.load(config.checkpoint, "tokenizer")
@@ -41,24 +46,25 @@ class PromptEncoder:
     def encode_all(self, requests: Sequence[Request]) -> None:
         """Encode the prompts of the only requests that will come, and free the encoder."""
         if self._pipeline is not None:
-            texts = dict.fromkeys(text for request in requests for text in _texts(request).values())
-            self._encode = {text: self._run_encoder(text) for text in texts}.__getitem__
+            prompts = dict.fromkeys(prompt for request in requests for prompt in _prompts(request).values())
+            self._encode = {prompt: self._run_encoder(prompt) for prompt in prompts}.__getitem__
             self._pipeline = None
             gc.collect()
 
     def embeddings(self, request: Request) -> dict[str, Tensor]:
         """The request's embeddings on every rank, as keyword arguments for the pipeline."""
         return {
-            name: self._world.broadcast(self._encode(text).to(self._world.device, self._config.dtype))
-            for name, text in _texts(request).items()
+            name: self._world.broadcast(self._encode(prompt).to(self._world.device, self._config.dtype))
+            for name, prompt in _prompts(request).items()
         }
 
-    def _run_encoder(self, text: str) -> Tensor:
-        options = {"do_classifier_free_guidance": False, "max_sequence_length": TEXT_TOKENS}
-        return self._pipeline.encode_prompt(text, device=self._world.device, **options)[0].cpu()
+    def _run_encoder(self, prompt: Prompt) -> Tensor:
+        options = {"do_classifier_free_guidance": False, "max_sequence_length": prompt.tokens}
+        return self._pipeline.encode_prompt(prompt.text, device=self._world.device, **options)[0].cpu()
 
 
-def _texts(request: Request) -> dict[str, str]:
+def _prompts(request: Request) -> dict[str, Prompt]:
     """The prompts, by the pipeline's argument for each one's embedding. Only a guided request has a negative prompt."""
     texts = {"prompt_embeds": request.prompt, "negative_prompt_embeds": request.negative_prompt}
-    return {name: text for name, text in texts.items() if text is not None}
+    tokens = (request.pipeline_args or {}).get("max_sequence_length", TEXT_TOKENS)
+    return {name: Prompt(text, tokens) for name, text in texts.items() if text is not None}

@@ -1,17 +1,22 @@
 """Check a request against a Wan model, and fill in the model's defaults."""
 
 import dataclasses
+import itertools
 from pathlib import Path
+
+from PIL import Image
 
 from ...options import sizes
 from ...options.declarations import Request
 from ...options.spelling import OptionError, spell
+from ...planning.model_sizes import TEXT_TOKENS
 from ...weights.sources import Source
-from ..base import CheckedRequest, LoadConfig, RequestSize
+from ..base import CheckedRequest, LoadConfig, RequestSize, keep_at_most
 from .checkpoints import WanConfigs, is_built_in
 from .recipes import Recipe, recipe_for
 
 _DEMO_PROMPT = "a red circle moving right"
+_DEMO_WORDS = ("red", "green", "blue", "yellow"), ("circle", "square"), ("left", "right", "up", "down")
 _DEMO_RECIPE = Recipe(steps=12, guidance=3.0, frames=17)
 _DEMO_SIZE = 80, 80
 
@@ -24,8 +29,25 @@ class WanRequestChecker:
         self._configs = configs = WanConfigs.of(config.checkpoint)
         self._is_built_in = is_built_in(config.checkpoint.folder)
         self._recipe = _DEMO_RECIPE if self._is_built_in else recipe_for(configs.index, configs.transformer)
-        self.needs_image, self.frames_per_token = configs.needs_image, configs.frames_per_token
+        self.frames_per_token = configs.frames_per_token
         self.fps: float = self._recipe.fps
+        demos = ("a {} {} moving {}".format(*words) for words in itertools.product(*_DEMO_WORDS))
+        self.known_prompts = tuple(demos) if self._is_built_in else ()
+        # Wan2.1 also embeds the images with CLIP, and only its first-and-last-frame model has positions for two.
+        self._needs_last_image = bool(configs.transformer.get("pos_embed_seq_len"))
+        embeds_one_image = configs.transformer.get("image_dim") and not self._needs_last_image
+        has = {
+            "image_path": configs.needs_image or configs.per_token_timesteps,
+            "last_image_path": configs.needs_image and not (configs.per_token_timesteps or embeds_one_image),
+            **dict.fromkeys(("guidance_scale_2", "boundary_ratio"), len(config.checkpoint.denoisers) == 2),
+            **dict.fromkeys(("true_cfg_scale", "mask_path", "video_path", "audio_path"), False),
+        }
+        self.options = {name for name in Request.options() if has.get(name, True)}
+
+    def check_defaults(self, defaults: Request) -> CheckedRequest:
+        blank = Image.new("RGB", (832, 480))
+        sample = Request("a sample", (blank,) * self._configs.needs_image, blank if self._needs_last_image else None)
+        return self.check(dataclasses.replace(sample, **defaults.given()))
 
     def check(self, request: Request) -> CheckedRequest:
         recipe, saved_size = self._recipe, None
@@ -33,6 +55,15 @@ class WanRequestChecker:
             raise OptionError("prompt", "is required")
         if request.true_cfg_scale is not None:
             raise OptionError("true_cfg_scale", f"is not one of Wan's settings; use {spell('guidance_scale')}")
+        for name in {"mask_path", "video_path", "audio_path"} & request.given().keys():
+            raise OptionError(
+                name, f"is not a setting of {self._checkpoint.pipeline_name}; Wan's VACE takes a video and a mask"
+            )
+        for name, value in (request.pipeline_args or {}).items():
+            if name != "max_sequence_length" or type(value) is not int or not 0 < value <= TEXT_TOKENS:
+                takes = f"Wan takes only max_sequence_length, from 1 to {TEXT_TOKENS}"
+                raise OptionError("pipeline_args", f": {takes}; got {name}={value!r:.80}")
+        request, notes = keep_at_most(1, "image_path", request, "Wan")
         if request.from_latents:
             path, saved_size = self._read_latents_header(request.from_latents)
             request = dataclasses.replace(request, from_latents=path)
@@ -41,10 +72,12 @@ class WanRequestChecker:
         frames = recipe.frames if request.num_frames is None else request.num_frames
         steps = request.num_inference_steps or recipe.steps
         prompt = "" if request.from_latents else _DEMO_PROMPT
-        request = Request(prompt, num_frames=frames, fps=self.fps, num_inference_steps=steps).updated(request.given())
+        request = dataclasses.replace(
+            Request(prompt, num_frames=frames, fps=self.fps, num_inference_steps=steps), **request.given()
+        )
         height, width = self._size(request, frames)
         request = self._with_schedule(self._with_guidance(dataclasses.replace(request, height=height, width=width)))
-        notes = [f"the defaults are Wan's own for {recipe.name}"] if recipe.name else []
+        notes += [f"the defaults are Wan's own for {recipe.name}"] if recipe.name else []
         return CheckedRequest(request, RequestSize(*(saved_size or (height, width, frames)), steps), notes)
 
     def _read_latents_header(self, given: str) -> tuple[str, tuple[int, int, int]]:
@@ -58,21 +91,21 @@ class WanRequestChecker:
 
     def _check_images(self, request: Request) -> None:
         configs = self._configs
-        if request.image_path is None and configs.needs_image and not request.from_latents:
+        if not request.image_path and configs.needs_image and not request.from_latents:
             raise OptionError("image_path", "is required: this model is image-to-video")
-        if request.image_path is not None and not (configs.needs_image or configs.per_token_timesteps):
+        if request.image_path and "image_path" not in self.options:
             raise OptionError("image_path", "cannot be used: this model is text-to-video only")
         if request.last_image_path is None:
+            if self._needs_last_image and not request.from_latents:
+                raise OptionError("last_image_path", "is required: this model takes a first and a last frame")
             return
-        # Wan2.1 also embeds the images with CLIP, and only its first-and-last-frame model has positions for two.
-        embeds_one_image = configs.transformer.get("image_dim") and not configs.transformer.get("pos_embed_seq_len")
-        if not configs.needs_image or configs.per_token_timesteps or embeds_one_image:
+        if "last_image_path" not in self.options:
             raise OptionError("last_image_path", "cannot be used: this model would ignore it. I2V-A14B takes one")
         if request.num_frames == 1:
             raise OptionError("last_image_path", "needs more than one frame")
 
     def _size(self, request: Request, frames: int) -> tuple[int, int]:
-        configs, image = self._configs, request.image_path
+        configs, image = self._configs, next(iter(request.image_path), None)
         preset = sizes.PRESETS[request.preset or ("720p" if configs.per_token_timesteps else "480p")]
         if self._is_built_in and request.preset is None:
             preset = _DEMO_SIZE
@@ -97,7 +130,7 @@ class WanRequestChecker:
             defaults = Request(negative_prompt=recipe.negative_prompt)
             if scale is None:  # a scale that is given alone applies to both experts
                 defaults = defaults.updated({"guidance_scale": recipe.guidance, "guidance_scale_2": recipe.guidance_2})
-            return defaults.updated(request.given())
+            return dataclasses.replace(defaults, **request.given())
         # diffusers turns guidance on or off for both experts according to the first scale.
         if self._cfg_parallel:
             raise OptionError("guidance_scale", f"must be above 1, since {spell('enable_cfg_parallel')} needs guidance")

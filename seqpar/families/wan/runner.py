@@ -11,21 +11,23 @@ import torch
 from torch import Tensor
 
 from ...comm import distributed
+from ...comm.agreement import all_gather_json
 from ...logs import StageLog, suppress_warnings
+from ...media.values import Clip, Frames, Media
 from ...mesh import Mesh
 from ...models import parallelize
 from ...models.api import Handle
 from ...options.declarations import Request
 from ...planning.fitting import MemoryPlan
-from ...weights import components, denoisers, fp8, libraries, placement
-from .. import noise
-from ..base import CheckedRequest, Frames, LoadConfig, ProgressCallback
+from ...weights import components, libraries
+from ...weights.denoisers import Denoisers
+from .. import loading, noise
+from ..base import CheckedRequest, LoadConfig, ProgressCallback, RequestFailed
+from ..step_cache import StepCache
 from .checkpoints import is_built_in
-from .names import KEY_NAMING
 from .prompts import PromptEncoder
 from .solvers import make_solver
 from .sparse import Sparse
-from .step_cache import StepCache
 from .vae.parallel import WrappedVae, set_decoder_dtype
 
 with suppress_warnings():  # importing a pipeline reports each optional package that is missing
@@ -46,31 +48,40 @@ class WanRunner:
             set_decoder_dtype(self._vae, torch.bfloat16)
         self._wrapped_vae = WrappedVae(self._vae, mesh.groups.replica)
         self._wrapped_vae.attach()
-        self._experts: dict[str, Any] = {}
+        self._denoisers: Denoisers | None = None
         self._pipeline: Any = None
         self._handle: Handle | None = None
         self._step_cache: StepCache | None = None
         self._prompts: PromptEncoder | None = None
-        self._placement, self._offloads_vae = config.placement, False
+        self._offloads_vae = False
         denoised = [each for each in requests if not each.request.from_latents]
         self._last_denoised = denoised[-1] if denoised and not config.stays_loaded else None
         if denoised or config.stays_loaded:
             self._load_text_encoder(denoised)
-            self._load_experts()
+            with log.stage("loading"):
+                self._scheduler = components.load(config.checkpoint, "scheduler")
+                self._denoisers, self._step_cache = loading.load_denoisers(config, self._world.device, log)
+
+    @property
+    def _experts(self) -> dict[str, Any]:
+        return {} if self._denoisers is None else self._denoisers.models
 
     def run(
         self, request: CheckedRequest, progress: ProgressCallback, save_latents: Callable[[Tensor], object]
-    ) -> tuple[Frames | None, Tensor]:
-        if (plan := self._apply_memory_plan(request)) is not None:
-            self._log(f"memory: {plan.describe()}; modelled to take {plan.describe_memory()}")
+    ) -> tuple[Media | None, Tensor]:
+        if (plan := self._make_room(request)) is not None:
+            self._log(loading.describe_plan(plan))
         latents = self.denoise(request, progress).cpu()
+        if not all(all_gather_json(self._world, bool(latents.isfinite().all()))):
+            raise RequestFailed("the latents hold NaN or infinity, so there is no video to decode")
         save_latents(latents)  # before decoding, since a process that runs out of memory may get no chance afterwards
         try:
             with self._log.stage("decoding"):
-                return self.decode(latents), latents
+                frames = self.decode(latents)
         except BaseException:
             save_latents(latents)  # again, in case their folder has been removed meanwhile
             raise
+        return None if frames is None else Media([Clip(frames)]), latents
 
     def denoise(self, checked: CheckedRequest, progress: ProgressCallback) -> Tensor:
         request = checked.request
@@ -85,7 +96,7 @@ class WanRunner:
             latents = self._call_pipeline(request, embeddings, progress)
         if checked is self._last_denoised:
             self._drop_pipeline()
-            self._experts, self._step_cache = {}, None
+            self._denoisers = self._step_cache = None
             gc.collect()
         return latents
 
@@ -99,7 +110,7 @@ class WanRunner:
         two_steps = request.request.updated({"scheduler": "euler", "flow_shift": 1, "num_inference_steps": 2})
         two_steps = two_steps.updated({"boundary_ratio": 0.75} if len(self._experts) == 2 else {})  # one for each
         assert self._prompts is not None
-        self._apply_memory_plan(request)
+        self._make_room(request)
         self._prepare_pipeline(two_steps)
         self._call_pipeline(two_steps, self._prompts.embeddings(two_steps), lambda *_: None)
 
@@ -113,47 +124,25 @@ class WanRunner:
                 self._prompts.place_encoder(offload=plan is not None and plan.offload_text_encoder)
                 self._prompts.encode_all([each.request for each in requests])
 
-    def _load_experts(self) -> None:
-        config, options, device = self._config, self._config.options, self._world.device
-        with self._log.stage("loading"):
-            self._scheduler = components.load(config.checkpoint, "scheduler")
-            if options.quantization == "fp8" and not fp8.has_fp8_matmul(device):
-                self._log(
-                    "this device has no fp8 matmul, so only the weights are quantised: that saves memory, not time"
-                )
-            mapped = []
-            for name, files in config.denoiser_files.items():
-                mapped.append(expert := denoisers.map_denoiser(config.checkpoint, name, files, KEY_NAMING))
-                self._experts[name] = expert.model
-                for note in expert.notes:
-                    self._log(note)
-            if options.step_cache is not None:
-                self._step_cache = StepCache(self._experts.values(), options.step_cache)
-            denoisers.load(mapped, options, config.placement, device, config.dtype)
-
-    def _apply_memory_plan(self, request: CheckedRequest) -> MemoryPlan | None:
-        """Offload whatever must make room for this request, and set the VAE's bands. There is no plan on CPU."""
-        if self._config.memory is None:
-            return None
-        is_last = request is self._last_denoised or not self._experts
-        plan = self._config.memory.plan(request.workload, is_last, self._placement)
-        self._wrapped_vae.encode_bands, self._wrapped_vae.decode_bands = plan.encode_bands, plan.decode_bands
-        self._offloads_vae = plan.offload_vae
-        if plan.offload_vae:
-            self._vae.to("cpu")
-        if plan.placement != self._placement:
-            self._drop_pipeline()
-            gc.collect()  # the wrapping that was just removed refers to the weights on the GPU, in a cycle
-            experts, pin_memory = list(self._experts.values()), self._config.options.pin_cpu_memory
-            placement.start_streaming(experts, self._world.device, pin_memory)
-            self._placement = plan.placement
-        if self._prompts is not None:
+    def _make_room(self, request: CheckedRequest) -> MemoryPlan | None:
+        """Offload what must make room for this request, and set its LoRAs and the VAE's bands. CPU has no plan."""
+        denoisers, memory, plan = self._denoisers, self._config.memory, None
+        if memory is not None:
+            is_last = request is self._last_denoised or denoisers is None
+            plan = memory.plan(request.workload, is_last, None if denoisers is None else denoisers.placement)
+            self._wrapped_vae.encode_bands, self._wrapped_vae.decode_bands = plan.encode_bands, plan.decode_bands
+            self._offloads_vae = plan.offload_vae
+            if plan.offload_vae:
+                self._vae.to("cpu")
+        if denoisers is not None:
+            loading.prepare_denoisers(denoisers, request, plan, self._drop_pipeline)
+        if plan is not None and self._prompts is not None:
             self._prompts.place_encoder(plan.offload_text_encoder)
         return plan
 
     def _prepare_pipeline(self, request: Request) -> None:
         """TI2V needs one pipeline class for requests with an image and another for those without."""
-        config, options, with_image = self._config, self._config.options, request.image_path is not None
+        config, options, with_image = self._config, self._config.options, bool(request.image_path)
         if self._pipeline is None or isinstance(self._pipeline, diffusers.WanImageToVideoPipeline) != with_image:
             self._drop_pipeline()
             self._pipeline = self._build_pipeline(with_image)
@@ -188,21 +177,21 @@ class WanRunner:
     def _call_pipeline(self, request: Request, embeddings: dict[str, Tensor], progress: ProgressCallback) -> Tensor:
         def after_step(pipeline: Any, index: int, timestep: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             if self._step_cache is not None:
-                expert = pipeline.transformer if self._is_high_noise(timestep) else pipeline.transformer_2
-                self._step_cache.record_step(expert, index + 1)
+                self._step_cache.end_step()
             progress(index + 1, pipeline.num_timesteps)
             return tensors
 
+        assert self._denoisers is not None
         images = {}
-        if request.image_path is not None:
-            images = {"image": request.image_path, "last_image": request.last_image_path}
+        if request.image_path:
+            images = {"image": request.image_path[0], "last_image": request.last_image_path}
             self._vae.to(self._world.device)
         if self._step_cache is not None:
             self._step_cache.reset()
         if self._handle is not None:
             self._handle.sparse_loss(reset=True)
         with contextlib.ExitStack() as stack:
-            stack.callback(placement.free_gathered_blocks, list(self._experts.values()))  # to make room for the decoder
+            stack.callback(self._denoisers.free_gathered_blocks)  # to make room for the decoder
             if self._offloads_vae:
                 stack.enter_context(self._before_first_step(lambda: self._vae.to("cpu")))
             return self._pipeline(
@@ -258,14 +247,14 @@ class WanRunner:
             yield
         (start, first_step), timesteps = times, self._pipeline.scheduler.timesteps
         seconds = log.now() - first_step
-        if request.image_path is not None:
+        if request.image_path:
             log.record("image encoding", first_step - start)
         log.record("denoising", seconds, f", {seconds / len(timesteps):.3f} s per step")
         if len(self._experts) == 2:
             high = sum(map(self._is_high_noise, timesteps.cpu()))
             log(f"experts: {high} steps at high noise, {len(timesteps) - high} at low noise")
         if self._step_cache is not None:
-            for line in self._step_cache.report(self._world, len(timesteps), request.negative_prompt is not None):
+            for line in self._step_cache.report(self._world):
                 log(line)
         if self._handle is not None and self._config.options.sparse_attention is not None:
             loss = self._handle.sparse_loss()

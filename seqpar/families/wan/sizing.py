@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...planning.model_sizes import ModelSizes, TextEncoderSizes, VaeStage
+from ...planning.deployment import VaeStage
+from ...planning.model_sizes import ModelSizes, TextEncoderSizes
 from ...weights.checkpoint import Checkpoint
 from .checkpoints import WanConfigs
 from .vae import cost

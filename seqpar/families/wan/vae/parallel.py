@@ -45,7 +45,7 @@ class WrappedVae:
         self._coders = [getattr(coder, "_orig_mod", coder) for coder in (vae.encoder, vae.decoder)]
         self._warned = False
         self.enabled = True
-        # How many bands of its rows each rank runs one after another, in `vae.encode` and in `decode_frames`.
+        # How many bands of its rows each rank runs one after another, when it encodes and when it decodes.
         self.encode_bands: int = 1
         self.decode_bands: int = 1
 
@@ -57,13 +57,15 @@ class WrappedVae:
             swap.attach(coder, self)
             # The encoder keeps diffusers' layout, and so its rounding, which would steer the whole denoising.
             attach_layers(coder, self._ranks, channels_last=coder is self._coders[1])
-        vars(self.model)["_encode"] = self._encode  # offloading hooks into `encode`, so patch the method beneath it
+        # Offloading hooks into `encode` and `decode`, so patch the methods beneath them.
+        vars(self.model).update(_encode=self._encode, _decode=self._decode)
 
     def detach(self) -> None:
         for coder in self._coders:
             swap.detach(coder)
             detach_layers(coder)
         vars(self.model).pop("_encode", None)
+        vars(self.model).pop("_decode", None)
 
     def __call__(
         self, coder: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -140,6 +142,32 @@ class WrappedVae:
         finally:
             self._ranks.lengths = None
 
+    def _decode(self, latents: Tensor, return_dict: bool = True) -> Any:
+        """Takes the place of the VAE's `_decode`: the video from -1 to 1, whole on every rank."""
+        vae, decoder = self.model, self._coders[1]
+        if vae.post_quant_conv.weight.dtype != vae.quant_conv.weight.dtype:  # by `set_decoder_dtype`
+            latents = latents.to(vae.post_quant_conv.weight.dtype)
+        if self.decode_bands == 1:
+            return type(vae)._decode(vae, latents, return_dict)
+        from diffusers.models.autoencoders.vae import DecoderOutput
+
+        try:
+            own = self._shard_rows(decoder, latents)
+            own, bands = latents if own is None else own, self._own_bands("decode", latents.shape[3], self.decode_bands)
+            video = own.new_empty(len(own), 3, *self._decoded_size(own))
+            for frames, rows, piece in decode_in_bands(vae, decoder, own, bands, self._ranks):
+                video[:, :, frames, rows] = piece
+            video = self._ranks.gather(video, 3)
+        finally:
+            self._ranks.lengths = None
+        return DecoderOutput(video) if return_dict else (video,)
+
+    def _decoded_size(self, latents: Tensor) -> tuple[int, int, int]:
+        """The frames, height and width that these latents decode to."""
+        (*_, chunks, rows, columns), (_, banded, _, unit) = latents.shape, layout(self.model.config, "decode")
+        frames = 1 + (chunks - 1) * 2 ** sum(layer.temporal for block in banded for layer in block.layers)
+        return frames, rows * unit, columns * unit
+
     @torch.no_grad()
     def decode_frames(self, latents: Tensor) -> Tensor | None:
         """Decode a pipeline's latents to uint8 (frames, height, width, 3) on rank 0's host. Other ranks return None.
@@ -168,10 +196,7 @@ class WrappedVae:
 
     def _decode_in_bands(self, latents: Tensor, bands: list[range]) -> tuple[Tensor, Tensor]:
         """Decode band by band, and return what `_to_pixels` would return for this rank's rows of the video."""
-        vae, (*_, chunks, rows, columns) = self.model, latents.shape
-        _, banded, _, unit = layout(vae.config, "decode")
-        frames = 1 + (chunks - 1) * 2 ** sum(layer.temporal for block in banded for layer in block.layers)
-        pixels = torch.empty(frames, rows * unit, columns * unit, 3, dtype=torch.uint8, device="cpu")
+        vae, pixels = self.model, torch.empty(*self._decoded_size(latents), 3, dtype=torch.uint8, device="cpu")
         all_finite = latents.new_ones((), dtype=torch.bool)
         with contextlib.closing(decode_in_bands(vae, self._coders[1], latents, bands, self._ranks)) as pieces:
             for which_frames, which_rows, piece in pieces:

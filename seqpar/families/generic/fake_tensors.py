@@ -1,0 +1,124 @@
+"""Run code on weights that have no data, and count the memory and the arithmetic that it would take.
+
+Small tensors that do not depend on a weight, such as masks, positions and timesteps, are computed for real, because
+pipelines branch on their values. Every other tensor is fake: it has a shape and a dtype only.
+"""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ...torch_private import FakeTensor, FakeTensorMode, TorchDispatchMode, pytree
+
+_MAX_REAL_ELEMENTS = 2**22
+
+
+class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
+    """`live_bytes` counts the tensors that were made under `active`, and `peak_bytes` is its greatest value so far."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._storages: set[int] = set()
+        self.live_bytes = self.peak_bytes = 0
+        self.flop = self.attention_flop = 0.0
+        self.largest_attention = 0, 0, 0  # tokens, heads, head size
+        self.has_guessed = False  # whether code has asked for a fake tensor's values, and got zeros
+        self.shape_error: BaseException | None = None  # the last error that real tensors gave too
+
+    def make_fake(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> None:
+        """Replace the model's parameters, which are on the meta device. `dtypes` has each one's dtype by its name."""
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            path, _, leaf = name.rpartition(".")
+            with self._fake_mode:
+                fake = nn.Parameter(torch.empty(parameter.shape, dtype=dtypes[name], device="cpu"), requires_grad=False)
+            model.get_submodule(path)._parameters[leaf] = fake
+
+    def like(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """A new fake tensor. Call it under `active`."""
+        with self._fake_mode:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self.peak_bytes, self.flop, self.attention_flop = self.live_bytes, 0, 0
+        self.largest_attention, self.has_guessed, self.shape_error = (0, 0, 0), False, None
+        with torch.no_grad(), _NumpyOfFakes(), self:
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":
+            return func(*args, **kwargs or {})
+        inputs = _tensors((args, kwargs))
+        result = self._run(func, args, kwargs or {}, has_fakes=any(isinstance(x, FakeTensor) for x in inputs))
+        self._count_flop(func.__name__.partition(".")[0], args, result)
+        given = {id(x.untyped_storage()) for x in inputs}
+        for storage in (x.untyped_storage() for x in _tensors(result)):
+            if id(storage) not in given and id(storage) not in self._storages:
+                self._storages.add(id(storage))
+                self.live_bytes += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes()).atexit = False
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any, has_fakes: bool) -> Any:
+        writes_to_real = func._schema.is_mutable and args and not isinstance(args[0], FakeTensor)
+        if writes_to_real and has_fakes:
+            return args[0]  # it keeps its old values
+        if writes_to_real or (func.is_view and not has_fakes):
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.index.Tensor:
+            args = args[0], [part for index in args[1] for part in _as_integers(index)]
+        try:
+            with self._fake_mode:
+                result = func(*args, **kwargs)
+            if has_fakes or any(x.numel() > _MAX_REAL_ELEMENTS for x in _tensors(result)):
+                return result
+        except Exception:  # its result depends on values, or the shapes do not fit; real tensors will tell which
+            pass
+        args, kwargs = pytree.tree_map_only(FakeTensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs))
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self.shape_error = error
+            raise
+        self.has_guessed |= has_fakes
+        return result
+
+    def _count_flop(self, name: str, args: Any, result: Any) -> None:
+        if name in ("mm", "addmm", "bmm", "baddbmm"):
+            self.flop += 2 * result.numel() * args[-1].shape[-2]
+        elif name == "convolution":
+            self.flop += 2 * result.numel() * math.prod(args[1].shape[1:])
+        elif name.startswith("_scaled_dot_product"):
+            (_, heads, queries, head_dim), keys = args[0].shape, args[1].shape[2]
+            self.attention_flop += 4 * args[0].numel() * keys
+            self.largest_attention = max(self.largest_attention, (min(queries, keys), heads, head_dim))
+
+    def _free(self, key: int, size: int) -> None:
+        self._storages.discard(key)
+        self.live_bytes -= size
+
+
+class _NumpyOfFakes(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__) and isinstance(args[0], FakeTensor):
+            return np.zeros(tuple(args[0].shape), np.float32)
+        return func(*args, **kwargs or {})
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _as_integers(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    """A real boolean mask as integer indices, from which the shape of a fake result follows."""
+    is_real_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
+    return tuple(index.nonzero().unbind(1)) if index is not None and is_real_mask else (index,)

@@ -1,0 +1,56 @@
+"""The sizes of any pipeline's weights, for the planner, from its configs and its files' headers."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...planning.deployment import VaeCost
+from ...planning.traced_model import TracedModel
+from ...weights import components, fp8, placement
+from ...weights.checkpoint import Checkpoint
+from ...weights.streaming import ALIGNMENT
+
+
+def traced_model(checkpoint: Checkpoint, vae_dtype: torch.dtype, banded_vae: VaeCost | None) -> TracedModel:
+    fixed = vae = 0
+    blocks, block_counts, encoder_blocks, linears, is_mapped = [], [1], [0], [(0, 0)], True
+    for name in filter(checkpoint.has_weights, checkpoint.components):
+        model, is_encoder = components.empty_model(checkpoint, name), components.is_from_transformers(checkpoint, name)
+        sizes = _parameter_bytes(model, vae_dtype if name == "vae" else torch.bfloat16, is_encoder)
+        movable = list(placement.repeated_blocks(model).values()) if is_encoder or name in checkpoint.denoisers else []
+        each = [sum(sizes[parameter] for parameter in block.parameters()) for block in movable]
+        rest = sum(sizes.values()) - sum(each) + sum(buffer.nbytes for buffer in model.buffers())
+        vae, fixed = (vae + rest, fixed) if name == "vae" else (vae, fixed + rest)
+        if is_encoder:
+            encoder_blocks += each
+            is_mapped &= all(
+                x.dtype == "BF16" for x in checkpoint.weights(name).header().tensors.values() if len(x.shape) > 1
+            )
+        elif name in checkpoint.denoisers:
+            blocks += [(size, size - _fp8_saving(block)) for size, block in zip(each, movable)]
+            block_counts.append(len(movable))
+            linears += [
+                (x.in_features, x.weight.numel())
+                for block in movable
+                for x in block.modules()
+                if isinstance(x, nn.Linear)
+            ]
+    widest = max(inputs for inputs, _ in linears), max(weight for _, weight in linears)
+    return TracedModel(
+        *(len(checkpoint.denoisers), max(block_counts), tuple(blocks), widest, fixed),
+        *(sum(encoder_blocks), max(encoder_blocks), is_mapped, vae, banded_vae),
+    )
+
+
+def _parameter_bytes(model: Any, dtype: torch.dtype, is_encoder: bool) -> dict[nn.Parameter, int]:
+    sizes = {}
+    for name, parameter in model.named_parameters():
+        size = parameter.numel() * (dtype if is_encoder else placement.parameter_dtype(model, name, dtype)).itemsize
+        sizes[parameter] = size + -size % ALIGNMENT
+    return sizes
+
+
+def _fp8_saving(block: nn.Module) -> int:
+    """A weight loses one byte of two, and each of its rows gains a float32 scale."""
+    return sum(layer.weight.numel() - 4 * layer.out_features for layer in fp8.eligible_layers(block).values())
