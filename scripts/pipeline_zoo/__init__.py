@@ -1,6 +1,6 @@
 """A tiny random instance of each of diffusers' transformer pipelines for images and video, with a quick call to it.
 
-Nothing is downloaded, and a pipeline is built only when it is asked for. `scripts/` must be on the import path.
+Nothing is downloaded, and a pipeline is built only when it is asked for.
 """
 
 from .catalogue import NOT_BUILT, SETUPS

@@ -1,8 +1,8 @@
 """The image pipelines outside the Flux line."""
 
 import diffusers
-from model_zoo import randomise
 
+from ..model_zoo import randomise
 from .media import mask, picture
 from .parts import (
     LATENT,

@@ -1,8 +1,8 @@
 """The ordinary pipelines that make video with sound."""
 
 import diffusers
-from model_zoo import randomise
 
+from ..model_zoo import randomise
 from .media import picture
 from .parts import LATENT, WIDTH, clip_text, denoiser, flow, gemma3, hunyuan_vae, qwen_processor, qwen_vl, text
 from .setups import Parts, family

@@ -8,8 +8,8 @@ from typing import Any
 import diffusers
 import numpy as np
 import torch
-from model_zoo import randomise
 
+from ..model_zoo import randomise
 from .catalogue import SETUPS
 
 _PIXEL_FIELDS = ("videos", "frames", "video", "images", "image")
