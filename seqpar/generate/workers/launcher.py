@@ -18,10 +18,11 @@ import psutil
 from seqpar_kernels.errors import UsageError
 
 from ... import launch
-from ...families.base import LoadConfig
+from ...families.base import LoadConfig, RequestFailed
 from ..engine import Engine, start_ranks
 from ..job import Job
-from ..results import Cancelled, SaveFailed
+from ..results import Cancelled
+from . import watchdog
 
 READY, CANCEL = "ready", "cancel"
 GRACE_SECONDS = 8
@@ -33,15 +34,15 @@ class StepDone(NamedTuple):
 
 
 def main() -> None:
-    """The arguments are the caller's process id, the descriptor of the launcher's socket, and those of the ranks'."""
+    """The arguments are the caller's process id, and the sockets of the heartbeats, the launcher and each rank."""
     caller, *descriptors = map(int, sys.argv[1:])
     connections: list[Connection] = list(map(Connection, descriptors))
-    own, *ranks = connections
+    heartbeats, own, *ranks = connections
     threading.Thread(target=_exit_when_orphaned, args=(caller,), daemon=True).start()
     try:
         with launch.exit_on_sigterm():
-            config, default_jobs = own.recv()
-            start_ranks(_serve, config, default_jobs, ranks)
+            config, default_jobs, is_watched = own.recv()
+            start_ranks(_serve, config, default_jobs, ranks, heartbeats if is_watched else None)
     except Exception as error:
         with contextlib.suppress(OSError):
             own.send((UsageError if isinstance(error, UsageError) else launch.JobFailed)(launch.describe_error(error)))
@@ -61,7 +62,9 @@ def _exit_when_orphaned(caller: int) -> None:
     os.killpg(0, signal.SIGKILL)  # our own process group, which the caller created
 
 
-def _serve(config: LoadConfig, default_jobs: list[Job], connections: list[Connection]) -> None:
+def _serve(
+    config: LoadConfig, default_jobs: list[Job], connections: list[Connection], heartbeats: Connection | None
+) -> None:
     """Run jobs for ever. Between them a rank sleeps on its socket, where nothing times out. Only rank 0 replies."""
     caller, is_first = connections[int(os.environ["RANK"]) if config.ranks > 1 else 0], launch.is_rank_zero()
 
@@ -73,6 +76,8 @@ def _serve(config: LoadConfig, default_jobs: list[Job], connections: list[Connec
         send_to_caller(StepDone(done, steps))
         return is_first and caller.poll() and caller.recv() == CANCEL
 
+    if heartbeats is not None:
+        watchdog.start_heartbeats(heartbeats)
     engine = Engine(config, default_jobs)
     engine.barrier()
     send_to_caller(READY)
@@ -80,5 +85,5 @@ def _serve(config: LoadConfig, default_jobs: list[Job], connections: list[Connec
         if (job := caller.recv()) != CANCEL:  # a cancellation can arrive after its job has ended
             try:
                 send_to_caller(engine.run(job, should_cancel))
-            except (Cancelled, SaveFailed) as error:
+            except (Cancelled, RequestFailed) as error:
                 send_to_caller(error)

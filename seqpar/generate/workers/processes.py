@@ -16,6 +16,7 @@ from ...families.base import LoadConfig, ProgressCallback
 from ..job import Job
 from ..results import Result
 from . import launcher
+from .watchdog import Watchdog
 
 _POLL_SECONDS = 0.02
 
@@ -23,8 +24,9 @@ _POLL_SECONDS = 0.02
 class WorkerProcesses:
     """The processes from one start until they end. Any thread may call `stop`; the rest needs one thread at a time."""
 
-    def __init__(self, config: LoadConfig, default_jobs: list[Job]) -> None:
-        (self._launcher, *self._ranks), theirs = zip(*(multiprocessing.Pipe() for _ in range(1 + config.ranks)))
+    def __init__(self, config: LoadConfig, default_jobs: list[Job], stall_timeout: float | None) -> None:
+        pipes = (multiprocessing.Pipe() for _ in range(2 + config.ranks))
+        (heartbeats, self._launcher, *self._ranks), theirs = zip(*pipes)
         descriptors = [end.fileno() for end in theirs]
         self._process = subprocess.Popen(
             [
@@ -45,11 +47,16 @@ class WorkerProcesses:
         )
         for end in theirs:
             end.close()
-        self._send(self._launcher, (config, default_jobs))
+        self._watchdog = None if stall_timeout is None else Watchdog(self._process.pid, heartbeats, stall_timeout)
+        self._send(self._launcher, (config, default_jobs, stall_timeout is not None))
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None and not self._launcher.poll()
+
+    @property
+    def is_responsive(self) -> bool:
+        return self._watchdog is None or self._watchdog.is_responsive
 
     def stop(self) -> None:
         with self._stopping:
@@ -115,7 +122,8 @@ class WorkerProcesses:
             cause = self._launcher.recv()
         except (EOFError, OSError):
             who = "rank 0" if len(self._ranks) == 1 else "the ranks' launcher"
-            cause = launch.JobFailed(f"{who} {launch.describe_exit(self._process.wait())}")
+            ending = f"{who} {launch.describe_exit(self._process.wait())}"
+            cause = launch.JobFailed((self._watchdog and self._watchdog.stall) or ending)
         raise cause
 
 

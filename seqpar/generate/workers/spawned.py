@@ -16,15 +16,20 @@ from .processes import WorkerProcesses
 class SpawnedWorkers(Workers):
     """`close` may be called from any thread."""
 
-    def __init__(self, options: LoadOptions, defaults: Request) -> None:
+    def __init__(self, options: LoadOptions, defaults: Request, stall_timeout: float | None = None) -> None:
+        """Ranks that show no sign of life for `stall_timeout` seconds are killed. `ensure_started` starts the ranks."""
         super().__init__(options, defaults, Coordinator())
+        self._stall_timeout = stall_timeout
         self._lock, self._closed = threading.Lock(), False
         self._processes: WorkerProcesses | None = None
-        self.ensure_started()
 
     @property
     def alive(self) -> bool:
-        return self._processes is not None and self._processes.alive
+        return (processes := self._processes) is not None and processes.alive
+
+    @property
+    def is_responsive(self) -> bool:
+        return (processes := self._processes) is not None and processes.is_responsive
 
     def ensure_started(self) -> WorkerProcesses:
         """The running processes. If they have ended, new ones are started, and this waits for them to load."""
@@ -35,7 +40,7 @@ class SpawnedWorkers(Workers):
                 if self._processes.alive:
                     return self._processes
                 self._processes.stop()
-            self._processes = processes = WorkerProcesses(self._model.config, self._model.jobs)
+            self._processes = processes = WorkerProcesses(self._model.config, self._model.jobs, self._stall_timeout)
         processes.wait_until_loaded()
         return processes
 
