@@ -1,25 +1,36 @@
 """One rank's part in generating: load the model once, and then run jobs."""
 
+import contextlib
 import resource
+import secrets
 import sys
+import time
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .. import launch
 from ..comm import distributed
 from ..comm.agreement import all_gather_json, require_agreement
-from ..families.base import Frames, LoadConfig
+from ..families.base import LoadConfig, RequestFailed
 from ..logs import StageLog
+from ..media.values import Media
 from ..mesh import init
+from ..options import sizes
 from ..options.declarations import LoadOptions
 from ..options.spelling import spell
 from ..schedulers import error_meter
+from . import settings
 from .job import Job
-from .results import Cancelled, Result, SaveFailed
+from .results import Cancelled, Result
+from .resume import digest_of
+
+_FAILING_TOGETHER_SECONDS = 3  # how long a rank that has failed waits for the others to fail in the same way
 
 
 def start_ranks(main: Callable[..., None], config: LoadConfig, *arguments: object) -> None:
@@ -38,6 +49,8 @@ class Engine:
         self._mesh = mesh = init(*config.degrees, timeout=config.options.dist_timeout, device=config.device)
         self._world = distributed.world(config.device)
         self.log = StageLog(self._world)
+        self._runs_many_jobs, self._jobs_started = config.stays_loaded or len(jobs) > 1, 0
+        self._name = all_gather_json(self._world, secrets.token_hex(8))[0]  # tells its keys in the store from another's
         with config.spelling.active():
             self._log_options()
             self._runner = config.family.load(config, mesh, self.log, jobs)
@@ -47,29 +60,20 @@ class Engine:
 
     @torch.no_grad()
     def run(self, job: Job, should_cancel: Callable[[int, int], bool] = lambda *_: False) -> Result:
-        """`should_cancel` is given the progress after each step. If it is true on any rank, all raise `Cancelled`."""
+        """`should_cancel` is given the progress after each step. If it is true on any rank, all raise `Cancelled`.
 
-        def progress(done: int, steps: int) -> None:
-            if self._config.stays_loaded:  # no other can be cancelled, so it is spared the collective
-                vote = int(should_cancel(done, steps))
-                if any(votes[0] for votes in require_agreement(self._world, "a step", lambda: ({}, [vote]))):
-                    raise Cancelled(f"cancelled after {done} of {steps} steps")
-
-        log, start, seed = self.log, self.log.now(), job.request.seed or 0
-        log.timings = {}
-        for note in [] if job.request.from_latents else [*job.notes, f"seed: {seed}"]:
-            log(note)
-        save_latents = job.output.save_recovery_latents if self._world.rank == 0 else lambda _: None
-        meter = error_meter.ErrorMeter()
-        with meter.measuring(self._mesh):
-            frames, latents = self._runner.run(job, progress, save_latents)
-        if (error := meter.result()) is not None:
-            log(str(error))
-        outcome = {} if frames is None else self._save(job, frames, latents)
-        outcome = all_gather_json(self._world, outcome | {"timings": log.timings | {"total": log.now() - start}})[0]
-        if "error" in outcome:
-            raise SaveFailed(outcome["error"])
-        return Result(Path(outcome["path"]), seed, outcome["timings"])
+        After `Cancelled` or `RequestFailed` the engine can run further jobs. After any other error it cannot.
+        """
+        self._jobs_started += 1
+        try:
+            with self._config.spelling.active():
+                return self._run(job, should_cancel)
+        except (Cancelled, RequestFailed, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError, dist.DistError):
+            raise
+        except Exception as error:
+            if not (self._runs_many_jobs and self._failed_on_every_rank(error)):
+                raise
+            raise RequestFailed(launch.describe_error(error)) from error
 
     def barrier(self) -> None:
         all_gather_json(self._world, None)
@@ -83,24 +87,72 @@ class Engine:
             )
         )
 
-    def _save(self, job: Job, frames: Frames, latents: Tensor | None) -> dict[str, Any]:
-        """Returns the file's "path", or an "error" for all the ranks to raise."""
-        output, request = job.output, job.request
+    def _run(self, job: Job, should_cancel: Callable[[int, int], bool]) -> Result:
+        def progress(done: int, steps: int) -> None:
+            if self._config.stays_loaded:  # no other can be cancelled, so it is spared the collective
+                vote = int(should_cancel(done, steps))
+                if any(votes[0] for votes in require_agreement(self._world, "a step", lambda: ({}, [vote]))):
+                    raise Cancelled(f"cancelled after {done} of {steps} steps")
+
+        log, start, seed = self.log, self.log.now(), job.request.seed or 0
+        log.timings = {}
+        for note in [] if job.request.from_latents else [*job.notes, f"seed: {seed}"]:
+            log(note)
+        save_latents = job.output.save_recovery_latents if self._world.rank == 0 else lambda _: None
+        meter = error_meter.ErrorMeter()
+        with meter.measuring(self._mesh):
+            media, latents = self._runner.run(job, progress, save_latents)
+        if (error := meter.result()) is not None:
+            log(str(error))
+        outcome = {} if media is None else self._save(job, media, latents)
+        outcome = all_gather_json(self._world, outcome | {"timings": log.timings | {"total": log.now() - start}})[0]
+        if "error" in outcome:
+            raise RequestFailed(outcome["error"])
+        paths, shape, mismatch = tuple(map(Path, outcome["paths"])), tuple(outcome["shape"]), None
+        if not job.request.from_latents and (unmet := sizes.unmet(job.request, shape)) is not None:
+            mismatch = f"{spell(*unmet)} was not made: {paths[0].name} is {sizes.describe(shape)}"
+        frames, sound = media.clips[0] if media is not None and job.returns_frames else (None, None)
+        return Result(paths[0], seed, outcome["timings"], paths, shape, mismatch, frames, sound)
+
+    def _failed_on_every_rank(self, error: Exception) -> bool:
+        """Whether all the ranks have raised this same error, in which case no transfer is in flight.
+
+        They compare through the store, because a rank that has not failed may be waiting in a collective.
+        """
+        if self._world.size == 1:
+            return True
+        assert dist.group.WORLD is not None
+        store, deadline = dist.group.WORLD.get_group_store(), time.monotonic() + _FAILING_TOGETHER_SECONDS
+        key = f"seqpar failure {self._name} {self._jobs_started} {zlib.crc32(repr(error).encode(errors='replace'))}"
+        with contextlib.suppress(RuntimeError):  # the store has gone with the rank that held it
+            store.add(key, 1)
+            while time.monotonic() < deadline:
+                if store.add(key, 0) == self._world.size:
+                    return True
+                time.sleep(0.01)
+        return False
+
+    def _save(self, job: Job, media: Media, latents: Tensor | None) -> dict[str, Any]:
+        """Returns the "paths" and the "shape" of the result, or an "error" for all the ranks to raise."""
+        output, request, text, entry = job.output, job.request, settings.as_text(self._config, job), job.resume_entry
         try:
             with self.log.stage("writing"):
-                path = output.write(frames, request.fps)
+                paths = output.write(media, request, text, lambda path: entry and entry.add(digest=digest_of(path)))
             if request.save_latents and latents is not None:
-                self.log(f"saved {output.write_latents(latents, path)}")
+                self.log(f"saved {output.write_tensors({'latents': latents}, paths[0], 'latents')}")
         except OSError as error:
             message = f"{output.folder} cannot be written to: {error.strerror}"
             if self._runner.can_decode_saved_latents and latents is not None:  # they are far smaller than the result
                 output.save_recovery_latents(latents)
-            elif (elsewhere := output.write_to_fallback(frames, request.fps)) is not None:
+            elif (elsewhere := output.write_to_fallback(media, request, text)) is not None:
                 message += f"; the result is at {elsewhere}"
             return {"error": message}
         output.remove_recovery_latents()
-        self.log(f"saved {path}")
-        return {"path": str(path)}
+        if entry is not None:
+            entry.add(is_done=True)
+        for path in paths:
+            self.log(f"saved {path}")
+        return {"paths": list(map(str, paths)), "shape": media.clips[0].frames.shape[:3]}
 
     def _log_options(self) -> None:
         config, options, log = self._config, self._config.options, self.log

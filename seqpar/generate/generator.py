@@ -1,6 +1,7 @@
 """`seqpar.Generator`. The packages of the `video` extra are imported only when one is constructed."""
 
 import contextlib
+import dataclasses
 import os
 import threading
 from typing import Any
@@ -14,7 +15,6 @@ from ..extras import require_extra
 from ..families.base import ProgressCallback
 from ..options.declarations import LoadOptions, Request
 from ..options.spelling import KEYWORDS
-from .results import Result
 
 
 class Generator:
@@ -31,8 +31,11 @@ class Generator:
         self._lock, self._closed, self._running = threading.RLock(), False, False
         workers = TorchrunWorkers if launch.already_started() else SpawnedWorkers
         with KEYWORDS.active(), _cpu_as_default_device():
-            defaults = Request().updated({name: options.pop(name) for name in Request.options() if name in options})
+            of_requests = Request.options().keys() - LoadOptions.options().keys()
+            defaults = Request().updated({name: options.pop(name) for name in list(options) if name in of_requests})
             self._workers = workers(LoadOptions().updated({"model_path": model_path} | options), defaults)
+            if isinstance(self._workers, SpawnedWorkers):
+                self._workers.ensure_started()
 
     def generate(
         self,
@@ -40,26 +43,34 @@ class Generator:
         *,
         progress: ProgressCallback | None = None,
         cancel: threading.Event | None = None,
+        return_frames: bool = False,
         **request: Any,
-    ) -> Result:
-        """Make one video or image. Calls from several threads take turns.
+    ) -> Any:
+        """Make one video or image, and return its `Result`. With `num_outputs_per_prompt`, return a list of them.
 
         progress: called after each step with the number of steps done and their total.
         cancel: once it is set, the request ends between two steps with `seqpar.Cancelled`.
+        return_frames: the result also holds the frames, and any sound, as they were before they were compressed.
         A bad request raises ValueError before any rank starts on it. If a rank fails, RuntimeError gives the cause,
-        and the next call starts the ranks again.
+        and the next call starts the ranks again. Calls from several threads take turns.
         """
         if not (progress is None or callable(progress)) or not (cancel is None or hasattr(cancel, "is_set")):
             raise UsageError("progress must be a function, and cancel a threading.Event")
         with self._lock, KEYWORDS.active(), _cpu_as_default_device():
             if self._closed or self._running:
                 raise UsageError("this Generator is closed" if self._closed else "generate was called from `progress`")
-            job = self._workers.resolve({"prompt": prompt} | request)
-            self._running = True
+            jobs = self._workers.resolve({"prompt": prompt} | request)
+            self._running, callbacks = True, (progress or (lambda *_: None), cancel or threading.Event())
             try:
-                return self._workers.run(job, progress or (lambda *_: None), cancel or threading.Event())
+                results = [
+                    self._workers.run(dataclasses.replace(x, returns_frames=return_frames), *callbacks) for x in jobs
+                ]
             finally:
                 self._running = False
+        if results[0].mismatch is not None:
+            raise UsageError(f"{results[0].mismatch}, and is saved in {results[0].path.parent}")
+        wants_list = request.get("num_outputs_per_prompt") or self._workers.defaults.num_outputs_per_prompt
+        return results if wants_list else results[0]
 
     def close(self) -> None:
         """Free the model, and end the ranks if this Generator started them."""

@@ -1,37 +1,97 @@
-"""Read the user's input files: an image from a path or a URL, and a file of prompts or requests."""
+"""Read the user's input files: images, videos and sounds from paths or URLs, and a file of prompts or requests."""
 
 import codecs
 import contextlib
+import dataclasses
+import hashlib
 import http.client
 import io
 import json
+import os
 import re
+import struct
 import time
 import urllib.parse
 import urllib.request
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from seqpar_kernels.errors import UsageError
 
-from ..options.declarations import Request
+from ..media.decoding import SoundFile, VideoFile
+from ..options.declarations import INPUT_OPTIONS, Request
 from ..options.spelling import OptionError, Spelling
 
 MAX_FILE_BYTES = 100 * 2**20
+MAX_VIDEO_BYTES = 2**30  # of a video, a sound or a mask
 MAX_IMAGE_PIXELS = 80_000_000
 DOWNLOAD_SECONDS = 30
+_FILE_KEYS = {*INPUT_OPTIONS, "from_latents", "lora_path", "lora_path_2"}
+# An object that starts with one of our keys, or that has a prompt. Some models take other JSON as their prompt.
+_STARTS_AS_JSON = re.compile(rf"""\[?\s*\{{\s*["']({"|".join(Request.options())})["']\s*:|\{{.*"prompt"\s*:""")
+_UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")  # Pillow hands some of its other formats to outside programs
 
 
-def load_image(source: str, option: str = "image_path") -> Image.Image:
-    """The image at a path or a URL, as `to_rgb` converts it."""
-    is_url = source.lower().startswith(("http://", "https://"))
-    data = _download(source, option) if is_url else _read(Path(source).expanduser(), option)
-    return decode_image(data, option, source=source)
+@dataclasses.dataclass(frozen=True)
+class Upload:
+    """An input that a client has sent to the server, which stands where a path would."""
+
+    name: str
+    data: bytes = dataclasses.field(repr=False)
+
+
+def kind_of_argument(name: str) -> str | None:
+    """If the name of a pipeline's argument says that it takes a file, the option that takes the same kind."""
+    ends = {
+        "image_path": ("image", "images"),
+        "mask_path": ("mask",),
+        "video_path": ("video",),
+        "audio_path": ("audio",),
+    }
+    return next((option for option, words in ends.items() if name.rpartition("_")[2] in words), None)
+
+
+def load_input(source: Any, kind: str, option: str | None = None) -> Any:
+    """A Pillow image, a `VideoFile` or a `SoundFile`, as the option `kind` takes. Errors name `option`, if given."""
+    option = option or kind
+    if isinstance(source, Image.Image):
+        return to_rgb(source)
+    if isinstance(source, Upload):
+        data, formats, source = source.data, _UPLOAD_FORMATS, ""
+    else:
+        limit = MAX_FILE_BYTES if "image" in kind else MAX_VIDEO_BYTES
+        is_url, formats = source.lower().startswith(("http://", "https://")), None
+        data = _download(source, option, limit) if is_url else _read(Path(source).expanduser(), option, limit)
+    if kind in ("video_path", "audio_path") or (kind == "mask_path" and not _is_still_image(data)):
+        return (SoundFile if kind == "audio_path" else VideoFile).read(data, option, f"{source!r} " if source else "")
+    return decode_image(data, option, formats, source)
+
+
+def with_digests(value: Any) -> Any:
+    """An option's value, with a digest in place of each image, video or sound that has been read."""
+    if isinstance(value, Image.Image):
+        return f"an image with digest {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
+    if isinstance(value, VideoFile | SoundFile):
+        return f"a file with digest {hashlib.sha256(value.data).hexdigest()[:16]}"
+    if isinstance(value, dict):
+        return {name: with_digests(each) for name, each in value.items()}
+    return list(map(with_digests, value)) if isinstance(value, list | tuple) else value
+
+
+def _is_still_image(data: bytes) -> bool:
+    try:
+        return not getattr(
+            Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP", "BMP", "TIFF")), "is_animated", False
+        )
+    except Image.UnidentifiedImageError:
+        return False
+    except Exception:  # `decode_image` will say what is wrong with it
+        return True
 
 
 def decode_image(data: bytes, option: str, formats: tuple[str, ...] | None = None, source: str = "") -> Image.Image:
@@ -48,7 +108,7 @@ def decode_image(data: bytes, option: str, formats: tuple[str, ...] | None = Non
         raise OptionError(option, f"{subject}is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
         raise OptionError(option, f"{subject}is not an image in {' or '.join(formats or ['a known format'])}") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, struct.error) as error:
         raise OptionError(option, f"{subject}is a damaged image: {error}") from None
 
 
@@ -76,37 +136,37 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image
 
 
-def _download(url: str, option: str) -> bytes:
+def _download(url: str, option: str, limit: int) -> bytes:
     deadline, data = time.monotonic() + DOWNLOAD_SECONDS, bytearray()
     try:
         quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
         request = urllib.request.Request(quoted, headers={"User-Agent": "seqpar"})
         with urllib.request.urlopen(request, timeout=DOWNLOAD_SECONDS) as response:
             announced = response.length or 0
-            while max(announced, len(data)) <= MAX_FILE_BYTES and (chunk := response.read1(2**20)):
+            while max(announced, len(data)) <= limit and (chunk := response.read1(2**20)):
                 data += chunk
                 if time.monotonic() > deadline:  # the socket's timeout alone lets a slow drip go on for ever
                     raise TimeoutError(f"timed out after {DOWNLOAD_SECONDS} s")
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise OptionError(option, f"{url!r} could not be downloaded: {error}") from None
-    _check_size(max(announced, len(data)), option, url)
+    _check_size(max(announced, len(data)), option, url, limit)
     return bytes(data)
 
 
-def _read(path: Path, option: str) -> bytes:
+def _read(path: Path, option: str, limit: int) -> bytes:
     try:
-        _check_size(path.stat().st_size, option, str(path))
+        _check_size(path.stat().st_size, option, str(path), limit)
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
+            data = file.read(limit + 1)  # a pipe has no size to ask for
     except OSError as error:
         raise OptionError(option, f"{str(path)!r} cannot be read: {error.strerror}") from None
-    _check_size(len(data), option, str(path))
+    _check_size(len(data), option, str(path), limit)
     return data
 
 
-def _check_size(size: int, option: str, source: str) -> None:
-    if size > MAX_FILE_BYTES:
-        raise OptionError(option, f"{source!r} is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
+def _check_size(size: int, option: str, source: str, limit: int) -> None:
+    if size > limit:
+        raise OptionError(option, f"{source!r} is over the limit of {limit // 2**20} MiB")
 
 
 class SourcedRequest(NamedTuple):
@@ -132,8 +192,8 @@ class SourcedRequest(NamedTuple):
 def load_requests(source: str, base: Request) -> list[SourcedRequest]:
     """A request for each line. It is `base` with the line as its prompt or, in JSON Lines, with the line's options."""
     lines = load_lines(source)
-    first = _json(next(iter(lines.values())))
-    is_json = source.lower().endswith((".jsonl", ".ndjson", ".json")) or (isinstance(first, dict) and "prompt" in first)
+    # A line of JSON with a mistake in it must not pass for a prompt, so only its start is looked at.
+    is_json = source.lower().endswith((".jsonl", ".ndjson", ".json")) or any(map(_STARTS_AS_JSON.match, lines.values()))
     requests = []
     for number, line in lines.items():
         location = f"--prompt-path {source!r}, line {number}: "
@@ -141,8 +201,20 @@ def load_requests(source: str, base: Request) -> list[SourcedRequest]:
             raise UsageError(f'{location}it must be one whole JSON object, such as {{"prompt": "a cat", "seed": 5}}')
         sourced = SourcedRequest(base, location, tuple(values) if is_json else ())
         with sourced.errors_located():
-            requests.append(sourced._replace(request=base.updated(values)))
+            request = base.updated(values)
+            found = {
+                name: _relative_to(Path(source).parent, getattr(request, name)) for name in _FILE_KEYS & values.keys()
+            }
+            requests.append(sourced._replace(request=dataclasses.replace(request, **found)))
     return requests
+
+
+def _relative_to(folder: Path, value: Any) -> Any:
+    """A path in a file of requests is looked for in the working directory first, and then beside that file."""
+    if isinstance(value, tuple):
+        return tuple(_relative_to(folder, each) for each in value)
+    is_beside = isinstance(value, str) and not os.path.exists(value) and os.path.exists(folder.expanduser() / value)
+    return str(folder / value) if value and is_beside else value
 
 
 def _json(line: str) -> object:
@@ -154,7 +226,7 @@ def _json(line: str) -> object:
 
 def load_lines(source: str) -> dict[int, str]:
     """The lines that are not blank, by line number. The file is UTF-8, or UTF-16 with a byte order mark."""
-    data = _read(Path(source).expanduser(), "prompt_path")
+    data = _read(Path(source).expanduser(), "prompt_path", MAX_FILE_BYTES)
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
     except UnicodeDecodeError as error:

@@ -2,20 +2,25 @@
 
 import dataclasses
 import hashlib
+import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from PIL.Image import Image
-
 from .. import launch, topology
+from ..extras import require_extra
 from ..families import registry
-from ..families.base import LoadConfig, compute_dtype
+from ..families.base import CheckedRequest, LoadConfig, compute_dtype
 from ..options import backends, spelling
-from ..options.declarations import LoadOptions, Request
+from ..options.declarations import INPUT_OPTIONS, LoadOptions, Request
 from ..options.spelling import OptionError, spell
+from ..planning.deployment import Deployment, ModelCost, Workload
+from ..planning.fitting import MemoryFlags
 from ..planning.hardware import Hardware
+from ..planning.policy import MemoryPolicy
 from ..weights.files import check_disk_space
+from ..weights.loras import lists
+from . import inputs
 from .coordinator import Coordinator
 from .job import Job
 from .resolver import Resolver, new_seed
@@ -30,25 +35,33 @@ class PreparedModel:
     resolver: Resolver
     jobs: list[Job]  # all the jobs of a run, or the default job of a model that stays loaded
 
-    def resolve(self, make_request: Callable[[], Request], coordinator: Coordinator) -> Job:
-        """A further job for a model that stays loaded. It is refused if it cannot fit."""
+    def resolve(self, make_request: Callable[[], Request], coordinator: Coordinator) -> list[Job]:
+        """The jobs of a further request, for a model that stays loaded. It is refused if it cannot fit."""
 
         def make_jobs(resolver: Resolver, seed: int) -> list[Job]:
-            job = resolver.job(make_request(), seed)
+            jobs = resolver.jobs([inputs.SourcedRequest(make_request())], seed)
             if self.config.memory is not None:
-                self.config.memory.check(job.workload)
-            return [job]
+                self.config.memory.check(jobs[0].workload)
+            return jobs
 
-        return _resolve(self.resolver, make_jobs, coordinator)[0]
+        return _resolve(self.resolver, make_jobs, coordinator)
 
 
-def prepare(options: LoadOptions, make_jobs: MakeJobs, stays_loaded: bool, coordinator: Coordinator) -> PreparedModel:
+def prepare(
+    options: LoadOptions,
+    make_jobs: MakeJobs,
+    stays_loaded: bool,
+    coordinator: Coordinator,
+    select: Callable[[LoadConfig, list[Job]], list[Job]] = lambda _, jobs: jobs,
+) -> PreparedModel:
+    """`select` may change or leave out some of the jobs. If it leaves none, nothing is downloaded."""
     config = coordinator.run(lambda: configure(options, stays_loaded), _config_fields)
     if config.hardware is not None:
         nodes = (Hardware(*node) for node in coordinator.all_gather(config.hardware))
         config = dataclasses.replace(config, hardware=Hardware.weakest(nodes))
     resolver = coordinator.run(lambda: Resolver(config, saves_results=launch.is_rank_zero()))
-    jobs = _resolve(resolver, make_jobs, coordinator)
+    if not (jobs := select(config, _resolve(resolver, make_jobs, coordinator))):
+        return PreparedModel(config, resolver, jobs)
     fitted = coordinator.run(lambda: fit_and_download(config, jobs), lambda x: {"the memory plan": x.memory})
     return PreparedModel(fitted, resolver, jobs)
 
@@ -66,6 +79,9 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     _check_mesh(options, ranks, cfg)  # first, since it needs nothing from the hub
     checkpoint, family = registry.locate(options.model_path, options.revision)
     family.check_options(options, checkpoint)
+    if options.quantization is not None:
+        require_extra("fp8")
+    checkpoint, loras = checkpoint.with_single_files(options), lists.locate(options, checkpoint)
     sizes = (checkpoint.denoiser_config.get(name) for name in ("num_attention_heads", "attention_head_dim"))
     heads, head_dim = (size if isinstance(size, int) else None for size in sizes)  # a UNet's may be lists
     per_node = topology.ranks_per_node() if launch.already_started() else ranks
@@ -74,7 +90,7 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
         options,
         family,
         checkpoint,
-        family.denoiser_files(options, checkpoint),
+        loras,
         device,
         (*topology.choose_degrees(*degrees, per_node=per_node, heads=heads), cfg),
         backends.resolve(options.attention_backend, device, compute_dtype(device), head_dim or 128),
@@ -84,23 +100,68 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     )
 
 
+def trace_for_planning(options: LoadOptions, request: Request) -> tuple[ModelCost, Workload]:
+    """The model and the request as they would be on a GPU, whatever this machine has. No weights are downloaded."""
+    checkpoint, family = registry.locate(options.model_path, options.revision)
+    family.check_options(options, checkpoint)
+    config = LoadConfig(options, family, checkpoint, {}, "cuda", (1, 1, 1), "auto", False, spelling.current(), None)
+    resolver = Resolver(config, saves_results=False)
+    if (job := resolver.default_job(request, seed=0)).total_steps is None:  # a real request will say what is wrong
+        job = resolver.job(request.updated({"prompt": job.request.prompt}), seed=0)
+    if job.total_steps is None:
+        raise OptionError("model_path", f"cannot be planned for: {job.notes[-1]}")
+    return family.model_cost(options, without_unused_denoisers(config, [job]).checkpoint), job.workload
+
+
 def fit_and_download(config: LoadConfig, jobs: Sequence[Job]) -> LoadConfig:
     """The weights are downloaded only once their headers have been checked and they are known to fit."""
-    checkpoint = config.checkpoint
+    config = without_unused_denoisers(config, jobs)
+    checkpoint, family, lora_bytes = config.checkpoint, config.family, 0
     only_decodes = not config.stays_loaded and all(job.request.from_latents for job in jobs)
-    components = ["vae"] if only_decodes else checkpoint.components
-    small = [name for name in components if not checkpoint.has_weights(name)]
-    checkpoint.source.fetch([], [f"{name}/*.{kind}" for name in small for kind in ("json", "txt", "model", "jinja")])
-    files = []
-    for name in filter(checkpoint.has_weights, components):
-        files += config.denoiser_files[name].all_files if name in config.denoiser_files else [checkpoint.weights(name)]
-    sizes = config.family.check_weights(config, components)
+    components, has_loras = (["vae"], False) if only_decodes else (checkpoint.components, any(config.loras.values()))
+    checkpoint.fetch_small_files(components)
+    if has_loras or not family.has_known_files(checkpoint):
+        from ..weights import components as loader
+        from ..weights import denoisers
+
+        loader.check_all(checkpoint, components)
+        lora_bytes = denoisers.check_loras(checkpoint, config.loras) if has_loras else 0
     if config.hardware is not None:
-        config = config.family.fit(config, jobs, sizes)
+        config = dataclasses.replace(config, memory=_choose_memory(config, config.hardware, jobs, lora_bytes))
+    files = [checkpoint.weights(name) for name in filter(checkpoint.has_weights, components)]
     check_disk_space(files)
+    if has_loras:
+        denoisers.fetch_loras(config.loras)
     for each in dict.fromkeys(files):
         each.fetch()
     return config
+
+
+def without_unused_denoisers(config: LoadConfig, requests: Sequence[CheckedRequest]) -> LoadConfig:
+    """A modular pipeline may have a denoiser for each kind of request. One that no request will run is not loaded."""
+    checkpoint, used = config.checkpoint, [request.denoisers_used for request in requests]
+    if config.stays_loaded or not checkpoint.is_modular or not all(used):
+        return config
+    unused = tuple(name for name in checkpoint.denoisers if not any(name in (each or ()) for each in used))
+    loras = {name: each for name, each in config.loras.items() if name not in unused}
+    return dataclasses.replace(config, checkpoint=checkpoint.without(unused), loras=loras)
+
+
+def _choose_memory(config: LoadConfig, hardware: Hardware, jobs: Sequence[Job], lora_bytes: int) -> MemoryPolicy:
+    options, has_triton = config.options, importlib.util.find_spec("triton") is not None
+    deployment = Deployment(
+        config.family.model_cost(options, config.checkpoint),
+        hardware.cluster(config.ranks),
+        *config.degrees,
+        fp8=options.quantization == "fp8",
+        fused=options.enable_torch_compile or (has_triton and options.fuse_norms is not False),
+        step_cache=options.step_cache is not None,
+        lora_bytes=0 if options.lora_merge_mode == "merge" else lora_bytes,
+        decoder_itemsize=2 if options.vae_precision == "bf16" else 4,
+        backend=config.backend,
+        wire=options.wire,
+    )
+    return MemoryPolicy.choose(deployment, MemoryFlags.of(options), [job.workload for job in jobs], config.stays_loaded)
 
 
 def _check_mesh(options: LoadOptions, ranks: int, cfg: int) -> None:
@@ -127,11 +188,11 @@ def _config_fields(config: LoadConfig) -> dict[str, object]:
 
 
 def _comparable(options: LoadOptions | Request) -> dict[str, Any]:
-    """What must be equal on every node. Paths may differ, but the images that they hold may not."""
+    """What must be equal on every node. Paths may differ, but the inputs that they hold may not."""
     fields = {}
     for name, value in vars(options).items():
-        if isinstance(value, Image):
-            value = f"an image with digest {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
+        if name in INPUT_OPTIONS or name == "pipeline_args":
+            value = inputs.with_digests(value)
         elif "path" in name or name == "from_latents":
             value = f"given {len(value) if isinstance(value, tuple) else int(bool(value))} times"
         fields[spell(name)] = value

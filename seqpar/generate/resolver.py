@@ -5,17 +5,22 @@ import dataclasses
 import functools
 import secrets
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from seqpar_kernels.errors import UsageError
 
-from ..families.base import LoadConfig
-from ..options.declarations import Request
-from . import inputs
+from ..families.base import CheckedRequest, LoadConfig
+from ..options.declarations import INPUT_OPTIONS, Request
+from ..weights.loras import lists
+from . import inputs, settings
 from .inputs import SourcedRequest
 from .job import Job
 from .outputs import Output
+
+LoadInput = Callable[[Any, str, str], Any]
 
 
 def new_seed() -> int:
@@ -27,22 +32,33 @@ class Resolver:
 
     def __init__(self, config: LoadConfig, saves_results: bool) -> None:
         """`saves_results` is whether this process, or the ranks that it starts, will write the files."""
-        self.checker, self._saves_results = config.family.request_checker(config), saves_results
+        self._config, self._saves_results = config, saves_results
+        self.checker = config.family.request_checker(config)
+        self._check_loras = functools.lru_cache(64)(self._check_and_fetch_loras)
 
     def job(self, request: Request, seed: int) -> Job:
         return self.jobs([SourcedRequest(request)], seed)[0]
 
     def jobs(self, requests: Sequence[SourcedRequest], seed: int) -> list[Job]:
-        """If there are several, their files are numbered, except for those that have a file name of their own."""
-        load_image = functools.cache(inputs.load_image)  # a URL or a pipe should be read only once
-        names = [(each.request.output_path, each.request.output_file_name) for each in requests]
-        uses, jobs = collections.Counter(names), []
-        for number, (each, name) in enumerate(zip(requests, names), 1):
-            is_numbered = len(requests) > 1 and (name[1] is None or uses[name] > 1)
+        """One job for each output. If there are several, those that have no name of their own are numbered."""
+        read_once = functools.cache(inputs.load_input)  # a URL or a pipe should be read only once
+
+        def load(source: Any, kind: str, option: str) -> Any:
+            return (read_once if isinstance(source, str) else inputs.load_input)(source, kind, option)
+
+        names = [(x.request.output_path, x.request.output_file_name) for x in requests for _ in _offsets(x.request)]
+        uses, jobs, folders = collections.Counter(names), list[Job](), set[Path]()
+        for each in requests:
             with each.errors_located():
-                jobs.append(self._job(each.request, seed, load_image, number if is_numbered else None))
-                if self._saves_results:
-                    jobs[-1].output.check_writable()
+                checked = self._check(each.request, seed, load, self.checker.check)
+                for offset in _offsets(each.request):
+                    name = names[len(jobs)]
+                    is_numbered = len(names) > 1 and (name[1] is None or uses[name] > 1)
+                    jobs.append(job := _job(each, checked, offset, len(jobs) + 1 if is_numbered else None))
+                    if self._saves_results and job.output.folder not in folders:
+                        job.output.check_writable()
+                        folders.add(job.output.folder)
+                    job.output.check_replaceable()
         for target, count in collections.Counter(job.output.target for job in jobs if job.output.overwrites).items():
             if count > 1:
                 raise UsageError(f"two of the requests would both be saved as {target}")
@@ -50,18 +66,53 @@ class Resolver:
 
     def default_job(self, defaults: Request, seed: int) -> Job:
         """A job that adds as little as it can to `defaults`. It serves to check them, to plan memory and to warm up."""
-        image = Image.new("RGB", (832, 480)) if self.checker.needs_image else None
-        return self._job(Request("a sample", image_path=image).updated(defaults.given()), seed, inputs.load_image, None)
+        checked = self._check(defaults, seed, inputs.load_input, self.checker.check_defaults)
+        return _job(SourcedRequest(defaults), checked, 0, None)
 
-    def _job(self, request: Request, seed: int, load: Callable[[str, str], Image.Image], number: int | None) -> Job:
-        images = {
-            name: load(image, name) if isinstance(image, str) else inputs.to_rgb(image)
-            for name in ("image_path", "last_image_path")
-            if (image := getattr(request, name)) is not None
-        }
-        seed = seed if request.seed is None else request.seed
-        checked = self.checker.check(dataclasses.replace(request, seed=seed).updated(images))
-        request, suffixes = checked.request, [".mp4"] if self.checker.makes_video else []
-        suffixes += [".png"] if checked.size.frames == 1 else []
-        output = Output.of(request.output_path, request.output_file_name, request.prompt or "", suffixes, number)
-        return Job(request, checked.size, checked.notes, output)
+    def _check(
+        self, request: Request, seed: int, load: LoadInput, check: Callable[[Request], CheckedRequest]
+    ) -> CheckedRequest:
+        checked = check(dataclasses.replace(_with_inputs(request, seed, load), num_outputs_per_prompt=None))
+        if (loras := lists.for_request(request, self._config.options, self._config.checkpoint)) is None:
+            return checked
+        return dataclasses.replace(checked, loras=loras, lora_bytes=self._check_loras(tuple(loras.items())))
+
+    def _check_and_fetch_loras(self, loras: tuple[tuple[str, tuple[lists.Lora, ...]], ...]) -> int:
+        from ..weights import denoisers
+
+        size = denoisers.check_loras(self._config.checkpoint, dict(loras))
+        denoisers.fetch_loras(dict(loras))
+        return size
+
+
+def _offsets(request: Request) -> range:
+    """What each of the request's outputs adds to its seed."""
+    return range(request.num_outputs_per_prompt or 1)
+
+
+def _job(given: SourcedRequest, checked: CheckedRequest, seed_offset: int, number: int | None) -> Job:
+    request = checked.request.updated({"seed": (checked.request.seed or 0) + seed_offset})  # which checks its range
+    return Job(
+        **vars(dataclasses.replace(checked, request=request)),
+        output=Output.of(request, checked.is_video, checked.size.frames, number),
+        input_names=settings.file_names(given.request),
+        has_drawn_seed=given.request.seed is None,
+        location=given.location,
+    )
+
+
+def _with_inputs(request: Request, seed: int, load: LoadInput) -> Request:
+    """The request with a seed, and with what each of its input files holds in place of that file's path."""
+
+    def loaded(value: Any, kind: str, option: str) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(loaded(each, kind, option) for each in value)
+        return load(value, kind, option) if isinstance(value, str | Image.Image | inputs.Upload) else value
+
+    values = {name: loaded(getattr(request, name), name, name) for name in INPUT_OPTIONS}
+    arguments = {
+        name: value if (kind := inputs.kind_of_argument(name)) is None else loaded(value, kind, "pipeline_args")
+        for name, value in (request.pipeline_args or {}).items()
+    }
+    seed = seed if request.seed is None else request.seed
+    return dataclasses.replace(request, seed=seed, pipeline_args=arguments or None, **values)

@@ -1,0 +1,107 @@
+"""The settings that decide a result. They are stored inside it, so that `--config` can make it again."""
+
+import importlib.metadata
+import json
+import posixpath
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+from ..families import registry
+from ..families.base import LoadConfig
+from ..options.declarations import INPUT_OPTIONS, LoadOptions, Request
+from ..schedulers import error_meter
+from ..weights.files import WeightFiles
+from . import inputs
+from .job import Job
+
+VERSION = 1
+_OF_THE_REQUEST = {
+    name
+    for name, option in Request.options().items()
+    if option.group == "sampling" or name in ("prompt", "seed", "output_format", "crf")
+}
+_OF_THE_MODEL = {name for name, option in LoadOptions.options().items() if option.group == "lossy speed-ups"}
+STORED_OPTIONS = (
+    _OF_THE_REQUEST | _OF_THE_MODEL | {"lora_scale", "lora_scale_2", "lora_merge_mode", "attention_backend"}
+)
+"""The only options that a result's stored settings may set. None of them takes a path or a URL."""
+
+
+def file_names(request: Request) -> dict[str, list[str]]:
+    """The names of a request's input files, before they are read, by option or by `pipeline_args.NAME`."""
+    given = {name: getattr(request, name) for name in (*INPUT_OPTIONS, "from_latents")}
+    given |= {
+        f"pipeline_args.{name}": x for name, x in (request.pipeline_args or {}).items() if inputs.kind_of_argument(name)
+    }
+    lists = {name: x if type(x) in (list, tuple) else [x] for name, x in given.items() if x}
+    return {name: list(map(_file_name, sources)) for name, sources in lists.items()}
+
+
+def describe(config: LoadConfig, job: Job) -> dict[str, Any]:
+    """`settings` are options with their values, and `files` names what must be given with them, by option."""
+    options, checkpoint, loras = config.options, config.checkpoint, job.loras or config.loras
+    settings = {name: x for name, x in job.request.given().items() if name in _OF_THE_REQUEST and name != "preset"}
+    arguments = (settings.pop("pipeline_args", None) or {}).items()
+    settings |= {"pipeline_args": plain} if (plain := {k: x for k, x in arguments if _is_plain(k, x)}) else {}
+    settings |= {name: x for name, x in options.given().items() if name in _OF_THE_MODEL or name == "lora_merge_mode"}
+    settings |= {"attention_backend": config.backend} if config.backend in error_meter.BACKENDS else {}
+    files = dict(job.input_names)
+    if not registry.is_built_in(options.model_path):
+        files["model_path"] = [checkpoint.source.hub_id or f"a folder that holds a {checkpoint.pipeline_name}"]
+    files |= {each.source.option: [_weights_name(each)] for each in checkpoint.single_files.values()}
+    first, second = next(iter(loras.values())), loras.get("transformer_2", ())
+    for suffix, each in {"": first, "_2": () if second == first else second}.items():
+        if each:
+            files[f"lora_path{suffix}"] = [_weights_name(lora.files) for lora in each]
+            settings[f"lora_scale{suffix}"] = [lora.scale for lora in each]
+    return {"version": VERSION, "seqpar": _seqpar_version(), "settings": settings, "files": files}
+
+
+def as_text(config: LoadConfig, job: Job) -> str | None:
+    return json.dumps(describe(config, job)) if job.request.save_settings else None
+
+
+def identity(config: LoadConfig, job: Job) -> dict[str, Any]:
+    """All that must be the same for an earlier result to stand for this job: also its name, and its files' contents."""
+    request, checkpoint, described = job.request, config.checkpoint, describe(config, job)
+    weights = [checkpoint.weights(name) for name in checkpoint.components if checkpoint.has_weights(name)]
+    return {
+        "settings": described["settings"] | ({"seed": None} if job.has_drawn_seed else {}),
+        "inputs": inputs.with_digests(
+            [getattr(request, name) for name in (*INPUT_OPTIONS, "pipeline_args", "from_latents")]
+        ),
+        "weights": [(str(each), each.version()) for each in weights],
+        "loras": [
+            (name, [(str(x.files), x.version) for x in each]) for name, each in (job.loras or config.loras).items()
+        ],
+        "output": [job.output.target.name, str(job.output.folder), request.save_latents, request.save_settings],
+    }
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    """Whether an argument can be stored. From Python it may be any object."""
+    try:
+        return inputs.kind_of_argument(name) is None and bool(json.dumps(value))
+    except TypeError:
+        return False
+
+
+def _file_name(source: Any) -> str:
+    if isinstance(source, inputs.Upload):
+        return source.name
+    if not isinstance(source, str):
+        return "an input that was given from Python"
+    is_url = source.lower().startswith(("http://", "https://"))
+    return posixpath.basename(urllib.parse.urlsplit(source).path) if is_url else Path(source).name
+
+
+def _weights_name(files: WeightFiles) -> str:
+    return str(files) if files.source.hub_id else posixpath.basename(files.names[0])
+
+
+def _seqpar_version() -> str:
+    try:
+        return importlib.metadata.version("seqpar")
+    except importlib.metadata.PackageNotFoundError:  # it is run from a checkout
+        return "unknown"
