@@ -1,10 +1,13 @@
 """Make command-line flags from declared options, and read their values back."""
 
 import argparse
+import contextlib
+import dataclasses
+import json
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from ..options.declarations import GROUPS
+from ..options.declarations import GROUPS, LoraOptions, Request
 from ..options.option import Option
 from ..options.option_set import OptionSet
 from ..options.sizes import PRESETS
@@ -27,6 +30,8 @@ def add(group: Any, option: Option) -> None:
         for preset, (height, width) in PRESETS.items():
             text = f"{width}x{height}, or that area at the image's aspect ratio"
             group.add_argument(f"--{preset}", dest="preset", action="store_const", const=preset, help=text)
+    elif option.is_mapping:
+        group.add_argument(name, dest=option.name, action=_AddEntry, **details)
     elif option.kind is bool:
         add_switch(group, name, option.help, option.default)
     else:
@@ -35,9 +40,26 @@ def add(group: Any, option: Option) -> None:
         group.add_argument(name, type=kind, choices=option.choices or None, **details)
 
 
+class _AddEntry(argparse.Action):
+    """Collects NAME=VALUE in a dict. A value is JSON, or else text."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, entry: Any, option_string: Any = None) -> None:
+        name, equals, value = entry.partition("=")
+        if not (name and equals):
+            raise argparse.ArgumentError(self, f"must be NAME=VALUE, got {entry!r}")
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | {name: value})
+
+
 def read(arguments: argparse.Namespace, option_set: type[S]) -> S:
     """The values of the set's flags, checked. An option with no flag on this command keeps its default."""
     return option_set().updated({name: getattr(arguments, name, None) for name in option_set.options()})
+
+
+def read_request(arguments: argparse.Namespace) -> Request:
+    """The LoRA flags are left out, because they say what the model is loaded with."""
+    return dataclasses.replace(read(arguments, Request), **vars(LoraOptions()))
 
 
 def add_switch(group: Any, name: str, help: str, default: bool | None = False) -> None:

@@ -6,13 +6,16 @@ from seqpar_kernels.errors import UsageError
 
 from ..extras import require_extra
 from ..options.declarations import LoadOptions, Request
-from . import flags
+from . import config, flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    groups = flags.add_groups(parser, [*Request.options().values(), *LoadOptions.options().values()])
+    config.add_flag(parser)
+    groups = flags.add_groups(parser, (Request.options() | LoadOptions.options()).values())
     text = "a file with a prompt on each line, or JSON Lines with a request on each"
     groups["what to generate"].add_argument("--prompt-path", help=text)
+    text = "skip the requests whose results are there with the same settings, and reuse the seeds that were drawn"
+    flags.add_switch(groups["output"], "--resume", text)
     groups["output"].add_argument("--save-output", action="store_true", help="has no effect: the video is always saved")
     groups["output"].add_argument("--perf-dump-path", help="a file to write the timings to, as JSON")
 
@@ -21,7 +24,7 @@ def main(arguments: argparse.Namespace) -> None:
     require_extra("video")
     from ..generate import batch
 
-    options, request = flags.read(arguments, LoadOptions), flags.read(arguments, Request)
+    options, request = flags.read(arguments, LoadOptions), flags.read_request(arguments)
     if arguments.prompt_path is not None and (request.prompt is not None or request.from_latents):
         raise UsageError("--prompt-path cannot be combined with --prompt or --from-latents")
-    batch.generate(options, request, arguments.prompt_path, arguments.perf_dump_path)
+    batch.generate(options, request, arguments.prompt_path, arguments.perf_dump_path, arguments.resume)

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from . import bench, doctor, generate, plan, serve, suggestions
+from . import bench, config, doctor, generate, plan, serve, suggestions
 
-_EPILOG = "If a flag is given twice, the last value is used. The exceptions are the LoRA flags, which make lists."
+_EPILOG = "If a flag is given twice, the last value is used. The exceptions are the flags that say to repeat them."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,12 +40,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         )
         command.add_arguments(subparser)
         subparser.set_defaults(command=command.main)
-    return parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if (source := getattr(arguments := parser.parse_args(words), "config", None)) is None:
+        return arguments
+    return parser.parse_args([words[0], *config.as_flags(source, words[1:], arguments), *words[1:]])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = parse(argv)
     try:
+        flags = parse(argv)
         with launch.exit_on_sigterm():
             flags.command(flags)
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Say which mesh to run a Wan job on, with no GPU and no weights."""
+"""Say which mesh to run a job on, with no GPU and no weights."""
 
 import argparse
 import json
@@ -8,27 +8,33 @@ from typing import Any
 from seqpar_kernels.errors import UsageError
 
 from .. import topology
+from ..extras import require_extra
 from ..families import registry
 from ..families.wan import checkpoints
 from ..families.wan.recipes import RECIPES, Recipe, recipe_for
 from ..families.wan.sizing import OFFICIAL_SIZES, model_sizes
 from ..options import backends, sizes
-from ..options.declarations import GROUPS, LoadOptions, Request
-from ..options.spelling import flag
-from ..planning.deployment import Cluster, Deployment, Workload
+from ..options.declarations import GROUPS, INPUT_OPTIONS, LoadOptions, Request
+from ..options.spelling import OptionError, flag
+from ..planning.deployment import Cluster, Deployment, ModelCost, Workload
 from ..planning.fitting import PLACEMENT_OPTIONS, MemoryFlags
 from ..planning.gpus import GPUS
 from ..planning.meshes import MeshEstimate, best_first
 from ..planning.model_sizes import ModelSizes
 from . import flags
 
+_OF_THE_REQUEST = (
+    *("preset", "height", "width", "num_frames", "guidance_scale", "true_cfg_scale", "negative_prompt"),
+    *("pipeline_args", *INPUT_OPTIONS),
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     declared = Request.options() | LoadOptions.options()
     parser.add_argument("--model-path", default="I2V-A14B", help=f"{', '.join(OFFICIAL_SIZES)}, a hub id or a folder")
-    for name in ("preset", "height", "width", "num_frames", "guidance_scale"):
+    for name in _OF_THE_REQUEST:
         flags.add(parser, declared[name])
-    for name in ("quantization", "attention_backend", "wire", "vae_precision"):
+    for name in ("quantization", "attention_backend", "wire", "vae_precision", "vae_tiling"):
         flags.add(parser, declared[name])
     parser.add_argument("--num-inference-steps", type=flags.positive, help="default: the same as in generate")
     parser.add_argument("--num-gpus", type=flags.positive, default=4)
@@ -45,28 +51,19 @@ def main(arguments: argparse.Namespace) -> None:
     for name, value in (("--network-gbps", arguments.network_gbps), ("--max-gpu-memory", arguments.max_gpu_memory)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"{name} must be positive, got {value}")
-    model, recipe = _model(arguments.model_path)
-    frames = recipe.frames if arguments.num_frames is None else arguments.num_frames
-    preset = sizes.PRESETS[arguments.preset or "720p"]
-    height, width = sizes.video_size(arguments.height, arguments.width, preset, None, model.pixels_per_token)
-    tokens = math.prod(sizes.token_grid(frames, height, width, model.frames_per_token, model.pixels_per_token))
-    steps, guided = (
-        arguments.num_inference_steps or recipe.steps,
-        arguments.guidance_scale is None or arguments.guidance_scale > 1,
-    )
-    takes_image = model.in_channels > model.out_channels or model.per_token_timesteps
+    model, workload = _model_and_workload(arguments)
+    (frames, height, width, steps, guided, *_), (tokens, heads, _) = workload, model.attention_shape(workload)
     per_node = min(arguments.gpus_per_node, arguments.num_gpus)
     cluster = Cluster(GPUS[arguments.gpu], arguments.num_gpus, per_node, arguments.network_gbps * 1e9 / 8)
     memory = MemoryFlags.of(arguments)
     fp8, budget = arguments.quantization == "fp8", memory.budget(cluster.gpu.memory)
-    workload = Workload(frames, height, width, steps, guided, takes_image)
     backend, wire = backends.our_name(arguments.attention_backend), arguments.wire
     if backend == "sage" and cluster.gpu.sage_speedup is None:
         raise UsageError(f"--attention-backend sage: SageAttention 2 is not built for --gpu {arguments.gpu}")
     decoder_itemsize = 2 if arguments.vae_precision == "bf16" else 4
     deployment = Deployment(model, cluster, fp8=fp8, decoder_itemsize=decoder_itemsize, backend=backend, wire=wire)
     rows = best_first(deployment, workload, memory)
-    default = (*topology.choose_degrees(cluster.gpus, per_node=per_node, heads=model.heads), 1)
+    default = (*topology.choose_degrees(cluster.gpus, per_node=per_node, heads=heads), 1)
 
     first, cards = rows[0].memory, f"{cluster.gpus} x {arguments.gpu}"
     best = _generate_flags(rows[0], memory) if first.fits else None
@@ -96,14 +93,38 @@ def main(arguments: argparse.Namespace) -> None:
     print(f"\nbest: {best}" if best else "\nNothing fits: use more GPUs, or a smaller video.")
 
 
-def _model(path: str) -> tuple[ModelSizes, Recipe]:
+def _model_and_workload(arguments: argparse.Namespace) -> tuple[ModelCost, Workload]:
     """The official models are known by name, so that planning for them needs no network."""
-    if (name := checkpoints.official_name(path)) is not None:
-        return OFFICIAL_SIZES[name], RECIPES[name]
-    checkpoint, _ = registry.locate(path)
+    if (name := checkpoints.official_name(arguments.model_path)) is not None:
+        return OFFICIAL_SIZES[name], _wan_workload(arguments, OFFICIAL_SIZES[name], RECIPES[name])
+    checkpoint, _ = registry.locate(arguments.model_path)
     if not checkpoints.is_wan(checkpoint):
-        raise UsageError(f"--model-path holds a {checkpoint.pipeline_name}; plan knows only Wan")
-    return model_sizes(checkpoint), recipe_for(checkpoint.index, checkpoint.denoiser_config)
+        return _traced(arguments)
+    model, recipe = model_sizes(checkpoint), recipe_for(checkpoint.index, checkpoint.denoiser_config)
+    return model, _wan_workload(arguments, model, recipe)
+
+
+def _wan_workload(arguments: argparse.Namespace, model: ModelSizes, recipe: Recipe) -> Workload:
+    for name in ("true_cfg_scale", "mask_path", "video_path", "audio_path", "vae_tiling"):
+        if getattr(arguments, name):
+            raise OptionError(name, "is not a setting of this model")
+    frames = recipe.frames if arguments.num_frames is None else arguments.num_frames
+    preset = sizes.PRESETS[arguments.preset or "720p"]
+    height, width = sizes.video_size(arguments.height, arguments.width, preset, None, model.pixels_per_token)
+    sizes.token_grid(frames, height, width, model.frames_per_token, model.pixels_per_token)
+    guided = arguments.guidance_scale is None or arguments.guidance_scale > 1
+    takes_image = model.in_channels > model.out_channels or model.per_token_timesteps
+    return Workload(frames, height, width, arguments.num_inference_steps or recipe.steps, guided, takes_image)
+
+
+def _traced(arguments: argparse.Namespace) -> tuple[ModelCost, Workload]:
+    """Any other pipeline runs once without its weights, on the request that the flags describe."""
+    require_extra("video")
+    from ..generate import prepare
+
+    names = ("model_path", "vae_precision", "vae_tiling")
+    options = LoadOptions().updated({name: getattr(arguments, name) for name in names})
+    return prepare.trace_for_planning(options, flags.read_request(arguments))
 
 
 def _as_json(row: MeshEstimate) -> dict[str, Any]:

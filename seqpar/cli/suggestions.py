@@ -34,7 +34,6 @@ _OTHER_NAMES = {
 }
 _WITHOUT_EQUIVALENT = {
     **dict.fromkeys(("use_parallel_vae", "convert_model_dtype"), "is not needed: seqpar always does that"),
-    **dict.fromkeys(("vae_path", "text_encoder_path"), "is not supported: that part comes from --model-path"),
     **dict.fromkeys(("dp_size", "data_parallel_degree"), "is not supported: start one seqpar for each replica"),
 }
 

@@ -1,0 +1,103 @@
+"""`--config`: turn a JSON or YAML file, or the settings inside one of our results, into flags."""
+
+import argparse
+import json
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from seqpar_kernels.errors import UsageError
+
+from ..extras import require_extra
+from ..options.declarations import LoadOptions, Request
+from ..options.sizes import PRESETS
+from ..options.spelling import KEYWORDS, OptionError, flag
+
+RECIPES = Path(__file__).with_name("recipes")
+_RESULTS = (".mp4", ".mov", ".mkv", ".png")
+# A flag that is given also takes the place of these options of the file, which would otherwise override it.
+_REPLACES = {"--prompt-path": ("prompt",), **{f"--{name}": ("height", "width", "preset") for name in PRESETS}}
+
+
+def add_flag(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(path.stem for path in sorted(RECIPES.glob("*.yaml")))
+    text = (
+        f"take flags from JSON or YAML, from a result of seqpar, or from a recipe ({names}); flags that are given win"
+    )
+    parser.add_argument("--config", metavar="FILE", help=text)
+
+
+def as_flags(source: str, given: Sequence[str], arguments: argparse.Namespace) -> list[str]:
+    """The words to put before those that were `given`. `arguments` is what those alone were parsed into."""
+    require_extra("video")
+    path = Path(source).expanduser()
+    path = recipe if not path.exists() and (recipe := RECIPES / f"{path.name}.yaml").exists() else path
+    flags = {word.partition("=")[0] for word in given if word.startswith("--")}
+    try:
+        values = (
+            _of_result(path, flags, arguments) if path.is_dir() or path.suffix.lower() in _RESULTS else _of_text(path)
+        )
+        replaced = {name for each in flags for name in _REPLACES.get(each, ())}
+        with KEYWORDS.active():
+            words = {name: _words(name, value, vars(arguments)) for name, value in values.items() if value is not None}
+    except OSError as error:
+        raise OptionError("config", f"{source!r} cannot be read: {error.strerror or error}") from None
+    except (ValueError, RecursionError) as error:
+        raise OptionError("config", f"{source!r}: {error}") from None
+    kept = (name for name in words if name == "pipeline_args" or not (flag(name) in flags or name in replaced))
+    return [word for name in kept for word in words[name]]
+
+
+def _of_text(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        values = (json.loads if path.suffix.lower() == ".json" else yaml.safe_load)(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise UsageError(f"it is not valid YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise UsageError("it must map the names of flags to their values, as in `num_frames: 33`")
+    return {str(name).lstrip("-").replace("-", "_"): value for name, value in values.items()}
+
+
+def _of_result(path: Path, flags: Collection[str], arguments: argparse.Namespace) -> dict[str, Any]:
+    """A result may come from anyone, so it can name no path and no URL. The files that it needs must be given."""
+    import pydantic
+
+    from ..generate import inputs, settings
+    from ..media import encoding
+
+    if (text := encoding.read_text(path)) is None or not text.startswith("{"):
+        raise UsageError("it holds no settings of seqpar; an editor or a website may have removed them")
+    fields: Any = {"version": (int, ...), "settings": (dict[str, Any], ...), "files": (dict[str, list[str]], ...)}
+    try:
+        stored: Any = pydantic.create_model("Stored", **fields).model_validate_json(text)
+    except pydantic.ValidationError:
+        raise UsageError("the settings in it are damaged, or are another program's") from None
+    if stored.version != settings.VERSION:
+        raise UsageError(f"its settings are of version {stored.version}, which needs a later release of seqpar")
+    pipeline_args = stored.settings.get("pipeline_args")
+    files = [name for name in pipeline_args if inputs.kind_of_argument(name)] if isinstance(pipeline_args, dict) else []
+    for name in [*(stored.settings.keys() - settings.STORED_OPTIONS), *files]:
+        raise UsageError(f"it sets {name!r}, which a result's settings may not")
+    missing = []
+    for name, names in stored.files.items():
+        option, _, argument = name.partition(".")
+        if not (argument in (getattr(arguments, option, None) or ()) if argument else flag(option) in flags):
+            missing.append(f"{flag(option)}{f' {argument}=' * bool(argument)} ({', '.join(map(ascii, names))})")
+    if missing:
+        raise UsageError(f"it was made with files that you must give too: {', '.join(missing)}")
+    return dict(stored.settings)
+
+
+def _words(name: str, value: Any, known: Collection[str]) -> list[str]:
+    if name not in known or name in ("config", "command"):
+        raise UsageError(f"{name!r} is not a flag of this command")
+    if (option := (Request.options() | LoadOptions.options()).get(name)) is not None:
+        value = option.parse(value)
+    if name == "preset":
+        return [f"--{value}"]
+    if isinstance(value, dict):
+        as_text = json.dumps if name == "pipeline_args" else str
+        return [f"{flag(name)}={key}={as_text(each)}" for key, each in value.items()]
+    return [f"{flag(name)}={each}" for each in (value if isinstance(value, list | tuple) else [value])]
