@@ -2,6 +2,7 @@
 
 import ipaddress
 import secrets
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from starlette.datastructures import URL, Headers
@@ -53,10 +54,11 @@ def _names_loopback(url: str) -> bool:
 class AccessMiddleware:
     """Checks access before any route runs, so that no body is read from a client who is not allowed in."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, access: Access, static_paths: Collection[str]) -> None:
+        """`static_paths` are the page's own files, which a browser must load before it can ask for the key."""
+        self._app, self._access, self._open_paths = app, access, {"/health", *static_paths}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and scope["path"] != "/health"
+        guarded = scope["type"] == "http" and scope["path"] not in self._open_paths
         refusal = self._access.refusal(Headers(scope=scope)) if guarded else None
         await (self._app if refusal is None else refusal.response())(scope, receive, send)

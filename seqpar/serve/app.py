@@ -1,45 +1,65 @@
 """The server's routes."""
 
-import time
+import re
 from pathlib import Path
 from typing import Any
 
+import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.concurrency import run_in_threadpool
 
 from ..options.option import Option
-from . import bodies, errors, previews
+from . import descriptions, downloads, errors, field_values
 from .access import Access, AccessMiddleware
-from .fields import CONTENT_QUERY, IMAGE_FIELDS, LIST_QUERY, VIDEO_FIELDS
+from .bodies import BodyReader
+from .fields import CONTENT_QUERY, EDIT_FIELDS, IMAGE_FIELDS, LIST_QUERY, VIDEO_FIELDS
 from .images import ImageJobs
 from .job_queue import JobQueue
 from .limits import Limits
-from .records import Record
-from .request_parser import RequestParser
 from .videos import VideoJobs
 
+_PAGE = Path(__file__).with_name("page")
+_PAGE_FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+_PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; media-src 'self' blob:; frame-ancestors 'none'"
+_PAGE_HEADERS = {"content-security-policy": _PAGE_POLICY, "cache-control": "no-cache"}
+# OpenAI's client keeps the first interval that it is told for the whole job, so it must suit long jobs too.
+_POLL_AFTER = {"openai-poll-after-ms": "500"}
 
-def _poll_after(record: Record) -> dict[str, str]:
-    """The header that tells OpenAI's client when to poll again. Its default, a second, is long for a short job."""
-    age = time.time() - record["created_at"]
-    return {"openai-poll-after-ms": str(250 if record["status"] == "queued" else int(min(max(25, 20 * age), 1000)))}
 
-
-def create(parser: RequestParser, queue: JobQueue, folder: Path, name: str, access: Access, limits: Limits) -> FastAPI:
-    """`name` is the model's name, as clients see it, and `folder` keeps the jobs."""
-    videos, images = VideoJobs(folder, parser, queue, limits.max_kept), ImageJobs(folder, parser, queue)
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "seqpar"}
-    app = FastAPI(openapi_url=None)
-    app.add_middleware(AccessMiddleware, access=access)
+def create(
+    videos: VideoJobs,
+    images: ImageJobs,
+    queue: JobQueue,
+    card: dict[str, Any],
+    access: Access,
+    limits: Limits,
+    root_path: str,
+) -> FastAPI:
+    """`card` describes the model, and `root_path` is the prefix under which a proxy shows the server."""
+    app = FastAPI(title="seqpar", version="1", docs_url=None, redoc_url=None, responses=descriptions.ERROR_RESPONSES)
+    app.add_middleware(AccessMiddleware, access=access, static_paths=_PAGE_FILES.keys())
     errors.install(app)
+    bodies = BodyReader(limits)
 
     def query(request: Request, known: dict[str, Option] | None = None) -> dict[str, Any]:
-        return bodies.checked(request.query_params.multi_items(), known or {}, limits)
+        return field_values.checked(request.query_params.multi_items(), known or {}, limits)
+
+    async def page(request: Request) -> Response:
+        return FileResponse(_PAGE / _PAGE_FILES[request.scope["path"]], headers=_PAGE_HEADERS)
+
+    for path in _PAGE_FILES:
+        app.get(path, include_in_schema=False)(page)
 
     @app.get("/health")
     async def health() -> Response:
-        return JSONResponse({"status": queue.state, "queued": len(queue)}, 503 if queue.state == "down" else 200)
+        state = queue.state
+        return JSONResponse({"status": state, "queued": len(queue)}, 200 if state in ("ok", "restarting") else 503)
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        text = prometheus_client.generate_latest(queue.metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -47,23 +67,23 @@ def create(parser: RequestParser, queue: JobQueue, folder: Path, name: str, acce
 
     @app.get("/v1/models/{id:path}")
     async def retrieve_model(id: str) -> Response:
-        if id != name:
-            raise errors.ApiError(404, "model_not_found", f"the model here is {name}", "model")
+        if id != card["id"]:
+            raise errors.ApiError(404, "model_not_found", f"the model here is {card['id']}", "model")
         return JSONResponse(card)
 
-    @app.post("/v1/videos")
+    @app.post("/v1/videos", openapi_extra=descriptions.body(VIDEO_FIELDS))
     async def create_video(request: Request) -> Response:
-        fields = await bodies.read(request, VIDEO_FIELDS, limits)
-        return JSONResponse(await run_in_threadpool(videos.create, fields, name))
+        async with bodies.fields(request, VIDEO_FIELDS) as fields:
+            return JSONResponse(await run_in_threadpool(videos.create, fields, card["id"]))
 
-    @app.get("/v1/videos")
+    @app.get("/v1/videos", openapi_extra=descriptions.query(LIST_QUERY))
     async def list_videos(request: Request) -> Response:
         return JSONResponse(videos.page(**query(request, LIST_QUERY)))
 
     @app.get("/v1/videos/{id}")
     async def retrieve_video(id: str, request: Request) -> Response:
         query(request)
-        return JSONResponse(record := videos.get(id), headers=_poll_after(record))
+        return JSONResponse(videos.get(id), headers=_POLL_AFTER)
 
     @app.delete("/v1/videos/{id}")
     def delete_video(id: str, request: Request) -> Response:
@@ -71,21 +91,37 @@ def create(parser: RequestParser, queue: JobQueue, folder: Path, name: str, acce
         videos.delete(id)
         return JSONResponse({"id": id, "object": "video.deleted", "deleted": True})
 
-    @app.get("/v1/videos/{id}/content")
+    @app.get("/v1/videos/{id}/content", response_class=Response, openapi_extra=descriptions.query(CONTENT_QUERY))
     def video_content(id: str, request: Request) -> Response:
         variant, path = query(request, CONTENT_QUERY).get("variant", "video"), videos.content(id)
-        if variant == "video":
-            return FileResponse(path, media_type="video/mp4", filename=path.name)
-        return Response(previews.preview(path, variant), media_type=f"image/{previews.FORMATS[variant]}")
+        return downloads.Download(path, "video/mp4", True) if variant == "video" else downloads.preview(path, variant)
 
-    @app.post("/v1/images/generations")
+    async def make_images(request: Request, known: dict[str, Option]) -> Response:
+        async with bodies.fields(request, known) as fields:
+            if known is EDIT_FIELDS and "image" not in fields:
+                raise errors.ApiError(400, "missing_required_parameter", "image is required", "image")
+            entries = await run_in_threadpool(images.submit, fields)
+        forwarded = request.headers.get("x-forwarded-prefix", "")
+        prefix = (root_path or (forwarded if re.fullmatch(r"(/[\w.~-]+)+/?", forwarded) else "")).rstrip("/")
+        return JSONResponse(
+            await images.answer(entries, fields.get("response_format"), prefix, request.is_disconnected)
+        )
+
+    @app.post("/v1/images/generations", openapi_extra=descriptions.body(IMAGE_FIELDS))
     async def generate_images(request: Request) -> Response:
-        fields = await bodies.read(request, IMAGE_FIELDS, limits)
-        return JSONResponse(await images.generate(fields, request.is_disconnected))
+        return await make_images(request, IMAGE_FIELDS)
 
-    @app.get("/v1/images/{id}/content")
+    @app.post("/v1/images/edits", openapi_extra=descriptions.body(EDIT_FIELDS))
+    async def edit_images(request: Request) -> Response:
+        return await make_images(request, EDIT_FIELDS)
+
+    @app.get("/v1/images/{id}/content", response_class=Response)
     def image_content(id: str, request: Request) -> Response:
         query(request)
-        return FileResponse(images.content(id), media_type="image/png")
+        return downloads.Download(images.content(id), "image/png", False)
 
+    if access.api_key is not None:
+        document = app.openapi()
+        document.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"], document["paths"]["/health"]["get"]["security"] = [{"key": []}], []
     return app

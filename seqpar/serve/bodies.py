@@ -1,75 +1,125 @@
-"""Read and check a request's fields, from JSON or from a form. The body is read no further than its size limit."""
+"""Receive a request's body, from JSON or from a form, within limits on its size and its time."""
 
+import asyncio
+import contextlib
 import json
-from collections.abc import Iterable, Mapping
+import re
+import urllib.parse
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 from fastapi import Request
 from starlette.types import Message
 
+from ..generate.inputs import Upload
 from ..options.option import Option
-from .errors import ApiError, invalid
-from .fields import HTTP_SPELLING
+from . import field_values
+from .errors import ApiError
 from .limits import Limits
 
-_FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
+Pairs = list[tuple[str, Any]]
+_MAX_FILES, _MAX_FIELDS = 16, 128
 
 
-async def read(request: Request, known: Mapping[str, Option], limits: Limits) -> dict[str, Any]:
-    """The body's fields, as `checked` returns them."""
-    checked(request.query_params.multi_items(), {}, limits)
-    request = _with_size_limit(request, limits)
-    if request.headers.get("content-type", "").lower().startswith(_FORMS):
-        async with request.form(max_files=4, max_fields=64) as form:
-            pairs = [(name, x if isinstance(x, str) else await x.read()) for name, x in form.multi_items()]
-        return checked(pairs, known, limits)
+class BodyReader:
+    """Only the event loop uses it, so its count needs no lock."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._uploads = limits, 0
+
+    @contextlib.asynccontextmanager
+    async def fields(self, request: Request, known: Mapping[str, Option]) -> AsyncIterator[dict[str, Any]]:
+        """The body's checked fields. A request with an upload counts towards `max_uploads` until the block ends."""
+        limits, is_counted = self._limits, False
+
+        def count_as_upload() -> None:
+            nonlocal is_counted
+            if not is_counted and self._uploads >= limits.max_uploads:
+                raise ApiError(
+                    429, "too_many_uploads", f"at most {limits.max_uploads} uploads are taken at once; try again"
+                )
+            self._uploads, is_counted = self._uploads + (not is_counted), True
+
+        field_values.checked(request.query_params.multi_items(), {}, limits)
+        try:
+            try:
+                pairs = await asyncio.wait_for(self._pairs(request, count_as_upload), limits.body_timeout)
+            except asyncio.TimeoutError:
+                raise ApiError(
+                    408, "body_timeout", f"the body did not arrive within {limits.body_timeout:g} s"
+                ) from None
+            if any(isinstance(value, Upload) for _, value in pairs):
+                count_as_upload()
+            yield field_values.checked(pairs, known, limits)
+        finally:
+            self._uploads -= is_counted
+
+    async def _pairs(self, request: Request, count_as_upload: Callable[[], None]) -> Pairs:
+        limits, kind = self._limits, request.headers.get("content-type", "").lower()
+        is_multipart = kind.startswith("multipart/form-data")
+        upload_bytes, received, tail = limits.max_upload_mib * 2**20, 0, b""
+
+        def check_size(size: int) -> None:
+            if size > upload_bytes:
+                raise ApiError(413, "limit_exceeded", f"the request is over the limit of {limits.max_upload_mib} MiB")
+            if size > limits.max_text_bytes:
+                count_as_upload() if is_multipart else self._refuse_text()
+
+        async def receive() -> Message:  # a chunked body announces no length
+            nonlocal received, tail
+            message = await request.receive()
+            received, tail = received + len(message.get("body", b"")), (tail + message.get("body", b"")[-256:])[-256:]
+            check_size(received)
+            return message
+
+        check_size(int(request.headers.get("content-length", 0)))
+        limited = Request(request.scope, receive)
+        if not is_multipart:
+            data = await limited.body()
+            return (
+                _urlencoded_pairs(data) if kind.startswith("application/x-www-form-urlencoded") else _json_pairs(data)
+            )
+        async with limited.form(max_files=_MAX_FILES, max_fields=_MAX_FIELDS, max_part_size=upload_bytes) as form:
+            boundary = re.search(r'boundary="?([^";]+)', request.headers["content-type"], re.IGNORECASE)
+            if boundary is None or f"--{boundary[1].strip()}--".encode("latin-1") not in tail:
+                raise ApiError(400, "bad_request", "the multipart body is cut short, as it lacks its closing boundary")
+            if sum(len(value) for _, value in form.multi_items() if isinstance(value, str)) > limits.max_text_bytes:
+                self._refuse_text()
+            return [
+                (name, x if isinstance(x, str) else Upload(_base_name(x.filename), await x.read()))
+                for name, x in form.multi_items()
+            ]
+
+    def _refuse_text(self) -> None:
+        limit = self._limits.max_text_bytes // 2**10
+        raise ApiError(413, "limit_exceeded", f"the request's text is over the limit of {limit} KiB")
+
+
+def _base_name(name: str | None) -> str:
+    """It is only ever a label, in the settings that a result stores."""
+    return re.split(r"[/\\]", name or "upload")[-1][:200]
+
+
+def _urlencoded_pairs(data: bytes) -> Pairs:
+    """Starlette reads bytes that are not percent-encoded as Latin-1, and `curl -d` sends them in UTF-8."""
     try:
-        body = json.loads(await request.body(), object_pairs_hook=tuple)  # as pairs, so that a repeated key shows
+        return [
+            *urllib.parse.parse_qsl(data.decode(), keep_blank_values=True, errors="strict", max_num_fields=_MAX_FIELDS)
+        ]
+    except ValueError:
+        raise ApiError(400, "bad_request", f"a form must be UTF-8, with at most {_MAX_FIELDS} fields") from None
+
+
+def _json_pairs(data: bytes) -> Pairs:
+    def without_repeats(pairs: Pairs) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            raise ApiError(400, "bad_request", "a key of the JSON object is given twice")
+        return found
+
+    try:
+        body = json.loads(data, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError):
         body = None
-    if not isinstance(body, tuple):
+    if not isinstance(body, dict):
         raise ApiError(400, "bad_request", "the body must be a JSON object, or a multipart form")
-    return checked(body, known, limits)
-
-
-def checked(pairs: Iterable[tuple[str, Any]], known: Mapping[str, Option], limits: Limits) -> dict[str, Any]:
-    """Each field's value in its declared type. A field that is null is left out, and one that is unknown is refused."""
-    fields = {}
-    for name, value in pairs:
-        shown, base = name[:64].encode(errors="replace").decode(), known.get(name.partition("[")[0])
-        if base is not None and base.kind is bytes and not (name in known and isinstance(value, bytes | None)):
-            raise invalid(shown, "must be an uploaded file: the server reads no path and fetches no URL")
-        if name not in known:
-            message = f"unknown field {shown!r}; known: {', '.join(known) or 'none'}"
-            raise ApiError(400, "unknown_parameter", message, shown)
-        if name in fields:
-            raise invalid(name, "is given twice")
-        if isinstance(value, str):
-            _check_text(name, value, limits)
-        with HTTP_SPELLING.active():
-            fields[name] = None if value is None else known[name].parse(value)
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _check_text(name: str, text: str, limits: Limits) -> None:
-    if len(text) > limits.max_prompt_chars:
-        raise ApiError(400, "limit_exceeded", f"{name} is over the limit of {limits.max_prompt_chars} characters", name)
-    if text.encode(errors="replace").decode() != text:
-        raise invalid(name, "is not valid Unicode")
-
-
-def _with_size_limit(request: Request, limits: Limits) -> Request:
-    left = limits.max_upload_mib * 2**20
-    too_large = ApiError(413, "limit_exceeded", f"the request is over the limit of {limits.max_upload_mib} MiB")
-    if int(request.headers.get("content-length", 0)) > left:
-        raise too_large
-
-    async def receive() -> Message:  # a chunked body announces no length
-        nonlocal left
-        message = await request.receive()
-        left -= len(message.get("body", b""))
-        if left < 0:
-            raise too_large
-        return message
-
-    return Request(request.scope, receive)
+    return list(body.items())

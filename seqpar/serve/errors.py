@@ -22,11 +22,17 @@ class ApiError(Exception):
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         # By default the client would retry twice, which delays the error and could create a second job.
         headers = {"x-should-retry": "false"} | ({"www-authenticate": "Bearer"} if self.status == 401 else {})
+        headers |= {"connection": "close"} if self.status == 408 else {}  # the rest of its body is not waited for
+        error["message"] = str(self).encode(errors="replace").decode()
         return JSONResponse({"error": error}, self.status, headers)
 
 
 def invalid(param: str, complaint: str) -> ApiError:
     return ApiError(400, "invalid_value", f"{param} {complaint}", param)
+
+
+def cannot_store(reason: str | None) -> ApiError:
+    return ApiError(507, "storage_full", f"the server's folder cannot be written to: {reason}")
 
 
 def first_line(error: BaseException) -> str:
@@ -39,7 +45,10 @@ def install(app: FastAPI) -> None:
 
     def answer(_: Request, error: Any) -> JSONResponse:
         if isinstance(error, UsageError):
-            error = ApiError(400, "invalid_value", str(error), error.spelt if isinstance(error, OptionError) else None)
+            param = error.spelt if isinstance(error, OptionError) else None
+            error = ApiError(400, "invalid_value", str(error), param)
+            if param == "output_path":  # clients do not set it
+                error = cannot_store(str(error).rpartition(": ")[2])
         elif isinstance(error, HTTPException):
             error = ApiError(
                 error.status_code, "not_found" if error.status_code == 404 else "bad_request", error.detail

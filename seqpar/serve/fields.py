@@ -1,15 +1,14 @@
 """The fields that each route takes: the options of a `Request` that clients may set, and those of OpenAI's API."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from ..options.declarations import Request
+from ..options.declarations import INPUT_OPTIONS, Request
 from ..options.option import Option
 from ..options.option_set import OptionSet, option
 from ..options.spelling import Spelling
 from .limits import MAX_IMAGES_PER_REQUEST
-
-HTTP_SPELLING = Spelling(as_flags=False, names={"image_path": "input_reference"})
 
 
 @dataclass(frozen=True)
@@ -17,12 +16,14 @@ class _CommonFields(OptionSet):
     model: str | None = option("a label, which a video's record repeats")
     user: str | None = option("a label, which a video's record repeats")
     size: str | None = option("WIDTHxHEIGHT, or auto")
+    loras: tuple[dict[str, Any], ...] | None = option("LoRAs that the operator has named, each with a name and a scale")
+    pipeline_args: dict[str, Any] | None = option("arguments of the pipeline's call that the operator allows")
+    extra_body: dict[str, Any] | None = option("further fields, as SGLang's clients send them")
 
 
 @dataclass(frozen=True)
 class _VideoFields(_CommonFields):
     seconds: float | None = option("the length; the nearest number of frames that the model can make is used")
-    input_reference: bytes | None = option("the first frame")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,28 @@ def _request_options(*scopes: str) -> dict[str, Option]:
     return {name: declared for name, declared in Request.options().items() if declared.http in scopes}
 
 
+def _uploads(names: dict[str, str]) -> dict[str, Option]:
+    """The fields that take an input option's files as uploads."""
+    declared = {field: Request.options()[name] for name, field in names.items()}
+    return {
+        field: dataclasses.replace(x, name=field, kind=bytes, help=x.help.split(":")[0])
+        for field, x in declared.items()
+    }
+
+
+# The field that uploads each input option's files. The names for the images are OpenAI's.
+VIDEO_UPLOADS = {name: name.removesuffix("_path") for name in INPUT_OPTIONS} | {"image_path": "input_reference"}
+EDIT_UPLOADS = {"image_path": "image", "mask_path": "mask"}
 REQUEST_OPTIONS = _request_options("any", "video")
-VIDEO_FIELDS = _VideoFields.options() | REQUEST_OPTIONS
+VIDEO_FIELDS = _VideoFields.options() | REQUEST_OPTIONS | _uploads(VIDEO_UPLOADS)
 IMAGE_FIELDS = _ImageFields.options() | _request_options("any")
+EDIT_FIELDS = IMAGE_FIELDS | _uploads(EDIT_UPLOADS)
 LIST_QUERY, CONTENT_QUERY = _ListQuery.options(), _ContentQuery.options()
+
+
+def spelling(uploads: dict[str, str]) -> Spelling:
+    """How errors name options on a route that has these upload fields."""
+    return Spelling(
+        as_flags=False,
+        names=uploads | dict.fromkeys(("lora_path", "lora_path_2", "lora_scale", "lora_scale_2"), "loras"),
+    )

@@ -9,15 +9,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
-
 from .errors import ApiError, first_line
 from .job_queue import JobQueue, QueueEntry, ServerStopped
 from .limits import IMAGES_KEPT
 from .records import IdGenerator
 from .request_parser import RequestParser
 
-_ID = re.compile(r"image_[0-9a-f]{32}")
+_ID = re.compile(r"image_[0-9a-f]{32}(\.[0-9]{1,9})?")
+IsDisconnected = Callable[[], Awaitable[bool]]
 _POLL_SECONDS = 0.2
 
 
@@ -27,27 +26,45 @@ class ImageJobs:
         for path in folder.glob(".image_*.part"):  # left by a server that was killed
             path.unlink()
 
-    async def generate(
-        self, fields: Mapping[str, Any], is_disconnected: Callable[[], Awaitable[bool]]
+    def submit(self, fields: Mapping[str, Any]) -> list[QueueEntry]:
+        """Check the request, and queue a job for each of its `n` images, with consecutive seeds."""
+        self._queue.check_room(count := fields.get("n", 1))
+        fields, entries = self._parser.completed(fields), []
+        for seed in range(fields["seed"], fields["seed"] + count):
+            id = self._ids.new()
+            entries.append(
+                QueueEntry(
+                    id, functools.partial(self._parser.image, fields | {"seed": seed}, self._folder / f"{id}.png")
+                )
+            )
+        entries[-1].make_job()  # it has the greatest seed, and otherwise they are alike
+        self._queue.add(entries)
+        return entries
+
+    async def answer(
+        self, entries: list[QueueEntry], response_format: str | None, url_prefix: str, is_disconnected: IsDisconnected
     ) -> dict[str, Any]:
         """With no `response_format`, each image comes as a URL and as base64, since clients expect either."""
-        targets = [self._folder / f"{self._ids.new()}.png" for _ in range(fields.get("n", 1))]
-        entries = [QueueEntry(job) for job in await run_in_threadpool(self._parser.images, fields, targets)]
-        self._queue.add(entries)
-        as_url, as_base64 = (fields.get("response_format", form) == form for form in ("url", "b64_json"))
+        as_url, as_base64 = (response_format in (None, form) for form in ("url", "b64_json"))
         keep = False
         try:
             data = []
-            for entry, target in zip(entries, targets):
+            for entry in entries:
                 await _wait(entry, is_disconnected)
-                image: dict[str, Any] = {"seed": entry.outcome.result().seed}
-                image |= {"url": f"/v1/images/{target.stem}/content"} if as_url else {}
-                data.append(image | ({"b64_json": base64.b64encode(target.read_bytes()).decode()} if as_base64 else {}))
+                result = entry.outcome.result()
+                for path in (path for path in result.paths if path.suffix == ".png"):  # a pipeline may make several
+                    image: dict[str, Any] = {"seed": result.seed} | (
+                        {"warning": result.mismatch} if result.mismatch else {}
+                    )
+                    image |= {"url": f"{url_prefix}/v1/images/{path.stem}/content"} if as_url else {}
+                    data.append(
+                        image | ({"b64_json": base64.b64encode(path.read_bytes()).decode()} if as_base64 else {})
+                    )
             keep = as_url
         finally:
-            for entry, target in zip(entries, targets):
+            for entry in entries:
                 self._queue.cancel(entry)
-                entry.outcome.add_done_callback(functools.partial(self._delete_old_files, target.stem, keep))
+                entry.outcome.add_done_callback(functools.partial(self._delete_old_files, entry.name, keep))
         return {"created": int(time.time()), "data": data}
 
     def content(self, id: str) -> Path:
@@ -62,7 +79,7 @@ class ImageJobs:
             path.unlink(missing_ok=True)
 
 
-async def _wait(entry: QueueEntry, is_disconnected: Callable[[], Awaitable[bool]]) -> None:
+async def _wait(entry: QueueEntry, is_disconnected: IsDisconnected) -> None:
     loop, done = asyncio.get_running_loop(), asyncio.Event()
     entry.outcome.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
     while not done.is_set():

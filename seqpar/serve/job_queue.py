@@ -1,20 +1,25 @@
-"""The jobs that wait for the model, and the thread that gives them to it in turn."""
+"""The jobs that wait for the model, and the thread that gives them to it in turn and keeps its ranks running."""
 
 import collections
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from ..families.base import ProgressCallback
+from ..families.base import ProgressCallback, RequestFailed
+from ..generate.job import Job
 from ..generate.results import Cancelled, Result
 from ..generate.workers.spawned import SpawnedWorkers
 from .errors import ApiError
-from .request_parser import JobDraft
+from .folder import JobFolder
+from .metrics import Metrics
 
 log = logging.getLogger("seqpar")
-_POLL_SECONDS = 1.0
+MAX_ATTEMPTS = 2
+_POLL_SECONDS = 0.25
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 1.0, 60.0
+_SIGNAL_SECONDS = 0.5  # a service manager sends SIGTERM to every process, and a rank may end before the server hears
 
 
 class ServerStopped(Exception):
@@ -26,38 +31,58 @@ class ServerStopped(Exception):
 class QueueEntry:
     """A job in the queue, with the means to follow it and to cancel it."""
 
-    draft: JobDraft
+    name: str  # for the log
+    make_job: Callable[[], Job]  # it is made anew for each attempt, so that its decoded inputs do not wait in memory
     progress: ProgressCallback = lambda *_: None  # it is also called with (0, steps) when the job starts
+    save_attempts: Callable[[int], object] = lambda _: None  # called whenever `attempts` changes
+    attempts: int = 0
     cancel_requested: threading.Event = field(default_factory=threading.Event)
     outcome: "Future[Result]" = field(default_factory=Future)
 
+    def count_attempt(self, change: int) -> None:
+        self.attempts += change
+        self.save_attempts(self.attempts)
+
 
 class JobQueue:
-    """Runs jobs one at a time, in order.
+    """Runs jobs one at a time, in order. Jobs wait while the ranks are down or the folder is full."""
 
-    `state` is "ok", "restarting" or "down". It is down if the ranks failed to start; the next job then tries again.
-    """
-
-    def __init__(self, workers: SpawnedWorkers, limit: int) -> None:
-        self._workers, self._limit = workers, limit
+    def __init__(self, workers: SpawnedWorkers, folder: JobFolder, limit: int) -> None:
+        self._workers, self._folder, self.limit, self.metrics = workers, folder, limit, Metrics()
         self._waiting: collections.deque[QueueEntry] = collections.deque()
-        self._changed, self._closed = threading.Condition(), False
-        self.state = "ok"
+        self._changed, self._closed = threading.Condition(), threading.Event()
+        self._is_starting, self._failed_starts = False, 0
+        self.metrics.queued.set_function(lambda: len(self))
+        self.metrics.healthy.set_function(lambda: self.state == "ok")
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def check_room(self, count: int) -> None:
-        if self._closed:
-            raise ApiError(503, "server_stopping", "the server is stopping")
-        if len(self) + count > self._limit:
-            raise ApiError(429, "queue_full", f"at most {self._limit} jobs may wait; try again later")
+    @property
+    def state(self) -> str:
+        """It is "ok" only if a job could run now."""
+        if self._failed_starts or self._closed.is_set():
+            return "down"
+        if self._is_starting or not self._workers.alive:
+            return "restarting"
+        return (
+            "stalled" if not self._workers.is_responsive else "ok" if self._folder.problem is None else "storage_full"
+        )
 
-    def add(self, entries: Sequence[QueueEntry]) -> None:
+    def check_room(self, count: int) -> None:
+        if self._closed.is_set():
+            raise ApiError(503, "server_stopping", "the server is stopping")
+        if count > self.limit:
+            raise ApiError(400, "limit_exceeded", f"n is over the limit of {self.limit} jobs that may wait", "n")
+        if len(self) + count > self.limit:
+            raise ApiError(429, "queue_full", f"at most {self.limit} jobs may wait; try again later")
+
+    def add(self, entries: Sequence[QueueEntry], were_accepted: bool = False) -> None:
+        """Jobs that `were_accepted` before a restart are queued whatever the limit."""
         with self._changed:
-            self.check_room(len(entries))
+            self.check_room(0 if were_accepted else len(entries))
             self._waiting.extend(entries)
             self._changed.notify()
 
@@ -68,50 +93,85 @@ class JobQueue:
             if entry not in self._waiting:
                 return
             self._waiting.remove(entry)
-        entry.outcome.set_exception(Cancelled("cancelled while it waited"))
+        self._end(entry, Cancelled("cancelled while it waited"))
 
     def close(self) -> None:
         with self._changed:
-            self._closed, waiting = True, list(self._waiting)
-            self._waiting.clear()
+            self._closed.set()
             self._changed.notify()
         self._workers.close()
         self._thread.join()
+        with self._changed:
+            waiting, self._waiting = self._waiting, collections.deque()
         for entry in waiting:
             entry.outcome.set_exception(ServerStopped())
 
     def _work(self) -> None:
-        while not self._closed:
-            if self.state != "down" and not self._workers.alive:
+        while not self._closed.is_set():
+            if not self._workers.alive:
                 self._restart()
+                continue
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closed, _POLL_SECONDS)
-                if not self._waiting or (self.state == "ok" and not self._workers.alive):
+                if not (self._waiting and self.state == "ok"):
+                    self._changed.wait(_POLL_SECONDS)
                     continue
                 entry = self._waiting.popleft()
-            self._run(entry)
-            del entry  # so that its upload is freed while the server is idle
+            with self.metrics.running.track_inprogress():
+                outcome = self._attempt(entry)
+            if outcome is not None:
+                self._end(entry, outcome)
+            else:
+                with self._changed:
+                    self._waiting.appendleft(entry)
+            del entry, outcome  # so that its uploads are freed while the server is idle
 
-    def _run(self, entry: QueueEntry) -> None:
+    def _attempt(self, entry: QueueEntry) -> Result | Exception | None:
+        """Returns None if the job is to run again."""
         try:
-            entry.progress(0, entry.draft.job_awaiting_image.size.steps)
-            self._workers.ensure_started()
-            self.state = "ok"
-            result = self._workers.run(entry.draft.job(), entry.progress, entry.cancel_requested)
+            job = entry.make_job()
         except Exception as error:
-            if not (self._closed or isinstance(error, Cancelled)):
-                log.error("seqpar: %s failed: %s", entry.draft.job_awaiting_image.output.stem, error)
-            entry.outcome.set_exception(ServerStopped() if self._closed else error)
-        else:
-            entry.outcome.set_result(result)
+            return error if self._folder.check() else None
+        entry.count_attempt(+1)
+        entry.progress(0, job.size.steps)
+        try:
+            return self._workers.run(job, entry.progress, entry.cancel_requested)
+        except Cancelled as error:
+            return error
+        except Exception as error:
+            is_own_fault = isinstance(error, RequestFailed)
+            if entry.cancel_requested.is_set():
+                return Cancelled("cancelled while it failed")
+            if not self._folder.check() or (not is_own_fault and self._closed.wait(_SIGNAL_SECONDS)):
+                entry.count_attempt(-1)
+            elif is_own_fault or entry.attempts >= MAX_ATTEMPTS:
+                return error
+            else:
+                log.warning("seqpar: %s was cut short, and will be tried once more: %s", entry.name, error)
+            return None
+
+    def _end(self, entry: QueueEntry, outcome: Result | Exception) -> None:
+        if isinstance(outcome, Result):
+            self.metrics.jobs.labels("completed").inc()
+            for stage, seconds in outcome.timings.items():
+                self.metrics.stage_seconds.labels(stage).observe(seconds)
+            entry.outcome.set_result(outcome)
+            return
+        self.metrics.jobs.labels("cancelled" if isinstance(outcome, Cancelled) else "failed").inc()
+        if not isinstance(outcome, Cancelled):
+            log.error("seqpar: %s failed: %s", entry.name, outcome)
+        entry.outcome.set_exception(outcome)
 
     def _restart(self) -> None:
-        self.state = "restarting"
+        log.warning("seqpar: the ranks' processes have exited; starting them again")
+        self.metrics.restarts.inc()
+        self._is_starting = True
         try:
-            log.warning("seqpar: the ranks' processes have exited; starting them again")
             self._workers.ensure_started()
-            self.state = "ok"
+            self._failed_starts = 0
         except Exception as error:
-            self.state = "down"
-            if not self._closed:
-                log.error("seqpar: the ranks did not start: %s", error)
+            seconds = min(_FIRST_BACKOFF_SECONDS * 2 ** min(self._failed_starts, 16), _LONGEST_BACKOFF_SECONDS)
+            self._failed_starts += 1
+            if not self._closed.is_set():
+                log.error("seqpar: the ranks did not start, and will be tried again in %g s: %s", seconds, error)
+            self._closed.wait(seconds)
+        self._is_starting = False

@@ -1,75 +1,135 @@
-"""Turn a client's fields into a job for the model, within the server's limits."""
+"""Turn a client's fields into jobs for the model, within the server's limits and what its operator allows."""
 
+import contextlib
 import dataclasses
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from seqpar_kernels.errors import UsageError
 
 from ..generate import inputs
 from ..generate.job import Job
 from ..generate.resolver import new_seed
 from ..generate.workers.spawned import SpawnedWorkers
+from ..options.sizes import SizeNotMade
 from .errors import ApiError, invalid
-from .fields import HTTP_SPELLING, REQUEST_OPTIONS
+from .fields import EDIT_UPLOADS, REQUEST_OPTIONS, VIDEO_UPLOADS, spelling
 from .limits import Limits
-
-_UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")  # Pillow hands some of its other formats to outside programs
 
 
 @dataclass(frozen=True)
-class JobDraft:
-    """A job in the queue. Its first frame is kept as it was uploaded, which is far smaller than its pixels."""
+class Allowed:
+    """What the operator lets clients choose."""
 
-    job_awaiting_image: Job
-    upload: bytes | None
+    loras: dict[str, tuple[str, ...]]  # by name: a path, and perhaps another for the second expert
+    pipeline_args: tuple[str, ...]
 
-    def job(self) -> Job:
-        return _with_image(self.job_awaiting_image, _decode(self.upload))
+    @staticmethod
+    def from_flags(named_loras: Sequence[str], pipeline_args: Sequence[str]) -> "Allowed":
+        loras: dict[str, tuple[str, ...]] = {}
+        for given in named_loras:
+            name, _, paths = given.partition("=")
+            if not (name and all(paths.split(",")) and paths.count(",") < 2) or name in loras:
+                raise UsageError(
+                    f"--named-lora must be NAME=PATH or NAME=PATH,PATH_2, with each name once; got {given!r}"
+                )
+            loras[name] = tuple(paths.split(","))
+        for name in filter(inputs.kind_of_argument, pipeline_args):
+            raise UsageError(
+                f"--allow-pipeline-arg {name} would let clients name a path; they can upload files instead"
+            )
+        return Allowed(loras, tuple(pipeline_args))
 
 
 class RequestParser:
-    """`fields` have been checked by `bodies.read`, and `target` is the file that the result is to be saved as."""
+    """`fields` have been checked by `BodyReader`, and `target` is the file that the result is to be saved as."""
 
-    def __init__(self, workers: SpawnedWorkers, limits: Limits) -> None:
-        self._workers, self._limits = workers, limits
-        self._decoding = threading.Lock()  # one upload is decoded at a time, which bounds their memory
+    def __init__(self, workers: SpawnedWorkers, limits: Limits, allowed: Allowed) -> None:
+        self._workers, self._limits, self.allowed = workers, limits, allowed
+        self._decoding = threading.Lock()  # one request's uploads are decoded at a time, which bounds their memory
+        for name in allowed.loras:
+            with dataclasses.replace(
+                spelling({}), names=dict.fromkeys(spelling({}).names, f"--named-lora {name}")
+            ).active():
+                workers.check_loras(self._lora_options([{"name": name}]))
 
-    def video(self, fields: Mapping[str, Any], target: Path) -> JobDraft:
-        checker, overrides = self._workers.checker, {}
+    def completed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields with a seed, and with the server's defaults, so that they mean the same after a restart."""
+        defaults = {name: x for name, x in self._workers.defaults.given().items() if name in REQUEST_OPTIONS}
+        overridden = {"size": ("width", "height") * (fields.get("size") != "auto"), "seconds": ("num_frames",)}
+        for name in (name for field in overridden.keys() & fields.keys() for name in overridden[field]):
+            defaults.pop(name, None)
+        return {"seed": new_seed()} | defaults | dict(fields)
+
+    def video(self, fields: Mapping[str, Any], target: Path) -> Job:
+        checker = self._workers.checker
         if not checker.makes_video:
             raise ApiError(400, "bad_request", "this model makes images; use /v1/images/generations")
         if "seconds" in fields and not 0 < fields["seconds"] <= 3600:
             raise invalid("seconds", "must be over 0, and at most 3600")
-        if "seconds" in fields and "num_frames" not in fields:
-            fps, step = fields.get("fps") or self._workers.defaults.fps or checker.fps, checker.frames_per_token
-            overrides["num_frames"] = round(fields["seconds"] * fps / step) * step + 1
-        return self._draft(fields, overrides, target)
+        if "seconds" not in fields or "num_frames" in fields:
+            return self._job(fields, VIDEO_UPLOADS, target)
+        fps, step = fields.get("fps") or checker.fps, checker.frames_per_token
+        try:
+            return self._job(
+                {"num_frames": round(fields["seconds"] * fps / step) * step + 1, **fields}, VIDEO_UPLOADS, target
+            )
+        except SizeNotMade as error:
+            return self._job({"num_frames": error.shape[0], **fields}, VIDEO_UPLOADS, target)
 
-    def images(self, fields: Mapping[str, Any], targets: list[Path]) -> list[JobDraft]:
-        """One job for each target, with consecutive seeds. A video model makes an image as a video of one frame."""
-        seed = next(x for x in (fields.get("seed"), self._workers.defaults.seed, new_seed()) if x is not None)
+    def image(self, fields: Mapping[str, Any], target: Path) -> Job:
+        """A video model makes an image as a video of one frame."""
         still = {"num_frames": 1} if self._workers.checker.makes_video else {}
-        return [self._draft(fields, still | {"seed": seed + index}, target) for index, target in enumerate(targets)]
+        return self._job({**fields, **still}, EDIT_UPLOADS, target)
 
-    def _draft(self, fields: Mapping[str, Any], overrides: Mapping[str, Any], target: Path) -> JobDraft:
-        if "prompt" not in fields:
+    def _job(self, fields: Mapping[str, Any], upload_fields: dict[str, str], target: Path) -> Job:
+        if "prompt" not in fields and "prompt" in self._workers.checker.options:
             raise ApiError(400, "missing_required_parameter", "prompt is required", "prompt")
-        values = {name: fields[name] for name in REQUEST_OPTIONS if name in fields} | _size(fields) | dict(overrides)
+        for name in fields.get("pipeline_args", {}).keys() - self.allowed.pipeline_args:
+            allowed = ", ".join(self.allowed.pipeline_args) or "none"
+            raise invalid("pipeline_args", f"may not set {name!r:.80}; this server allows {allowed}")
+        values = {name: fields[name] for name in (*REQUEST_OPTIONS, "pipeline_args") if name in fields} | _size(fields)
+        values |= self._lora_options(fields["loras"]) if "loras" in fields else {}
         values |= {"output_path": target.parent, "output_file_name": target.name}
-        upload, limits = fields.get("input_reference"), self._limits
-        with self._decoding, HTTP_SPELLING.active():
-            job = _with_image(self._workers.resolve(values | {"image_path": _decode(upload)}), None)
-        height, width, frames, steps = job.size
+        uploads = {name: fields[field] for name, field in upload_fields.items() if field in fields}
+        uploads = {name: x if name in ("image_path", "video_path") else x[0] for name, x in uploads.items()}
+        # The limits are applied first to what is given, since a large request takes long even to check.
+        self._check_limits(
+            *(max(1, values.get(x, 1)) for x in ("height", "width", "num_frames", "num_inference_steps"))
+        )
+        with self._decoding if uploads else contextlib.nullcontext(), spelling(upload_fields).active():
+            (job,) = self._workers.resolve(values, **uploads)
+        self._check_limits(*job.size)
+        # A client could not fetch anything from the folders that a result falls back to.
+        return dataclasses.replace(job, output=dataclasses.replace(job.output, fallback_folders=()))
+
+    def _check_limits(self, height: int, width: int, frames: int, steps: int) -> None:
+        limits = self._limits
         if height * width * frames > limits.max_pixels:
-            message = f"{frames} frames of {width}x{height} are over the limit of {limits.max_pixels:,} pixels"
-            raise ApiError(400, "limit_exceeded", message, "size")
+            param = "num_frames" if frames > limits.max_pixels else "size"
+            message = f"width x height x frames is over the limit of {limits.max_pixels:,} pixels"
+            raise ApiError(400, "limit_exceeded", message, param)
         if steps > limits.max_steps:
             message = f"num_inference_steps is over the limit of {limits.max_steps}"
             raise ApiError(400, "limit_exceeded", message, "num_inference_steps")
-        return JobDraft(job, upload)
+
+    def _lora_options(self, entries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        named = self.allowed.loras
+        names = [entry.get("name") for entry in entries]
+        for entry, name in zip(entries, names):
+            if not (
+                isinstance(name, str) and name in named and names.count(name) == 1 and entry.keys() <= {"name", "scale"}
+            ):
+                form = 'must be a list such as [{"name": NAME, "scale": 1.0}], with each name once'
+                raise invalid("loras", f"{form}; this server has {', '.join(named) or 'none'}")
+        paths, scales = [named[str(name)] for name in names], [entry.get("scale", 1.0) for entry in entries]
+        options = {"lora_path": [each[0] for each in paths], "lora_scale": scales}
+        has_pairs = any(len(each) == 2 for each in paths)
+        return options | ({"lora_path_2": [each[-1] for each in paths], "lora_scale_2": scales} if has_pairs else {})
 
 
 def _size(fields: Mapping[str, Any]) -> dict[str, int]:
@@ -83,11 +143,3 @@ def _size(fields: Mapping[str, Any]) -> dict[str, int]:
         if fields.get(name, side) != side:
             raise invalid(name, f"is {fields[name]}, but size says {side}")
     return size
-
-
-def _decode(upload: bytes | None) -> Any:
-    return None if upload is None else inputs.decode_image(upload, "image_path", _UPLOAD_FORMATS)
-
-
-def _with_image(job: Job, image: Any) -> Job:
-    return dataclasses.replace(job, request=dataclasses.replace(job.request, image_path=image))

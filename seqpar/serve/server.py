@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import fcntl
-import os
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import uvicorn
 
@@ -15,33 +14,53 @@ from seqpar_kernels.errors import UsageError
 from .. import launch
 from ..generate.workers.spawned import SpawnedWorkers
 from ..options.declarations import LoadOptions, Request
-from . import app
+from . import app, descriptions
 from .access import Access, is_loopback
+from .folder import JobFolder
+from .images import ImageJobs
 from .job_queue import JobQueue
 from .limits import Limits
-from .request_parser import RequestParser
+from .request_parser import Allowed, RequestParser
+from .videos import VideoJobs
 
 _LAST_REPLIES_SECONDS = 3
 
 
+class Address(NamedTuple):
+    host: str
+    port: int
+    root_path: str  # the prefix under which a proxy shows the server, if any
+
+
 def serve(
-    options: LoadOptions, defaults: Request, address: tuple[str, int], name: str | None, access: Access, limits: Limits
+    options: LoadOptions,
+    defaults: Request,
+    address: Address,
+    name: str | None,
+    access: Access,
+    allowed: Allowed,
+    limits: Limits,
 ) -> None:
     """Jobs are kept in `defaults.output_path`."""
     if launch.already_started():
         raise UsageError("serve starts its own ranks, so that it can start them again; use --num-gpus, not torchrun")
-    folder, name = Path(defaults.output_path).expanduser().absolute(), name or options.model_path or "built-in"
-    with (
-        _bound_socket(*address, access) as listener,
-        _locked_folder(folder),
-        contextlib.closing(SpawnedWorkers(options, defaults)) as workers,
-        contextlib.closing(JobQueue(workers, limits.max_queued)) as queue,
-    ):
-        routes = app.create(RequestParser(workers, limits), queue, folder, name, access, limits)
+    name = name or options.model_path or "built-in"
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(_bound_socket(address.host, address.port, access))
+        folder = stack.enter_context(contextlib.closing(JobFolder(Path(defaults.output_path).expanduser().absolute())))
+        workers = stack.enter_context(contextlib.closing(SpawnedWorkers(options, defaults, limits.stall_timeout)))
+        parser = RequestParser(workers, limits, allowed)
+        workers.ensure_started()
+        queue = stack.enter_context(contextlib.closing(JobQueue(workers, folder, limits.max_queued)))
+        jobs = VideoJobs(folder, parser, queue, limits.max_kept), ImageJobs(folder.path, parser, queue)
+        routes = app.create(
+            *jobs, queue, descriptions.model_card(name, workers, allowed), access, limits, address.root_path
+        )
         config = uvicorn.Config(routes, log_level="warning", timeout_graceful_shutdown=_LAST_REPLIES_SECONDS)
         listener.listen()
         host, port = listener.getsockname()[:2]
-        print(f"seqpar: serving {name} on http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        print(f"seqpar: serving {name} on {url}/v1 and its page on {url}/", flush=True)
         _Server(config, queue.close).run([listener])
 
 
@@ -70,25 +89,3 @@ def _bound_socket(host: str, port: int, access: Access) -> Iterator[socket.socke
         except OSError as error:
             raise UsageError(f"--host {host} and --port {port} cannot be listened on: {error.strerror}") from None
         yield listener
-
-
-@contextlib.contextmanager
-def _locked_folder(folder: Path) -> Iterator[None]:
-    """Lock the folder. A second server there would mark this one's unfinished jobs as failed."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise UsageError(f"--output-path {str(folder)!r} is not a writable folder: {error.strerror}") from None
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"--output-path {str(folder)!r} is in use by another seqpar serve") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        if not os.access(folder, os.W_OK):
-            raise UsageError(f"--output-path {str(folder)!r} is not a writable folder")
-        yield
-    finally:
-        os.close(descriptor)

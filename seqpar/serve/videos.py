@@ -1,5 +1,6 @@
 """Video jobs. Each is queued, in progress, and then completed or failed, and is kept until a client deletes it."""
 
+import contextlib
 import functools
 import logging
 import threading
@@ -9,10 +10,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from ..generate.inputs import Upload
+from ..generate.job import Job
 from ..generate.results import Result
-from .errors import ApiError, first_line, invalid
-from .job_queue import JobQueue, QueueEntry, ServerStopped
-from .records import ID, VERSION, IdGenerator, Record, RecordStore
+from .errors import ApiError, cannot_store, first_line, invalid
+from .fields import VIDEO_UPLOADS
+from .folder import JobFolder
+from .job_queue import MAX_ATTEMPTS, JobQueue, QueueEntry, ServerStopped
+from .records import ID, VERSION, IdGenerator, Record, RecordStore, StoredRequest
 from .request_parser import RequestParser
 
 log = logging.getLogger("seqpar")
@@ -21,44 +26,42 @@ log = logging.getLogger("seqpar")
 class VideoJobs:
     """A job's record is replaced and never changed in place, so a record that a route is sending stays consistent."""
 
-    def __init__(self, folder: Path, parser: RequestParser, queue: JobQueue, limit: int) -> None:
-        self._store, self._parser, self._queue, self._limit = RecordStore(folder), parser, queue, limit
-        self._ids, self._lock = IdGenerator("video"), threading.RLock()
+    def __init__(self, folder: JobFolder, parser: RequestParser, queue: JobQueue, limit: int) -> None:
+        self._folder, self._parser, self._queue, self._limit = folder, parser, queue, limit
+        self._store, self._ids, self._lock = RecordStore(folder.path), IdGenerator("video"), threading.RLock()
         self._records = self._store.read_all()
         self._entries: dict[str, QueueEntry] = {}
-        for id, record in list(self._records.items()):
-            if record["status"] in ("queued", "in_progress"):  # the server was killed, perhaps after saving it
-                self._record_end(id, _COMPLETED if self._store.video(id).exists() else _failed(ServerStopped()))
+        self._unsaved: set[str] = set()  # the jobs whose last record has not reached the disk
+        folder.when_writable = self._save_records
+        with self._lock:
+            entries = [self._recover(id) for id in list(self._records)]
+            queue.add([entry for entry in entries if entry is not None], were_accepted=True)
 
     def create(self, fields: Mapping[str, Any], served_name: str) -> Record:
         self._check_room()  # before the work of decoding an upload, and again after it
-        id = self._ids.new()
-        draft = self._parser.video(fields, self._store.video(id))
-        request, (height, width, frames, steps) = draft.job_awaiting_image.request, draft.job_awaiting_image.size
-        seconds = (
-            frames / (request.fps or 1) if "num_frames" in fields or "seconds" not in fields else fields["seconds"]
-        )
+        id, fields = self._ids.new(), self._parser.completed(fields)
+        job = self._parser.video(fields, self._store.video(id))
+        uploads: list[tuple[str, Upload]] = [
+            (field, x) for field in VIDEO_UPLOADS.values() for x in fields.pop(field, ())
+        ]
+        stored = StoredRequest(fields=fields, uploads=[(field, upload.name) for field, upload in uploads])
+        request, (height, width, frames, steps) = job.request, job.size
         record = {"version": VERSION, "id": id, "object": "video", "model": fields.get("model", served_name)}
         record |= {"status": "queued", "progress": 0, "created_at": int(time.time())}
         record |= dict.fromkeys(("completed_at", "expires_at", "error", "timings"))
-        record |= {
-            "prompt": request.prompt,
-            "size": f"{width}x{height}",
-            "seconds": f"{seconds:g}",
-            "user": fields.get("user"),
-        }
-        record |= {"seed": request.seed, "num_frames": frames, "fps": request.fps, "num_inference_steps": steps}
-        entry = QueueEntry(draft, functools.partial(self._progress, id))
-        entry.outcome.add_done_callback(functools.partial(self._finish, id))
-        with self._lock:
-            self._check_room()
-            self._store.write(record)
-            try:
-                self._queue.add([entry])
-            except ApiError:
-                self._store.remove(id)
-                raise
-            self._records[id], self._entries[id] = record, entry
+        record |= {"prompt": request.prompt, "user": fields.get("user"), "seed": request.seed, "fps": request.fps}
+        record |= _size_keys((frames, height, width), request.fps) | {"num_inference_steps": steps}
+        record["settings"] = {name: value for name, value in fields.items() if name not in ("model", "user")}
+        try:
+            self._store.write_request(id, stored, [upload for _, upload in uploads])
+            with self._lock:
+                self._check_room()
+                self._store.write(record)
+                self._queue.add([entry := self._entry(id, stored)])
+                self._records[id], self._entries[id] = record, entry
+        except (ApiError, OSError) as error:
+            self._store.remove(id)
+            raise error if isinstance(error, ApiError) else cannot_store(error.strerror) from None
         return record
 
     def get(self, id: str) -> Record:
@@ -78,9 +81,7 @@ class VideoJobs:
     def content(self, id: str) -> Path:
         if (status := self.get(id)["status"]) != "completed":
             raise ApiError(404, "not_ready", f"that video has no content, as its status is {status}")
-        if not (path := self._store.video(id)).exists():
-            raise ApiError(404, "not_found", "that video's file has been removed from the server")
-        return path
+        return self._store.video(id)
 
     def delete(self, id: str) -> None:
         with self._lock:
@@ -94,6 +95,39 @@ class VideoJobs:
         self._queue.check_room(1)
         if len(self._records) >= self._limit:
             raise ApiError(429, "storage_full", f"the server keeps at most {self._limit} video jobs; delete some")
+        if self._folder.problem is not None and not self._folder.check():
+            raise cannot_store(self._folder.problem)
+
+    def _recover(self, id: str) -> QueueEntry | None:
+        """Deal with a job that an earlier server has left. Returns its entry if it is still to run."""
+        if self._records[id]["status"] not in ("queued", "in_progress"):
+            self._store.remove_request(id)
+        elif self._store.video(id).exists():  # that server was killed just after saving it
+            self._store.remove(id, _LATENTS)
+            self._record_end(id, _COMPLETED)
+        elif (stored := self._store.read_request(id)) is None:
+            self._record_end(id, _failed(ServerStopped()))
+        elif stored.attempts >= MAX_ATTEMPTS:
+            self._record_end(
+                id, _failed(RuntimeError("it was cut short twice, the second time when the server was killed"))
+            )
+        else:
+            self._entries[id] = self._entry(id, stored)
+        return self._entries.get(id)
+
+    def _entry(self, id: str, stored: StoredRequest) -> QueueEntry:
+        def make_job() -> Job:
+            self._store.remove(id, _LATENTS)  # of an earlier attempt
+            return self._parser.video(self._store.read_fields(id, stored), self._store.video(id))
+
+        def save_attempts(attempts: int) -> None:
+            with self._lock, contextlib.suppress(OSError):  # then it may get one more try than it should
+                if id in self._records:
+                    self._store.write_request(id, stored.model_copy(update={"attempts": attempts}))
+
+        entry = QueueEntry(id, make_job, functools.partial(self._progress, id), save_attempts, stored.attempts)
+        entry.outcome.add_done_callback(functools.partial(self._finish, id))
+        return entry
 
     def _progress(self, id: str, done: int, steps: int) -> None:
         with self._lock:
@@ -106,20 +140,35 @@ class VideoJobs:
             if id not in self._records:  # deleted, perhaps too late to cancel
                 self._store.remove(id)
             elif (error := outcome.exception()) is None:
-                self._record_end(id, _COMPLETED | {"timings": outcome.result().timings})
-            else:
+                result = outcome.result()
+                made = _size_keys(result.shape, self._records[id].get("fps")) | {"timings": result.timings}
+                self._record_end(id, _COMPLETED | made | ({"warning": result.mismatch} if result.mismatch else {}))
+            elif not isinstance(error, ServerStopped):  # if it is, the record on disk says queued, and stays so
                 self._record_end(id, _COMPLETED if self._store.video(id).exists() else _failed(error))
 
     def _record_end(self, id: str, changes: Record) -> None:
-        record = self._records[id] | changes | {"completed_at": int(time.time())}
-        try:
-            self._store.write(record)
-        except OSError as error:
-            log.error("seqpar: the record of %s could not be saved: %s", id, error)
-        self._records[id] = record
+        self._records[id] = self._records[id] | changes | {"completed_at": int(time.time())}
+        self._unsaved.add(id)
+        self._save_records()
+        if id in self._unsaved:
+            log.error("seqpar: the record of %s could not be saved; it will be once the folder has room", id)
+
+    def _save_records(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            for id in list(self._unsaved):
+                if id in self._records:
+                    self._store.write(self._records[id])
+                    self._store.remove_request(id)
+                self._unsaved.remove(id)
 
 
 _COMPLETED: Record = {"status": "completed", "progress": 100}
+_LATENTS = "*.latents.safetensors"
+
+
+def _size_keys(shape: tuple[int, int, int], fps: float | None) -> Record:
+    frames, height, width = shape
+    return {"size": f"{width}x{height}", "seconds": f"{frames / (fps or 1):g}", "num_frames": frames}
 
 
 def _failed(error: BaseException) -> Record:
