@@ -14,10 +14,10 @@ from . import descriptions, downloads, errors, field_values
 from .access import Access, AccessMiddleware
 from .bodies import BodyReader
 from .fields import CONTENT_QUERY, EDIT_FIELDS, IMAGE_FIELDS, LIST_QUERY, VIDEO_FIELDS
-from .images import ImageJobs
-from .job_queue import JobQueue
+from .jobs.images import ImageJobs
+from .jobs.queue import JobQueue
+from .jobs.videos import VideoJobs
 from .limits import Limits
-from .videos import VideoJobs
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}

@@ -16,12 +16,12 @@ from ..generate.workers.spawned import SpawnedWorkers
 from ..options.declarations import LoadOptions, Request
 from . import app, descriptions
 from .access import Access, is_loopback
-from .folder import JobFolder
-from .images import ImageJobs
-from .job_queue import JobQueue
+from .jobs.folder import JobFolder
+from .jobs.images import ImageJobs
+from .jobs.queue import JobQueue
+from .jobs.videos import VideoJobs
 from .limits import Limits
 from .request_parser import Allowed, RequestParser
-from .videos import VideoJobs
 
 _LAST_REPLIES_SECONDS = 3
 

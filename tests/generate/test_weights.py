@@ -6,9 +6,7 @@ from diffusers import WanTransformer3DModel
 
 import seqpar
 from seqpar.families import registry
-from seqpar.families.wan.names import KEY_NAMING
 from seqpar.weights import denoisers
-from seqpar.weights.denoiser_files import DenoiserFiles
 from seqpar.weights.placement import free_gathered_blocks, place
 from tests.support import oracle
 from tests.support.ranks import mesh_of
@@ -17,10 +15,7 @@ from tests.support.ranks import mesh_of
 @torch.no_grad()
 def _placed(folder, placement):
     checkpoint, generator = registry.locate(folder)[0], torch.Generator().manual_seed(0)
-    experts = [
-        denoisers.map_denoiser(checkpoint, x, DenoiserFiles(checkpoint.weights(x)), KEY_NAMING).model
-        for x in checkpoint.denoisers
-    ]
+    experts = [denoisers.map_denoiser(checkpoint, name)[0] for name in checkpoint.denoisers]
     place(experts, placement, torch.device("cpu"), torch.bfloat16)
     x, text = (torch.randn(shape, generator=generator).bfloat16() for shape in ((1, 4, 3, 6, 10), (1, 7, 32)))
     for expert in experts:

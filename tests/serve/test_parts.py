@@ -7,7 +7,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from seqpar.serve.access import Access
-from seqpar.serve.job_queue import JobQueue, QueueEntry
+from seqpar.serve.jobs.queue import JobQueue, QueueEntry
 
 
 @pytest.mark.parametrize(

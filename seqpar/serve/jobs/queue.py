@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from ..families.base import ProgressCallback, RequestFailed
-from ..generate.job import Job
-from ..generate.results import Cancelled, Result
-from ..generate.workers.spawned import SpawnedWorkers
-from .errors import ApiError
+from ...families.base import ProgressCallback, RequestFailed
+from ...generate.job import Job
+from ...generate.results import Cancelled, Result
+from ...generate.workers.spawned import SpawnedWorkers
+from ..errors import ApiError
 from .folder import JobFolder
 from .metrics import Metrics
 

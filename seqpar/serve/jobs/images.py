@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import ApiError, first_line
-from .job_queue import JobQueue, QueueEntry, ServerStopped
-from .limits import IMAGES_KEPT
+from ..errors import ApiError, first_line
+from ..limits import IMAGES_KEPT
+from ..request_parser import RequestParser
+from .queue import JobQueue, QueueEntry, ServerStopped
 from .records import IdGenerator
-from .request_parser import RequestParser
 
 _ID = re.compile(r"image_[0-9a-f]{32}(\.[0-9]{1,9})?")
 IsDisconnected = Callable[[], Awaitable[bool]]

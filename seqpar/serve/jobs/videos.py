@@ -10,15 +10,15 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from ..generate.inputs import Upload
-from ..generate.job import Job
-from ..generate.results import Result
-from .errors import ApiError, cannot_store, first_line, invalid
-from .fields import VIDEO_UPLOADS
+from ...generate.inputs import Upload
+from ...generate.job import Job
+from ...generate.results import Result
+from ..errors import ApiError, cannot_store, first_line, invalid
+from ..fields import VIDEO_UPLOADS
+from ..request_parser import RequestParser
 from .folder import JobFolder
-from .job_queue import MAX_ATTEMPTS, JobQueue, QueueEntry, ServerStopped
+from .queue import MAX_ATTEMPTS, JobQueue, QueueEntry, ServerStopped
 from .records import ID, VERSION, IdGenerator, Record, RecordStore, StoredRequest
-from .request_parser import RequestParser
 
 log = logging.getLogger("seqpar")
 

@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from ..generate.inputs import Upload
+from ...generate.inputs import Upload
 
 log = logging.getLogger("seqpar")
 VERSION = 1

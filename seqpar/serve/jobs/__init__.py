@@ -1,0 +1,1 @@
+"""The jobs that the server has accepted: their queue, their files on disk, and their metrics."""
