@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import random
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +17,10 @@ def seeded_generator(scheduler: Any, seed: int) -> torch.Generator:
 
     Pipelines draw the first noise from it, but most let a stochastic scheduler use each rank's global generator, and
     some schedulers ignore a generator that they are given. So the scheduler's `step` is also made to follow the seed.
-    That is done in a subclass, because some pipelines copy their scheduler.
+    The new `step` is a bound method, so a deep copy of the scheduler gets one that is bound to the copy.
     """
     generator, step_seeds = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed)
-    if (step := getattr(cls := type(scheduler), "step", None)) is None:
+    if (step := getattr(type(scheduler), "step", None)) is None:
         return generator
     signature = inspect.signature(step)
 
@@ -31,7 +32,7 @@ def seeded_generator(scheduler: Any, seed: int) -> torch.Generator:
         with _seeded_torch(int(torch.randint(2**62, (), generator=step_seeds, device="cpu")), device):
             return step(*args, **kwargs, **extra)
 
-    scheduler.__class__ = type(cls.__name__, (cls,), {"step": seeded, "__module__": cls.__module__})
+    scheduler.step = types.MethodType(seeded, scheduler)
     return generator
 
 
