@@ -50,7 +50,8 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
     def active(self) -> Iterator[None]:
         self.peak_bytes, self.flop, self.attention_flop = self.live_bytes, 0, 0
         self.largest_attention, self.has_guessed, self.shape_error = (0, 0, 0), False, None
-        with torch.no_grad(), _NumpyOfFakes(), self:
+        # Under a dispatch mode, torch.compile would mark each function that it meets as one never to compile.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), _StandIns(), self:
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,10 +108,15 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
         self.live_bytes -= size
 
 
-class _NumpyOfFakes(TorchFunctionMode):
+class _StandIns(TorchFunctionMode):
+    """Takes the place of the functions that cannot run on fake tensors, or under a dispatch mode."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.__array__) and isinstance(args[0], FakeTensor):
             return np.zeros(tuple(args[0].shape), np.float32)
+        if getattr(func, "__name__", None) == "flex_attention":  # the operator, which also returns two rows of scores
+            out = nn.functional.scaled_dot_product_attention(*args[:3], enable_gqa=True)
+            return out, out[..., 0].float(), out[..., 0].float()
         return func(*args, **kwargs or {})
 
 
