@@ -38,13 +38,16 @@ _BATCH_SEPARABLE = {
     "SD3Transformer2DModel",
     "SanaTransformer2DModel",
     "UNet2DConditionModel",
+    "ZImageTransformer2DModel",
 }
 _BY_SAMPLE = {
     *("hidden_states", "sample", "timestep", "timestep_cond", "ofs", "guidance", "class_labels", "video_coords"),
     *("encoder_hidden_states", "encoder_attention_mask", "pooled_projections", "added_cond_kwargs"),
     *("original_size", "target_size", "crop_coords", "block_controlnet_hidden_states", "controlnet_block_samples"),
     *("down_block_additional_residuals", "mid_block_additional_residual", "down_intrablock_additional_residuals"),
+    "t",
 }
+_LISTS_BY_SAMPLE = {"x", "cap_feats"}  # Z-Image takes a list with a tensor for each sample, and returns one
 _SHARED = {"image_rotary_emb"}
 
 # diffusers' hooks that keep no state between calls, and those that keep a separate state for each guidance pass.
@@ -111,6 +114,8 @@ class CfgParallel:
         names_its_passes = pipeline.__module__.startswith(_PIPELINES_THAT_NAME_PASSES)
         if given.get("return_dict") is not False:
             return "the pipeline does not call it with return_dict=False"
+        if isinstance(_latents(given), list):
+            return "it takes its samples as a list"
         for name, value in given.items():
             if not builtin_plans.is_plain_data(value) or ("cache" in name and value is not None):
                 return f"`{name}` may carry state from call to call"
@@ -136,12 +141,20 @@ class CfgParallel:
         comm, given = self._mesh.groups.cfg, builtin_plans.arguments_by_name(model, args, kwargs)
         batch = len(_latents(given))
 
-        def half(x: Tensor) -> Tensor:
-            return x.chunk(2)[comm.rank] if x.ndim and len(x) == batch else x
+        def half(x: Any) -> Any:
+            has_samples = (isinstance(x, list) or x.ndim) and len(x) == batch
+            return x[comm.rank * batch // 2 : (comm.rank + 1) * batch // 2] if has_samples else x
 
-        values = [x if name in _SHARED else pytree.tree_map_only(Tensor, half, x) for name, x in given.items()]
+        def whole(x: Any) -> Any:
+            return list(whole(torch.stack(x))) if isinstance(x, list) else comm.gather(x, 0, [len(x)] * 2)
+
+        values = [
+            x if name in _SHARED else half(x) if name in _LISTS_BY_SAMPLE else pytree.tree_map_only(Tensor, half, x)
+            for name, x in given.items()
+        ]
         result = run(agreed, tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :])))
-        return pytree.tree_map_only(Tensor, lambda x: comm.gather(x, 0, [len(x)] * 2), result)
+        kinds = (Tensor, list) if isinstance(_latents(given), list) else (Tensor,)
+        return pytree.tree_map_only(kinds, whole, result, is_leaf=lambda x: isinstance(x, kinds))
 
     @eager
     def _exchange(self) -> None:
@@ -166,11 +179,11 @@ class CfgParallel:
 
 
 def _latents(given: Kwargs) -> Any:
-    return given.get("hidden_states", given.get("sample"))
+    return next((given[name] for name in ("hidden_states", "sample", "x") if name in given), None)
 
 
 def _is_even(given: Kwargs) -> bool:
-    return isinstance(latents := _latents(given), Tensor) and len(latents) % 2 == 0
+    return isinstance(latents := _latents(given), Tensor | list) and len(latents) % 2 == 0
 
 
 def _reason_not_to_split_batch(model: nn.Module, given: Kwargs) -> str | None:
@@ -179,6 +192,8 @@ def _reason_not_to_split_batch(model: nn.Module, given: Kwargs) -> str | None:
     for name, value in given.items():
         tensors = [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor) and x.ndim]
         known = name in _SHARED or (name in _BY_SAMPLE and all(len(x) in (1, batch) for x in tensors))
+        if name in _LISTS_BY_SAMPLE and isinstance(value, list):
+            known = len(value) == len(tensors) == batch and (name != "x" or len({x.shape for x in tensors}) == 1)
         if not builtin_plans.is_plain_data(value) or (tensors and not known):
             return f"it is not known how to halve `{name}`"
     return _stateful_hook(model, _STATELESS)
