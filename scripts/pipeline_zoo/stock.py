@@ -36,25 +36,25 @@ def save(name: str, folder: str | Path) -> Path:
     return folder
 
 
-def run_stock(name: str, folder: str | Path, seed: int, **overrides: Any) -> Made:
-    """Load a saved folder with stock diffusers, and make the set-up's call with these changes."""
+def run_stock(name: str, folder: str | Path, seed: int, device: Any = "cpu", dtype: Any = torch.float32) -> Made:
+    """Load a saved folder with stock diffusers, and make the set-up's call."""
     modular = (Path(folder) / "modular_model_index.json").exists()
     if modular:
         pipe = diffusers.ModularPipeline.from_pretrained(str(folder))
-        pipe.load_components()
+        pipe.load_components(torch_dtype=dtype)
         taken = pipe.blocks.input_names
     else:
-        pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
+        pipe = diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=dtype)
         taken = list(inspect.signature(pipe.__call__).parameters)
+    pipe.to(device)
     pipe.set_progress_bar_config(disable=True)
     if name == "AllegroPipeline":  # Its VAE decodes only in tiles.
         pipe.vae.enable_tiling()
-    call = {"generator": torch.Generator().manual_seed(seed)} | (
-        {"output_type": "np"} if "output_type" in taken else {}
-    )
+    call = {name: value for name, value in {"output_type": "np", "seed": seed}.items() if name in taken}
+    call["generator"] = torch.Generator().manual_seed(seed)
     torch.manual_seed(seed)
-    result = pipe(**call | SETUPS[name].call | overrides)
+    result = pipe(**call | SETUPS[name].call)
     fields = result.values if modular else vars(result)
     pixels = next(fields[key] for key in _PIXEL_FIELDS if fields.get(key) is not None)
     audio = fields.get("audio")
-    return Made(np.asarray(pixels), None if audio is None else np.asarray(audio))
+    return Made(np.asarray(pixels), None if audio is None else torch.as_tensor(audio).float().cpu().numpy())

@@ -54,11 +54,11 @@ class PipelineCaller:
             nonlocal latents
             latents = tensors.get("latents")
             end_step()
-            return tensors
+            return {}  # a pipeline takes any tensor that is returned in place of one of its own
 
         scheduler = self._apply_settings(request)
         ours = {"generator": noise.seeded_generator(scheduler, seed), "callback_on_step_end": after_step}
-        ours = {name: x for name, x in (ours | {"output_type": "np"}).items() if name in kind.defaults}
+        ours = {name: x for name, x in (ours | {"seed": seed, "output_type": "np"}).items() if name in kind.defaults}
         for owner in progress_bar_owners(pipeline):
             on_update = (lambda: None) if "callback_on_step_end" in ours else end_step
             vars(owner)["progress_bar"] = functools.partial(_ProgressBar, on_update)

@@ -19,7 +19,7 @@ from . import arguments, calling
 from .dry_run import DryRun, Outcome, Refusal, Untraceable
 from .pipeline import REQUIRED, VIDEO_FIELDS, PipelineClass
 
-_PASSED_BY_SEQPAR = ("generator", "output_type", "return_dict", "callback_on_step_end", "callback")
+_PASSED_BY_SEQPAR = ("generator", "seed", "output_type", "return_dict", "callback_on_step_end", "callback")
 _DRY_RUNS_KEPT = 256
 
 
@@ -78,10 +78,8 @@ class GenericRequestChecker:
         call = arguments.assign(self._kind, request)
         self._check_multiples(request, size := self._nominal_size(request, call))
         self._check_guidance_before_running(request, call)
-        missing, blank = (
-            list(map(arguments.option_for, self._missing(call))),
-            Image.new("RGB", (size.width, size.height)),
-        )
+        missing = list(map(arguments.option_for, self._missing(call)))
+        blank = Image.new("RGB", (size.width, size.height))
         inputs = {
             "image_path": [blank] * missing.count("image_path"),
             "mask_path": blank if "mask_path" in missing else None,
@@ -119,7 +117,7 @@ class GenericRequestChecker:
         for name in request.pipeline_args or ():
             option = arguments.option_for(name)
             if name in _PASSED_BY_SEQPAR or (option in self.options and option not in INPUT_OPTIONS):
-                instead = f"; use {spell(option)}" if option else ""
+                instead = f"; use {spell(option or name)}" if option or name == "seed" else ""
                 raise OptionError("pipeline_args", f": {name} is set by seqpar{instead}")
             if name not in kind.defaults:
                 others = [x for x in kind.defaults if x not in _PASSED_BY_SEQPAR and not arguments.option_for(x)]
@@ -190,7 +188,9 @@ class GenericRequestChecker:
 
     def _outcome(self, request: Request, call: dict[str, Any]) -> Outcome | Refusal | Untraceable:
         """Requests that differ only in their seeds, their prompts or their inputs' contents share a dry run."""
-        shapes = {name: bool(x) if name.endswith("prompt") else _outline(x) for name, x in call.items()}
+        shapes = {
+            name: bool(x) if name.endswith("prompt") and isinstance(x, str) else _outline(x) for name, x in call.items()
+        }
         key = repr((shapes, request.guidance_scale, request.boundary_ratio, request.scheduler))
         if (outcome := self._outcomes.get(key)) is None:
             with self._one_dry_run:
