@@ -3,7 +3,7 @@
 import diffusers
 
 from ..model_zoo import randomise
-from .media import mask, picture
+from .media import mask, transparent_picture
 from .parts import (
     LATENT,
     WIDTH,
@@ -226,7 +226,7 @@ SETUPS = (
         QwenImageControlNetInpaintPipeline=_CONTROL_MASK,
         QwenImageEditPipeline=EDIT | {"height": 64, "width": 64, "max_sequence_length": 1024},
         QwenImageEditPlusPipeline=EDIT | {"height": 64, "width": 64, "max_sequence_length": 1024},
-        QwenImageLayeredPipeline={"image": picture(32, 32).convert("RGBA"), "height": None, "width": None, "layers": 2},
+        QwenImageLayeredPipeline={"image": transparent_picture(32, 32), "height": None, "width": None, "layers": 2},
     )
     | family(
         z_image,

@@ -9,6 +9,10 @@ def picture(width: int, height: int, seed: int = 0) -> Image.Image:
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
+def transparent_picture(width: int, height: int) -> Image.Image:
+    return Image.merge("RGBA", (*picture(width, height).split(), picture(width, height, seed=1).getchannel("R")))
+
+
 def mask(width: int, height: int) -> Image.Image:
     """Return a black RGB picture with a white rectangle in its middle."""
     image = Image.new("RGB", (width, height))

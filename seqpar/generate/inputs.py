@@ -24,6 +24,7 @@ from PIL import Image, ImageCms, ImageOps
 from seqpar_kernels.errors import UsageError
 
 from ..media.decoding import SoundFile, VideoFile
+from ..media.values import WITH_ALPHA
 from ..options.declarations import INPUT_OPTIONS, Request
 from ..options.spelling import OptionError, Spelling
 
@@ -75,7 +76,7 @@ def load_input(source: Any, kind: str, option: str | None = None) -> Any:
 def with_digests(value: Any) -> Any:
     """An option's value, with a digest in place of each image, video or sound that has been read."""
     if isinstance(value, Image.Image):
-        return f"an image with digest {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
+        return f"an image with digest {hashlib.sha256(value.info.get(WITH_ALPHA, value).tobytes()).hexdigest()[:16]}"
     if isinstance(value, VideoFile | SoundFile):
         return f"a file with digest {hashlib.sha256(value.data).hexdigest()[:16]}"
     if isinstance(value, dict):
@@ -120,20 +121,26 @@ def to_rgb(image: Image.Image) -> Image.Image:
         values = np.asarray(image, dtype=np.float32)
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    # The orientation and the profile are applied here, so they are not passed on.
+    info = {key: value for key, value in image.info.items() if key == WITH_ALPHA}
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    if profile and image.mode in ("RGB", "CMYK"):
-        try:
-            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "srgb" not in ImageCms.getProfileDescription(source).lower():
-                image = (
-                    ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-                )
-        except (ImageCms.PyCMSError, OSError):
-            pass  # viewers also ignore a profile that is broken or for another colour space
-    image = image.convert("RGB")
-    image.info = {}  # the orientation and the profile have been applied
+        rgba = image.convert("RGBA")
+        colours = _in_srgb(rgba.convert("RGB"), profile)
+        info[WITH_ALPHA] = Image.merge("RGBA", (*colours.split(), rgba.getchannel("A")))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), rgba).convert("RGB")
+    image = _in_srgb(image, profile)
+    image.info = info
     return image
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if profile and image.mode in ("RGB", "CMYK"):
+        # Viewers also ignore a profile that is broken or for another colour space.
+        with contextlib.suppress(ImageCms.PyCMSError, OSError):
+            source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+            if "srgb" not in ImageCms.getProfileDescription(source).lower():
+                image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
+    return image.convert("RGB")
 
 
 def _download(url: str, option: str, limit: int) -> bytes:

@@ -8,6 +8,9 @@ from torch import Tensor
 Frames = Any
 """A NumPy array of uint8, shaped (frames, height, width, channels). The channels are RGB, or RGBA."""
 
+WITH_ALPHA = "seqpar_rgba"
+"""An input image is RGB. If it had transparency, its `info` holds it as RGBA under this key."""
+
 
 class Sound(NamedTuple):
     samples: Any  # a NumPy array of float32 from -1 to 1, shaped (channels, samples)

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from ...media.decoding import SoundFile, VideoFile
+from ...media.values import WITH_ALPHA
 from ...options.declarations import Request
 from .pipeline import PipelineClass
 
@@ -78,6 +79,8 @@ def decoded(pipeline: PipelineClass, arguments: dict[str, Any], read_frames: Rea
     def opened(value: Any) -> Any:
         if isinstance(value, SoundFile):
             return torch.from_numpy(value.sound(pipeline.quirks.sound_rate, mono=True).samples[0])
+        if isinstance(value, Image.Image) and pipeline.quirks.takes_alpha:
+            return value.info.get(WITH_ALPHA) or value.convert("RGBA")
         return read_frames(value) if isinstance(value, VideoFile) else value
 
     result = {name: opened(value) for name, value in arguments.items()}

@@ -9,6 +9,7 @@ from typing import Any
 class Quirks:
     needs: tuple[str, ...] = ()  # arguments that it cannot do without, if it has them, though they default to None
     several_images: bool = False  # a list of images is one request's inputs; for other pipelines it would be a batch
+    takes_alpha: bool = False  # its images are RGBA
     fps: float = 24  # if its call takes no frame rate
     video_mask: bool = False  # its mask is a list of frames
     sound_rate: int | None = None  # it takes `audio` as mono samples at this rate
@@ -17,7 +18,7 @@ class Quirks:
     changes_tokens_between_blocks: bool = False  # then the step cache would count that change twice
 
 
-_NEEDS_IMAGE = r"(Image|Img)(To|2)|I2V|I2I|Edit|Inpaint|Fill|Animate|Layered|Framepack"
+_NEEDS_IMAGE = r"(Image|Img)(To|2)|(?<!T)I2V|I2I|Edit|Inpaint|Fill|Animate|Layered|Framepack"
 
 # Each pattern that is found in a pipeline's class name sets these fields.
 _TABLE: dict[str, dict[str, Any]] = {
@@ -32,6 +33,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     r"WanAnimatePipeline": {"fps": 30},
     r"KandinskyS2V": {"sound_rate": 16000},
     r"MiniMaxH3Modular": {"reference_classes": "diffusers.modular_pipelines.minimax_h3.references"},
+    r"Layered": {"takes_alpha": True},
     r"Allegro": {"only_tiled_vae": True},
 }
 
