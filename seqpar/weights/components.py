@@ -1,6 +1,7 @@
 """Check a checkpoint's components against their files' headers, and load them without running the folder's code."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,10 +23,12 @@ _CLASSES_WITHOUT_WEIGHTS = re.compile("Tokenizer|Processor|FeatureExtractor|Sche
 def class_of(checkpoint: Checkpoint, name: str) -> Any:
     """The class that the index names for a component. It must be one of diffusers' or transformers' own."""
     library, class_name = checkpoint.index[name]
-    getattr(diffusers, str(checkpoint.pipeline_name), None)  # importing PRX's pipeline adds a class to transformers
     # The library of a class that belongs to one pipeline is the name of that pipeline's package in diffusers.
     module = {"diffusers": diffusers, "transformers": transformers}.get(library)
     cls = getattr(module or getattr(diffusers.pipelines, library, None), str(class_name), None)
+    if cls is None and library == "transformers":  # PRX's package has a class that transformers does not export
+        pipeline = getattr(diffusers, str(checkpoint.pipeline_name), object)
+        cls = getattr(sys.modules.get(pipeline.__module__.rpartition(".")[0]), str(class_name), None)
     # Any other class, such as an AutoModel or a pipeline, could load code or pickles from the folder.
     is_model = isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin | transformers.PreTrainedModel)
     is_small = cls is not None and not is_model and _CLASSES_WITHOUT_WEIGHTS.search(class_name)
@@ -173,7 +176,10 @@ def _from_tensors(checkpoint: Checkpoint, name: str, tensors: dict[str, Tensor],
 def _transformers_config(checkpoint: Checkpoint, name: str) -> Any:
     if (config := checkpoint.config(name)).get("quantization_config"):
         raise checkpoint.source.error(f"its {name} is quantised; load it with diffusers and use seqpar.parallelize")
-    return class_of(checkpoint, name).config_class.from_dict(_without_kernel_choices(config))
+    cls = class_of(checkpoint, name)
+    config = cls.config_class.from_dict(_without_kernel_choices(config))
+    is_half = cls.__name__.endswith("Encoder") and hasattr(config, "decoder")  # saved with its whole model's config
+    return getattr(config, "encoder", config) if is_half else config
 
 
 def _without_kernel_choices(config: Any) -> Any:
