@@ -74,7 +74,7 @@ class Option:
             raise OptionError(self.name, f"must be {expected}, got {value!r:.80}") from None
         if isinstance(value, str) and "\0" in value:
             raise OptionError(self.name, "holds a NUL character")
-        if self.name.endswith("prompt"):
+        if self.name in ("prompt", "negative_prompt"):
             _check_prompt(self.name, value)
         return value
 
