@@ -41,8 +41,9 @@ def file_names(request: Request) -> dict[str, list[str]]:
 def describe(config: LoadConfig, job: Job) -> dict[str, Any]:
     """`settings` are options with their values, and `files` names what must be given with them, by option."""
     options, checkpoint, loras = config.options, config.checkpoint, job.loras or config.loras
-    settings = {name: x for name, x in job.request.given().items() if name in _OF_THE_REQUEST and name != "preset"}
-    arguments = (settings.pop("pipeline_args", None) or {}).items()
+    given = {name: x for name, x in job.request.given().items() if name in _OF_THE_REQUEST and name != "preset"}
+    arguments = (given.pop("pipeline_args", None) or {}).items()
+    settings = Request().updated(given).given()  # a default of 16 is then stored as a flag's 16.0 would be
     settings |= {"pipeline_args": plain} if (plain := {k: x for k, x in arguments if _is_plain(k, x)}) else {}
     settings |= {name: x for name, x in options.given().items() if name in _OF_THE_MODEL or name == "lora_merge_mode"}
     settings |= {"attention_backend": config.backend} if config.backend in error_meter.BACKENDS else {}
