@@ -28,10 +28,8 @@ def attention_contenders(world: Comm, meshes: dict, tokens: int, dtype: torch.dt
     import peers
 
     q, k, v = torch.randn(3, 1, tokens, HEADS, HEAD_DIM).to(world.device, dtype)
-    local, lengths = (
-        [x.chunk(world.size, 1)[world.rank].clone() for x in (q, k, v)],
-        [tokens // world.size] * world.size,
-    )
+    local = [x.chunk(world.size, 1)[world.rank].clone() for x in (q, k, v)]
+    lengths = [tokens // world.size] * world.size
     # The lengths are given, as inside a model; the peers assume them.
     ours = {n: functools.partial(seqpar.attention, mesh=m, lengths=lengths, backend="sdpa") for n, m in meshes.items()}
     contenders = {name: functools.partial(attend, *local) for name, attend in (ours | peers.attentions(world)).items()}

@@ -72,10 +72,8 @@ def schedulers() -> Errors:
         mesh = seqpar.init(*degrees, timeout=SECONDS)
         for name, call in calls.items():
             qkv, options = oracle.inputs(**{"tokens": 301, "dim": 128} | call, dtype=DTYPE, device=DEVICE)
-            found, expected = (
-                oracle.with_grads(oracle.over_mesh(mesh), qkv, options),
-                oracle.exact_with_grads(qkv, options),
-            )
+            found = oracle.with_grads(oracle.over_mesh(mesh), qkv, options)
+            expected = oracle.exact_with_grads(qkv, options)
             oracle.assert_matches(found, expected, DTYPE)
             yield f"{degrees} {name}", oracle.relative_l2(found[0], expected[0])
         # Large enough to be pipelined. If calls differ in their bits, two streams are racing.

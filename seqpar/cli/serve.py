@@ -50,10 +50,8 @@ def main(arguments: argparse.Namespace) -> None:
     options, defaults = flags.read(arguments, LoadOptions), flags.read_request(arguments)
     if arguments.root_path and not arguments.root_path.startswith("/"):
         raise UsageError(f"--root-path must start with /, got {arguments.root_path!r}")
-    address, access = (
-        server.Address(arguments.host, arguments.port, arguments.root_path),
-        Access(key, arguments.allow_unauthenticated),
-    )
+    address = server.Address(arguments.host, arguments.port, arguments.root_path)
+    access = Access(key, arguments.allow_unauthenticated)
     allowed = Allowed.from_flags(arguments.named_lora, arguments.allow_pipeline_arg)
     server.serve(
         options, defaults, address, arguments.served_model_name, access, allowed, flags.read(arguments, Limits)

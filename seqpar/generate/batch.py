@@ -88,10 +88,8 @@ def _jobs_to_run(
         if start is not None:
             output = dataclasses.replace(job.output, token=start["token"])
             output = dataclasses.replace(output, stem=start["stem"], overwrites=True) if start["stem"] else output
-            entry, request = (
-                resume.ResumeEntry(paths[resumes], start["key"]),
-                dataclasses.replace(job.request, seed=start["seed"]),
-            )
+            entry = resume.ResumeEntry(paths[resumes], start["key"])
+            request = dataclasses.replace(job.request, seed=start["seed"])
             selected.append(dataclasses.replace(job, request=request, output=output, resume_entry=entry))
             if resumes:
                 output.remove_partial_files()

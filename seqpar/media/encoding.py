@@ -85,10 +85,8 @@ def _write_video(path: Path, kind: _Format, clip: Clip, fps: float, crf: int, te
         stream: Any = container.add_stream(kind.codec, rate=Fraction(fps).limit_denominator(1001), options=options)
         stream.height, stream.width, stream.pix_fmt, conversion = height, width, pixel_format, {}
         if str(pixel_format).startswith("yuv"):
-            codec, conversion = (
-                stream.codec_context,
-                {"dst_colorspace": Colorspace.ITU709, "dst_color_range": ColorRange.MPEG},
-            )
+            codec = stream.codec_context
+            conversion = {"dst_colorspace": Colorspace.ITU709, "dst_color_range": ColorRange.MPEG}
             codec.color_range = ColorRange.MPEG
             codec.colorspace = codec.color_primaries = codec.color_trc = _BT709  # untagged, players guess by the size
         if clip.sound is not None:

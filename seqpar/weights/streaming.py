@@ -100,10 +100,8 @@ class BlockFetcher:
         if not (self._pin and self._on_host):
             return torch.zeros(size, dtype=torch.uint8, device="cpu" if self._on_host else self._comm.device)
         # torch's pinned allocator rounds each size up to a power of two, which would make A14B's 57 GB into 86.
-        memory, runtime = (
-            torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8),
-            torch.cuda.cudart(),
-        )
+        memory = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+        runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), size, 0))
         weakref.finalize(self, lambda: runtime.cudaHostUnregister(memory.data_ptr())).atexit = False
         return memory

@@ -88,10 +88,8 @@ def pack_heads(
     tensors: list[Tensor], send: Tensor, own: Tensor, first: int, count: int, ranks: int, own_rank: int
 ) -> None:
     (batch, tokens, heads, dim), fp8 = tensors[0].shape, send.dtype == torch.uint8
-    columns, block = (
-        fp8_format.GROUP if fp8 else triton.next_power_of_2(dim),
-        len(send) // max(1, ranks - (own_rank < ranks)),
-    )
+    columns = fp8_format.GROUP if fp8 else triton.next_power_of_2(dim)
+    block = len(send) // max(1, ranks - (own_rank < ranks))
     # An empty tensor has no address, so another stands in for it and is never accessed.
     buffers = send if len(send) else own, own if len(own) else tensors[0]
     sizes = block, own_rank, first, heads // ranks, count, tokens * batch, batch, dim

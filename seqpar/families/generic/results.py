@@ -31,10 +31,8 @@ def pixel_arrays(fields: dict[str, Any]) -> tuple[list[Any], bool]:
 
 def to_media(fields: dict[str, Any], pipeline: Any) -> tuple[Media, list[str]]:
     """Returns the result, and lines for the log about the fields that are neither pixels nor tensors."""
-    (arrays, is_video), sound_field = (
-        pixel_arrays(fields),
-        next((x for x in _SOUND_FIELDS if fields.get(x) is not None), None),
-    )
+    arrays, is_video = pixel_arrays(fields)
+    sound_field = next((x for x in _SOUND_FIELDS if fields.get(x) is not None), None)
     sounds: list[Sound | None] = [None] * len(arrays)
     if sound_field is not None:
         samples = torch.as_tensor(fields[sound_field]).float().cpu().numpy()

@@ -35,9 +35,8 @@ class GenericRunner:
         self._config, self._mesh, self._world, self._log = config, mesh, distributed.world(config.device), log
         self._kind, checkpoint = PipelineClass(config.checkpoint), config.checkpoint
         self._handle: Handle | None = None
-        self._encoders: list[
-            Any
-        ] = []  # those that are not streamed; they wait on the host for the first request's plan
+        # The encoders that are not streamed. They wait on the host for the first request's plan.
+        self._encoders: list[Any] = []
         self._offloads_vae = False
 
         def load(name: str) -> Any:
