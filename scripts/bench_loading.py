@@ -7,14 +7,12 @@ from pathlib import Path
 import psutil
 import torch
 from diffusers import WanTransformer3DModel
-from seqpar.weights.denoiser_files import DenoiserFiles
 
 from seqpar import launch
 from seqpar.comm import distributed
 from seqpar.comm.agreement import all_gather_json
-from seqpar.families.wan.names import KEY_NAMING
 from seqpar.weights import denoisers
-from seqpar.weights.checkpoint import Checkpoint
+from seqpar.weights.checkpoint import Checkpoint, Location
 from seqpar.weights.placement import WeightPlacement, place
 from seqpar.weights.sources import Source
 
@@ -29,13 +27,11 @@ def status(field: str) -> int:
 
 def load(folder: str, placement: WeightPlacement) -> None:
     index = dict.fromkeys(EXPERTS, ("diffusers", "WanTransformer3DModel"))
-    checkpoint, world = Checkpoint(Source("", Path(folder)), index, EXPERTS, {}), distributed.world("cpu")
+    source, world = Source("", Path(folder)), distributed.world("cpu")
+    checkpoint = Checkpoint(source, index, {name: Location(source, name) for name in EXPERTS}, is_modular=False)
     all_gather_json(world, None)
     before, resident = psutil.Process().memory_full_info().pss, status("VmRSS")
-    experts = [
-        denoisers.map_denoiser(checkpoint, name, DenoiserFiles(checkpoint.weights(name)), KEY_NAMING).model
-        for name in EXPERTS
-    ]
+    experts = [denoisers.map_denoiser(checkpoint, name)[0] for name in EXPERTS]
     place(experts, placement, world.device, torch.float32)
     for parameter in (p for expert in experts for p in expert.parameters()):
         parameter.sum()  # bring in the mapped pages

@@ -30,7 +30,8 @@ from seqpar.planning.fitting import MemoryFlags, MemoryPlan
 from seqpar.planning.gpus import GPUS
 from seqpar.planning.meshes import estimate
 from seqpar.planning.model_sizes import TEXT_TOKENS, ModelSizes, TextEncoderSizes
-from seqpar.weights import edits, fp8, placement
+from seqpar.weights import fp8, placement
+from seqpar.weights.loras.unmerged import LoraLayer
 from seqpar.weights.placement import WeightPlacement
 from tests.support.metering import Meter
 from tests.wan import vae_traces
@@ -106,7 +107,7 @@ def _convert(job: Job, block: torch.nn.Module) -> None:
         down, up = (
             torch.empty(x).bfloat16() for x in ((job.lora_rank, layer.in_features), (layer.out_features, job.lora_rank))
         )
-        block.set_submodule(name, edits.LoraLayer(layer, down, up))
+        block.set_submodule(name, LoraLayer(layer, down, up))
     if job.fp8:
         fp8.quantise(block, GPUS[job.gpu].fp8)
 

@@ -21,9 +21,9 @@ def watching():
     """Yields a dict that ends up with the peak of GPU memory, the log, and the frames before they are compressed."""
     seen, write = {}, Output.write
 
-    def keep_frames(output, frames, fps):
-        seen["frames"] = frames.astype(np.int16)
-        return write(output, frames, fps)
+    def keep_frames(output, media, *rest):
+        seen["frames"] = media.clips[0].frames.astype(np.int16)
+        return write(output, media, *rest)
 
     torch.cuda.reset_peak_memory_stats()
     with mock.patch.object(Output, "write", keep_frames), contextlib.redirect_stdout(io.StringIO()) as log:
