@@ -1,5 +1,6 @@
 """Files as users have them give the clean file's result."""
 
+import functools
 import http.server
 import io
 import threading
@@ -32,6 +33,8 @@ def transparent():
     return encoded(Image.fromarray(pixels))
 
 
+load_image = functools.partial(inputs.load_input, kind="image_path")
+
 FORMS = {
     "EXIF rotation": (rotated, CLEAN),
     "alpha": (transparent, CLEAN),
@@ -47,14 +50,14 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_images(form, tmp_path):
     (tmp_path / "my photo.jpg").write_bytes(FORMS[form][0]())
-    assert np.array_equal(inputs.load_image(str(tmp_path / "my photo.jpg")), FORMS[form][1].convert("RGB"))
+    assert np.array_equal(load_image(str(tmp_path / "my photo.jpg")), FORMS[form][1].convert("RGB"))
 
 
 def test_damaged_and_oversized_images(tmp_path):
     for data, message in ((encoded(CLEAN)[:90], "damaged"), (encoded(Image.new("1", (9000, 9000))), "limit")):
         (tmp_path / "image").write_bytes(data)
         with pytest.raises(ValueError, match=message):
-            inputs.load_image(str(tmp_path / "image"))
+            load_image(str(tmp_path / "image"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -95,8 +98,8 @@ def test_downloads(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
-        assert np.array_equal(inputs.load_image(f"{url}/my cat.png"), CLEAN)
+        assert np.array_equal(load_image(f"{url}/my cat.png"), CLEAN)
         for path, message in {"missing": "404", "huge": "limit", "unannounced": "limit", "drip": "timed out"}.items():
             with pytest.raises(ValueError, match=message):
-                inputs.load_image(f"{url}/{path}")
+                load_image(f"{url}/{path}")
         server.shutdown()

@@ -1,0 +1,87 @@
+"""Videos and sounds as phones and editors save them."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+
+from seqpar.generate import inputs
+from seqpar.media import decoding, encoding
+from seqpar.media.values import Sound
+
+
+def moving_corner(height, width, count=6):
+    """Grey frames, each brighter than the last, with a red top left corner."""
+    frames = np.stack([np.full((height, width, 3), 40 + 30 * index, np.uint8) for index in range(count)])
+    frames[:, : height // 2, : width // 2] = 200, 30, 30
+    return frames
+
+
+def encoded(frames, container="mp4", codec="libx264", pixels="yuv420p", times=None, rotation=0, transfer=None):
+    with av.open(data := io.BytesIO(), "w", format=container) as file:
+        stream = file.add_stream(codec, rate=30)
+        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
+        if rotation:
+            stream.set_display_rotation(rotation)
+        if transfer:
+            stream.codec_context.color_trc = transfer
+        for time, pixels in zip(times or range(len(frames)), frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            frame.pts, frame.time_base = time, Fraction(1, 30)
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return data.getvalue()
+
+
+def load(data, tmp_path, option="video_path"):
+    (tmp_path / "my file").write_bytes(data)
+    return inputs.load_input(str(tmp_path / "my file"), option)
+
+
+UPRIGHT, ODD = moving_corner(48, 32), moving_corner(33, 47)
+SAVED = {
+    "plain": (UPRIGHT, lambda: encoded(UPRIGHT)),
+    "rotated": (UPRIGHT, lambda: encoded(np.rot90(UPRIGHT, 1, (1, 2)), "mov", rotation=-90)),
+    "upside down": (UPRIGHT, lambda: encoded(np.rot90(UPRIGHT, 2, (1, 2)), "mov", rotation=180)),
+    "10-bit": (UPRIGHT, lambda: encoded(UPRIGHT, "mov", "prores_ks", "yuv422p10le")),
+    "a variable rate": (UPRIGHT, lambda: encoded(UPRIGHT, times=[0, 1, 2, 9, 10, 30])),
+    "an odd size": (ODD, lambda: encoded(ODD, "webm", "libvpx-vp9")),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_each_frame_is_read_once_and_upright(form, tmp_path):
+    expected, save = SAVED[form]
+    video = load(save(), tmp_path)
+    assert (video.length, video.height, video.width) == expected.shape[:3]
+    assert np.abs(np.stack(video.frames()).astype(int) - expected).mean((1, 2, 3)).max() < 6
+
+
+def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, monkeypatch):
+    playlist = b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nother.ts\n#EXT-X-ENDLIST\n"
+    for data, cause in {
+        encoded(UPRIGHT, pixels="yuv420p10le", transfer=18): r"HDR \(HLG\)",
+        encoded(UPRIGHT)[:-600]: "damaged|cut short",
+        playlist: "not video in a known format",
+        b"": "not video in a known format",
+    }.items():
+        with pytest.raises(ValueError, match=f"video.path.*my file.*({cause})"):
+            load(data, tmp_path)
+    with pytest.raises(ValueError, match="holds no audio"):
+        load(encoded(UPRIGHT), tmp_path, "audio_path")
+    monkeypatch.setattr(decoding, "MAX_VIDEO_PIXELS", 5 * 48 * 32)
+    with pytest.raises(ValueError, match="trim it"):
+        load(encoded(UPRIGHT), tmp_path)
+
+
+def test_a_sound_is_resampled_and_mixed_as_a_pipeline_needs(tmp_path):
+    def tone(rate):
+        return np.sin(2 * np.pi * 200 * np.arange(rate) / rate, dtype=np.float32) / 2
+
+    encoding.write_sound(tmp_path / "a.wav", Sound(np.stack([tone(44100)] * 2), 44100))
+    file = inputs.load_input(str(tmp_path / "a.wav"), "audio_path")
+    assert np.array_equal(file.sound().samples[1], tone(44100))
+    (mono,), rate = file.sound(16000, mono=True)
+    assert rate == len(mono) == 16000 and np.corrcoef(mono, tone(16000))[0, 1] > 0.999
