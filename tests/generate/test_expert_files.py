@@ -4,13 +4,15 @@ import re
 import shutil
 
 import diffusers
+import numpy as np
 import pytest
 import torch
-from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers, convert_wan_vae_to_diffusers
 from safetensors.torch import load_file
 
 from seqpar.families import registry
 from seqpar.families.wan.checkpoints import BUILT_IN
+from seqpar.families.wan.names import vae_naming
 from seqpar.weights import components, libraries
 from tests.generate.support import generate, latents
 from tests.generate.weight_files import PARAMETERS, comfy, lora, save, stock, wans_name, words
@@ -178,3 +180,28 @@ def test_other_layouts_are_told_what_to_pass(flag, given, files, advice, tmp_pat
         (tmp_path / "model" / name).write_text("{}")
     with pytest.raises(ValueError, match=advice):
         generate(words(tmp_path, flag, tmp_path / "model" / given))
+
+
+def test_the_makers_names_for_the_vae_are_those_that_diffusers_converts():
+    with torch.device("meta"):
+        vae = diffusers.AutoencoderKLWan()
+    ours, rename = vae.state_dict(), vae_naming(vae.config).original_name
+    converted = convert_wan_vae_to_diffusers({rename(name): x for name, x in ours.items()})
+    assert converted.keys() == ours.keys() and all(converted[name] is x for name, x in ours.items())
+
+
+def test_with_comfyuis_files_for_every_part_no_weights_are_downloaded(hub, tmp_path):
+    hub.repositories["some/model"], pipe = BUILT_IN, wan.built_in()
+    rename, encoder = vae_naming(pipe.vae.config).original_name, pipe.text_encoder.state_dict()
+    del encoder["encoder.embed_tokens.weight"]
+    files = {
+        "transformer-weights-path": {wans_name(name): x for name, x in pipe.transformer.state_dict().items()},
+        "transformer-weights-path-2": {wans_name(name): x for name, x in pipe.transformer_2.state_dict().items()},
+        "vae-path": {rename(name): x for name, x in pipe.vae.state_dict().items()},
+        "text-encoder-path": encoder | {"spiece_model": torch.ones(9).byte()},
+    }
+    flags = [f"--{flag}={save(tmp_path / f'{flag}.safetensors', tensors)}" for flag, tensors in files.items()]
+    generate(words(tmp_path / "given", "--model-path=some/model", *flags))
+    generate(words(tmp_path / "plain"))
+    assert not [name for name in hub.fetched if name.endswith(".safetensors")]
+    assert np.array_equal(*(wan.frames(tmp_path / name / "out.mp4") for name in ("given", "plain")))

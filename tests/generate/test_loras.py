@@ -10,8 +10,11 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline
 
+from seqpar.cli.main import parse
+from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.weights import edits
-from tests.generate.support import generate, latents
+from seqpar.weights.loras.unmerged import UnmergedLoras
+from tests.generate.support import generate, latents, output
 from tests.generate.weight_files import CALL, LAYERS, PARAMETERS, comfy, lora, save, scaled, stock, words
 from tests.support import oracle, wan
 
@@ -112,7 +115,12 @@ def test_apart_from_16_bit_weights_a_small_change_survives_and_merged_it_is_roun
     change = edits.LowRankDelta(down, up, 0.01 * weight.std() / (up @ down).std())
     errors = []
     for merge in (False, True):
-        edits.apply(model := torch.nn.Sequential(layer), {"0.weight": edits.ParameterEdit(low_rank=[change])}, merge)
+        model, changes = torch.nn.Sequential(layer), {"0.weight": edits.ParameterEdit(low_rank=[change])}
+        model._no_split_modules = model._keep_in_fp32_modules = None
+        if merge:
+            edits.merge(model, changes)
+        else:
+            UnmergedLoras({model: changes}, "resident", torch.device("cpu"), torch.bfloat16, False)
         expected = x @ (up @ down * change.factor).T
         errors.append(((model.float()(x) - x @ weight.T - expected).norm() / expected.norm()).item())
         layer.bfloat16()
@@ -177,13 +185,14 @@ def test_the_manuals_four_step_command_equals_stock_diffusers_with_that_schedule
     block = (wan.ROOT / "docs/generate.md").read_text().split("## Four steps")[1].split("```")[1]
     given = shlex.split(block.replace("\\\n", " "))[3:]
     flags = dict(zip(given[::2], given[1::2]))
+    recipe = parse(["generate", *given])
     hub.repositories["lightx2v/Wan2.2-Distill-Loras"] = tmp_path / "repository"
     pipe = wan.built_in(boundary_ratio=0.9, scheduler=FlowMatchEulerDiscreteScheduler(shift=5.0))
-    for seed, (flag, expert) in enumerate(
-        {"--lora-path": pipe.transformer, "--lora-path-2": pipe.transformer_2}.items()
+    for seed, (path, expert) in enumerate(
+        {recipe.lora_path[0]: pipe.transformer, recipe.lora_path_2[0]: pipe.transformer_2}.items()
     ):
         tensors, deltas = lora(comfy, **KOHYA, seed=seed)
-        save(tmp_path / "repository" / flags[flag].rpartition("/")[2], tensors)
+        save(tmp_path / "repository" / path.rpartition("/")[2], tensors)
         for name, delta in deltas.items():
             expert.get_parameter(name).data = expert.get_parameter(name) + delta
     set_timesteps = pipe.scheduler.set_timesteps
@@ -192,7 +201,32 @@ def test_the_manuals_four_step_command_equals_stock_diffusers_with_that_schedule
     expected = pipe(**call, generator=torch.manual_seed(7), output_type="latent").frames
     assert pipe.scheduler.timesteps.tolist() == pytest.approx([1000, 937.5, 833.33, 625], abs=0.01)
 
-    for of_the_real_model in ("--model-path", "--num-gpus", "--image-path"):
+    for of_the_real_model in ("--num-gpus", "--image-path"):
         del flags[of_the_real_model]
-    generate(words(tmp_path, *itertools.chain(*flags.items())))
+    sizes = "--height=48", "--width=48", "--num-frames=5", "--seed=7"
+    generate(["generate", *itertools.chain(*flags.items()), f"--model-path={BUILT_IN}", *sizes, *output(tmp_path)])
     assert oracle.max_error(latents(tmp_path), expected) < 1e-4
+
+
+def test_a_lora_that_holds_nan_is_refused_before_any_step(tmp_path, monkeypatch):
+    tensors, _ = lora(comfy)
+    tensors[key := min(tensors)][0] = torch.nan
+    monkeypatch.setattr("seqpar.launch.run", None)
+    with pytest.raises(ValueError, match=f"{key} holds NaN"):
+        generate(words(tmp_path, "--lora-path", save(tmp_path / "a.safetensors", tensors)))
+
+
+def renamed_peft_folder(folder, config):
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return save(folder / "my style.safetensors", lora(lambda ours, _: f"base_model.model.{ours}")[0])
+
+
+def test_a_renamed_peft_file_keeps_its_config_and_numbers_may_be_text(equals, tmp_path):
+    path = renamed_peft_folder(tmp_path, {"lora_alpha": "8", "use_rslora": "false"})
+    equals(stock(lora(comfy, alpha=8.0)[1]), "--lora-path", path)
+
+
+@pytest.mark.parametrize("config", [{"lora_alpha": None}, {"lora_alpha": torch.nan}, {"alpha_pattern": {"*.to_q": 4}}])
+def test_a_peft_config_that_makes_no_sense_is_refused_by_its_key(config, tmp_path):
+    with pytest.raises(ValueError, match=f"PEFT config has .* in {next(iter(config))}"):
+        generate(words(tmp_path, "--lora-path", renamed_peft_folder(tmp_path, config)))
