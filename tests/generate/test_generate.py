@@ -19,7 +19,6 @@ from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
 from seqpar.families.wan.runner import WanRunner
-from seqpar.generate import outputs
 from seqpar.weights import components, denoisers
 from tests.generate.support import command, compiling, generate, latents, output
 from tests.support import oracle, wan
@@ -224,7 +223,7 @@ def test_denoising_outlives_its_folder(mishap, tmp_path, monkeypatch, capsys):
     def denoise_then_mishap(*args):
         if mishap == "full":
             monkeypatch.setattr(Path, "write_bytes", full)
-            monkeypatch.setattr(outputs, "_encode", lambda path, *_: full(path))
+            monkeypatch.setattr("seqpar.media.encoding.write", lambda path, **_: full(path))
         elif mishap == "removed in a failing decode":
             monkeypatch.setattr(WanRunner, "decode", failing_decode)
         else:
