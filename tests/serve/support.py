@@ -1,8 +1,12 @@
 """A real server in a process of its own, on loopback, and OpenAI's client."""
 
+import io
+import json
 import re
 import threading
 import time
+import urllib.error
+import urllib.request
 
 import openai
 import psutil
@@ -14,11 +18,24 @@ QUICK = {"num_frames": 5, "num_inference_steps": 2, "seed": 5}
 SLOW = {"num_frames": 17, "num_inference_steps": 900}
 
 
+def png():
+    wan.picture().save(data := io.BytesIO(), "PNG")
+    return data.getvalue()
+
+
+def until(condition):
+    deadline = time.monotonic() + 200
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.03)
+    return found
+
+
 class Server:
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, key=KEY):
         self.folder, self.log = folder, []
         words = "-m", "seqpar", "serve", "--device=cpu", "--port=0", f"--output-path={folder}", "--max-steps=900"
-        self.process = wan.start(*words, *flags, env={"SEQPAR_API_KEY": KEY})
+        self.process = wan.start(*words, *flags, env={"SEQPAR_API_KEY": key} if key else {})
         assert any(self.log.append(line) or "serving" in line for line in self.process.stdout), self.log
         self._reader = threading.Thread(target=lambda: self.log.extend(self.process.stdout), daemon=True)
         self._reader.start()
@@ -27,6 +44,30 @@ class Server:
 
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def ranks(self, count):
+        return sorted(self.family(), key=lambda process: (process.create_time(), process.pid))[-count:]
+
+    def fetch(self, path, data=None, **headers):
+        """(status, body), from a client with no manners."""
+        request = urllib.request.Request(self.url + path, data, headers)
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
+                return response.status, response.read()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read()
+
+    def post(self, body, path="/v1/videos", kind="application/json", **headers):
+        data = body if not isinstance(body, dict) else json.dumps(body).encode()
+        status, answer = self.fetch(path, data, Authorization=f"Bearer {KEY}", **{"Content-Type": kind}, **headers)
+        return status, json.loads(answer)
+
+    def health(self):
+        return json.loads(self.fetch("/health")[1])["status"]
+
+    def metric(self, name):
+        text = self.fetch("/metrics", Authorization=f"Bearer {KEY}")[1].decode()
+        return float(re.search(rf"^{re.escape(name)} (.*)", text, re.M)[1])
 
     def create(self, work=QUICK, **fields):
         return self.client.videos.create(**{"prompt": wan.PROMPT, "size": "48x32"} | fields, extra_body=work)

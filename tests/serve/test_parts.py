@@ -1,13 +1,24 @@
 """What a real server cannot easily be brought to do."""
 
-import threading
+import contextlib
+import errno
+import multiprocessing
+import signal
+import subprocess
 import types
+from pathlib import Path
 
 import pytest
 from starlette.datastructures import Headers
 
+from seqpar.families.base import RequestFailed
+from seqpar.generate.results import Result
+from seqpar.generate.workers import watchdog
 from seqpar.serve.access import Access
+from seqpar.serve.jobs.folder import JobFolder
 from seqpar.serve.jobs.queue import JobQueue, QueueEntry
+from tests.serve.support import until
+from tests.support import wan
 
 
 @pytest.mark.parametrize(
@@ -26,33 +37,95 @@ def test_with_no_key_a_page_from_elsewhere_is_refused_unless_that_is_meant(heade
     assert Access(allow_unauthenticated=True).refusal(Headers(headers)) is None
 
 
-class Flaky:
-    """Its ranks have ended, and fail to start twice."""
+class Workers:
+    """Its ranks fail to start `failing_starts` times. Each job is a list of what its attempts raise or return."""
 
-    def __init__(self):
-        self.alive, self.starts, self.tried = False, 0, threading.Event()
+    is_responsive = True
+
+    def __init__(self, failing_starts=0):
+        self.alive, self.starts, self.failing_starts = not failing_starts, 0, failing_starts
 
     def ensure_started(self):
-        self.starts += not self.alive
-        self.tried.set()
-        if self.starts <= 2:
+        self.starts += 1
+        if self.starts <= self.failing_starts:
             raise RuntimeError("out of memory")
         self.alive = True
 
     def run(self, job, progress, cancel):
-        return job
+        if isinstance(outcome := job.outcomes.pop(0)(), Exception):
+            self.alive = isinstance(outcome, RequestFailed)
+            raise outcome
+        return outcome
 
     def close(self):
         pass
 
 
-def test_ranks_that_fail_to_start_fail_one_job_at_a_time_and_never_loop():
-    waiting = types.SimpleNamespace(size=types.SimpleNamespace(steps=1), output=types.SimpleNamespace(stem="x"))
-    tasks = [QueueEntry(types.SimpleNamespace(job_awaiting_image=waiting, job=lambda: "made")) for _ in range(2)]
-    queue = JobQueue(model := Flaky(), limit=2)
-    assert model.tried.wait(10)
-    queue.add(tasks[:1])
-    assert "out of memory" in str(tasks[0].outcome.exception(10)) and (queue.state, model.starts) == ("down", 2)
-    queue.add(tasks[1:])
-    assert tasks[1].outcome.result(10) == "made" and (queue.state, model.starts) == ("ok", 3)
-    queue.close()
+MADE = Result(Path("x.mp4"), 0, {})
+
+
+def entry_of(*outcomes):
+    job = types.SimpleNamespace(size=types.SimpleNamespace(steps=1), outcomes=list(outcomes))
+    return QueueEntry("x", lambda: job)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with contextlib.closing(JobFolder(tmp_path / "jobs")) as opened:
+        yield opened
+
+
+def test_ranks_that_do_not_start_are_tried_again_unasked_and_jobs_wait_for_them(folder, monkeypatch):
+    monkeypatch.setattr("seqpar.serve.jobs.queue._FIRST_BACKOFF_SECONDS", 0.01)
+    with contextlib.closing(JobQueue(workers := Workers(failing_starts=10**6), folder, limit=2)) as queue:
+        until(lambda: workers.starts >= 3)
+        queue.add([entry := entry_of(lambda: MADE)])
+        assert queue.state == "down"
+        workers.failing_starts = 0
+        assert entry.outcome.result(60) is MADE and (queue.state, entry.attempts) == ("ok", 1)
+
+
+def test_a_requests_own_failure_is_neither_tried_again_nor_restarts_the_ranks(folder):
+    with contextlib.closing(JobQueue(workers := Workers(), folder, limit=2)) as queue:
+        queue.add(entries := [entry_of(lambda: RequestFailed("NaN")), entry_of(lambda: MADE)])
+        assert str(entries[0].outcome.exception(60)) == "NaN" and entries[1].outcome.result(60) is MADE
+        assert workers.starts == 0
+
+
+def test_a_job_that_meets_a_full_disk_waits_for_room_and_loses_no_attempt(folder, monkeypatch):
+    def no_space(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill_the_disk():
+        monkeypatch.setattr("tempfile.TemporaryFile", no_space)
+        return RequestFailed("it cannot be written")
+
+    with contextlib.closing(JobQueue(Workers(), folder, limit=2)) as queue:
+        queue.add([entry := entry_of(fill_the_disk, lambda: MADE)])
+        until(lambda: queue.state == "storage_full" and len(queue) == 1)
+        monkeypatch.undo()
+        assert entry.outcome.result(60) is MADE and (queue.state, entry.attempts) == ("ok", 1)
+
+
+def test_a_folder_that_is_removed_and_made_again_is_locked_again(folder):
+    (folder.path.parent / "other").mkdir()
+    (folder.path.parent / "other").replace(folder.path)
+    assert folder.check()
+    with pytest.raises(ValueError, match="in use by another"):
+        JobFolder(folder.path)
+
+
+def test_a_rank_that_waits_for_long_is_not_stalled_and_one_that_is_stopped_is():
+    ours, theirs = multiprocessing.Pipe()
+    code = "import sys, time, runpy; from multiprocessing.connection import Connection\n"
+    code += "runpy.run_path(sys.argv[1])['start_heartbeats'](Connection(int(sys.argv[2]))); time.sleep(600)"
+    rank = wan.start("-c", code, watchdog.__file__, theirs.fileno(), pass_fds=[theirs.fileno()], start_new_session=True)
+    try:
+        assert ours.poll(60)
+        watcher = watchdog.Watchdog(rank.pid, ours, timeout=1)
+        with pytest.raises(subprocess.TimeoutExpired):
+            rank.wait(2.5)
+        rank.send_signal(signal.SIGSTOP)
+        assert rank.wait(60) == -signal.SIGKILL and "no sign of life" in watcher.stall
+    finally:
+        rank.kill()
