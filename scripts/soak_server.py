@@ -1,0 +1,109 @@
+"""Send jobs to `seqpar serve` while its ranks are killed and frozen, and it is itself killed, at random moments.
+
+No job is hit twice. Every accepted job must complete, and each clip must equal that of a quiet run, byte for byte.
+Run it as `python -m scripts.soak_server`.
+"""
+
+import argparse
+import collections
+import contextlib
+import hashlib
+import json
+import random
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import openai
+
+from tests.serve.support import QUICK, Server, png
+
+FAULTS = ("kill a rank", "freeze a rank", "kill the server")
+IN_FLIGHT = 8
+PATIENCE_SECONDS = 180  # for any job to end
+
+
+class Run:
+    """One server's folder, and the jobs that have been accepted for it."""
+
+    def __init__(self, folder: Path, ranks: int) -> None:
+        self._folder, self._ranks = folder, ranks
+        self.server = self._start()
+        self.waiting: dict[str, int] = {}  # each accepted job's seed, by its id
+        self.outcomes: dict[int, str] = {}  # by seed: the clip's digest, or why there is none
+
+    def advance(self, jobs: int) -> None:
+        """Start the server again if it is dead, top up its queue, and collect the oldest job if that has ended."""
+        if self.server.process.poll() is not None:
+            self.server.stop()
+            self.server = self._start()
+        client = self.server.client.with_options(max_retries=0)
+        with contextlib.suppress(openai.APIConnectionError):  # it has just been killed
+            while len(self.waiting) < IN_FLIGHT and (seed := len(self.waiting) + len(self.outcomes)) < jobs:
+                upload = {"input_reference": ("first.png", png())} if seed % 3 == 0 else {}
+                request = {"prompt": "a red circle moving up", "size": "48x32", "extra_body": QUICK | {"seed": seed}}
+                self.waiting[client.videos.create(**request, **upload).id] = seed
+            if (video := client.videos.retrieve(next(iter(self.waiting)))).status == "completed":
+                digest = hashlib.sha256(client.videos.download_content(video.id).read()).hexdigest()
+                self.outcomes[self.waiting.pop(video.id)] = digest
+            elif video.error is not None:
+                self.outcomes[self.waiting.pop(video.id)] = f"failed: {video.error.message}"
+        time.sleep(0.05)
+
+    def strike(self, fault: str, rank: int) -> None:
+        if fault == "kill the server":
+            self.server.process.kill()
+        else:
+            process = self.server.ranks(self._ranks)[rank]
+            process.kill() if fault == "kill a rank" else process.suspend()
+
+    def _start(self) -> Server:
+        return Server(self._folder, f"--num-gpus={self._ranks}", "--stall-timeout=3")
+
+
+def run_jobs(jobs: int, ranks: int, faults: list[str], rng: random.Random) -> dict[int, str]:
+    """The faults are spread over the run. Between two of them, all the jobs that were in flight must have ended."""
+    starts = [(index + rng.random() / 4) * (jobs - IN_FLIGHT) / len(faults) for index in range(len(faults))]
+    pending, timer = collections.deque(zip(starts, faults)), threading.Timer(0, list)
+    with tempfile.TemporaryDirectory() as folder:
+        run, exposed, deadline = Run(Path(folder), ranks), set[str](), time.monotonic() + PATIENCE_SECONDS
+        try:
+            while (ended := len(run.outcomes)) < jobs and time.monotonic() < deadline:
+                run.advance(jobs)
+                deadline = deadline if len(run.outcomes) == ended else time.monotonic() + PATIENCE_SECONDS
+                if pending and ended >= pending[0][0] and not (timer.is_alive() or exposed & run.waiting.keys()):
+                    print(f"after {ended} jobs: {pending[0][1]}", file=sys.stderr, flush=True)
+                    timer = threading.Timer(rng.random() / 2, run.strike, (pending.popleft()[1], rng.randrange(ranks)))
+                    exposed = set(run.waiting)
+                    timer.start()
+        finally:
+            timer.cancel()
+            run.server.stop()
+    if pending:
+        raise SystemExit(f"{len(pending)} faults were not made: the run hung, or has too few jobs for them")
+    return run.outcomes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=300)
+    parser.add_argument("--faults", type=int, default=18)
+    parser.add_argument("--num-gpus", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_args()
+    warnings.filterwarnings("ignore", "The Sora API")
+    rng, faults = random.Random(flags.seed), [FAULTS[index % len(FAULTS)] for index in range(flags.faults)]
+    rng.shuffle(faults)
+    found, quiet = (run_jobs(flags.jobs, flags.num_gpus, each, rng) for each in (faults, []))
+    failures = {seed: outcome for seed, outcome in found.items() if outcome.startswith("failed")}
+    equal = sum(seed not in failures and outcome == quiet.get(seed) for seed, outcome in found.items())
+    figures = {"faults": collections.Counter(faults), "completed": len(found) - len(failures), "failures": failures}
+    print(json.dumps(figures | {"equal to the quiet run's": equal, "distinct clips": len({*found.values()})}, indent=2))
+    return int(equal < flags.jobs)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
