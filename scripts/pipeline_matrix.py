@@ -33,7 +33,7 @@ from . import pipeline_zoo
 
 SEED = 7
 _FLAGS = {
-    **dict.fromkeys(("image", "reference_images", "cond_image", "control_image"), "image_path"),
+    **dict.fromkeys(("image", "images", "reference_images", "cond_image", "control_image"), "image_path"),
     **dict.fromkeys(("mask_image", "mask", "control_mask"), "mask_path"),
     **dict.fromkeys(("video", "control_video", "driving_video", "pose_video", "face_video"), "video_path"),
     **dict.fromkeys(("num_frames", "frames", "video_length"), "num_frames"),
@@ -53,7 +53,7 @@ def flags_for(call: dict[str, Any], folder: Path) -> list[str]:
     words = []
     for name in sorted(call, key=lambda name: list(_FLAGS).index(name) if name in _FLAGS else -1):
         value = call[name]
-        values = value if name == "reference_images" or (name == "image" and isinstance(value, list)) else [value]
+        values = value if name.endswith("images") or (name == "image" and isinstance(value, list)) else [value]
         for index, each in enumerate(values):
             if isinstance(each, Image.Image):
                 each.save(each := folder / f"{name}{index}.png")

@@ -1,9 +1,10 @@
 """Every set-up by its pipeline's class name, and the pipelines that have none."""
 
-from . import flux, images, modular, sound, videos, wan
+from . import flux, images, modular, sound, videos, vision_language, wan
 from .setups import Setup
 
-SETUPS: dict[str, Setup] = flux.SETUPS | images.SETUPS | wan.SETUPS | videos.SETUPS | sound.SETUPS | modular.SETUPS
+_MODULES = flux, images, vision_language, wan, videos, sound, modular
+SETUPS: dict[str, Setup] = {name: setup for module in _MODULES for name, setup in module.SETUPS.items()}
 
 _REASONS = {
     "It needs cosmos_guardrail.": (
@@ -15,14 +16,12 @@ _REASONS = {
     "Stock diffusers fails: it reads `guidance_embeds`, which Chroma's transformer lacks.": ("ChromaInpaintPipeline",),
     "It takes class labels, and no text, picture or video.": ("DiTPipeline",),
     "The tests have their own tiny Wan.": ("WanPipeline", "WanImageToVideoPipeline"),
-    "No set-up has been written.": (
-        "BriaFibo2Pipeline", "BriaFiboEditPipeline", "Cosmos3OmniPipeline", "EasyAnimateControlPipeline",
-        "EasyAnimateInpaintPipeline", "GlmImagePipeline", "JoyImageEditPipeline", "JoyImageEditPlusPipeline",
-        "Kandinsky6SRPipeline", "LTX2DFRPipeline", "LTX2DFRTemporalRefinePipeline", "LTX2HDRPipeline",
-        "LongCatImageEditPipeline", "MotifVideoImage2VideoPipeline", "MotifVideoPipeline", "NucleusMoEImagePipeline",
-        "QwenImage21Pipeline", "QwenImageEditInpaintPipeline", "SanaWMPipeline", "VisualClozeGenerationPipeline",
-        "VisualClozePipeline", "ZImageOmniPipeline",
+    "Stock diffusers fails: it passes `encode_prompt` an unknown argument.": ("EasyAnimateControlPipeline",),
+    "Its inputs are tensors, camera poses or a grid of pictures, which no flag gives.": (
+        "EasyAnimateInpaintPipeline", "LTX2DFRTemporalRefinePipeline", "SanaWMPipeline",
+        "VisualClozeGenerationPipeline", "VisualClozePipeline",
     ),
+    "No set-up has been written for its model that generates image tokens.": ("GlmImagePipeline",),
 }  # fmt: skip
 
 # This leaves out the modular pipelines that have no set-up.

@@ -89,6 +89,7 @@ def ovis(name: str) -> Parts:
 
 
 _KONTEXT = {"max_area": 32 * 32, "_auto_resize": False}
+_FIBO_EDIT = {"prompt": '{"edit_instruction": "a red circle"}', "_auto_resize": False}
 _LARGE = {"height": 64, "width": 64, "image": picture(64, 64)}  # Flux 2 refuses smaller pictures.
 
 SETUPS = (
@@ -118,7 +119,8 @@ SETUPS = (
     )
     | family(chroma, SHORT, ChromaPipeline={}, ChromaImg2ImgPipeline=REDRAW)
     | family(bria, SHORT, BriaPipeline={})
-    | family(bria_fibo, SHORT, BriaFiboPipeline={})
+    | family(bria_fibo, SHORT, BriaFiboPipeline={}, BriaFiboEditPipeline=EDIT | _FIBO_EDIT)
     | family(longcat, {}, LongCatImagePipeline={"enable_prompt_rewrite": False})
+    | family(longcat, {"height": None, "width": None}, LongCatImageEditPipeline=EDIT)
     | family(ovis, {}, OvisImagePipeline={})
 )

@@ -1,6 +1,7 @@
 """The image pipelines outside the Flux line."""
 
 import diffusers
+import transformers
 
 from ..model_zoo import randomise
 from .media import mask, transparent_picture
@@ -19,6 +20,7 @@ from .parts import (
     t5,
     t5_gemma,
     text,
+    vision,
     wan_vae,
 )
 from .setups import CONTROL, EDIT, INPAINT, REDRAW, SHORT, UNBINNED, Parts, family
@@ -63,6 +65,12 @@ def z_image(name: str) -> Parts:
         "vae": image_vae(),
         "transformer": denoiser("ZImageTransformer2DModel"),
     }
+    if "Omni" in name:
+        parts["transformer"] = denoiser("ZImageTransformer2DModel", siglip_feat_dim=WIDTH)
+        parts |= {
+            "siglip": vision("Siglip2VisionModel", side=32),
+            "siglip_processor": transformers.Siglip2ImageProcessorPil(),
+        }
     if "ControlNet" in name:
         parts["controlnet"] = denoiser(
             "ZImageControlNetModel",
@@ -226,12 +234,14 @@ SETUPS = (
         QwenImageControlNetInpaintPipeline=_CONTROL_MASK,
         QwenImageEditPipeline=EDIT | {"height": 64, "width": 64, "max_sequence_length": 1024},
         QwenImageEditPlusPipeline=EDIT | {"height": 64, "width": 64, "max_sequence_length": 1024},
+        QwenImageEditInpaintPipeline=INPAINT | {"height": None, "width": None, "max_sequence_length": 1024},
         QwenImageLayeredPipeline={"image": transparent_picture(32, 32), "height": None, "width": None, "layers": 2},
     )
     | family(
         z_image,
         SHORT,
         ZImagePipeline={},
+        ZImageOmniPipeline={},  # It encodes a picture only in bfloat16.
         ZImageImg2ImgPipeline=REDRAW,
         ZImageInpaintPipeline=INPAINT,
         ZImageControlNetPipeline=CONTROL,

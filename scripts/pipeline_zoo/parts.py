@@ -143,6 +143,14 @@ def t5_gemma() -> Any:
     return encoder
 
 
+def t5_gemma_2() -> Any:
+    from transformers.models.t5gemma2.modeling_t5gemma2 import T5Gemma2Encoder
+
+    words, sight = _DECODER | {"dropout_rate": 0.0}, _STACK | {"image_size": 16, "patch_size": 8}
+    config = transformers.T5Gemma2EncoderConfig(text_config=words, vision_config=sight, mm_tokens_per_image=4)
+    return T5Gemma2Encoder(config)
+
+
 def qwen_vl(kind: str = "Qwen2_5_VLForConditionalGeneration", layers: int = 2) -> Any:
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
     words = _DECODER | {"num_hidden_layers": layers, "rope_parameters": rope, "initializer_range": 0.2}

@@ -17,7 +17,8 @@ def ltx2(name: str) -> Parts:
     return text(gemma3()) | {
         "scheduler": flow(),
         "transformer": denoiser(
-            "LTX2VideoTransformer3DModel", audio_in_channels=16, audio_out_channels=16, rope_type="split"
+            "LTX2VideoTransformer3DModel", audio_in_channels=16, audio_out_channels=16, rope_type="split",
+            use_keyframes_abs_pos_embedding="DFR" in name,
         ),
         "connectors": LTX2TextConnectors(WIDTH, text_proj_in_factor=3, rope_type="split", **connectors),
         "vae": diffusers.AutoencoderKLLTX2Video(
@@ -46,6 +47,8 @@ def kandinsky6(name: str) -> Parts:
     }
 
 
+_OWN_SCHEDULE = {"sigmas": [1.0, 0.5], "num_inference_steps": None, "spatio_temporal_guidance_blocks": None}
+
 SETUPS = family(kandinsky6, {"num_frames": 5}, Kandinsky6TI2VAPipeline={}) | family(
     ltx2,
     {"height": 64, "width": 64, "num_frames": 9, "max_sequence_length": 16, "spatio_temporal_guidance_blocks": [1]},
@@ -53,4 +56,6 @@ SETUPS = family(kandinsky6, {"num_frames": 5}, Kandinsky6TI2VAPipeline={}) | fam
     LTX2ImageToVideoPipeline={"image": picture(64, 64)},
     LTX2ConditionPipeline={},
     LTX2InContextPipeline={},
+    LTX2HDRPipeline={},
+    LTX2DFRPipeline=_OWN_SCHEDULE | {"num_frames": 33},
 )

@@ -55,6 +55,8 @@ def run_stock(name: str, folder: str | Path, seed: int, device: Any = "cpu", dty
     torch.manual_seed(seed)
     result = pipe(**call | SETUPS[name].call)
     fields = result.values if modular else vars(result)
-    pixels = next(fields[key] for key in _PIXEL_FIELDS if fields.get(key) is not None)
+    field = next(key for key in _PIXEL_FIELDS if fields.get(key) is not None)
+    pixels = np.asarray(fields[field])
+    pixels = pixels[None] if pixels.ndim == 4 and "image" not in field else pixels  # a video with no batch axis
     audio = fields.get("audio")
-    return Made(np.asarray(pixels), None if audio is None else torch.as_tensor(audio).float().cpu().numpy())
+    return Made(pixels, None if audio is None else torch.as_tensor(audio).float().cpu().numpy())

@@ -5,6 +5,7 @@ import diffusers
 from .media import clip, picture
 from .parts import (
     LATENT,
+    VOCABULARY,
     WIDTH,
     clip_processor,
     clip_text,
@@ -18,7 +19,9 @@ from .parts import (
     qwen_vl,
     siglip_processor,
     t5,
+    t5_gemma_2,
     text,
+    tokenizer,
     vision,
     wan_vae,
 )
@@ -165,6 +168,38 @@ def kandinsky5(name: str) -> Parts:
     }
 
 
+def kandinsky6_upscaler(name: str) -> Parts:
+    sides = {f"{side}_block_out_channels": (32,) * 5 for side in ("encoder", "decoder")}
+    return {
+        "scheduler": flow(),
+        "vae": diffusers.Kandinsky6SRVAE(latent_channels=LATENT, layers_per_block=1, **sides),
+        "transformer": denoiser("Kandinsky6SRTransformer3DModel", tile_sizes=((128, 128),)),
+    }
+
+
+def motif(name: str) -> Parts:
+    own = {"image_embed_dim": WIDTH} if "Image2" in name else {}
+    return text(t5_gemma_2()) | {
+        "scheduler": flow(),
+        "vae": wan_vae(),
+        "transformer": denoiser("MotifVideoTransformer3DModel", in_channels=2 * LATENT + 1, **own),
+        "guider": diffusers.ClassifierFreeGuidance(4.0),
+        "feature_extractor": siglip_processor(),
+    }
+
+
+def cosmos3(name: str) -> Parts:
+    """Its transformer reads the prompt's tokens itself."""
+    words = {"head_dim": 16, "num_hidden_layers": 2, "vocab_size": VOCABULARY, "rope_axes_dim": (4, 2, 2)}
+    return {
+        "text_tokenizer": tokenizer(1024),
+        "scheduler": diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
+        "vae": wan_vae(in_channels=12, out_channels=12, patch_size=2, scale_factor_spatial=16),
+        "transformer": denoiser("Cosmos3OmniTransformer", latent_channel=LATENT, patch_latent_dim=16, **words),
+        "enable_safety_checker": False,
+    }
+
+
 _FIVE = {"num_frames": 5}
 _MEGAPIXEL = {"height": 1024, "width": 1024}  # Any other size moves to the nearest on a list of such sizes.
 _NINE = {"num_frames": 9}
@@ -226,4 +261,11 @@ SETUPS = (
         Kandinsky5T2IPipeline=_MEGAPIXEL,
         Kandinsky5I2IPipeline=EDIT | _MEGAPIXEL,
     )
+    | family(
+        kandinsky6_upscaler,
+        dict.fromkeys(("prompt", "height", "width")),
+        Kandinsky6SRPipeline={"video": clip(5, 64, 64), "resolution_scale": 2},
+    )
+    | family(motif, SHORT | _FIVE, MotifVideoPipeline={}, MotifVideoImage2VideoPipeline=EDIT)
+    | family(cosmos3, _FIVE, Cosmos3OmniPipeline={})
 )

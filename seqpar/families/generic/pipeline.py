@@ -23,6 +23,8 @@ class PipelineClass:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.name = checkpoint, str(checkpoint.pipeline_name)
         self.quirks = quirks.of(self.name)
+        if self.quirks.refusal is not None:
+            raise OptionError("model_path", f"holds a {self.name}, which {self.quirks.refusal}")
         self.output_names: list[str] | None = None  # of a modular pipeline, which must be asked for them
         with suppress_warnings():
             self._class = self._diffusers_class(checkpoint.pipeline_name, checkpoint.is_modular)

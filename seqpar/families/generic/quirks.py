@@ -15,10 +15,11 @@ class Quirks:
     sound_rate: int | None = None  # it takes `audio` as mono samples at this rate
     reference_classes: str | None = None  # the module of the classes that wrap each entry of its `references`
     only_tiled_vae: bool = False
+    refusal: str | None = None  # why it is not run at all
     changes_tokens_between_blocks: bool = False  # then the step cache would count that change twice
 
 
-_NEEDS_IMAGE = r"(Image|Img)(To|2)|(?<!T)I2V|I2I|Edit|Inpaint|Fill|Animate|Layered|Framepack"
+_NEEDS_IMAGE = r"(Image|Img)(To|2)[A-Z]|(?<!T)I2V|I2I|Edit|Inpaint|Fill|Animate|Layered|Framepack"
 
 # Each pattern that is found in a pipeline's class name sets these fields.
 _TABLE: dict[str, dict[str, Any]] = {
@@ -33,7 +34,8 @@ _TABLE: dict[str, dict[str, Any]] = {
     r"WanAnimatePipeline": {"fps": 30},
     r"KandinskyS2V": {"sound_rate": 16000},
     r"MiniMaxH3Modular": {"reference_classes": "diffusers.modular_pipelines.minimax_h3.references"},
-    r"Layered": {"takes_alpha": True},
+    r"Layered|QwenImage21": {"takes_alpha": True},
+    r"HDR": {"refusal": "makes linear HDR values, and none of the output formats can hold those"},
     r"Allegro": {"only_tiled_vae": True},
 }
 
