@@ -13,6 +13,8 @@ from PIL import Image
 
 from seqpar.generate import outputs, prepare
 from seqpar.generate.resolver import Resolver
+from seqpar.media import encoding
+from seqpar.media.values import Clip
 from seqpar.options.declarations import LoadOptions, Request
 from tests.generate import families
 from tests.generate.support import generate, latents
@@ -64,7 +66,7 @@ def test_two_ranks_equal_stock_diffusers_with_its_defaults(family, folder_of, on
     if "num_frames" not in call:
         assert np.abs(np.asarray(Image.open(tmp_path / f"{stem}.png")).astype(int) - pixels).max() <= 1
         return
-    outputs._encode(tmp_path / "stock.mp4", pixels, 25 if "ltx" in family else 24)
+    encoding.write(tmp_path / "stock.mp4", ".mp4", Clip(pixels), 25 if "ltx" in family else 24)
     found, expected = (wan.frames(tmp_path / f"{name}.mp4").astype(int) for name in (stem, "stock"))
     assert np.abs(found - expected).mean() < 2
     with av.open(str(tmp_path / f"{stem}.mp4")) as video:
@@ -83,14 +85,15 @@ def test_the_defaults_are_the_pipelines_own(family, extent, folder_of):
         ("flux", "--num-frames=5", "--num-frames is not a setting of FluxPipeline"),
         ("flux", "--fps=5", "--fps is not"),
         ("flux", "--image-path={image}", "--image-path is not"),
-        ("flux", "--flow-shift=5", "--flow-shift is not"),
         ("flux", "--height=36", "multiple of 8"),
         ("flux", "--negative-prompt=blur", "--true-cfg-scale above 1"),
         ("flux", "--enable-cfg-parallel --num-gpus=2", "needs guidance"),
         ("flux", "--output-file-name=x.mp4", ".png"),
-        ("flux", "--lora-path=x.safetensors", "--lora-path is for Wan"),
-        ("flux", "--use-fsdp-inference", "--use-fsdp-inference is for Wan"),
-        ("flux", "--sparse-attention=0.25", "--sparse-attention is for Wan"),
+        ("flux", "--sparse-attention=0.25", "--sparse-attention does not apply to a FluxPipeline"),
+        ("flux", "--mask-path={image}", "--mask-path is not"),
+        ("flux", "--pipeline-arg=strength=0.5", "no argument 'strength'"),
+        ("flux", "--pipeline-arg=height=32", "height is set by seqpar; use --height"),
+        ("flux", "--output-format=ffv1", "is for videos"),
         ("qwen_image", "--true-cfg-scale=3", "needs a --negative-prompt"),
         ("ltx_video", "--guidance-scale-2=2", "--guidance-scale-2 is not"),
         ("ltx_video", "--true-cfg-scale=2", "--true-cfg-scale is not"),

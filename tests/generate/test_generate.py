@@ -129,7 +129,9 @@ def test_a_lora_reaches_both_sharded_experts_and_a_prompt_file_loads_once(on_ran
 def _count_loads(words):
     with (
         mock.patch.object(components, "load", wraps=components.load) as parts,
-        mock.patch.object(denoisers, "load", wraps=denoisers.load) as experts,
+        mock.patch.object(
+            denoisers.Denoisers, "_load", autospec=True, side_effect=denoisers.Denoisers._load
+        ) as experts,
     ):
         generate(words)
     return sum(call.args[1] == "text_encoder" for call in parts.call_args_list), experts.call_count

@@ -107,6 +107,6 @@ def test_the_help_says_how_repeated_flags_and_lora_lists_behave(capsys):
 
 
 def test_the_manual_lists_every_key_of_json_lines_and_every_field_of_http():
-    generating, serving = ((wan.ROOT / "docs" / page).read_text() for page in ("generate.md", "serving.md"))
+    generating, serving = ((wan.ROOT / "docs" / page).read_text() for page in ("batches.md", "serving.md"))
     for name, option in Request.options().items():
         assert f"`{name}`" in generating and (option.http is None or f"`{name}`" in serving), name

@@ -63,7 +63,7 @@ def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, monkeypatch):
     playlist = b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nother.ts\n#EXT-X-ENDLIST\n"
     for data, cause in {
         encoded(UPRIGHT, pixels="yuv420p10le", transfer=18): r"HDR \(HLG\)",
-        encoded(UPRIGHT)[:-600]: "damaged|cut short",
+        encoded(UPRIGHT)[:-600]: "damaged|cut short|holds no video",
         playlist: "not video in a known format",
         b"": "not video in a known format",
     }.items():

@@ -37,9 +37,9 @@ class Server:
         words = "-m", "seqpar", "serve", "--device=cpu", "--port=0", f"--output-path={folder}", "--max-steps=900"
         self.process = wan.start(*words, *flags, env={"SEQPAR_API_KEY": key} if key else {})
         assert any(self.log.append(line) or "serving" in line for line in self.process.stdout), self.log
+        self.url = re.search(r"http://127.0.0.1:\d+", self.log[-1])[0]
         self._reader = threading.Thread(target=lambda: self.log.extend(self.process.stdout), daemon=True)
         self._reader.start()
-        self.url = re.search(r"http://127.0.0.1:\d+", self.log[-1])[0]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY)
 
     def family(self):
