@@ -24,3 +24,7 @@ def test_the_manual_and_the_examples(run_inside, up_to):
 
 def test_launch_counts(run_inside, simulated_only):
     run_inside("launch_counts", arch=90)
+
+
+def test_other_pipelines_with_streamed_weights(run_inside, up_to):
+    run_inside("any_pipeline", ranks=up_to(2), arch=90)
