@@ -114,6 +114,8 @@ class _StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.__array__) and isinstance(args[0], FakeTensor):
             return np.zeros(tuple(args[0].shape), np.float32)
+        if func is Tensor.__setitem__ and isinstance(args[0], FakeTensor) and isinstance(args[2], int | float):
+            return None  # it would change nothing, and HunyuanVideo 1.5's VAE does it once for each token
         if getattr(func, "__name__", None) == "flex_attention":  # the operator, which also returns two rows of scores
             out = nn.functional.scaled_dot_product_attention(*args[:3], enable_gqa=True)
             return out, out[..., 0].float(), out[..., 0].float()
