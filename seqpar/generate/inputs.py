@@ -122,7 +122,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     # The orientation and the profile are applied here, so they are not passed on.
-    info = {key: value for key, value in image.info.items() if key == WITH_ALPHA}
+    info: dict[Any, Any] = {key: value for key, value in image.info.items() if key == WITH_ALPHA}
     if image.has_transparency_data:
         rgba = image.convert("RGBA")
         colours = _in_srgb(rgba.convert("RGB"), profile)

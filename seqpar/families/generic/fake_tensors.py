@@ -117,7 +117,7 @@ class _StandIns(TorchFunctionMode):
         if func is Tensor.__setitem__ and isinstance(args[0], FakeTensor) and isinstance(args[2], int | float):
             return None  # it would change nothing, and HunyuanVideo 1.5's VAE does it once for each token
         if getattr(func, "__name__", None) == "flex_attention":  # the operator, which also returns two rows of scores
-            out = nn.functional.scaled_dot_product_attention(*args[:3], enable_gqa=True)
+            out = nn.functional.scaled_dot_product_attention(args[0], args[1], args[2], enable_gqa=True)
             return out, out[..., 0].float(), out[..., 0].float()
         return func(*args, **kwargs or {})
 
