@@ -159,7 +159,8 @@ trace_vae = functools.cache(vae_traces.trace)
 
 def trace_request(job: Job, plan: MemoryPlan) -> dict[str, int]:
     """The peak of each stage of a `seqpar generate` run, which frees the transformers before it decodes."""
-    (frames, height, width, _, _, from_image), ranks = workload(job.model), job.ulysses * job.ring
+    request, ranks = workload(job.model), job.ulysses * job.ring
+    frames, height, width, from_image = request.frames, request.height, request.width, request.from_image
     name, denoiser = "5B" if job.model == "TI2V-5B" else "A14B", trace(job)
     vae = sum(p.nbytes for p in vae_traces.build(name).parameters())
     stages = {"text": trace_text_encoder(plan.offload_text_encoder)}
