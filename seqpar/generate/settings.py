@@ -42,7 +42,7 @@ def describe(config: LoadConfig, job: Job) -> dict[str, Any]:
     """`settings` are options with their values, and `files` names what must be given with them, by option."""
     options, checkpoint, loras = config.options, config.checkpoint, job.loras or config.loras
     given = {name: x for name, x in job.request.given().items() if name in _OF_THE_REQUEST and name != "preset"}
-    arguments = (given.pop("pipeline_args", None) or {}).items()
+    arguments = sorted((given.pop("pipeline_args", None) or {}).items())  # the order they were given in means nothing
     settings = Request().updated(given).given()  # a default of 16 is then stored as a flag's 16.0 would be
     settings |= {"pipeline_args": plain} if (plain := {k: x for k, x in arguments if _is_plain(k, x)}) else {}
     settings |= {name: x for name, x in options.given().items() if name in _OF_THE_MODEL or name == "lora_merge_mode"}
@@ -67,11 +67,10 @@ def identity(config: LoadConfig, job: Job) -> dict[str, Any]:
     """All that must be the same for an earlier result to stand for this job: also its name, and its files' contents."""
     request, checkpoint, described = job.request, config.checkpoint, describe(config, job)
     weights = [checkpoint.weights(name) for name in checkpoint.components if checkpoint.has_weights(name)]
+    arguments = sorted((request.pipeline_args or {}).items())
     return {
         "settings": described["settings"] | ({"seed": None} if job.has_drawn_seed else {}),
-        "inputs": inputs.with_digests(
-            [getattr(request, name) for name in (*INPUT_OPTIONS, "pipeline_args", "from_latents")]
-        ),
+        "inputs": inputs.with_digests([arguments, *(getattr(request, x) for x in (*INPUT_OPTIONS, "from_latents"))]),
         "weights": [(str(each), each.version()) for each in weights],
         "loras": [
             (name, [(str(x.files), x.version) for x in each]) for name, each in (job.loras or config.loras).items()
