@@ -85,6 +85,34 @@ def test_a_wrapped_model_gives_one_result_however_it_runs(on_ranks):
     on_ranks(2, _wrapped)
 
 
+@torch.no_grad()
+def _in_8_bits():
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "ffn_dim": 16, "num_layers": 2}
+    model = randomise(WanTransformer3DModel(in_channels=2, out_channels=2, **sizes)).eval()
+    inputs = torch.randn(1, 2, 8, 16, 20), torch.tensor([500.0]), torch.randn(1, 5, 8)
+
+    def run(mesh, sparse, compiled=False, **options):
+        handle = seqpar.parallelize(model, mesh, sparse=sparse, **options)
+        try:
+            return (torch.compile(model, backend="aot_eager") if compiled else model)(*inputs).sample
+        finally:
+            handle.remove()
+
+    # Rounding moves the dense and the sparse result almost alike, so their difference shows that tiles are skipped.
+    dense, int8 = model(*inputs).sample, {"backend": "triton_int8", "wire": "int8"}
+    effect_of_sparsity = run(mesh_of(2, 1), seqpar.Sparse(0.5)) - dense
+    for mesh, compiled in ((mesh_of(2, 1), False), (mesh_of(1, 2), True)):
+        rounded, both = run(mesh, None, **int8), run(mesh, seqpar.Sparse(0.5), compiled, **int8)
+        assert 1e-4 < oracle.relative_l2(rounded, dense) < 0.015
+        assert oracle.relative_l2(both - rounded, effect_of_sparsity) < 0.25
+
+
+def test_it_combines_with_8_bit_attention_eager_and_compiled(on_ranks):
+    pytest.importorskip("triton")
+    on_ranks(2, _in_8_bits)
+
+
 def test_a_pipelines_early_steps_and_first_layer_are_dense(caplog):
     pipe = wan.pipeline("T2V")
     handle = seqpar.parallelize(pipe, seqpar.init(device="cpu"), sparse=seqpar.Sparse(dense_steps=0.4))
