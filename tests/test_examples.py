@@ -18,6 +18,7 @@ from tests.support import wan
 from tests.support.ranks import NO_GPU
 
 EXAMPLES, SCRIPTS = wan.ROOT / "examples", wan.ROOT / "scripts"
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v", "ti2v"])

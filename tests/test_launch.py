@@ -49,6 +49,7 @@ def test_a_failing_rank_ends_the_job_with_the_first_cause(how, cause):
     assert ranks() <= before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigterm", "launcher killed"])
 def test_signals_leave_no_process_and_no_partial_video(ending, tmp_path):
     words = ["-m", "seqpar", "generate", "--device=cpu", "--num-gpus=2", "--num-inference-steps=1000"]

@@ -75,6 +75,7 @@ def test_no_folder_holds_more_than_fifteen_modules():
     assert {folder: count for folder, count in counts.items() if count > 15} == {}
 
 
+@pytest.mark.slow
 def test_importing_is_light_and_leaves_the_name_kernels_to_hugging_face():
     check = """
 import sys
@@ -88,6 +89,7 @@ print(found and found.origin)
     assert str(wan.ROOT / "kernels") not in wan.run("-c", check, cwd=wan.ROOT)
 
 
+@pytest.mark.slow
 def test_plan_bench_and_doctor_need_only_the_library():
     check = """
 import sys

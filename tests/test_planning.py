@@ -19,6 +19,7 @@ def planned_memory(job):
     return weights + denoiser_memory.working_bytes(deployment, job.weights, workload)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "limit"),
     [
@@ -38,6 +39,7 @@ def test_bytes_equal_the_trace_and_memory_is_within_a_tenth(job, limit):
     assert abs(planned_memory(job) - traced.memory) <= 0.1 * traced.memory and traced.memory < limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["I2V-A14B", "TI2V-5B"])
 @pytest.mark.parametrize(
     "options", [{}, {"fused": False}, {"lora_rank": 64}, {"fp8": True}, {"fp8": True, "gpu": "a100"}], ids=str
@@ -53,6 +55,7 @@ def test_the_text_encoder_is_within_a_fiftieth(offloaded):
     assert TextEncoderSizes().peak_bytes(offloaded) == pytest.approx(traced, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_whole_request_fits_a_card_of_16_gb_and_the_plan_is_within_a_tenth_in_every_stage():
     job, plan = trace_real_size.planned_request("TI2V-5B", 1, 16)
     stages = trace_real_size.trace_request(job, plan)

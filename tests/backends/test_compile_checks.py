@@ -20,6 +20,7 @@ report("six stages", tiles.TileConfig(128, 32, 8, 6))
 """
 
 
+@pytest.mark.slow
 def test_blocking_loads_spills_a_costly_loop_and_too_much_shared_memory_are_faults():
     from seqpar_kernels.triton_ops import tiles
 

@@ -20,7 +20,8 @@ def pytest_generate_tests(metafunc):
             x = torch.empty(1, 1, 1, 16, dtype=dtype, device=DEVICE)
             explanation = seqpar_kernels.explain(x, x, x, backend=backend)
             if explanation.backend:
-                pairs.append(pytest.param(backend, dtype, id=f"{backend}-{str(dtype)[6:]}"))
+                marks = [pytest.mark.slow] if backend == "triton" else []  # in the interpreter, or being compiled
+                pairs.append(pytest.param(backend, dtype, id=f"{backend}-{str(dtype)[6:]}", marks=marks))
     assert pairs, explanation
     metafunc.parametrize(("backend", "dtype"), pairs)
 

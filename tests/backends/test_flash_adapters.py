@@ -18,12 +18,14 @@ def backend(request, hopper):
     return name
 
 
+@pytest.mark.slow
 def test_the_contract(backend):
     served = {case: contract.check(backend, case, torch.float16) for case in contract.CASES}
     best = "forward" if "vllm" in backend else "both"
     assert served == {case: "refused" if case in REFUSED else best for case in contract.CASES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"mask": "prefix"}, {"causal": True}])
 @pytest.mark.parametrize("degrees", [(1, 3), (3, 1), (2, 2)])
 def test_under_each_scheduler(backend, degrees, options):

@@ -35,6 +35,7 @@ def test_auto_prefers_vendor_kernels_and_says_why_not(hopper):
     assert "not fa3: it cannot combine causal with key_mask" in str(explanation)
 
 
+@pytest.mark.slow
 def test_a_broken_flash_attn_is_skipped_quietly_and_named_by_doctor(hopper, tmp_path, monkeypatch, capsys, recwarn):
     (tmp_path / "flash_attn_interface.py").write_text("raise OSError('undefined symbol: _ZN3c10')")
     monkeypatch.syspath_prepend(tmp_path)
@@ -101,6 +102,7 @@ def test_merging_nothing_with_nothing_gives_no_nan():
     assert not merged.any() and (total == -torch.inf).all() and not out.grad.any() and not lse.grad.any()
 
 
+@pytest.mark.slow
 def test_attention_compiles_whole_with_gradients_through_lse():
     qkv, options = oracle.inputs(sinks=True, mask="row", causal=True)
     compiled = torch.compile(seqpar_kernels.attention, fullgraph=True, backend="aot_eager")

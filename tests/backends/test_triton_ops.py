@@ -136,6 +136,7 @@ def test_each_backward_tile_of_sm80_at_wans_head_size(index, monkeypatch):
     oracle.assert_matches(found, oracle.exact_with_grads(qkv, options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_any_pattern_round_a_ring(seed, either_way_of_loading):
     """A ring cuts tiles anywhere, or assigns the tokens in stripes."""

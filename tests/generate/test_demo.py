@@ -4,6 +4,7 @@ import itertools
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 
 from seqpar.families.wan.checkpoints import BUILT_IN
@@ -23,6 +24,7 @@ def seen_in(video):
     return (colour, direction) if motion @ DIRECTIONS[direction] > 15 else None
 
 
+@pytest.mark.slow
 def test_20_of_24_unseen_seeds_follow_the_prompt():
     pipe = diffusers.WanPipeline.from_pretrained(BUILT_IN).to(torch.float32)
     pipe.set_progress_bar_config(disable=True)

@@ -26,6 +26,7 @@ from tests.support import oracle, wan
 MESH = ["--ulysses-degree", "2", "--ring-degree", "2"]
 
 
+@pytest.mark.slow
 def test_the_reference_command_on_four_ranks(saved, tmp_path):
     offload = ["--text-encoder-cpu-offload", "--pin-cpu-memory", "--dit-cpu-offload", "true", "--save-output"]
     log = wan.run("-m", "seqpar", *command(saved, "I2V", tmp_path), "--num-gpus=4", *MESH, *offload, "--fps=12")
@@ -73,6 +74,7 @@ def test_these_weights_would_expose_local_only_attention(on_ranks, saved, tmp_pa
     assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V")).frames) > 1e-2
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_share_an_unset_seed(saved, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

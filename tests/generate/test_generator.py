@@ -26,6 +26,7 @@ def latents_of(result):
     return load_file(result.path.with_suffix(".latents.safetensors"))["latents"]
 
 
+@pytest.mark.slow
 def test_a_life_on_two_ranks(tmp_path):
     """One test, since starting the ranks is what takes the time."""
     before = set(psutil.Process().children(recursive=True))
@@ -71,6 +72,7 @@ model.generate(num_inference_steps=1000)
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_its_death_leaves_no_process(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     script, lines = wan.start("script.py", cwd=tmp_path), []

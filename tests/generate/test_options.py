@@ -40,6 +40,7 @@ def insert_before(path, anchor, line):
     path.write_text(text.replace(anchor, line + anchor))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The Sora API")  # the client's note on OpenAI's own service
 def test_a_new_option_is_one_declaration_and_the_line_that_uses_it(tmp_path, monkeypatch):
     package = shutil.copytree(wan.ROOT / "seqpar", tmp_path / "source/seqpar")

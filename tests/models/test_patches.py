@@ -95,6 +95,7 @@ def test_no_call_stays_current_after_two_share_a_backward_pass():
     assert handle.verify(**wide).ok
 
 
+@pytest.mark.slow
 def test_a_moved_private_name_fails_only_the_feature_that_needs_it():
     script = """
 import pytest, torch, torch.utils.checkpoint

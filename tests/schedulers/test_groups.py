@@ -17,6 +17,7 @@ from tests.support import oracle
 from tests.support.ranks import mesh_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("given", "expected"), [({}, "1"), ({"NCCL_LAUNCH_ORDER_IMPLICIT": "0"}, "0")])
 def test_nccl_is_told_to_order_its_communicators_unless_the_user_says_not(given, expected):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_")} | given

@@ -119,6 +119,7 @@ def test_keys_travel_only_to_those_who_need_them(costs):
     assert list(costs(patterns.tiles(keep), 1, 4)) == [(15 * 128**2, *[16 * 128**2] * 3), (3 * 128 * key, 0, 0, 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", ["a wide window", "one long clip", "block-causal", "tiles"])
 def test_memory_is_linear_in_the_tokens(name, training):

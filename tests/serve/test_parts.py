@@ -115,6 +115,7 @@ def test_a_folder_that_is_removed_and_made_again_is_locked_again(folder):
         JobFolder(folder.path)
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_for_long_is_not_stalled_and_one_that_is_stopped_is():
     ours, theirs = multiprocessing.Pipe()
     code = "import sys, time, runpy; from multiprocessing.connection import Connection\n"

@@ -57,6 +57,7 @@ def double(module, args, output):
     return 2 * output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "calls"),
     [

@@ -34,6 +34,7 @@ def check(name, stage, frames, ranks, bands, dtype=torch.float32):
     return traced
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("frames", "ranks", "bands"), [(1, 1, 1), (5, 1, 1), (13, 1, 1), (9, 3, 1), (1, 1, 3), (9, 3, 2)]
 )
@@ -49,6 +50,7 @@ def test_a_bfloat16_decoder(name, ranks, bands):
     check(name, "decode", 9, ranks, bands, torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_a_long_video_of_a_small_vae_peaks_as_it_becomes_uint8():
     check("tiny", "decode", 81, 1, 1)
 
