@@ -40,6 +40,13 @@ def test_one_gpu(on_gpus, arch, tmp_path):
     assert_made_the_stock_video(tmp_path, wan.PROMPT, steps=3)
 
 
+def test_the_built_in_model_runs_on_the_cpu_if_there_are_too_few_gpus(on_gpus, tmp_path):
+    finished = on_gpus("-m", "seqpar", "generate", "--num-gpus=2", "--num-inference-steps=1", gpus=1, cwd=tmp_path)
+    assert "this machine has 1, so they run on CPU" in finished.stdout + finished.stderr
+    (video,) = tmp_path.glob("outputs/*.mp4")
+    assert wan.frames(video).shape == (17, 80, 80, 3)
+
+
 GENERATOR = """
 import seqpar
 
