@@ -40,7 +40,7 @@ def _softmax_step(acc, top, total, scores, values, row_scales, EDGE: tl.constexp
     shift = tl.where(new_top == -float("inf"), 0.0, new_top) if EDGE else new_top
     # Past MAX_EXPONENT, the rounding error of `shift * factor` alone could overflow a weight. Float32 cannot resolve
     # such logits anyway, so they are scaled down to it.
-    factor = tl.minimum(row_scales, MAX_EXPONENT / (tl.abs(shift) + TINY))
+    factor = tl.minimum(row_scales, MAX_EXPONENT.value / (tl.abs(shift) + TINY))
     weights = tl.exp2(scores * factor[:, None] - (shift * factor)[:, None])
     decay = tl.exp2((top - shift) * row_scales)
     if HALF_SUMS:
