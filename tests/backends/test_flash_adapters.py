@@ -1,9 +1,17 @@
 """Each flash-attn adapter against a stand-in for each release."""
 
+import types
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 
 import seqpar_kernels
+from seqpar_kernels import selection
+from seqpar_kernels.backends import self_test
+from seqpar_kernels.contract import Case
+from seqpar_kernels.fused import operators
 from tests.backends import standins
 from tests.support import contract, oracle
 from tests.support.threads import run_in_threads
@@ -72,3 +80,44 @@ def test_a_pattern_that_the_release_has_is_one_call(backend, case, monkeypatch):
         options["pattern"] = seqpar_kernels.patterns.packed([0, 5, 11, 37])
     seqpar_kernels.attention(*qkv, **options, backend=backend)
     assert len(calls) == (3 if case == "tiles" and backend != "fa4" else 1)
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """The checks at first use run, on CPU tensors."""
+    monkeypatch.setattr(operators, "_passed", set())
+    monkeypatch.setattr(operators, "_failed", set())
+    cpu = torch.device("cpu")
+    monkeypatch.setattr(self_test, "attention_is_correct", lambda *call: self_test._passes_on(*call, cpu))
+
+
+@pytest.mark.parametrize("release", ["fa2 2.8", "fa3 2.8.3", "fa4 late"])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"key_mask": torch.ones(1, 5, dtype=torch.bool)}], ids=list)
+def test_auto_passes_over_a_library_that_imports_but_cannot_run(release, options, hopper, checked, monkeypatch, caplog):
+    name, modules = standins.RELEASES[release]
+    hopper(modules())
+    monkeypatch.setattr(selection, "BUILT_IN", {key: selection.BUILT_IN[key] for key in (name, "sdpa", "reference")})
+    qkv = [torch.randn(1, 5, 2, 16).half().requires_grad_()] * 3
+    assert seqpar_kernels.explain(*qkv, **options).backend == name
+
+    operators._passed.clear()
+    monkeypatch.setattr(standins, "attend", mock.Mock(side_effect=RuntimeError("no kernel image")))
+    assert seqpar_kernels.explain(*qkv, **options).skipped[name] == "it failed its check on this GPU"
+    assert "no kernel image" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["triton", "triton_int8"])
+def test_the_check_fills_the_gpu_so_that_it_sees_a_fault_in_late_programs(name, checked, monkeypatch):
+    pytest.importorskip("triton")
+    with mock.patch("torch.cuda.get_device_properties", lambda _: types.SimpleNamespace(multi_processor_count=148)):
+        assert 4 * self_test._batch_size(torch.device("cuda")) >= 3 * 148
+    monkeypatch.setattr(self_test, "_batch_size", lambda _: 2)
+    kernels, case = selection.BUILT_IN[name].load(), Case("cpu", None, torch.float16, 16, 16)
+
+    def wrong_in_the_last_row(*args, **keywords):
+        out, lse = kernels.forward(*args, **keywords)
+        out[1:] = 0
+        return out, lse
+
+    assert self_test.attention_is_correct("right", kernels, case._replace(masked=True, pattern="tiles"))
+    assert not self_test.attention_is_correct("wrong", replace(kernels, forward=wrong_in_the_last_row), case)

@@ -9,6 +9,7 @@ from typing import Any
 from ..backend import Backend, Kernels
 from ..contract import Case, Part
 from ..optional import require
+from . import self_test
 from .flash import BACKWARD, FLASH_CAPABILITIES, FORWARD, VARLEN, FlashFunctions, bind
 
 _UNUSED_ARGUMENTS = {
@@ -63,4 +64,10 @@ def _limit(case: Case) -> str | None:
     return f"flash_attn runs on sm{case.arch} from release 2.7.3" if too_old else None
 
 
-BACKEND = Backend("fa2", replace(FLASH_CAPABILITIES, archs=range(80, 130)), _load, limit=_limit)
+BACKEND = Backend(
+    "fa2",
+    replace(FLASH_CAPABILITIES, archs=range(80, 130)),
+    _load,
+    limit=_limit,
+    self_test=functools.partial(self_test.library_is_correct, "fa2"),
+)

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from ..backend import Backend, Kernels
 from ..optional import require
+from . import self_test
 from .flash import BACKWARD, FORWARD, HOPPER, VARLEN, FlashFunctions, bind
 
 # Releases before November 2025 require these arguments, which are None when unused. "sequed" is FA3's own spelling.
@@ -62,6 +63,12 @@ def _fetch(hub: ModuleType) -> Kernels:
     return _kernels(interface)
 
 
-BACKEND = Backend("fa3", HOPPER, _load, auto=lambda case: case.arch in (90, None))
+BACKEND = Backend(
+    "fa3",
+    HOPPER,
+    _load,
+    auto=lambda case: case.arch in (90, None),
+    self_test=functools.partial(self_test.library_is_correct, "fa3"),
+)
 # `auto` never picks this backend, because it downloads and runs code.
 HUB = Backend("fa3_hub", HOPPER, lambda: _fetch(require("kernels")), auto=lambda case: False)

@@ -13,6 +13,7 @@ from ..backend import Backend, Kernels
 from ..contract import Case
 from ..kernel_calls import NATIVE_TILE
 from ..optional import require
+from . import self_test
 from .flash import BACKWARD, FLASH_CAPABILITIES, FORWARD, VARLEN, FlashFunctions, bind
 
 
@@ -75,4 +76,5 @@ BACKEND = Backend(
     # A ring cuts tiles where FA4 cannot, and our own kernel can.
     auto=lambda case: 90 <= (case.arch or 90) < 120 and case.pattern != "tiles",
     limit=_limit,
+    self_test=functools.partial(self_test.library_is_correct, "fa4"),
 )

@@ -1,5 +1,7 @@
 """The self-test that compares a backend with plain torch on the user's GPU, before its first use."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,8 @@ from ..merging import empty_part
 from ..regions import MaskRect, TileMap
 from . import reference
 
-_TOKENS, _TILE = 150, 128
+_TOKENS, _TILE, _HEADS = 150, 128, 2
+_PROGRAMS_PER_SM = 3
 
 
 def attention_is_correct(name: str, kernels: Kernels, case: Case) -> bool:
@@ -22,8 +25,25 @@ def attention_is_correct(name: str, kernels: Kernels, case: Case) -> bool:
     return _passes_on(name, kernels, case, torch.device("cuda", torch.cuda.current_device()))
 
 
+def library_is_correct(name: str, kernels: Kernels, case: Case) -> bool:
+    """Return whether a flash-attn library runs on this GPU. One that imports may still fail to compile or to launch.
+
+    That shows in any call, so the check leaves out the case's pattern, and uses one head size.
+    """
+    dim = min(case.head_dim, case.value_dim)
+    return attention_is_correct(name, kernels, case._replace(pattern=None, head_dim=dim, value_dim=dim))
+
+
 def _passes_on(name: str, kernels: Kernels, case: Case, device: torch.device) -> bool:
     return operators.passes_self_test(f"{name} attention", case, lambda: _check(kernels, case, device))
+
+
+def _batch_size(device: torch.device) -> int:
+    """Enough rows to give every SM several programs, because some miscompiles are races that need a full GPU."""
+    if device.type != "cuda":
+        return 1
+    programs = _PROGRAMS_PER_SM * torch.cuda.get_device_properties(device).multi_processor_count
+    return math.ceil(programs / (_HEADS * math.ceil(_TOKENS / _TILE)))
 
 
 @torch.no_grad()
@@ -31,9 +51,10 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     """Raise unless the kernels match `reference`. q, k and v are views of one buffer, as the schedulers pass them."""
     like, multiple = torch.empty(0, dtype=case.dtype, device=device), 16 if kernels.takes_codes else 8
     dims = [n + -n % multiple for n in (case.head_dim, case.value_dim)]
-    rows = operators.seeded_randn(like, 1, _TOKENS, 2 * (2 * dims[0] + dims[1]))
-    q, k, v = (x.unflatten(2, (2, -1)) for x in rows.split([2 * dims[0], 2 * dims[0], 2 * dims[1]], 2))
-    key_mask = (torch.arange(_TOKENS, device=device) % 3 != 1)[None] if case.masked else None
+    widths = [_HEADS * dim for dim in (dims[0], dims[0], dims[1])]
+    rows = operators.seeded_randn(like, _batch_size(device), _TOKENS, sum(widths))
+    q, k, v = (x.unflatten(2, (_HEADS, -1)) for x in rows.split(widths, 2))
+    key_mask = (torch.arange(_TOKENS, device=device) % 3 != 1).repeat(len(rows), 1) if case.masked else None
     keywords = {"scale": dims[0] ** -0.5, "causal": case.causal, "key_mask": key_mask}
     pattern, pairs = _pattern(case, device)
     plain = keywords | {"key_mask": pairs if key_mask is None else pairs & key_mask[:, None]}
