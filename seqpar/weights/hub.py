@@ -25,8 +25,8 @@ def with_retries(option: str, resource: str, request: Callable[[], T]) -> T:
         try:
             return request()
         except Exception as error:  # the client raises many kinds
-            attempt, first_line = next(attempts), str(error).strip().partition("\n")[0]
-            reason = f"{type(error).__name__}: {first_line}"
+            attempt = next(attempts)
+            reason = _describe(error)
             seconds = _seconds_to_wait(error, attempt)
             if seconds is None or seconds > _LONGEST_WAIT_SECONDS or attempt == RETRIES:
                 raise OptionError(
@@ -34,6 +34,19 @@ def with_retries(option: str, resource: str, request: Callable[[], T]) -> T:
                 ) from None
         print(f"seqpar: asking the hub for {resource} again in {seconds} s ({reason})", file=sys.stderr, flush=True)
         time.sleep(seconds)
+
+
+def _describe(error: Exception) -> str:
+    """The client's whole message, since its first line may hold only a status, and what to do about a refusal."""
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    causes = error, error.__cause__
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return f"accept its licence on its page there, and set HF_TOKEN or run `hf auth login`. {reason}"
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+        return f"check its name, and if it is private, set HF_TOKEN or run `hf auth login`. {reason}"
+    return reason
 
 
 def _seconds_to_wait(error: BaseException, attempt: int) -> int | None:
