@@ -18,7 +18,7 @@ from ..planning.deployment import Deployment, ModelCost, Workload
 from ..planning.fitting import MemoryFlags
 from ..planning.hardware import Hardware
 from ..planning.policy import MemoryPolicy
-from ..weights.files import check_disk_space
+from ..weights.files import WeightFiles, check_disk_space
 from ..weights.loras import lists
 from . import inputs
 from .coordinator import Coordinator
@@ -62,7 +62,9 @@ def prepare(
     resolver = coordinator.run(lambda: Resolver(config, saves_results=launch.is_rank_zero()))
     if not (jobs := select(config, _resolve(resolver, make_jobs, coordinator))):
         return PreparedModel(config, resolver, jobs)
-    fitted = coordinator.run(lambda: fit_and_download(config, jobs), lambda x: {"the memory plan": x.memory})
+    # No rank downloads until all have checked the disk, where another's unfinished files would count twice.
+    fitted = coordinator.run(lambda: fit(config, jobs), lambda x: {"the memory plan": x.memory})
+    coordinator.run(lambda: download(fitted, jobs))
     return PreparedModel(fitted, resolver, jobs)
 
 
@@ -113,28 +115,39 @@ def trace_for_planning(options: LoadOptions, request: Request) -> tuple[ModelCos
     return family.model_cost(options, without_unused_denoisers(config, [job]).checkpoint), job.workload
 
 
-def fit_and_download(config: LoadConfig, jobs: Sequence[Job]) -> LoadConfig:
-    """The weights are downloaded only once their headers have been checked and they are known to fit."""
+def fit(config: LoadConfig, jobs: Sequence[Job]) -> LoadConfig:
+    """Check the weights from their headers, and that they fit the GPUs and the disk."""
     config = without_unused_denoisers(config, jobs)
-    checkpoint, family, lora_bytes = config.checkpoint, config.family, 0
-    only_decodes = not config.stays_loaded and all(job.request.from_latents for job in jobs)
-    components, has_loras = (["vae"], False) if only_decodes else (checkpoint.components, any(config.loras.values()))
+    checkpoint = config.checkpoint
+    components, loras = _needed(config, jobs)
     checkpoint.fetch_small_files(components)
-    if has_loras or not family.has_known_files(checkpoint):
+    lora_bytes = 0
+    if loras or not config.family.has_known_files(checkpoint):
         from ..weights import components as loader
         from ..weights import denoisers
 
         loader.check_all(checkpoint, components)
-        lora_bytes = denoisers.check_loras(checkpoint, config.loras) if has_loras else 0
+        lora_bytes = denoisers.check_loras(checkpoint, config.loras) if loras else 0
     if config.hardware is not None:
         config = dataclasses.replace(config, memory=_choose_memory(config, config.hardware, jobs, lora_bytes))
-    files = [checkpoint.weights(name) for name in filter(checkpoint.has_weights, components)]
-    check_disk_space(files)
-    if has_loras:
-        denoisers.fetch_loras(config.loras)
-    for each in dict.fromkeys(files):
-        each.fetch()
+    check_disk_space([*loras, *map(checkpoint.weights, filter(checkpoint.has_weights, components))])
     return config
+
+
+def download(config: LoadConfig, jobs: Sequence[Job]) -> None:
+    """The LoRAs come first, because they are small and their values can still be refused."""
+    components, loras = _needed(config, jobs)
+    for files in loras:
+        lists.fetch(files)
+    for files in dict.fromkeys(map(config.checkpoint.weights, filter(config.checkpoint.has_weights, components))):
+        files.fetch()
+
+
+def _needed(config: LoadConfig, jobs: Sequence[Job]) -> tuple[Sequence[str], list[WeightFiles]]:
+    """The components and the LoRAs that these jobs load."""
+    if not config.stays_loaded and all(job.request.from_latents for job in jobs):
+        return ["vae"], []
+    return config.checkpoint.components, lists.files_of(config.loras)
 
 
 def without_unused_denoisers(config: LoadConfig, requests: Sequence[CheckedRequest]) -> LoadConfig:

@@ -14,6 +14,7 @@ from seqpar_kernels.errors import UsageError
 
 from ..families.base import CheckedRequest, LoadConfig
 from ..options.declarations import INPUT_OPTIONS, Request
+from ..weights.files import check_disk_space
 from ..weights.loras import lists
 from . import inputs, settings
 from .inputs import SourcedRequest
@@ -81,7 +82,10 @@ class Resolver:
         from ..weights import denoisers
 
         size = denoisers.check_loras(self._config.checkpoint, dict(loras))
-        denoisers.fetch_loras(dict(loras))
+        files = lists.files_of(dict(loras))
+        check_disk_space(files)
+        for each in files:
+            lists.fetch(each)
         return size
 
 

@@ -11,7 +11,7 @@ from ..options.declarations import LoadOptions
 from . import components, edits, fp8, placement, state_dicts
 from .checkpoint import Checkpoint
 from .edits import ParameterEdit
-from .files import WeightFiles, check_disk_space
+from .files import WeightFiles
 from .loras import reading
 from .loras.lists import LoraLists
 from .loras.unmerged import UnmergedLoras
@@ -33,15 +33,6 @@ def check_loras(checkpoint: Checkpoint, loras: LoraLists) -> int:
         parameters = components.empty_model(checkpoint, name).state_dict()
         sizes.append(reading.read(checkpoint, name, loras[name], parameters, WeightFiles.meta_tensors).size)
     return max(sizes)
-
-
-def fetch_loras(loras: LoraLists) -> None:
-    """Download them, and check their values."""
-    files = list(dict.fromkeys(lora.files for each in loras.values() for lora in each))
-    check_disk_space(files)
-    for each in files:
-        each.fetch()
-        reading.refuse_nan(each)
 
 
 class Denoisers:

@@ -1,7 +1,6 @@
 """One set of weights as the user names it: a safetensors file or its shards, here or on the hub."""
 
 import collections
-import contextlib
 import posixpath
 import shutil
 from collections.abc import Sequence
@@ -98,32 +97,27 @@ class WeightFiles:
 
 
 def check_disk_space(files: Sequence[WeightFiles]) -> None:
-    """Refuse a download that the disk of the hub's cache has no room for. What the cache holds is not counted."""
+    """Refuse a download that the disk of the hub's cache has no room for. What the cache holds is not counted.
+
+    The client never resumes an unfinished file, so one counts in full.
+    """
     missing: dict[Source, set[str]] = collections.defaultdict(set)
     for each in files:
         if each.source.hub_id is not None:
             missing[each.source] |= {name for name in each.names if not (each.source.folder / name).exists()}
-    blobs = {blob: size for source, names in missing.items() if names for blob, size in source.blobs(names).items()}
-    if not blobs:
+    sizes = {}
+    for source in filter(missing.get, missing):
+        sizes |= {(source.hub_id, name): size for name, size in source.sizes_to_download(missing[source]).items()}
+    needed = sum(sizes.values())
+    if not needed:
         return
-    cache = next(iter(blobs)).parents[2]
-    # Another rank may be downloading already. What it writes between these two lines must not count against us.
+    cache = next(iter(missing)).folder.parents[2]
     free = shutil.disk_usage(cache).free
-    needed = sum(max(0, size - _downloaded_bytes(blob)) for blob, size in blobs.items())
     if needed > free:
         raise UsageError(
             f"the download needs {needed / 1e9:.1f} GB more in {cache}, and its disk has {free / 1e9:.1f} GB free; "
             "make room, or set HF_HUB_CACHE to a folder on a larger disk"
         )
-
-
-def _downloaded_bytes(blob: Path) -> int:
-    """An unfinished download lies beside its blob, under a longer name."""
-    sizes = [0]
-    for path in blob.parent.glob(f"{blob.name}*"):
-        with contextlib.suppress(FileNotFoundError):  # it has just been finished, and renamed
-            sizes.append(path.stat().st_size)
-    return blob.stat().st_size if blob.exists() else max(sizes)
 
 
 def refuse_gguf(option: str, name: str) -> None:

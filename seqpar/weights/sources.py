@@ -114,14 +114,15 @@ class Source:
         tensors, metadata = hub.with_retries(self.option, f"{hub_id}/{name}", read)
         return Header({key: TensorInfo(dtype, tuple(shape)) for key, (dtype, shape) in tensors.items()}, metadata)
 
-    def blobs(self, names: Iterable[str]) -> dict[Path, int]:
-        """Where the cache keeps the contents of these files of a repository, and their sizes. Commits share blobs."""
-        import huggingface_hub
+    def sizes_to_download(self, names: Iterable[str]) -> dict[str, int]:
+        """The bytes of those of these files whose contents the cache lacks, from any commit or any repository."""
+        from huggingface_hub import snapshot_download
 
         assert self.hub_id is not None
-        request = functools.partial(huggingface_hub.get_paths_info, self.hub_id, sorted(names), revision=self.commit)
-        files: list[Any] = hub.with_retries(self.option, self.hub_id, request)
-        return {self._cache / "blobs" / (x.lfs.sha256 if x.lfs else x.blob_id): x.size for x in files}
+        patterns = sorted(map(glob.escape, names))
+        request = functools.partial(snapshot_download, self.hub_id, revision=self.commit, allow_patterns=patterns)
+        files = hub.with_retries(self.option, self.hub_id, lambda: request(dry_run=True))
+        return {file.filename: file.file_size for file in files if file.will_download}
 
     @property
     def _cache(self) -> Path:

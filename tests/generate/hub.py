@@ -19,7 +19,6 @@ class Hub:
             "snapshot_download": self._snapshot,
             "parse_safetensors_file_metadata": self._header,
             "list_repo_files": self._names,
-            "get_paths_info": self._paths_info,
         }.items():
             monkeypatch.setattr(f"huggingface_hub.{name}", self._serving(name, answer))
 
@@ -48,7 +47,10 @@ class Hub:
         folder = self.repositories[hub_id]
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
-    def _snapshot(self, hub_id, revision, allow_patterns):
+    def _snapshot(self, hub_id, revision, allow_patterns, dry_run=False):
+        if dry_run:
+            names = [name for name in self._names(hub_id) if any(fnmatch.fnmatch(name, x) for x in allow_patterns)]
+            return [self._file_info(hub_id, name) for name in names]
         self.revisions.append(commit := self.branches.get(revision or "main", revision))
         snapshot = self._folder(hub_id) / "snapshots" / commit
         for name in self._names(hub_id):
@@ -65,12 +67,6 @@ class Hub:
     def _header(self, hub_id, name, revision):
         return types.SimpleNamespace(**Source("", self.repositories[hub_id]).header(name)._asdict())
 
-    def _paths_info(self, hub_id, names, revision):
-        folder = self.repositories[hub_id]
-        return [
-            types.SimpleNamespace(
-                size=(folder / name).stat().st_size, lfs=types.SimpleNamespace(sha256=self.blob(hub_id, name).name)
-            )
-            for name in names
-            if (folder / name).exists()
-        ]
+    def _file_info(self, hub_id, name):
+        size = (self.repositories[hub_id] / name).stat().st_size
+        return types.SimpleNamespace(filename=name, file_size=size, will_download=not self.blob(hub_id, name).exists())

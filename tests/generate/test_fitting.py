@@ -96,7 +96,7 @@ def test_ranks_plan_for_the_weakest_node():
 def on_a_4090(options, request):
     config = prepare.configure(dataclasses.replace(options, device="cpu"))
     config = dataclasses.replace(config, device="cuda", hardware=Hardware(24e9, "RTX 4090", False, 128e9, 1))
-    return prepare.fit_and_download(config, [Resolver(config, saves_results=False).job(request, seed=0)])
+    return prepare.fit(config, [Resolver(config, saves_results=False).job(request, seed=0)])
 
 
 def test_what_cannot_fit_is_refused_before_the_download(hub, saved):

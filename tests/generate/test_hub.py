@@ -9,6 +9,7 @@ import sys
 import types
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import errors
@@ -53,7 +54,7 @@ def get_an_expert():
     return files
 
 
-@pytest.mark.parametrize("function", ["snapshot_download", "list_repo_files", HEADER, "get_paths_info"])
+@pytest.mark.parametrize("function", ["snapshot_download", "list_repo_files", HEADER])
 def test_every_request_outlasts_failures_that_pass(hub, waits, function, capsys):
     hub.failures[function] = [
         status(503),
@@ -80,6 +81,20 @@ def test_a_failure_that_stays_is_refused_by_its_flag(hub, waits, failures, retri
     with pytest.raises(ValueError, match=f"--transformer-weights-path .*{failures[0]}"):
         get_an_expert()
     assert len(waits) == retries and not hub.weights
+
+
+@pytest.mark.parametrize("function", ["snapshot_download", HEADER])
+@pytest.mark.parametrize(("code", "advice"), [("GatedRepo", "accept its licence"), ("RepoNotFound", "check its name")])
+def test_a_repository_that_needs_a_token_says_so(hub, waits, function, code, advice):
+    """The error is the one that the real client makes of the hub's answer."""
+    http = sys.modules[type(huggingface_hub.get_session()).__module__.partition(".")[0]]
+    request = http.Request("GET", "https://huggingface.co/some/model/resolve/main/config.json")
+    with pytest.raises(errors.HfHubHTTPError) as refusal:
+        huggingface_hub.utils.hf_raise_for_status(http.Response(401, headers={"X-Error-Code": code}, request=request))
+    hub.failures[function] = [refusal.value]
+    with pytest.raises(ValueError, match=f"{advice}.*HF_TOKEN"):
+        get_an_expert()
+    assert not waits
 
 
 def test_a_machines_ranks_ask_for_a_header_once(hub):
@@ -114,7 +129,7 @@ def test_a_download_is_held_against_the_disk_less_what_is_in_the_cache(hub, monk
 
     assert fits(size) and not fits(size - 1) and not hub.weights
     hub.blob("some/model", EXPERT).with_suffix(".incomplete").write_bytes(bytes(1000))
-    assert fits(size - 1000) and not fits(size - 1001)
+    assert fits(size) and not fits(size - 1)  # the client starts such a file again
     registry.locate("some/model")[0].weights("transformer").fetch()
     assert fits(0)
 

@@ -64,7 +64,6 @@ def _download_slowly_on_rank_1(words, folder):
         while rank == 1 and not waiting.exists() and time.monotonic() < deadline:
             time.sleep(0.01)
         downloaded.append(waiting.exists())
-        return config
 
     def announce_waiting(self):
         if rank == 0 and downloaded:
@@ -72,7 +71,7 @@ def _download_slowly_on_rank_1(words, folder):
         return counts(self)
 
     with (
-        mock.patch.object(prepare, "fit_and_download", download),
+        mock.patch.object(prepare, "download", download),
         mock.patch.object(coordinator.RankCoordinator, "_heartbeat_counts", announce_waiting),
         mock.patch.object(launch, "run"),
     ):
@@ -102,5 +101,5 @@ def test_a_rank_that_has_died_is_not_waited_for(on_ranks):
 
 def test_checking_the_headers_leaves_the_download_its_progress_bars(saved):
     transformers.utils.logging.enable_progress_bar()
-    prepare.fit_and_download(prepare.configure(LoadOptions(str(saved / "T2V"), device="cpu"), stays_loaded=True), [])
+    prepare.fit(prepare.configure(LoadOptions(str(saved / "T2V"), device="cpu"), stays_loaded=True), [])
     assert transformers.utils.logging.is_progress_bar_enabled() and logging.root.manager.disable == logging.NOTSET

@@ -55,6 +55,19 @@ def for_request(request: LoraOptions, loaded: LoadOptions, checkpoint: Checkpoin
     return locate(dataclasses.replace(LoraOptions(**inherited), **given), checkpoint)
 
 
+def files_of(*lists: LoraLists) -> list[WeightFiles]:
+    """Each file of these lists, once."""
+    return list(dict.fromkeys(lora.files for loras in lists for each in loras.values() for lora in each))
+
+
+def fetch(files: WeightFiles) -> None:
+    """Download a LoRA and read all of it. One whose training diverged would spoil every result."""
+    files.fetch()
+    for key, tensor in files.map_tensors().items():
+        if tensor.is_floating_point() and not tensor.float().isfinite().all():
+            raise files.error(f"{key} holds NaN or infinity")
+
+
 def _loras(
     suffix: str, paths: Sequence[str] | None, names: Sequence[str] | None, scales: Sequence[float] | None
 ) -> tuple[Lora, ...]:

@@ -69,13 +69,6 @@ def read(
     return found
 
 
-def refuse_nan(files: WeightFiles) -> None:
-    """Read all of a LoRA that has been downloaded. One whose training diverged would spoil every result."""
-    for key, tensor in files.map_tensors().items():
-        if tensor.is_floating_point() and not tensor.float().isfinite().all():
-            raise files.error(f"{key} holds NaN or infinity")
-
-
 def _refuse_dora(files: WeightFiles, tensors: Mapping[str, Tensor]) -> None:
     for key in sorted(tensors):
         if "dora_scale" in key or "lora_magnitude_vector" in key:
