@@ -115,7 +115,8 @@ def load(checkpoint: Checkpoint, name: str, dtype: torch.dtype = torch.float32) 
         return _from_tensors(checkpoint, name, tensors, dtype=dtype).requires_grad_(False)
     if name not in checkpoint.single_files:
         folder = checkpoint.locations[name].folder
-        model = class_of(checkpoint, name).from_pretrained(folder, use_safetensors=True, torch_dtype=dtype)
+        with suppress_warnings():  # published configs have keys that diffusers never reads, such as `clip_output`
+            model = class_of(checkpoint, name).from_pretrained(folder, use_safetensors=True, torch_dtype=dtype)
         return model.requires_grad_(False)
     model = empty_model(checkpoint, name)
     model.load_state_dict(_tensors(checkpoint, name, checkpoint.weights(name).map_tensors(), dtype), assign=True)
@@ -151,11 +152,13 @@ def _load_without_weights(checkpoint: Checkpoint, name: str) -> Any:
         if vocabularies and not any((folder / file).exists() for file in (*vocabularies, "tokenizer.json")):
             raise FileNotFoundError(f"{folder} has no {' or '.join(vocabularies)}")  # or it would be left empty
         options = {"trust_remote_code": False} if is_from_transformers(checkpoint, name) else {}
-        return cls.from_pretrained(folder, **options)
+        component = cls.from_pretrained(folder, **options)
     except (ImportError, OSError, ValueError) as error:
         needs_torchvision = "torchvision" in str(error).lower()
         reason = "it needs torchvision; install seqpar with its `vision` extra" if needs_torchvision else error
         raise checkpoint.source.error(f"its {name} cannot be read: {reason}") from None
+    libraries.restore_unknown_token(component)
+    return component
 
 
 def _tensors(checkpoint: Checkpoint, name: str, found: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Import diffusers and transformers without their warnings, and wrap the private names of theirs that loading needs."""
 
 import contextlib
+import json
 import logging
 import re
 import warnings
@@ -23,6 +24,21 @@ def rename_old_keys(model: Any, tensors: dict[str, torch.Tensor]) -> None:
     """Rename keys in place, as diffusers does when it loads a VAE that an early release saved."""
     if isinstance(model, diffusers.ModelMixin):
         model._fix_state_dict_keys_on_load(tensors)
+
+
+def restore_unknown_token(component: Any) -> None:
+    """Make a Unigram tokenizer give its own unknown token for a character that its vocabulary lacks.
+
+    transformers 5 builds every T5 tokenizer with T5's id for that token, which in UMT5's vocabulary is `<s>`.
+    """
+    from tokenizers.models import Unigram
+
+    backend = getattr(component, "backend_tokenizer", None)
+    if backend is None or not isinstance(backend.model, Unigram) or component.unk_token_id is None:
+        return
+    saved = json.loads(backend.to_str())["model"]
+    if saved["unk_id"] != component.unk_token_id < len(saved["vocab"]):
+        backend.model = Unigram(list(map(tuple, saved["vocab"])), component.unk_token_id, saved["byte_fallback"])
 
 
 def single_file_converter(model: Any) -> Callable[[dict[str, torch.Tensor]], Any] | None:
