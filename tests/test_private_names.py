@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from seqpar import torch_private
+from seqpar.torch_private import patches
 
 
 def test_no_ddp_is_active_outside_one():
@@ -115,15 +116,15 @@ def test_checkpoints_and_autograd_functions_can_be_patched(request):
     class Negate(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: -x)
 
-    bound_early = Negate.apply
+    apply = (lambda x: Negate.apply(x)) if patches.binds_apply_in_c() else Negate.apply  # else it may be bound early
     request.addfinalizer(
-        torch_private.patch_checkpoints(lambda again: (lambda *args: seen.append("again") or again(*args), False))
+        patches.patch_checkpoints(lambda again: (lambda *args: seen.append("again") or again(*args), False))
     )
     request.addfinalizer(
-        torch_private.patch_autograd_functions(lambda cls, apply, args, kwargs: seen.append(cls) or apply(*args))
+        patches.patch_autograd_functions(lambda cls, apply, args, kwargs: seen.append(cls) or apply(*args))
     )
     x = torch.ones((), requires_grad=True)
-    torch.utils.checkpoint.checkpoint(lambda x: bound_early(x.sin()), x, use_reentrant=False).backward()
+    torch.utils.checkpoint.checkpoint(lambda x: apply(x.sin()), x, use_reentrant=False).backward()
     own = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # torch 2.11's checkpoint has a function too
     assert [x for x in seen if x is not own] == [Negate, "again", Negate]
 

@@ -1,4 +1,4 @@
-"""Every private name of torch that seqpar relies on, in one place.
+"""Every private name of torch that seqpar relies on, in one place. `patches.py` has those that it replaces.
 
 If a release of torch moves one, `import seqpar` still works: the function that needs the name raises an error that says
 which name and which feature. `tests/test_private_names.py` checks that each name still does what we need.
@@ -330,61 +330,3 @@ def hook_first(x: Tensor, hook: Callable[..., Any]) -> Any:
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
     return handle
-
-
-class _Patch:
-    """Replaces one attribute of a class until `undo` is called."""
-
-    def __init__(self, replacement: Any) -> None:
-        self._replacement = replacement
-        self._is_installed = False
-        self.original: Any = None  # None if the class only inherited the attribute
-        self.callback: Any = None
-
-    def install(self, owner: type, name: str, callback: Callable[..., Any]) -> Callable[[], None]:
-        self.callback = callback
-        if not self._is_installed:
-            self.original, self._is_installed = vars(owner).get(name), True
-            setattr(owner, name, self._replacement)
-
-        def undo() -> None:
-            if vars(owner).get(name) is not self._replacement:
-                return  # another library has patched over ours and calls it, so it must stay
-            self._is_installed = False
-            if self.original is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, self.original)
-
-        return undo
-
-
-def _init_checkpoint_frame(self: Any, *args: Any, **kwargs: Any) -> None:
-    _checkpoint_patch.original(self, *args, **kwargs)
-    self.recompute_fn, may_stop_early = _checkpoint_patch.callback(self.recompute_fn)
-    self.early_stop = self.early_stop and may_stop_early
-
-
-def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    return _function_patch.callback(cls, super(_FUNCTION_BASE, cls).apply, args, kwargs)
-
-
-# This class lies beneath `Function.apply`, so the patch also reaches `apply` methods that were bound earlier.
-_FUNCTION_BASE = _find("torch.autograd.function:_SingleLevelFunction", _FOLLOWING)
-_checkpoint_patch, _function_patch = _Patch(_init_checkpoint_frame), _Patch(classmethod(_apply_function))
-_WATCHING = "following, attention-only mode or training by a plan"
-
-
-@_needs(_WATCHING, "torch.utils.checkpoint:_CheckpointFrame")
-def patch_checkpoints(adapt: Callable[[Callable[..., Any]], tuple[Callable[..., Any], bool]]) -> Callable[[], None]:
-    """Pass each new non-reentrant checkpoint's recompute function through `adapt`, and return how to undo that.
-
-    `adapt` returns the function to run in its place, and whether the recomputation may stop early.
-    """
-    return _checkpoint_patch.install(torch.utils.checkpoint._CheckpointFrame, "__init__", adapt)
-
-
-@_needs(_WATCHING, "torch.autograd.function:_SingleLevelFunction")
-def patch_autograd_functions(around: Callable[..., Any]) -> Callable[[], None]:
-    """Call `around(cls, apply, args, kwargs)` for each `autograd.Function.apply`, and return how to undo that."""
-    return _function_patch.install(_FUNCTION_BASE, "apply", around)

@@ -1,6 +1,8 @@
 """What seqpar patches is restored, and a private name that torch has moved fails only the feature that needs it."""
 
 import copy
+import ctypes
+import functools
 import sys
 import types
 import weakref
@@ -12,13 +14,15 @@ from torch.nn.attention import flex_attention
 import seqpar
 from scripts import model_zoo
 from seqpar.models.adapters import patch_attention
+from seqpar.torch_private import patches
 from tests.support import models, wan
 from tests.support.models import WAN
+from tests.support.ranks import mesh_of
 
 
 def torch_state():
     frame, base = torch.utils.checkpoint._CheckpointFrame, torch.autograd.function._SingleLevelFunction
-    return vars(frame)["__init__"], vars(base).get("apply")
+    return vars(frame)["__init__"], vars(base).get("apply"), vars(torch.autograd.Function)["apply"]
 
 
 @pytest.mark.parametrize("options", [{"plan": models.PLAN}, {"follow": True}, {"follow": False}], ids=list)
@@ -123,3 +127,65 @@ with pytest.raises(RuntimeError, match="following .* needs torch._C._set_throw_o
 print("checked")
 """
     assert "checked" in wan.run("-c", script, cwd=wan.ROOT)
+
+
+class CopyByAddress(torch.autograd.Function):
+    """Reads its input's memory, as a compiled extension does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        x = x.contiguous()
+        copied = torch.zeros(x.shape)
+        ctypes.memmove(copied.data_ptr(), x.data_ptr(), x.nbytes)
+        return copied
+
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+bound_at_import = CopyByAddress.apply
+
+
+def _functions_bound_early():
+    in_a_closure = CopyByAddress.apply
+
+    class Model(torch.nn.Linear):
+        of_the_class = CopyByAddress.apply
+        static = staticmethod(CopyByAddress.apply)
+
+        def forward(self, x):
+            x = super().forward(x)
+            for apply in (bound_at_import, in_a_closure, self.of_the_class, self.static, self.own, self.partial):
+                x = apply(x.sin())
+            return CopyByAddress.apply(x.sin())
+
+    torch.manual_seed(0)
+    model, x = Model(4, 4), torch.randn(1, 64, 4)
+    model.own, model.partial = CopyByAddress.apply, functools.partial(CopyByAddress.apply)
+    expected = model(x)
+    (expected_gradient,) = torch.autograd.grad(expected.sum(), model.weight)
+    handle = seqpar.parallelize(model, mesh_of(), follow=True)
+    (found := model(x)).sum().backward()
+    assert any("CopyByAddress" in gather for gather in models.gathers(handle))
+    torch.testing.assert_close((found, model.weight.grad), (expected, expected_gradient))
+    handle.remove()
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_a_function_gets_full_tensors_wherever_its_apply_was_bound(on_ranks):
+    on_ranks(2, _functions_bound_early)
+
+
+@pytest.mark.parametrize("broken", ["checkpoint", "Function"])
+def test_a_patch_that_torch_no_longer_reaches_is_refused_by_name(broken, monkeypatch):
+    for name in ("_function_class_to_patch", "_checkpoint_patch_works"):
+        monkeypatch.setattr(patches, name, functools.cache(getattr(patches, name).__wrapped__))
+    if broken == "checkpoint":
+        monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", lambda function, x, **_: function(x))
+    else:
+        monkeypatch.setattr(patches._Negate, "apply", staticmethod(torch.neg))
+    before, model = torch_state(), models.HandWritten()
+    seqpar.parallelize(model, seqpar.init(), follow=True)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=f"following.* needs .*{broken}"):
+            model(torch.randn(1, 9, 4))
+    assert torch_state() == before

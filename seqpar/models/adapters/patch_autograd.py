@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ... import torch_private
+from ...torch_private import patches
 from ..scope import current_scope
 
 _lock = threading.RLock()  # the garbage collector may end a block that a failed backward pass left open
@@ -26,9 +27,9 @@ def patched() -> Iterator[None]:
     try:
         with _lock:
             _users += 1
-            if not _undo:
-                _undo.append(torch_private.patch_checkpoints(_adapt_checkpoint))
-                _undo.append(torch_private.patch_autograd_functions(_apply_function))
+            if _users == 1:
+                _undo.append(patches.patch_checkpoints(_adapt_checkpoint))
+                _undo.append(patches.patch_autograd_functions(_apply_function))
         yield
     finally:
         with _lock:

@@ -11,6 +11,7 @@ from ...mesh import Mesh
 from ...torch_private import eager
 from ..adapters.hooks import HookGatherer
 from ..adapters.patch_attention import AttentionPatcher, calls_attention
+from ..adapters.patch_bound_apply import BoundApplyPatcher
 from ..call import ModelCall
 from ..follow.follower import FollowScope
 from ..follow.mesh_shim import MeshShim
@@ -31,7 +32,9 @@ class FollowMode(Mode):
         self, model: nn.Module, mesh: Mesh, settings: Settings, current: CurrentCall, gradients: GradientAverager
     ) -> None:
         super().__init__(model, mesh, settings, current, gradients)
-        self._hooks, self._attention_patcher = HookGatherer(current), AttentionPatcher()
+        self._hooks = HookGatherer(current)
+        self._attention_patcher = AttentionPatcher()
+        self._apply_patcher = BoundApplyPatcher()
 
     def prepare(self, invocation: Invocation, stack: contextlib.ExitStack) -> CallScope:
         self._hooks.arrange(invocation.modules, invocation.agreed.hooks)
@@ -40,6 +43,7 @@ class FollowMode(Mode):
             scope.weight_sums = WeightSums(self.mesh.groups.sequence, self._gradients)
         self._share_rng(invocation, stack)
         self._attention_patcher.patch(invocation.modules.all.values())
+        self._apply_patcher.patch(invocation.modules.all.values())
         return scope
 
     @eager(recursive=False)
