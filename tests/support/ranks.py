@@ -6,6 +6,7 @@ import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
+import signal
 import tempfile
 import traceback
 from datetime import timedelta
@@ -63,6 +64,7 @@ class Pools:
                 self._pools[size].append((process, ours))
         pipes, results = [pipe for _, pipe in self._pools[size]], {}
         try:
+            self._signal(size, signal.SIGCONT)
             for pipe in pipes:
                 pipe.send((function, args))
             while waiting := [pipe for pipe in pipes if pipe not in results]:
@@ -73,7 +75,12 @@ class Pools:
         except BaseException:
             self._stop(size)
             raise
+        self._signal(size, signal.SIGSTOP)  # each of gloo's groups polls even when idle, which slows the other tests
         return [results[pipe] for pipe in pipes]
+
+    def _signal(self, size, number):
+        for process, _ in self._pools[size]:
+            os.kill(process.pid, number)
 
     def _stop(self, size):
         for process, _ in self._pools.pop(size):
