@@ -52,7 +52,9 @@ def jobs(everything: bool) -> Iterator[Attention | OtherKernel]:
                     if everything or _runs_by_default(job, tile == candidates[0]):
                         yield job
     for arch in SHARED_KILOBYTES if everything else (89, 90, 120):
-        yield from (OtherKernel(kernel, arch) for kernel in kernel_launches.OTHER_KERNELS)
+        for kernel in kernel_launches.OTHER_KERNELS:
+            if arch >= 89 or kernel not in kernel_launches.NEED_FP8:
+                yield OtherKernel(kernel, arch)
 
 
 def _runs_by_default(job: Attention, first_candidate: bool) -> bool:

@@ -136,10 +136,13 @@ def _other_kernels() -> dict[str, Callable[[], object]]:
         "dot_rows": lambda: int8.dot_rows(heads, mean, lse),
         "rms_norm_rope": lambda: norms.rms_norm_rope(x, _empty(width), 1e-6, angles, angles),
         "residual_norm": lambda: norms.residual_norm(x, x, modulation, modulation, modulation, 1e-6),
+        "residual_norm_fp8": lambda: norms.residual_norm_fp8(x, x, modulation, modulation, modulation, 1e-6),
+        "gelu_fp8": lambda: norms.round_to_fp8(_empty(1, tokens, 13824), True),
     }
 
 
 OTHER_KERNELS = _other_kernels()
+NEED_FP8 = ("residual_norm_fp8", "gelu_fp8")  # they run only beside an fp8 matmul, so from sm89
 
 
 class OtherKernel(NamedTuple):

@@ -30,7 +30,7 @@ from seqpar.planning.fitting import MemoryFlags, MemoryPlan
 from seqpar.planning.gpus import GPUS
 from seqpar.planning.meshes import estimate
 from seqpar.planning.model_sizes import TEXT_TOKENS, ModelSizes, TextEncoderSizes
-from seqpar.weights import fp8, placement
+from seqpar.weights import placement, quantization
 from seqpar.weights.loras.unmerged import LoraLayer
 from seqpar.weights.placement import WeightPlacement
 from tests.support.metering import Meter
@@ -48,7 +48,7 @@ class Job(NamedTuple):
     weights: WeightPlacement
     gpu: str = "h100"
     model: str = "I2V-A14B"
-    fp8: bool = False
+    quantization: str | None = None
     fused: bool = True
     lora_rank: int = 0
     layers: int | None = None  # fewer than the model has, for a quicker trace
@@ -73,7 +73,8 @@ def deployment(job: Job) -> Deployment:
     model = dataclasses.replace(model, layers=job.layers or model.layers)
     cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), host_memory=HOST_BYTES)
     loras = 2 * job.lora_rank * model.layers * (18 * model.dim + 2 * model.ffn_dim)
-    return Deployment(model, cluster, job.ulysses, job.ring, fp8=job.fp8, fused=job.fused, lora_bytes=loras)
+    layer = quantization.by_name(job.quantization)
+    return Deployment(model, cluster, job.ulysses, job.ring, quantization=layer, fused=job.fused, lora_bytes=loras)
 
 
 @contextlib.contextmanager
@@ -102,14 +103,17 @@ def build(model: ModelSizes) -> Any:
     return WanTransformer3DModel(num_attention_heads=model.heads, num_layers=model.layers, **sizes).eval()
 
 
-def _convert(job: Job, block: torch.nn.Module) -> None:
-    for name, layer in fp8.eligible_layers(block).items() if job.lora_rank else ():
-        down, up = (
-            torch.empty(x).bfloat16() for x in ((job.lora_rank, layer.in_features), (layer.out_features, job.lora_rank))
-        )
-        block.set_submodule(name, LoraLayer(layer, down, up))
-    if job.fp8:
-        fp8.quantise(block, GPUS[job.gpu].fp8)
+def convert(job: Job, model: Any, path: str) -> None:
+    """Give a block the job's quantisation and its unmerged LoRA."""
+    block, quantized = model.get_submodule(path), quantization.by_name(job.quantization)
+    for name, linear in quantization.eligible_layers(block).items():
+        layer: torch.nn.Module = linear
+        if quantized is not None:
+            layer = quantized(linear.weight, linear.bias, torch.bfloat16, quantized.has_matmul(GPUS[job.gpu].arch))
+        if job.lora_rank:
+            down = torch.empty(job.lora_rank, linear.in_features)
+            layer = LoraLayer(layer, down, torch.empty(linear.out_features, job.lora_rank))
+        block.set_submodule(name, layer)
 
 
 @functools.cache
@@ -122,7 +126,7 @@ def trace(job: Job) -> Trace:
         mesh = seqpar.init(job.ulysses, job.ring, overlap=not GPUS[job.gpu].nvlink, device="cpu")
         with FakeTensorMode(allow_non_fake_inputs=True):
             experts = [build(model) for _ in range(model.experts)]
-            placement.place(experts, job.weights, mesh.device, torch.bfloat16, convert=functools.partial(_convert, job))
+            placement.place(experts, job.weights, mesh.device, torch.bfloat16, convert=functools.partial(convert, job))
             seqpar.parallelize(experts[0], mesh, fuse_norms=job.fused)
             stored = [p for expert in experts for p in expert.parameters() if not p.is_meta]
             stored += [block.local for block in experts[0].streamer.blocks] if job.weights == "sharded" else []

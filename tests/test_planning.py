@@ -42,7 +42,16 @@ def test_bytes_equal_the_trace_and_memory_is_within_a_tenth(job, limit):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["I2V-A14B", "TI2V-5B"])
 @pytest.mark.parametrize(
-    "options", [{}, {"fused": False}, {"lora_rank": 64}, {"fp8": True}, {"fp8": True, "gpu": "a100"}], ids=str
+    "options",
+    [
+        {},
+        {"fused": False},
+        {"lora_rank": 64},
+        {"quantization": "fp8"},
+        {"quantization": "fp8", "gpu": "a100"},
+        {"quantization": "fp8", "lora_rank": 64},
+    ],
+    ids=str,
 )
 def test_activations_are_within_a_tenth_for_each_kind_of_block(model, options):
     job = Job(1, 1, "streamed", model=model, layers=2, **options)
@@ -63,7 +72,7 @@ def test_a_whole_request_fits_a_card_of_16_gb_and_the_plan_is_within_a_tenth_in_
 
 
 def test_both_fp8_experts_are_resident_on_one_gpu_in_under_30_gb():
-    job = Job(1, 1, "resident", fp8=True, layers=2)
+    job = Job(1, 1, "resident", quantization="fp8", layers=2)
     deployment = trace_real_size.deployment(job)
     assert denoiser_memory.idle_weight_bytes(deployment, "resident") == pytest.approx(
         trace_real_size.trace(job).stored_bytes, rel=1e-3
@@ -86,7 +95,7 @@ def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
     assert fast[1] == pytest.approx(guided[1] / 2)
     assert 0 < fast[2] - 4 * fast[1] == pytest.approx(guided[2] - 40 * guided[1])
     halved = best("--quantization=fp8")
-    denoisers = [planned_memory(Job(1, 1, "resident", fp8=fp8)) / 1e9 for fp8 in (False, True)]  # held to traces above
+    denoisers = [planned_memory(Job(1, 1, "resident", quantization=x)) / 1e9 for x in (None, "fp8")]  # as traced above
     assert [guided[0] - 0.51, halved[0] - 0.51] == pytest.approx(denoisers, abs=0.01)  # the VAE's weights take 0.51 GB
     assert 0.85 < halved[1] / guided[1] < 1
     assert best("--gpu=a100", "--quantization=fp8")[1] == best("--gpu=a100")[1]  # it has no fp8 matmul

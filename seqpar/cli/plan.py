@@ -21,6 +21,7 @@ from ..planning.fitting import PLACEMENT_OPTIONS, MemoryFlags
 from ..planning.gpus import GPUS
 from ..planning.meshes import MeshEstimate, best_first
 from ..planning.model_sizes import ModelSizes
+from ..weights import quantization
 from . import flags
 
 _OF_THE_REQUEST = (
@@ -56,12 +57,14 @@ def main(arguments: argparse.Namespace) -> None:
     per_node = min(arguments.gpus_per_node, arguments.num_gpus)
     cluster = Cluster(GPUS[arguments.gpu], arguments.num_gpus, per_node, arguments.network_gbps * 1e9 / 8)
     memory = MemoryFlags.of(arguments)
-    fp8, budget = arguments.quantization == "fp8", memory.budget(cluster.gpu.memory)
+    layer, budget = quantization.by_name(arguments.quantization), memory.budget(cluster.gpu.memory)
     backend, wire = backends.our_name(arguments.attention_backend), arguments.wire
     if backend == "sage" and cluster.gpu.sage_speedup is None:
         raise UsageError(f"--attention-backend sage: SageAttention 2 is not built for --gpu {arguments.gpu}")
     decoder_itemsize = 2 if arguments.vae_precision == "bf16" else 4
-    deployment = Deployment(model, cluster, fp8=fp8, decoder_itemsize=decoder_itemsize, backend=backend, wire=wire)
+    deployment = Deployment(
+        model, cluster, quantization=layer, decoder_itemsize=decoder_itemsize, backend=backend, wire=wire
+    )
     rows = best_first(deployment, workload, memory)
     default = (*topology.choose_degrees(cluster.gpus, per_node=per_node, heads=heads), 1)
 
@@ -69,13 +72,13 @@ def main(arguments: argparse.Namespace) -> None:
     best = _generate_flags(rows[0], memory) if first.fits else None
     if arguments.json:
         job = {"model": arguments.model_path, "width": width, "height": height, "frames": frames, "tokens": tokens}
-        job |= {"gpu": arguments.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided, "fp8": fp8}
-        job |= {"backend": backend, "wire": wire}
+        job |= {"gpu": arguments.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided}
+        job |= {"quantization": arguments.quantization, "backend": backend, "wire": wire}
         job |= {"modelled": True, "budget": int(budget), "vae_seconds": first.vae_seconds}
         print(json.dumps(job | {"meshes": list(map(_as_json, rows)), "best": best}, indent=2))
         return
     print(f"{arguments.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cards}")
-    kind = f"{'guided' if guided else 'unguided'} step in {'fp8' if fp8 else 'bf16'}"
+    kind = f"{'guided' if guided else 'unguided'} step in {arguments.quantization or 'bf16'}"
     print(f"All figures are modelled. Traffic is what one GPU sends in one {kind}.")
     print(f"A video is {steps} steps and {first.vae_seconds:.1f} s in the VAE, once the model is loaded.")
     print(f"Memory is the peak of a whole request, and the budget is {budget / 1e9:.3g} GB on each GPU.\n")
@@ -144,7 +147,7 @@ def _generate_flags(row: MeshEstimate, memory: MemoryFlags) -> str:
     words = [f"--num-gpus {mesh.cluster.gpus} --ulysses-degree {mesh.ulysses} --ring-degree {mesh.ring}"]
     words += ["--enable-cfg-parallel"] if mesh.cfg > 1 else []
     words += [flag(switch)] if (switch := PLACEMENT_OPTIONS.get(row.memory.placement)) else []
-    words += ["--quantization fp8"] if mesh.fp8 else []
+    words += [] if mesh.quantization is None else [f"--quantization {mesh.quantization.name}"]
     words += [] if mesh.backend == "auto" else [f"--attention-backend {mesh.backend}"]
     words += [] if mesh.wire is None else [f"--wire {mesh.wire}"]
     words += ["--vae-precision bf16"] if mesh.decoder_itemsize == 2 else []

@@ -19,6 +19,7 @@ from ..planning.hardware import Hardware
 from ..planning.policy import MemoryPolicy
 from ..weights.checkpoint import Checkpoint
 from ..weights.loras.lists import LoraLists
+from ..weights.loras.model_loras import ModelLoras
 from ..weights.placement import WeightPlacement
 
 ProgressCallback = Callable[[int, int], object]
@@ -47,8 +48,8 @@ class CheckedRequest:
     notes: list[str]  # for the log
     _: dataclasses.KW_ONLY
     is_video: bool = True
-    loras: LoraLists | None = None  # its own, in place of those that the model was loaded with
-    lora_bytes: int | None = None  # of the largest of those lists
+    loras: LoraLists | None = None  # its own, in place of those that were added to the model
+    lora_bytes: int | None = None  # of all that then runs beside the weights, on the denoiser with the most
     trace: RequestTrace | None = None
     denoisers_used: frozenset[str] | None = None  # if that is known
     total_steps: int | None = None  # if that is known; a pipeline may skip steps, or denoise several chunks
@@ -86,7 +87,7 @@ class LoadConfig:
     options: LoadOptions
     family: "Family"
     checkpoint: Checkpoint
-    loras: LoraLists  # for each request that has none of its own
+    loras: ModelLoras
     device: str
     degrees: tuple[int, int, int]  # ulysses, ring, cfg
     backend: str

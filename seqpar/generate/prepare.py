@@ -18,8 +18,10 @@ from ..planning.deployment import Deployment, ModelCost, Workload
 from ..planning.fitting import MemoryFlags
 from ..planning.hardware import Hardware
 from ..planning.policy import MemoryPolicy
+from ..weights import quantization
 from ..weights.files import WeightFiles, check_disk_space
 from ..weights.loras import lists
+from ..weights.loras.model_loras import ModelLoras
 from . import inputs
 from .coordinator import Coordinator
 from .job import Job
@@ -81,9 +83,10 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     _check_mesh(options, ranks, cfg)  # first, since it needs nothing from the hub
     checkpoint, family = registry.locate(options.model_path, options.revision)
     family.check_options(options, checkpoint)
-    if options.quantization is not None:
-        require_extra("fp8")
-    checkpoint, loras = checkpoint.with_single_files(options), lists.locate(options, checkpoint)
+    if (layer := quantization.by_name(options.quantization)) is not None and layer.extra is not None:
+        require_extra(layer.extra)
+    checkpoint = checkpoint.with_single_files(options)
+    loras = ModelLoras.locate(options, checkpoint)
     sizes = (checkpoint.denoiser_config.get(name) for name in ("num_attention_heads", "attention_head_dim"))
     heads, head_dim = (size if isinstance(size, int) else None for size in sizes)  # a UNet's may be lists
     per_node = topology.ranks_per_node() if launch.already_started() else ranks
@@ -106,7 +109,8 @@ def trace_for_planning(options: LoadOptions, request: Request) -> tuple[ModelCos
     """The model and the request as they would be on a GPU, whatever this machine has. No weights are downloaded."""
     checkpoint, family = registry.locate(options.model_path, options.revision)
     family.check_options(options, checkpoint)
-    config = LoadConfig(options, family, checkpoint, {}, "cuda", (1, 1, 1), "auto", False, spelling.current(), None)
+    loras = ModelLoras.locate(options, checkpoint)
+    config = LoadConfig(options, family, checkpoint, loras, "cuda", (1, 1, 1), "auto", False, spelling.current(), None)
     resolver = Resolver(config, saves_results=False)
     if (job := resolver.default_job(request, seed=0)).total_steps is None:  # a real request will say what is wrong
         job = resolver.job(request.updated({"prompt": job.request.prompt}), seed=0)
@@ -127,7 +131,9 @@ def fit(config: LoadConfig, jobs: Sequence[Job]) -> LoadConfig:
         from ..weights import denoisers
 
         loader.check_all(checkpoint, components)
-        lora_bytes = denoisers.check_loras(checkpoint, config.loras) if loras else 0
+        if loras:
+            denoisers.check_loras(checkpoint, config.loras.merged())
+            lora_bytes = denoisers.check_loras(checkpoint, config.loras.unmerged())
     if config.hardware is not None:
         config = dataclasses.replace(config, memory=_choose_memory(config, config.hardware, jobs, lora_bytes))
     check_disk_space([*loras, *map(checkpoint.weights, filter(checkpoint.has_weights, components))])
@@ -147,7 +153,7 @@ def _needed(config: LoadConfig, jobs: Sequence[Job]) -> tuple[Sequence[str], lis
     """The components and the LoRAs that these jobs load."""
     if not config.stays_loaded and all(job.request.from_latents for job in jobs):
         return ["vae"], []
-    return config.checkpoint.components, lists.files_of(config.loras)
+    return config.checkpoint.components, lists.files_of(config.loras.in_effect())
 
 
 def without_unused_denoisers(config: LoadConfig, requests: Sequence[CheckedRequest]) -> LoadConfig:
@@ -156,8 +162,7 @@ def without_unused_denoisers(config: LoadConfig, requests: Sequence[CheckedReque
     if config.stays_loaded or not checkpoint.is_modular or not all(used):
         return config
     unused = tuple(name for name in checkpoint.denoisers if not any(name in (each or ()) for each in used))
-    loras = {name: each for name, each in config.loras.items() if name not in unused}
-    return dataclasses.replace(config, checkpoint=checkpoint.without(unused), loras=loras)
+    return dataclasses.replace(config, checkpoint=checkpoint.without(unused), loras=config.loras.without(unused))
 
 
 def _choose_memory(config: LoadConfig, hardware: Hardware, jobs: Sequence[Job], lora_bytes: int) -> MemoryPolicy:
@@ -166,10 +171,11 @@ def _choose_memory(config: LoadConfig, hardware: Hardware, jobs: Sequence[Job], 
         config.family.model_cost(options, config.checkpoint),
         hardware.cluster(config.ranks),
         *config.degrees,
-        fp8=options.quantization == "fp8",
-        fused=options.enable_torch_compile or (has_triton and options.fuse_norms is not False),
+        quantization=quantization.by_name(options.quantization),
+        fused=has_triton and options.fuse_norms is not False,
+        compiled=options.enable_torch_compile,
         step_cache=options.step_cache is not None,
-        lora_bytes=0 if options.lora_merge_mode == "merge" else lora_bytes,
+        lora_bytes=lora_bytes,
         decoder_itemsize=2 if options.vae_precision == "bf16" else 4,
         backend=config.backend,
         wire=options.wire,

@@ -74,9 +74,11 @@ class Resolver:
         self, request: Request, seed: int, load: LoadInput, check: Callable[[Request], CheckedRequest]
     ) -> CheckedRequest:
         checked = check(dataclasses.replace(_with_inputs(request, seed, load), num_outputs_per_prompt=None))
-        if (loras := lists.for_request(request, self._config.options, self._config.checkpoint)) is None:
+        config = self._config
+        if (own := config.loras.of_request(request, config.options, config.checkpoint)) is None:
             return checked
-        return dataclasses.replace(checked, loras=loras, lora_bytes=self._check_loras(tuple(loras.items())))
+        lora_bytes = self._check_loras(tuple(config.loras.unmerged(own).items()))
+        return dataclasses.replace(checked, loras=own, lora_bytes=lora_bytes)
 
     def _check_and_fetch_loras(self, loras: tuple[tuple[str, tuple[lists.Lora, ...]], ...]) -> int:
         from ..weights import denoisers

@@ -12,6 +12,7 @@ from ..families.base import LoadConfig
 from ..options.declarations import INPUT_OPTIONS, LoadOptions, Request
 from ..schedulers import error_meter
 from ..weights.files import WeightFiles
+from ..weights.loras.lists import Lora, LoraLists
 from . import inputs
 from .job import Job
 
@@ -40,23 +41,35 @@ def file_names(request: Request) -> dict[str, list[str]]:
 
 def describe(config: LoadConfig, job: Job) -> dict[str, Any]:
     """`settings` are options with their values, and `files` names what must be given with them, by option."""
-    options, checkpoint, loras = config.options, config.checkpoint, job.loras or config.loras
-    given = {name: x for name, x in job.request.given().items() if name in _OF_THE_REQUEST and name != "preset"}
-    arguments = sorted((given.pop("pipeline_args", None) or {}).items())  # the order they were given in means nothing
-    settings = Request().updated(given).given()  # a default of 16 is then stored as a flag's 16.0 would be
-    settings |= {"pipeline_args": plain} if (plain := {k: x for k, x in arguments if _is_plain(k, x)}) else {}
-    settings |= {name: x for name, x in options.given().items() if name in _OF_THE_MODEL or name == "lora_merge_mode"}
-    settings |= {"attention_backend": config.backend} if config.backend in error_meter.BACKENDS else {}
+    options, checkpoint = config.options, config.checkpoint
     files = dict(job.input_names)
     if not registry.is_built_in(options.model_path):
         files["model_path"] = [checkpoint.source.hub_id or f"a folder that holds a {checkpoint.pipeline_name}"]
     files |= {each.source.option: [_weights_name(each)] for each in checkpoint.single_files.values()}
+    added = job.loras or config.loras.added
+    for option, loras in {"base_lora_path": config.loras.base, "lora_path": added}.items():
+        files |= {option + suffix: [_weights_name(x.files) for x in each] for suffix, each in _by_suffix(loras).items()}
+    return {"version": VERSION, "seqpar": _seqpar_version(), "settings": _settings(config, job, added), "files": files}
+
+
+def _settings(config: LoadConfig, job: Job, loras: LoraLists) -> dict[str, Any]:
+    given = {name: x for name, x in job.request.given().items() if name in _OF_THE_REQUEST and name != "preset"}
+    arguments = sorted((given.pop("pipeline_args", None) or {}).items())  # the order they were given in means nothing
+    settings = Request().updated(given).given()  # a default of 16 is then stored as a flag's 16.0 would be
+    if plain := {name: value for name, value in arguments if _is_plain(name, value)}:
+        settings["pipeline_args"] = plain
+    for name, value in config.options.given().items():
+        if name in _OF_THE_MODEL or name == "lora_merge_mode":
+            settings[name] = value
+    if config.backend in error_meter.BACKENDS:
+        settings["attention_backend"] = config.backend
+    return settings | {f"lora_scale{suffix}": [x.scale for x in each] for suffix, each in _by_suffix(loras).items()}
+
+
+def _by_suffix(loras: LoraLists) -> dict[str, tuple[Lora, ...]]:
+    """The lists by the suffix of their options, without one that is empty or that repeats the first."""
     first, second = next(iter(loras.values())), loras.get("transformer_2", ())
-    for suffix, each in {"": first, "_2": () if second == first else second}.items():
-        if each:
-            files[f"lora_path{suffix}"] = [_weights_name(lora.files) for lora in each]
-            settings[f"lora_scale{suffix}"] = [lora.scale for lora in each]
-    return {"version": VERSION, "seqpar": _seqpar_version(), "settings": settings, "files": files}
+    return {suffix: each for suffix, each in {"": first, "_2": () if second == first else second}.items() if each}
 
 
 def as_text(config: LoadConfig, job: Job) -> str | None:
@@ -65,16 +78,15 @@ def as_text(config: LoadConfig, job: Job) -> str | None:
 
 def identity(config: LoadConfig, job: Job) -> dict[str, Any]:
     """All that must be the same for an earlier result to stand for this job: also its name, and its files' contents."""
-    request, checkpoint, described = job.request, config.checkpoint, describe(config, job)
+    request, checkpoint = job.request, config.checkpoint
+    loras = config.loras.in_effect(job.loras)
     weights = [checkpoint.weights(name) for name in checkpoint.components if checkpoint.has_weights(name)]
     arguments = sorted((request.pipeline_args or {}).items())
     return {
-        "settings": described["settings"] | ({"seed": None} if job.has_drawn_seed else {}),
+        "settings": _settings(config, job, loras) | ({"seed": None} if job.has_drawn_seed else {}),
         "inputs": inputs.with_digests([arguments, *(getattr(request, x) for x in (*INPUT_OPTIONS, "from_latents"))]),
         "weights": [(str(each), each.version()) for each in weights],
-        "loras": [
-            (name, [(str(x.files), x.version) for x in each]) for name, each in (job.loras or config.loras).items()
-        ],
+        "loras": [(name, [(str(x.files), x.version) for x in each]) for name, each in loras.items()],
         "output": [job.output.target.name, str(job.output.folder), request.save_latents, request.save_settings],
     }
 

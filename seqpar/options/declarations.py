@@ -64,8 +64,15 @@ class LoadOptions(LoraOptions):
     vae_path: str | None = option("a safetensors file that replaces the VAE", "weights")
     text_encoder_path: str | None = option("a safetensors file that replaces the text encoder", "weights")
 
+    base_lora_path: tuple[str, ...] | None = option(
+        "a LoRA that is part of the model, as a recipe's is: --lora-path and a request's LoRAs add to it", "LoRAs"
+    )
+    base_lora_path_2: tuple[str, ...] | None = option("as --base-lora-path, for the low-noise expert", "LoRAs")
     lora_merge_mode: Literal["auto", "dynamic", "merge"] = option(
-        "merge is faster, but rounds the LoRAs into the weights; the other modes keep them separate", "LoRAs", "auto"
+        "merge rounds the LoRAs into the weights, which is faster, and dynamic keeps them separate. The default merges "
+        "only base LoRAs, and only into weights that seqpar quantises",
+        "LoRAs",
+        "auto",
     )
 
     device: Literal["cpu", "cuda"] | None = option("where the ranks run (default: on GPUs, if there are any)", "ranks")
@@ -95,8 +102,10 @@ class LoadOptions(LoraOptions):
     vae_cpu_offload: bool | None = option("keep the VAE on the host while denoising", "memory")
     pin_cpu_memory: bool = option("pin the offloaded transformer weights, for faster copies", "memory", False)
 
-    quantization: Literal["fp8"] | None = option(
-        "run the blocks' linear layers in fp8, which halves their memory and is faster", "lossy speed-ups"
+    quantization: Literal["fp8", "int8"] | None = option(
+        "run the blocks' linear layers in 8 bits, which halves their memory: int8 suits GeForce and Ampere cards, and "
+        "fp8 Hopper and Blackwell",
+        "lossy speed-ups",
     )
     step_cache: float | None = option(
         "skip the rest of a step if its first block's output has changed by less than this share, such as 0.05",

@@ -20,9 +20,8 @@ def host_weight_bytes(deployment: Deployment, placement: WeightPlacement) -> int
 
 def working_bytes(deployment: Deployment, placement: WeightPlacement, workload: Workload) -> int:
     """What denoising adds to the idle weights: room for whole blocks, the pipeline's latents, and activations."""
-    model, fp8 = deployment.model, deployment.fp8
+    model, quantization = deployment.model, deployment.quantization
     slots = {"resident": 0, "parked": model.layers}.get(placement, BLOCK_BUFFERS)
-    slot = (
-        deployment.slice_bytes * deployment.cluster.gpus + model.block_bytes(fp8, largest=True) - model.block_bytes(fp8)
-    )
+    above_average = model.block_bytes(quantization, largest=True) - model.block_bytes(quantization)
+    slot = deployment.slice_bytes * deployment.cluster.gpus + above_average
     return slots * slot + model.pipeline_bytes(workload) + model.activation_bytes(deployment, workload)

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from ..weights.quantization import Quantization
 from ..weights.streaming import ALIGNMENT
 from .attention_cost import AttentionCost
 from .gpus import Gpu
@@ -111,7 +112,7 @@ class ModelCost(Protocol):
 
     def text_encoder_host_bytes(self, ranks_per_node: int) -> int: ...
 
-    def block_bytes(self, fp8: bool, largest: bool = False) -> int:
+    def block_bytes(self, quantization: Quantization | None, largest: bool = False) -> int:
         """The weights of an average block, or of the largest."""
 
     def text_peak_bytes(self, workload: Workload, offloaded: bool) -> int:
@@ -142,8 +143,9 @@ class Deployment:
     ulysses: int = 1
     ring: int = 1
     cfg: int = 1
-    fp8: bool = False  # the weights of the blocks' linear layers; otherwise they are bfloat16
+    quantization: Quantization | None = None  # of the blocks' linear layers; with None they are bfloat16
     fused: bool = True  # whether the blocks run seqpar's fused norms or diffusers' own code
+    compiled: bool = False  # whether they are compiled, in which case `fused` has no effect
     step_cache: bool = False
     lora_bytes: int = 0  # of the unmerged LoRAs on each expert
     decoder_itemsize: int = 4
@@ -151,12 +153,26 @@ class Deployment:
     wire: str | None = None
 
     @property
-    def fp8_matmuls(self) -> bool:
-        return self.fp8 and self.cluster.gpu.fp8
+    def has_8_bit_matmuls(self) -> bool:
+        return self.quantization is not None and self.quantization.has_matmul(self.cluster.gpu.arch)
+
+    @property
+    def matmul_rate(self) -> float:
+        """The FLOP/s of the blocks' linear layers."""
+        gpu, quantization = self.cluster.gpu, self.quantization
+        if quantization is None or not self.has_8_bit_matmuls:
+            return gpu.matmul
+        return gpu.matmul * gpu.matmul_speedup(quantization.code_dtype)
+
+    def linear_scratch_bytes(self, tokens: int, inputs: int, weights: int) -> int:
+        """What a block's linear layer needs beside its input and its output."""
+        if self.quantization is None:
+            return 0
+        return self.quantization.scratch_bytes(tokens, inputs, weights, self.cluster.gpu.arch)
 
     @functools.cached_property
     def block_bytes(self) -> int:
-        return self.model.block_bytes(self.fp8) + self.lora_bytes // self.model.layers
+        return self.model.block_bytes(self.quantization) + self.lora_bytes // self.model.layers
 
     @property
     def slice_bytes(self) -> int:

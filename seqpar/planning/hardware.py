@@ -17,6 +17,7 @@ _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/
 class Hardware(NamedTuple):
     gpu_bytes: int
     gpu_name: str
+    arch: int  # the compute capability, such as 89
     nvlink: bool
     host_bytes: int
     ranks_per_node: int
@@ -27,16 +28,18 @@ class Hardware(NamedTuple):
         cards = map(torch.cuda.get_device_properties, range(min(ranks_per_node, torch.cuda.device_count())))
         card = min(cards, key=lambda card: card.total_memory)
         nvlink = ranks_per_node > 1 and topology.has_nvlink()
-        return Hardware(card.total_memory, card.name, nvlink, _host_bytes(), ranks_per_node)
+        return Hardware(
+            card.total_memory, card.name, 10 * card.major + card.minor, nvlink, _host_bytes(), ranks_per_node
+        )
 
     @staticmethod
     def weakest(nodes: Iterable["Hardware"]) -> "Hardware":
         """What every node can do, so that all the ranks make the same plan."""
-        gpu_bytes, names, nvlink, host_bytes, ranks = zip(*sorted(nodes))
-        return Hardware(gpu_bytes[0], names[0], all(nvlink), min(host_bytes), max(ranks))
+        gpu_bytes, names, archs, nvlink, host_bytes, ranks = zip(*sorted(nodes))
+        return Hardware(gpu_bytes[0], names[0], min(archs), all(nvlink), min(host_bytes), max(ranks))
 
     def cluster(self, ranks: int) -> Cluster:
-        gpu = dataclasses.replace(gpu_like(self.gpu_name, self.nvlink), memory=self.gpu_bytes, nvlink=self.nvlink)
+        gpu = dataclasses.replace(gpu_like(self.gpu_name, self.arch, self.nvlink), memory=self.gpu_bytes)
         return Cluster(gpu, ranks, self.ranks_per_node, host_memory=self.host_bytes)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..weights.fp8 import FP8_CHUNK_TOKENS
+from ..weights.quantization import Quantization
 from ..weights.streaming import ALIGNMENT
 from .deployment import Deployment, StepWork, VaeCost, Workload
 
@@ -77,14 +77,13 @@ class ModelSizes:
         latent_frames = (frames - 1) // self.frames_per_token + 1
         return latent_frames * (height // self.pixels_per_token) * (width // self.pixels_per_token)
 
-    def block_shapes(self, fp8: bool = False) -> list[ParameterSize]:
-        """The parameters of one block. The modulation table and the affine norm stay float32.
-
-        In fp8, a matrix takes a byte for each number and a float32 scale for each row.
-        """
+    def block_shapes(self, quantization: Quantization | None = None) -> list[ParameterSize]:
+        """The parameters of one block. The modulation table and the affine norm stay float32."""
         dim, projections = self.dim, 10 if self.image_dim else 8
         sizes = [*projections * [(dim, dim)], (self.ffn_dim, dim), (dim, self.ffn_dim)]
-        matrices = [(outputs, inputs + 4 if fp8 else 2 * inputs) for outputs, inputs in sizes]
+        matrices = [(outputs, 2 * inputs) for outputs, inputs in sizes]
+        if quantization is not None:
+            matrices = [(1, quantization.weight_bytes(outputs, inputs)) for outputs, inputs in sizes]
         biases = [(outputs, 2) for outputs, _ in sizes]
         return [*matrices, *biases, *projections // 2 * [(dim, 2)], *2 * [(dim, 4)], (1, 6 * dim * 4)]
 
@@ -115,8 +114,8 @@ class ModelSizes:
     def text_encoder_host_bytes(self, ranks_per_node: int) -> int:
         return self.text_encoder.weight_bytes  # only rank 0 has it
 
-    def block_bytes(self, fp8: bool, largest: bool = False) -> int:
-        return _padded_bytes(self.block_shapes(fp8))
+    def block_bytes(self, quantization: Quantization | None, largest: bool = False) -> int:
+        return _padded_bytes(self.block_shapes(quantization))
 
     def text_peak_bytes(self, workload: Workload, offloaded: bool) -> int:
         return self.text_encoder.peak_bytes(offloaded)
@@ -138,26 +137,33 @@ class ModelSizes:
         """One call of a transformer. Its peak is in the patch embedding, which sees all tokens, or in a block."""
         attention = deployment.attention(workload)
         tokens, own = attention.tokens, attention.lengths[0]
-        shard, hidden = 2 * own * self.dim, 2 * own * self.ffn_dim
+        shard = 2 * own * self.dim
         inputs = 8 * tokens * (self.in_channels + self.out_channels) + 2 * TEXT_TOKENS * (self.text_dim + self.dim)
         embedding = 2 * tokens * self.dim + shard + 8 * tokens * self.head_dim
 
-        if deployment.fused and not (deployment.fp8 or deployment.lora_bytes):
-            feed_forward = 4 * shard + hidden  # its first layer and its GELU are one matmul
-        else:
-            feed_forward = (3 if deployment.fused else 6) * shard + 2 * hidden
-        if deployment.fp8_matmuls:  # torchao quantises a layer's input through three float32 copies
-            feed_forward = max(feed_forward, 4 * shard + hidden + 13 * min(own, FP8_CHUNK_TOKENS) * self.ffn_dim)
-        elif deployment.fp8:  # without an fp8 matmul, it expands each weight through two float32 copies
-            feed_forward = max(feed_forward, 3 * shard + hidden + 10 * self.dim * self.ffn_dim)
+        feed_forward = self._feed_forward_bytes(deployment, own)
         self_attention = 6 * shard + attention.buffer_bytes()
-        if not deployment.fused or self.image_dim:
+        if not (deployment.fused or deployment.compiled) or self.image_dim:
             self_attention = max(self_attention, 11 * shard)  # diffusers' own code computes in float32 copies
         modulation = 19 * shard if self.per_token_timesteps else 0  # six vectors a token, in bfloat16 and in float32
         # The cache keeps two residuals for each expert and guidance pass, and makes two more to compare them.
         passes = 2 // deployment.cfg if workload.guided else 1
         cache = (2 * self.experts * passes + 2) * shard if deployment.step_cache else 0
         return inputs + cache + max(embedding, max(feed_forward, self_attention) + modulation)
+
+    def _feed_forward_bytes(self, deployment: Deployment, tokens: int) -> int:
+        """The peak of a block's feed-forward, with the block's input. tests/cuda_build checks Inductor's code."""
+        shard, hidden = 2 * tokens * self.dim, 2 * tokens * self.ffn_dim
+        scratch = deployment.linear_scratch_bytes(tokens, self.ffn_dim, self.dim * self.ffn_dim)
+        is_quantized = deployment.quantization is not None
+        if deployment.compiled:  # it copies a layer's result to add a LoRA, and again for an 8-bit layer's input
+            copies = 1 if not deployment.lora_bytes else 3 if is_quantized else 2
+            return 3 * shard + copies * hidden + scratch
+        if not deployment.fused:
+            return 6 * shard + hidden + max(hidden, scratch)
+        if deployment.lora_bytes or (is_quantized and not deployment.has_8_bit_matmuls):
+            return 3 * shard + hidden + max(hidden, shard + scratch)
+        return 4 * shard + hidden + scratch  # GELU is part of a matmul, or of the rounding before one
 
     def step_work(self, deployment: Deployment, workload: Workload) -> StepWork:
         own, dim = deployment.attention(workload).lengths[0], self.dim

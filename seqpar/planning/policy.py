@@ -10,6 +10,7 @@ from seqpar_kernels.errors import UsageError
 from .. import launch
 from ..options.spelling import spell
 from ..weights.placement import WeightPlacement
+from ..weights.quantization import QUANTIZATIONS
 from . import denoiser_memory, fitting
 from .deployment import Deployment, Workload
 from .fitting import PLACEMENT_OPTIONS, MemoryFlags, MemoryPlan, gigabytes
@@ -113,7 +114,7 @@ class MemoryPolicy:
             if fitted(dataclasses.replace(deployment, cluster=more, ulysses=factor * deployment.ulysses), free):
                 remedies.append(f"use {spell('num_gpus', gpus)}")
                 break
-        if not unforced and fitted(dataclasses.replace(deployment, fp8=True), free):
+        if not unforced and fitted(dataclasses.replace(deployment, quantization=QUANTIZATIONS["fp8"]), free):
             remedies.append(f"add {spell('quantization', 'fp8')}, which is lossy")
         if workload.trace is not None and max(plan.stages, key=plan.stages.__getitem__) in ("encode", "decode"):
             remedies += [f"add {spell('vae_tiling')}, which is lossy"] if plan.decode_bands == 1 else []

@@ -6,8 +6,6 @@ from ..weights.placement import WeightPlacement
 from .deployment import Deployment, Workload
 from .gpus import HOST_LINK
 
-_FP8_SPEEDUP = 1.5  # of the linear layers, net of quantising their inputs: what published runs of Wan imply
-
 
 class StepCost(NamedTuple):
     all_to_all_bytes: int  # each of these is sent by one GPU in one step
@@ -22,7 +20,7 @@ def step_cost(deployment: Deployment, placement: WeightPlacement, workload: Work
     work, attention = model.step_work(deployment, workload), deployment.attention(workload)
 
     attending = attention.seconds(gpu.attention_rate(deployment.backend), *links, one_link=links[0] == links[1])
-    compute = work.matmul_flop / (gpu.matmul * (_FP8_SPEEDUP if deployment.fp8_matmuls else 1))
+    compute = work.matmul_flop / deployment.matmul_rate
     compute += work.attentions * (attending + attention.copied_bytes() / gpu.bandwidth)
     moves_weights = placement in ("sharded", "streamed")
     gathered = model.layers * deployment.slice_bytes * (cluster.gpus - 1) if moves_weights else 0

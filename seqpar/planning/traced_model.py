@@ -1,8 +1,9 @@
 """The planner's view of any pipeline: the sizes of its weights, and a trace of each request on one device."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..weights.fp8 import FP8_CHUNK_TOKENS
+from ..weights.quantization import Quantization
 from .deployment import Deployment, RequestTrace, StageTrace, StepWork, VaeCost, VaeStage, Workload
 
 # For a request that could not be traced, only the weights are counted.
@@ -11,13 +12,28 @@ UNKNOWN = RequestTrace(
 )
 
 
+class BlockSize(NamedTuple):
+    """One block of a denoiser."""
+
+    weight_bytes: int  # in 16 bits
+    linears: tuple[tuple[int, int], ...]  # the outputs and inputs of each layer that can be quantised
+
+    def quantized_bytes(self, quantization: Quantization | None) -> int:
+        if quantization is None:
+            return self.weight_bytes
+        savings = (
+            2 * outputs * inputs - quantization.weight_bytes(outputs, inputs) for outputs, inputs in self.linears
+        )
+        return self.weight_bytes - sum(savings)
+
+
 @dataclass(frozen=True)
 class TracedModel:
     """A `ModelCost`. It assumes that a denoiser's activations are spread evenly over the ranks, with their tokens."""
 
     experts: int
     layers: int
-    blocks: tuple[tuple[int, int], ...]  # the bytes of each block of the denoisers, in 16 bits and in fp8
+    blocks: tuple[BlockSize, ...]  # of all the denoisers
     widest_linear: tuple[int, int]  # the largest input size of a block's linear layer, and the largest weight's size
     fixed_bytes: int
     text_encoder_bytes: int
@@ -30,8 +46,8 @@ class TracedModel:
     def text_encoder_host_bytes(self, ranks_per_node: int) -> int:
         return self.text_encoder_bytes * (1 if self.is_text_encoder_mapped else ranks_per_node)
 
-    def block_bytes(self, fp8: bool, largest: bool = False) -> int:
-        sizes = [block[fp8] for block in self.blocks] or [0]
+    def block_bytes(self, quantization: Quantization | None, largest: bool = False) -> int:
+        sizes = [block.quantized_bytes(quantization) for block in self.blocks] or [0]
         return max(sizes) if largest else sum(sizes) // (self.experts * self.layers)
 
     def text_peak_bytes(self, workload: Workload, offloaded: bool) -> int:
@@ -53,10 +69,7 @@ class TracedModel:
         attention, ranks = deployment.attention(workload), deployment.ulysses * deployment.ring
         own, (inputs, weight) = attention.lengths[0], self.widest_linear
         size = _trace(workload).denoise.peak_bytes // ranks + (attention.buffer_bytes() if ranks > 1 else 0)
-        if (
-            deployment.fp8
-        ):  # torchao makes float32 copies: three of the input, or without an fp8 matmul two of the weight
-            size += 13 * min(own, FP8_CHUNK_TOKENS) * inputs if deployment.fp8_matmuls else 10 * weight
+        size += deployment.linear_scratch_bytes(own, inputs, weight)
         if deployment.lora_bytes:
             size += 2 * own * inputs
         if deployment.step_cache:  # three tensors for each pass of a step, and two to compare them

@@ -1,4 +1,4 @@
-"""Load a pipeline's denoisers one block at a time, in 16 bits or scaled fp8, and change their LoRAs afterwards."""
+"""Load a pipeline's denoisers one block at a time, in 16 bits or quantised, and change their LoRAs afterwards."""
 
 import gc
 from collections.abc import Callable
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..options.declarations import LoadOptions
-from . import components, edits, fp8, placement, state_dicts
+from . import components, edits, placement, quantization, state_dicts
 from .checkpoint import Checkpoint
 from .edits import ParameterEdit
 from .files import WeightFiles
 from .loras import reading
 from .loras.lists import LoraLists
+from .loras.model_loras import ModelLoras
 from .loras.unmerged import UnmergedLoras
 
 
@@ -27,7 +28,7 @@ def map_denoiser(checkpoint: Checkpoint, name: str) -> tuple[Any, dict[str, Para
 
 
 def check_loras(checkpoint: Checkpoint, loras: LoraLists) -> int:
-    """Check the LoRAs from their headers, and return the bytes of the largest denoiser's list."""
+    """Check the LoRAs from their headers, and return the bytes of the largest denoiser's list if it is not merged."""
     sizes = [0]
     for name in filter(loras.get, loras):
         parameters = components.empty_model(checkpoint, name).state_dict()
@@ -42,35 +43,38 @@ class Denoisers:
         self,
         checkpoint: Checkpoint,
         options: LoadOptions,
-        loras: LoraLists,
+        loras: ModelLoras,
         where: placement.WeightPlacement,
         device: torch.device,
         dtype: torch.dtype,
         log: Callable[[str], None],
     ) -> None:
-        """`loras` are those that the model is loaded with, which apply to each request that has none of its own."""
         self._checkpoint, self._options, self._log = checkpoint, options, log
         self._device, self._dtype, self.placement = device, dtype, where
         self.models: dict[str, Any] = {}
         self._shapes: dict[str, dict[str, Tensor]] = {}  # of the parameters, as they were before quantising
         self._unmerged: UnmergedLoras | None = None
         self._no_loras: LoraLists = dict.fromkeys(checkpoint.denoisers, ())
-        merges = options.lora_merge_mode == "merge"
-        self._default_loras: LoraLists = self._no_loras if merges else loras
+        self._loras = loras
         self._applied: LoraLists = self._no_loras
-        if options.quantization == "fp8" and not fp8.has_fp8_matmul(device):
-            log("this device has no fp8 matmul, so only the weights are quantised: that saves memory, not time")
-        self._load(loras if merges else self._no_loras)
+        self._quantization = quantization.by_name(options.quantization)
+        if self._quantization is not None and not self._quantization.matmul_works(device, dtype):
+            name = self._quantization.name
+            log(f"this device has no working {name} matmul, so only the weights are quantised: that saves no time")
+        for name in checkpoint.denoisers:
+            if options.lora_merge_mode == "merge" and loras.unmerged()[name]:
+                log(f"{name}: its LoRAs are not merged, since rounding its quantised file again would undo them")
+        self._load(loras.merged())
 
     def needs_update(self, loras: LoraLists | None, where: placement.WeightPlacement) -> bool:
-        return self._own(loras) != self._applied or where != self.placement
+        return self._loras.unmerged(loras) != self._applied or where != self.placement
 
     def update(self, loras: LoraLists | None, where: placement.WeightPlacement) -> None:
-        """Switch to these LoRAs, or with None to the default ones. The only new placement allowed is "streamed".
+        """Switch to a request's LoRAs, or with None to the loaded ones. A new placement can only be "streamed".
 
         The models must not be parallelized meanwhile, because their layers change.
         """
-        loras = self._own(loras)
+        loras = self._loras.unmerged(loras)
         changes = {self.models[name]: self._read_loras(name, loras) for name in self.models if loras[name]}
         if self._unmerged is not None:
             self._unmerged.remove()
@@ -94,10 +98,6 @@ class Denoisers:
             for module in placement.repeated_blocks(model).values() or [model]:
                 module.compile(dynamic=False)
 
-    def _own(self, loras: LoraLists | None) -> LoraLists:
-        """A request's lists may name a denoiser that was not loaded, since no request runs it."""
-        return {name: (loras or self._default_loras)[name] for name in self.models}
-
     def _read_loras(self, name: str, loras: LoraLists) -> dict[str, ParameterEdit]:
         changes, notes = reading.read(self._checkpoint, name, loras[name], self._shapes[name])
         for note in notes:
@@ -118,12 +118,24 @@ class Denoisers:
             for path, block in placement.repeated_blocks(model).items():
                 inside = [key for key in changes if key.startswith(f"{path}.")]
                 pending[block] = {key.removeprefix(f"{path}."): changes.pop(key) for key in inside}
-            edits.merge(model, changes, torch.float32)
+            edits.merge(model, changes, self._device)
 
-        def convert(block: nn.Module) -> None:
-            edits.merge(block, pending.pop(block))  # dropping the edits unmaps their pages
-            if self._options.quantization == "fp8":
-                fp8.quantise(block, fp8.has_fp8_matmul(self._device))
+        def convert(model: Any, path: str) -> None:
+            self._convert_block(model, path, pending.pop(model.get_submodule(path)))  # which unmaps the edits' pages
 
         models, pin_memory = list(self.models.values()), self._options.pin_cpu_memory
         placement.place(models, self.placement, self._device, self._dtype, pin_memory, convert)
+
+    def _convert_block(self, model: Any, path: str, changes: dict[str, ParameterEdit]) -> None:
+        """Make the edits in float32 and round each weight once, to 8 bits here or to 16 when the block is cast."""
+        block, device = model.get_submodule(path), self._device
+        if self._quantization is not None:
+            for name, layer in quantization.eligible_layers(block).items():
+                weight = edits.edited(layer.weight, changes.pop(f"{name}.weight", None), device)
+                bias = (
+                    None if layer.bias is None else edits.edited(layer.bias, changes.pop(f"{name}.bias", None), device)
+                )
+                dtype = placement.parameter_dtype(model, f"{path}.{name}.weight", self._dtype)
+                uses_matmul = self._quantization.matmul_works(device, dtype)
+                block.set_submodule(name, self._quantization(weight, bias, dtype, uses_matmul))
+        edits.merge(block, changes, device)

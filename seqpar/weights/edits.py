@@ -42,14 +42,21 @@ class ParameterEdit:
         return down, torch.cat([x.up.to(device).float() * x.factor for x in self.low_rank], 1)
 
 
-def merge(module: nn.Module, edits: Mapping[str, ParameterEdit], dtype: torch.dtype | None = None) -> None:
-    """Make the edits in float32 on each parameter's device, and round once, to `dtype` or to the parameter's own."""
+def edited(parameter: Tensor, edit: ParameterEdit | None, device: torch.device) -> Tensor:
+    """The parameter on `device`, in float32, with the edit made. It may be the parameter itself if there is none."""
+    value = parameter.detach().to(device)
+    if edit is None:
+        return value.float()
+    addends = edit.dense_addends(device)
+    if edit.low_rank:
+        down, up = edit.low_rank_pair(device)
+        addends.append((up @ down).view_as(value))
+    return sum(addends, value.float() if edit.scale is None else dequantised(value, edit.scale))
+
+
+def merge(module: nn.Module, edits: Mapping[str, ParameterEdit], device: torch.device) -> None:
+    """Replace these parameters by their edited values, which stay in float32 until the caller rounds them."""
     for name, edit in edits.items():
         path, _, leaf = name.rpartition(".")
-        old = module.get_parameter(name)
-        addends = edit.dense_addends(old.device)
-        if edit.low_rank:
-            down, up = edit.low_rank_pair(old.device)
-            addends.append((up @ down).view_as(old))
-        new = sum(addends, old.float() if edit.scale is None else dequantised(old, edit.scale))
-        setattr(module.get_submodule(path), leaf, nn.Parameter(new.to(dtype or old.dtype), requires_grad=False))
+        value = edited(module.get_parameter(name), edit, device)
+        setattr(module.get_submodule(path), leaf, nn.Parameter(value, requires_grad=False))

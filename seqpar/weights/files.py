@@ -1,6 +1,7 @@
 """One set of weights as the user names it: a safetensors file or its shards, here or on the hub."""
 
 import collections
+import filecmp
 import posixpath
 import shutil
 from collections.abc import Sequence
@@ -69,6 +70,21 @@ class WeightFiles:
 
     def fetch(self) -> None:
         self.source.fetch(self.names)
+
+    def has_same_contents(self, other: "WeightFiles") -> bool:
+        """Files in different places are downloaded and compared only if their headers are equal."""
+        ours, theirs = ([(x.source.folder / name).resolve() for name in x.names] for x in (self, other))
+        if ours == theirs:
+            return True
+        if len(ours) != len(theirs) or self.header() != other.header():
+            return False
+        self.fetch()
+        other.fetch()
+        return all(filecmp.cmp(a, b, shallow=False) for a, b in zip(ours, theirs))
+
+    def is_quantized(self) -> bool:
+        """Whether it stores matrices in 8 bits."""
+        return any(x.ndim == 2 and x.itemsize == 1 for x in self.meta_tensors().values())
 
     def header(self) -> Header:
         merged = Header({}, {})

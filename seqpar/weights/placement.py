@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..comm import distributed
+from .quantization import QuantizedLinear
 from .streaming import BLOCK_BUFFERS, BlockFetcher, parameters_of
 
 WeightPlacement = Literal["resident", "sharded", "parked", "streamed"]
@@ -49,20 +50,20 @@ def place(
     device: torch.device,
     dtype: torch.dtype,
     pin_memory: bool = False,
-    convert: Callable[[nn.Module], None] | None = None,
+    convert: Callable[[Any, str], None] | None = None,
 ) -> None:
     """Cast and move the weights, one block at a time. The layers outside the blocks always stay on the device.
 
-    `convert` may change each block in place, once it is cast and on the device.
+    `convert(model, path)` may change each block in place, while its weights still have their files' precision.
     """
     streamer = make_fetcher(denoisers, placement, device, pin_memory)
     for model in denoisers:
         model.requires_grad_(False)
         blocks, sharded = repeated_blocks(model), []
         for index, (path, block) in enumerate(blocks.items()):
-            cast_and_move(model, device, dtype, block.named_modules(prefix=path))
             if convert is not None:
-                convert(block)
+                convert(model, path)
+            cast_and_move(model, device, dtype, block.named_modules(prefix=path))
             if streamer is not None:
                 sharded.append((block, streamer.shard_block(parameters_of(block), index)))
         inside = tuple(f"{path}." for path in blocks)
@@ -104,7 +105,8 @@ def cast_and_move(
     cast_buffers(model, dtype, modules)
     for path, module in modules:
         for name, x in list(module.named_parameters(recurse=False)):
-            wanted = parameter_dtype(model, f"{path}.{name}", dtype) if x.is_floating_point() else x.dtype
+            is_cast = x.is_floating_point() and not isinstance(module, QuantizedLinear)
+            wanted = parameter_dtype(model, f"{path}.{name}", dtype) if is_cast else x.dtype
             module.register_parameter(name, nn.Parameter(x.to(device, wanted), requires_grad=False))
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))

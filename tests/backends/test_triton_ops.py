@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import seqpar_kernels
 from seqpar_kernels import contract, merging, patterns
-from seqpar_kernels.fused import norms, operators, wire
+from seqpar_kernels.fused import linear, norms, operators, wire
 from tests.support import oracle
 from tests.support.threads import run_in_threads
 
@@ -254,6 +254,23 @@ def test_residuals_and_layer_norms(tokens):
             module.layer_norm_modulate(total, gain, shift, 1e-6),
         ]
         assert max(map(oracle.max_error, found, (total, normed, x + update, normed))) < 1e-5
+
+
+@pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="it needs fp8")
+def test_rounding_to_fp8_keeps_each_value_within_half_a_step():
+    x = randn(3, 7, 48) * torch.tensor([0, 1e-6, 30], device=DEVICE).view(3, 1, 1)
+    update, gate, gain, shift = randn(4, 3, 7, 48)
+    normed = F.layer_norm(x + update * gate, (48,), eps=1e-6) * gain + shift
+    for rounding, module in ((linear, norms), (kernels("norms"),) * 2):
+        total, *rounded = module.residual_norm_fp8(x, update, gate, gain, shift, 1e-6)
+        for (codes, scales), exact in (
+            (rounding.round_to_fp8(x, False), x),
+            (rounding.round_to_fp8(x[2, :, :16], True), F.gelu(x[2, :, :16], approximate="tanh")),
+            (module.layer_norm_modulate_fp8(total, gain, shift, 1e-6), normed),
+            (rounded, normed),
+        ):
+            assert torch.allclose(448 * scales, exact.abs().amax(-1, keepdim=True), rtol=1e-5, atol=1e-7)
+            assert ((codes.float() * scales - exact).abs() <= exact.abs() / 16 + scales / 256).all()
 
 
 def broken(fault, right):

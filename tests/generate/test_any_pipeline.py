@@ -159,7 +159,7 @@ def test_a_denoiser_in_a_single_file(folder_of, tmp_path):
     assert_equals(tmp_path / "a_cat.png", changed)
 
 
-@pytest.mark.parametrize("flag", ["--quantization=fp8", "--step-cache=1000"])
+@pytest.mark.parametrize("flag", ["--quantization=fp8", "--quantization=int8", "--step-cache=1000"])
 def test_a_lossy_flag_changes_the_result_alike_on_any_mesh(flag, folder_of, on_ranks, tmp_path):
     def command(name, *flags):
         return words(folder_of("QwenImage"), tmp_path, "--seed=7", f"--output-file-name={name}.png", *flags)

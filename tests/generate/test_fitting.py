@@ -20,13 +20,14 @@ from seqpar.planning.fitting import MemoryFlags
 from seqpar.planning.gpus import GPUS
 from seqpar.planning.hardware import Hardware
 from seqpar.planning.policy import MemoryPolicy
+from seqpar.weights.quantization import QUANTIZATIONS
 from tests.support import wan
 
 AT_720P = Workload(81, 720, 1280, 40, from_image=True)
 
 
 def policy(gpu="rtx4090", gpus=1, name="I2V-A14B", workload=AT_720P, stays=False, host=128e9, loras=0, **flags):
-    cluster = Hardware(GPUS[gpu].memory, gpu, GPUS[gpu].nvlink, host, gpus).cluster(gpus)
+    cluster = Hardware(GPUS[gpu].memory, gpu, GPUS[gpu].arch, GPUS[gpu].nvlink, host, gpus).cluster(gpus)
     deployment = Deployment(OFFICIAL_SIZES[name], cluster, gpus, lora_bytes=loras)
     return MemoryPolicy.choose(deployment, MemoryFlags(**flags), [workload], stays)
 
@@ -89,13 +90,28 @@ def test_the_budget_that_a_refusal_names_is_enough():
 
 
 def test_ranks_plan_for_the_weakest_node():
-    nodes = Hardware(48, "L40S", True, 64, 2), Hardware(24, "RTX 4090", False, 128, 4)
-    assert Hardware.weakest(nodes) == Hardware(24, "RTX 4090", False, 64, 4)
+    nodes = Hardware(48, "L40S", 89, True, 64, 2), Hardware(24, "RTX 4090", 89, False, 128, 4)
+    assert Hardware.weakest(nodes) == Hardware(24, "RTX 4090", 89, False, 64, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "nvlink", "like", "has_fp8"),
+    [
+        ("NVIDIA H800", 90, True, "h100", True),
+        ("NVIDIA RTX A6000", 86, False, "rtx3090", False),
+        ("NVIDIA B300", 103, True, "b200", True),
+        ("NVIDIA RTX A1000", 86, False, "rtx3090", False),
+    ],
+)
+def test_a_card_that_is_not_listed_is_known_by_its_compute_capability(name, arch, nvlink, like, has_fp8):
+    cluster = Hardware(48e9, name, arch, nvlink, 128e9, 2).cluster(2)
+    deployment = Deployment(OFFICIAL_SIZES["T2V-A14B"], cluster, quantization=QUANTIZATIONS["fp8"])
+    assert cluster.gpu.matmul == GPUS[like].matmul and deployment.has_8_bit_matmuls == has_fp8
 
 
 def on_a_4090(options, request):
     config = prepare.configure(dataclasses.replace(options, device="cpu"))
-    config = dataclasses.replace(config, device="cuda", hardware=Hardware(24e9, "RTX 4090", False, 128e9, 1))
+    config = dataclasses.replace(config, device="cuda", hardware=Hardware(24e9, "RTX 4090", 89, False, 128e9, 1))
     return prepare.fit(config, [Resolver(config, saves_results=False).job(request, seed=0)])
 
 

@@ -13,6 +13,8 @@ from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
+_E4M3_VALUES = np.array([(code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)])
+
 
 class Memory:
     """Loads and stores by address, inside the storages of a kernel's arguments."""
@@ -159,6 +161,16 @@ class Builder(interpreter.InterpreterBuilder):
         if kind.scalar == tl.bfloat16:
             return _round_to_bfloat16(_widen(x).data)
         return super().cast_impl(_widen(x), kind)
+
+    def create_fp_to_fp(self, x, kind, rounding):
+        """Triton's interpreter drops the carry when it rounds to fp8, which halves the value. A GPU saturates."""
+        if kind.scalar != tl.float8e4nv:
+            return super().create_fp_to_fp(x, kind, rounding)
+        values = np.clip(_widen(x).data.astype(np.float32), -448, 448)
+        step = np.exp2(np.floor(np.log2(np.maximum(np.abs(values), 2.0**-6))) - 3)
+        exact = (np.rint(values / step) * step).astype(np.float32)
+        magnitudes = np.searchsorted(_E4M3_VALUES, np.abs(exact)).astype(np.uint8)  # NaN sorts last, as its code does
+        return TensorHandle(magnitudes | np.signbit(exact).astype(np.uint8) << 7, kind.scalar)
 
     def binary_op(self, a, b, op):
         result = super().binary_op(_widen(a), _widen(b), op)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..optional import missing_operator
+from .linear import empty_fp8, round_to_fp8
 from .operators import KernelWithFallback, define_op, seeded_randn
 
 _SAMPLE_TOKENS = 5
@@ -42,6 +43,19 @@ def residual_norm(
     return total, layer_norm_modulate(total, gain, shift, eps)
 
 
+def layer_norm_modulate_fp8(x: Tensor, gain: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return the codes and scales of `layer_norm_modulate`, whose 16-bit result the kernel never writes."""
+    return round_to_fp8(layer_norm_modulate(x, gain, shift, eps), False)
+
+
+def residual_norm_fp8(
+    x: Tensor, update: Tensor, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gated residual sum, and the codes and scales of its modulated layer norm."""
+    total, normed = residual_norm(x, update, gate, gain, shift, eps)
+    return total, *round_to_fp8(normed, False)
+
+
 def _sample(*args: Any) -> tuple[Any, ...]:
     """Make small random arguments like `args`, for a kernel's self-test."""
 
@@ -64,6 +78,12 @@ for _plain, _schema, _fake in (
         residual_norm,
         "(Tensor x, Tensor update, Tensor? gate, Tensor gain, Tensor shift, float eps) -> (Tensor, Tensor)",
         lambda x, *_: (_one(x), _one(x)),
+    ),
+    (layer_norm_modulate_fp8, "(Tensor x, Tensor gain, Tensor shift, float eps) -> (Tensor, Tensor)", empty_fp8),
+    (
+        residual_norm_fp8,
+        "(Tensor x, Tensor update, Tensor? gate, Tensor gain, Tensor shift, float eps) -> (Tensor, Tensor, Tensor)",
+        lambda x, *_: (_one(x), *empty_fp8(x)),
     ),
 ):
     define_op(_plain.__name__ + _schema, KernelWithFallback("norms", _plain, _sample), _fake)

@@ -18,6 +18,7 @@ log = logging.getLogger("seqpar")
 
 # The largest relative L2 error that a kernel may have against plain torch operations.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+_FP8_CODE_TOLERANCE = 2e-2  # a value that differs in its last bit may take the next code, which is up to 12% away
 
 # The tags for an operator that communicates, synchronises with the host or keeps state in Python. A CUDA graph would
 # replay its kernels without any of that, so `torch.compile(mode="reduce-overhead")` must run it between graphs.
@@ -79,7 +80,8 @@ def _disable(name: str, error: BaseException) -> None:
 def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
     for ours, plain in zip(found, expected, strict=True):
         error = ((ours.double() - plain.double()).norm() / plain.double().norm().clamp_min(1e-30)).item()
-        if not error <= (TOLERANCE[dtype] if plain.is_floating_point() else 0):
+        tolerance = _FP8_CODE_TOLERANCE if plain.dtype == torch.float8_e4m3fn else TOLERANCE[dtype]
+        if not error <= (tolerance if plain.is_floating_point() else 0):
             raise ArithmeticError(f"relative error {error:.2g}")
 
 
@@ -105,7 +107,8 @@ class KernelWithFallback:
         tensors, name = _tensors(args), self.plain.__name__
         first = tensors[0]
         if first.numel() and (first.is_cuda or interpreted()):
-            variant = first.device, first.shape[-1], *(x.dtype for x in tensors)
+            switches = (x for x in args if isinstance(x, bool))
+            variant = first.device, first.shape[-1], *(x.dtype for x in tensors), *switches
             with launch_lock:
                 if passes_self_test(name, variant, lambda: self._check(args)):
                     try:

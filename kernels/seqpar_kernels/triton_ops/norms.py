@@ -1,10 +1,18 @@
 # mypy: allow-untyped-defs
-"""The kernels of the fused norms, with one program for each token. They round where the plain versions do."""
+"""The kernels of the fused norms and of rounding to fp8, with one program for each token.
+
+They round where the plain versions do.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from ..fused import linear, operators
+
+FP8_MAX, MIN_AMAX = tl.constexpr(linear.FP8_MAX), tl.constexpr(linear.MIN_AMAX)
+INTERPRETED = tl.constexpr(operators.interpreted())
 
 
 @triton.jit
@@ -25,7 +33,31 @@ def _store(out, values, columns, width):
     tl.store(out + tl.program_id(0).to(tl.int64) * width + columns, values.to(out.dtype.element_ty), columns < width)
 
 
+@triton.jit
+def _store_fp8(codes, scales, values, columns, width):
+    """Round this program's token, whose `values` are zero past `width`."""
+    largest = tl.maximum(tl.max(tl.abs(values)), MIN_AMAX)
+    values *= FP8_MAX.value / largest
+    if INTERPRETED:  # the interpreter's cast loses a carry into the exponent, so it is given rounded values
+        bits = values.to(tl.int32, bitcast=True)
+        values = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20 << 20).to(tl.float32, bitcast=True)
+    _store(codes, values, columns, width)
+    tl.store(scales + tl.program_id(0), largest / FP8_MAX)
+
+
 # fmt: off
+@triton.jit(do_not_specialize=["tokens"])
+def round_to_fp8_kernel(
+    x, x_strides, codes, scales, tokens, width: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr,
+):
+    columns = tl.arange(0, BLOCK)
+    values = _token(x, x_strides, tokens, columns, width)
+    if GELU:  # x / 2 * (1 + tanh(u)) is x / (1 + exp(-2u)). The constant is 2 * sqrt(2 / pi) * log2(e).
+        exponent = tl.minimum(-2.302208198144325 * values * (1.0 + 0.044715 * values * values), 126.0)
+        values = _rounded(values / (1.0 + tl.exp2(exponent)), x)
+    _store_fp8(codes, scales, values, columns, width)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def rms_norm_rope_kernel(
     x, x_strides, weight, cos, sin, out, tokens, eps, width: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr,
@@ -57,9 +89,12 @@ def rms_norm_rope_kernel(
 @triton.jit(do_not_specialize=["tokens"])
 def residual_norm_kernel(
     x, x_strides, update, update_strides, gate, gate_strides, gain, gain_strides, shift, shift_strides,
-    total, normed, tokens, eps, width: tl.constexpr, BLOCK: tl.constexpr,
+    total, normed, scales, tokens, eps, width: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    """Compute total = x + update * gate and normed = layer_norm(total) * gain + shift, skipping terms that are None."""
+    """Compute total = x + update * gate and normed = layer_norm(total) * gain + shift, skipping terms that are None.
+
+    With `scales`, `normed` gets fp8 codes.
+    """
     columns = tl.arange(0, BLOCK)
     values = _token(x, x_strides, tokens, columns, width)
     if update is not None:
@@ -72,7 +107,11 @@ def residual_norm_kernel(
         values = tl.where(columns < width, values - tl.sum(values) / width, 0.0)
         values *= tl.rsqrt(tl.sum(values * values) / width + eps)
         values *= _token(gain, gain_strides, tokens, columns, width)
-        _store(normed, values + _token(shift, shift_strides, tokens, columns, width), columns, width)
+        values += _token(shift, shift_strides, tokens, columns, width)
+        if scales is None:
+            _store(normed, values, columns, width)
+        else:
+            _store_fp8(normed, scales, _rounded(values, x), columns, width)
 # fmt: on
 
 
@@ -119,7 +158,35 @@ def residual_norm(
     return total, normed
 
 
+def layer_norm_modulate_fp8(x: Tensor, gain: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    codes, scales = linear.empty_fp8(x)
+    _residual_norm(x, (None, None, gain, shift), None, codes, eps, scales)
+    return codes, scales
+
+
+def residual_norm_fp8(
+    x: Tensor, update: Tensor, gate: Tensor | None, gain: Tensor, shift: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    total = x.new_empty(x.shape)
+    codes, scales = linear.empty_fp8(x)
+    _residual_norm(x, (update, gate, gain, shift), total, codes, eps, scales)
+    return total, codes, scales
+
+
+def round_to_fp8(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    codes, scales = linear.empty_fp8(x)
+    rows = x if x.ndim == 3 else x.reshape(1, -1, x.shape[-1])
+    _launch(round_to_fp8_kernel, rows, codes, scales, rows.shape[1], GELU=gelu)
+    return codes, scales
+
+
 def _residual_norm(
-    x: Tensor, terms: tuple[Tensor | None, ...], total: Tensor | None, normed: Tensor | None, eps: float
+    x: Tensor,
+    terms: tuple[Tensor | None, ...],
+    total: Tensor | None,
+    normed: Tensor | None,
+    eps: float,
+    scales: Tensor | None = None,
 ) -> None:
-    _launch(residual_norm_kernel, x, *(arg for term in terms for arg in _rows(term, x)), total, normed, x.shape[1], eps)
+    arguments = [argument for term in terms for argument in _rows(term, x)]
+    _launch(residual_norm_kernel, x, *arguments, total, normed, scales, x.shape[1], eps)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from ...planning.deployment import VaeCost
-from ...planning.traced_model import TracedModel
-from ...weights import components, fp8, placement
+from ...planning.traced_model import BlockSize, TracedModel
+from ...weights import components, placement, quantization
 from ...weights.checkpoint import Checkpoint
 from ...weights.streaming import ALIGNMENT
 
@@ -28,7 +28,7 @@ def traced_model(checkpoint: Checkpoint, vae_dtype: torch.dtype, banded_vae: Vae
                 x.dtype == "BF16" for x in checkpoint.weights(name).header().tensors.values() if len(x.shape) > 1
             )
         elif name in checkpoint.denoisers:
-            blocks += [(size, size - _fp8_saving(block)) for size, block in zip(each, movable)]
+            blocks += [BlockSize(size, _quantizable_shapes(block)) for size, block in zip(each, movable)]
             block_counts.append(len(movable))
             linears += [
                 (x.in_features, x.weight.numel())
@@ -51,6 +51,5 @@ def _parameter_bytes(model: Any, dtype: torch.dtype, is_encoder: bool) -> dict[n
     return sizes
 
 
-def _fp8_saving(block: nn.Module) -> int:
-    """A weight loses one byte of two, and each of its rows gains a float32 scale."""
-    return sum(layer.weight.numel() - 4 * layer.out_features for layer in fp8.eligible_layers(block).values())
+def _quantizable_shapes(block: nn.Module) -> tuple[tuple[int, int], ...]:
+    return tuple((layer.out_features, layer.in_features) for layer in quantization.eligible_layers(block).values())

@@ -4,13 +4,14 @@ equivalent.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.fused import operators
+from seqpar_kernels.fused.linear import Fp8Input
 from seqpar_kernels.optional import require
 
 from ... import torch_private
@@ -78,25 +79,68 @@ def _block(fusion: FusedNorms, self: Any, *args: Any, **kwargs: Any) -> Tensor:
         if all(_is_plain(norm, "FP32LayerNorm", x) for norm in (self.norm1, self.norm2, self.norm3)) and (
             self.norm1.weight is None and self.norm2.bias is not None and self.norm3.weight is None
         ):
-            return block.block(self, x, text, temb, rope, _is_plain_feed_forward(self.ffn, x))
+            gelu_in = _layer_for_gelu(self.ffn, x)
+            fusions = block.Fusions(
+                fp8_self_attention=_needs_only_fp8(fusion, self.attn1, x, None),
+                fp8_cross_attention=_needs_only_fp8(fusion, self.attn2, x, text),
+                fp8_feed_forward=gelu_in == "second" and _reads_only_fp8(self.ffn.net[0].proj),
+                gelu_in=gelu_in,
+            )
+            return block.block(self, x, text, temb, rope, fusions)
     return type(self).forward(self, *args, **kwargs)
 
 
 def _attention(fusion: FusedNorms, self: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if not torch.compiler.is_compiling() and len(args) == 4 and not kwargs and fusion.applies(self, args[0]):
-        (x, text, mask, rope), processor = args, type(self.processor)
-        stock = processor.__name__ == "WanAttnProcessor" and _is_stock(processor.__call__)
-        norms = all(_is_plain(n, "RMSNorm", x) and n.weight is not None and n.eps for n in (self.norm_q, self.norm_k))
-        if stock and norms and mask is None and self.add_k_proj is None:  # Wan2.1's I2V attends to an image too
+    if not torch.compiler.is_compiling() and len(args) == 4 and not kwargs:
+        x, text, mask, rope = args
+        # Only the fused block passes an `Fp8Input`, and it has checked.
+        if isinstance(x, Fp8Input) or (mask is None and _can_fuse_attention(fusion, self, x, text)):
             return block.attention(self, x, text, rope)
     return type(self).forward(self, *args, **kwargs)
 
 
-def _is_plain_feed_forward(ffn: Any, x: Tensor) -> bool:
+def _can_fuse_attention(fusion: FusedNorms, attention: Any, x: Tensor, text: Tensor | None) -> bool:
+    processor, norms = type(attention.processor), (attention.norm_q, attention.norm_k)
+    return (
+        fusion.applies(attention, x)
+        and processor.__name__ == "WanAttnProcessor"
+        and _is_stock(processor.__call__)
+        and all(_is_plain(norm, "RMSNorm", x) and norm.weight is not None and norm.eps for norm in norms)
+        and attention.add_k_proj is None  # Wan2.1's I2V attends to an image too
+        and attention.is_cross_attention == (text is not None)
+    )
+
+
+def _needs_only_fp8(fusion: FusedNorms, attention: Any, x: Tensor, text: Tensor | None) -> bool:
+    """Return whether nothing reads this attention's input but fp8 layers, so that its 16-bit form need not be made."""
+    return (
+        getattr(vars(attention).get("forward"), "func", None) is _attention
+        and all(map(_reads_only_fp8, block.projections(attention)[0]))
+        and not any(torch_private.hooks_of(attention))
+        and _can_fuse_attention(fusion, attention, x, text)
+    )
+
+
+def _reads_only_fp8(layer: nn.Module) -> bool:
+    return _is_quantized(layer) and block.takes_fp8_input(layer)
+
+
+def _is_quantized(layer: nn.Module) -> bool:
+    """Return whether this is one of seqpar's layers with an 8-bit matmul, and not a LoRA around one."""
+    return getattr(layer, "applies_gelu", False) and not any(torch_private.hooks_of(layer))
+
+
+def _layer_for_gelu(ffn: Any, x: Tensor) -> Literal["first", "second"] | None:
+    """cuBLAS can apply GELU to the result of a 16-bit layer, and an 8-bit layer can apply it to its input."""
     if not (_is_plain(ffn, "FeedForward", x) and len(ffn.net) == 3 and _is_plain(ffn.net[0], "GELU", x)):
-        return False
-    gelu = ffn.net[0]
-    return gelu.approximate == "tanh" and _is_plain(gelu.proj, "Linear", x) and gelu.proj.bias is not None
+        return None
+    gelu, dropout, second = ffn.net
+    if gelu.approximate != "tanh":
+        return None
+    if _is_plain(gelu.proj, "Linear", x) and gelu.proj.bias is not None:
+        return "first"
+    drops_nothing = _is_plain(dropout, "Dropout", x) and not (dropout.training and dropout.p)
+    return "second" if drops_nothing and _is_quantized(second) else None
 
 
 def _is_plain(layer: nn.Module, name: str, x: Tensor) -> bool:

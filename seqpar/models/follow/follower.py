@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from seqpar_kernels.contract import needs_grad
 from seqpar_kernels.errors import UsageError
+from seqpar_kernels.fused.linear import fp8_linear, int8_linear
 
 from ... import torch_private
 from ...mesh import PLAIN_SHARDING
@@ -28,6 +29,7 @@ from .split_policy import SplitPolicy
 from .weight_sums import WeightSums
 
 _NO_MEMORY = "Cannot access data pointer"  # in torch's error when C++ code asks for a sharded tensor's address
+_QUANTIZED_LINEARS = (fp8_linear, int8_linear)
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _TAKE_TENSORS_AS_THEY_ARE = (F.multi_head_attention_forward, torch.autograd.grad, torch.autograd.backward)
 
@@ -86,6 +88,8 @@ class FollowScope(CallScope):
             return _attention(self._settings, *SdpaCall.of(*args, **kwargs))
         if func is F.linear and args:
             return _linear(self._settings, *args, **kwargs)
+        if func in _QUANTIZED_LINEARS:
+            return _quantized_linear(self._settings, _QUANTIZED_LINEARS.index(func), *args)
         if func in CONVOLUTIONS and len(args) > 1:
             return _convolution(self._settings, CONVOLUTIONS.index(func), *args, **kwargs)
         if func in _MATMULS and len(args) == 2 and args[0].ndim > 2 and args[1].ndim == 2:
@@ -298,6 +302,15 @@ def _linear(settings: str, x: Tensor, weight: Tensor, bias: Tensor | None = None
     result = layers.linear(x, weight, bias, follower.weight_sums)
     _count(follower, stats.work_of(F.linear, (x, weight), result), result)
     return layers.on_shards_in_backward(result)
+
+
+@_opaque
+def _quantized_linear(settings: str, kind: int, x: Tensor, weight: Tensor, *args: Any) -> Tensor:
+    follower = _follower()
+    x = layers.rows_on_shards(x, follower.split_policy)
+    result = _QUANTIZED_LINEARS[kind](x, weight, *args)
+    _count(follower, stats.work_of(F.linear, (x, weight), result), result)
+    return result
 
 
 @_opaque

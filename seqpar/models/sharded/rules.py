@@ -149,6 +149,15 @@ def _fused(a: Arguments) -> ShardingRule:
     return ShardingRule(lambda _, x: labels(x), labels, broadcasts=True)
 
 
+def _by_row(a: Arguments) -> ShardingRule:
+    """The rule for seqpar's 8-bit linear layers, which mix only the last dimension of their input."""
+
+    def of_input(name: str, x: Tensor) -> Labels:
+        return _from_last(x, [-1]) if name in ("x", "codes", "scales") else [None] * x.ndim
+
+    return ShardingRule(of_input, lambda x: _from_last(x, [-1]))
+
+
 def _table(
     **groups: tuple[Callable[[Arguments], ShardingRule | None], str],
 ) -> dict[str, Callable[[Arguments], ShardingRule | None]]:
@@ -194,6 +203,11 @@ _RULES = _table(
     "seqpar::gated_residual": _fused,
     "seqpar::residual_norm": _fused,
     "seqpar::linear_gelu": _fused,
+    "seqpar::layer_norm_modulate_fp8": _fused,
+    "seqpar::residual_norm_fp8": _fused,
+    "seqpar::round_to_fp8": _by_row,
+    "seqpar::fp8_linear": _by_row,
+    "seqpar::int8_linear": _by_row,
 }
 
 

@@ -1,10 +1,9 @@
-"""Work out which LoRAs each denoiser gets, from the options of the model or of one request."""
+"""Work out which LoRAs `--lora-path` and its fellow options give each denoiser."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from ...options.declarations import LoadOptions, LoraOptions
+from ...options.declarations import LoraOptions
 from ...options.spelling import OptionError, spell
 from ..checkpoint import Checkpoint
 from ..files import WeightFiles
@@ -16,6 +15,12 @@ class Lora(NamedTuple):
     files: WeightFiles
     scale: float
     version: str  # of the files, so that a LoRA which has been saved again under its old name counts as another
+    repeats: WeightFiles | None = None  # the base LoRA that has the same contents, if there is one
+
+    @staticmethod
+    def locate(option: str, path: str, name: str | None = None, scale: float = 1.0) -> "Lora":
+        files = WeightFiles.locate(option, path, name)
+        return Lora(files, scale, files.version())
 
 
 LoraLists = Mapping[str, tuple[Lora, ...]]
@@ -24,7 +29,7 @@ LoraLists = Mapping[str, tuple[Lora, ...]]
 
 def locate(options: LoraOptions, checkpoint: Checkpoint) -> LoraLists:
     """Options that end in `_2` are for the second expert."""
-    given = [name for name, value in options.given().items() if value and name.startswith("lora")]
+    given = [name for name, value in options.given_lora_options().items() if value]
     for name in given:
         checkpoint.require_second_expert_for(name)
         if not (options.lora_path or options.lora_path_2):
@@ -39,20 +44,6 @@ def locate(options: LoraOptions, checkpoint: Checkpoint) -> LoraLists:
         scales = options.lora_scale_2 or (options.lora_scale if inherits else one_for_all)
         second = _loras("_2", options.lora_path_2 or options.lora_path, names, scales)
     return {name: second if name == "transformer_2" else first for name in checkpoint.denoisers}
-
-
-def for_request(request: LoraOptions, loaded: LoadOptions, checkpoint: Checkpoint) -> LoraLists | None:
-    """A request's own LoRAs, or None if it has none. Strengths that come with no path are for the loaded LoRAs."""
-    if not (given := request.given_lora_options()):
-        return None
-    if loaded.lora_merge_mode == "merge":
-        reason = f"since {spell('lora_merge_mode', 'merge')} has rounded the loaded LoRAs into the weights"
-        raise OptionError(next(iter(given)), f"cannot be set by a request, {reason}")
-    names_its_files = request.lora_path is not None or request.lora_path_2 is not None
-    inherited = {} if names_its_files else loaded.given_lora_options()
-    if "lora_scale" in given:  # it then applies to both experts, as it would on the command line
-        inherited.pop("lora_scale_2", None)
-    return locate(dataclasses.replace(LoraOptions(**inherited), **given), checkpoint)
 
 
 def files_of(*lists: LoraLists) -> list[WeightFiles]:
@@ -87,5 +78,4 @@ def _loras(
 
     each_name = one_for_each_path(names or [None], "lora_weight_name")
     each_scale = one_for_each_path(scales or [1.0], "lora_scale")
-    located = [WeightFiles.locate(f"lora_path{suffix}", path, name) for path, name in zip(each_path, each_name)]
-    return tuple(Lora(files, scale, files.version()) for files, scale in zip(located, each_scale))
+    return tuple(Lora.locate(f"lora_path{suffix}", *each) for each in zip(each_path, each_name, each_scale))

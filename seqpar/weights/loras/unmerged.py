@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seqpar_kernels.fused.linear import Fp8Input
+
 from .. import placement
 from ..edits import LowRankDelta, ParameterEdit
-from ..fp8 import Fp8Linear
+from ..quantization import QuantizedLinear
 from ..streaming import ActionHook
 
 
@@ -27,12 +29,24 @@ class LoraLayer(nn.Module):
         """Some models read a layer's weight to learn its dtype."""
         return self.base_layer.weight
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def takes_fp8_input(self) -> bool:
+        """Tells a fused block that it may pass an `Fp8Input`, provided that it holds the `values` too."""
+        return getattr(self.base_layer, "takes_fp8_input", False)
+
+    def forward(self, given: Tensor | Fp8Input) -> Tensor:
         layer = self.base_layer
+        x = given.values if isinstance(given, Fp8Input) else given
+        assert x is not None
         if isinstance(layer, nn.Conv3d):
             inner = F.conv3d(x, self.down.view(len(self.down), -1, *layer.kernel_size), stride=layer.stride)
             return layer(x) + F.conv3d(inner, self.up[..., None, None, None])
-        return layer(x).add_(F.linear(F.linear(x, self.down), self.up))  # in place, to save a copy of the result
+        result, inner = layer(given), F.linear(x, self.down)
+        if hasattr(result, "__tensor_flatten__"):  # the rows of a sharded tensor may not view as one matrix
+            return result.add_(F.linear(inner, self.up))
+        # The matmul adds to the result as it goes, which saves writing and reading a second tensor of that size.
+        result.view(-1, len(self.up)).addmm_(inner.reshape(-1, len(self.down)), self.up.T)
+        return result
 
 
 class _Addend(nn.Module):
@@ -116,14 +130,13 @@ class UnmergedLoras:
 
     def _split(self, layer: Any, leaf: str, edit: ParameterEdit) -> tuple[tuple[Tensor, Tensor] | None, Tensor | None]:
         """The edit as a (down, up) pair that runs beside the layer, and as a delta to add to the parameter."""
-        if isinstance(layer, Fp8Linear) and leaf == "weight":  # nothing can be added to it, so all runs beside it
+        if isinstance(layer, QuantizedLinear) and leaf == "weight":  # it cannot be added to, so all runs beside it
             identity = [LowRankDelta(x, torch.eye(len(x)), factor) for x, factor in edit.dense]
             edit = ParameterEdit(low_rank=edit.low_rank + identity)
         pair, addends = edit.low_rank_pair(self._device) if edit.low_rank else None, edit.dense_addends(self._device)
         is_patch_embedding = type(layer) is nn.Conv3d and layer.stride == layer.kernel_size and not any(layer.padding)
-        if pair is not None and not (
-            leaf == "weight" and (type(layer) in (nn.Linear, Fp8Linear) or is_patch_embedding)
-        ):
+        is_linear = type(layer) is nn.Linear or isinstance(layer, QuantizedLinear)
+        if pair is not None and not (leaf == "weight" and (is_linear or is_patch_embedding)):
             addends.append(pair[1] @ pair[0])
             pair = None
         return pair, torch.stack([x.flatten() for x in addends]).sum(0) if addends else None

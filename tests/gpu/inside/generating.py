@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import seqpar
 from scripts import model_zoo
-from seqpar.weights import fp8
+from seqpar.weights.quantization import QUANTIZATIONS
 from tests.gpu import references
 from tests.gpu.inside.recording import Launches
 from tests.support import models, oracle, wan
@@ -71,23 +71,22 @@ def test_memory_flags_change_no_value(generate, resident, flags, logged, capsys)
     assert torch.equal(latents, resident[0]) and torch.equal(frames, resident[1])
 
 
+@pytest.mark.parametrize(("name", "first_arch", "error"), [("fp8", (8, 9), 1 / 16), ("int8", (7, 5), 1 / 64)])
 @torch.no_grad()
-def test_an_fp8_layer_uses_fp8_products_where_the_gpu_has_them(mesh):
-    pytest.importorskip("torchao")
+def test_a_quantized_layer_uses_its_matmul_where_the_gpu_has_one(mesh, name, first_arch, error):
     torch.manual_seed(0)
-    block = torch.nn.Sequential(torch.nn.Linear(64, 32)).to(mesh.device, torch.bfloat16)
+    linear, quantized = torch.nn.Linear(64, 32).to(mesh.device, torch.bfloat16), QUANTIZATIONS[name]
     x = torch.randn(1, 45, 64).to(mesh.device, torch.bfloat16)
-    exact = block(x)
-    fp8.quantise(block, fp8.has_fp8_matmul(mesh.device))
+    layer = quantized(linear.weight, linear.bias, x.dtype, quantized.matmul_works(mesh.device, x.dtype))
     with Launches() as launches:
-        found = block(x)
-    assert any("scaled_mm" in name for name in launches.names()) == (torch.cuda.get_device_capability() >= (8, 9))
-    assert 0 < oracle.relative_l2(found, exact) < 1 / 16  # e4m3 rounds a value by up to that share
+        found = layer(x)
+    assert (f"{name}_linear" in launches.names()) == (torch.cuda.get_device_capability() >= first_arch)
+    assert 0 < oracle.relative_l2(found, linear(x)) < error
 
 
-def test_fp8_weights_can_be_streamed(generate, resident):
-    pytest.importorskip("torchao")
-    kept, streamed = (generate(quantization="fp8", dit_layerwise_offload=stream)[0] for stream in (False, True))
+@pytest.mark.parametrize("name", QUANTIZATIONS)
+def test_quantized_weights_can_be_streamed(generate, resident, name):
+    kept, streamed = (generate(quantization=name, dit_layerwise_offload=stream)[0] for stream in (False, True))
     assert torch.equal(kept, streamed) and not torch.equal(kept, resident[0])
 
 

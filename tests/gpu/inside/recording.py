@@ -15,8 +15,9 @@ class Launch(NamedTuple):
 class Launches(TorchDispatchMode):
     """Every operator on a GPU tensor, except views and allocations. A copy to the host is named "to_host"."""
 
-    def __init__(self):
+    def __init__(self, device="cuda"):
         super().__init__()
+        self._device = device
         self.seen = []
 
     @classmethod
@@ -26,7 +27,7 @@ class Launches(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result, name = func(*args, **kwargs or {}), func.__name__.partition(".")[0]
         tensors = [x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
-        if any(x.is_cuda for x in tensors) and not (
+        if any(x.device.type == self._device for x in tensors) and not (
             func.is_view or "empty" in name or name in ("device", "_unsafe_view")
         ):
             if name in ("_to_copy", "copy_") and result.is_cpu:

@@ -1,6 +1,6 @@
 """Python runs this at its start when `python -m tests.gpusim` has put this folder on its path.
 
-It installs the simulator when torch and Triton are imported, so a process that uses neither pays nothing.
+It installs the simulator when torch, Triton and comfy-kitchen are imported, so a process that uses none pays nothing.
 """
 
 import importlib
@@ -9,7 +9,11 @@ import sys
 
 import tests.support.startup.sitecustomize  # noqa: F401 (this file hides it)
 
-_INSTALLERS = {"torch": "tests.gpusim.device", "triton": "tests.gpusim.triton_driver"}
+_INSTALLERS = {
+    "torch": "tests.gpusim.device",
+    "triton": "tests.gpusim.triton_driver",
+    "comfy_kitchen": "tests.gpusim.kitchen",
+}
 
 
 class _InstallAfterImport:

@@ -1,0 +1,108 @@
+"""Count what one block of Wan A14B at 720p does on one of 8 ranks, on tensors without data.
+
+"GB" is what its operators read and write outside attention, the transfers and the main matmuls. A recipe's LoRA is
+merged where seqpar quantises the weights, so the loader decides here whether it runs beside them. The script exits
+non-zero if the fp8 block with that LoRA is over its target.
+"""
+
+import collections
+import functools
+import math
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import seqpar
+from scripts import trace_real_size
+from scripts.trace_real_size import Job
+from seqpar.options.declarations import LoadOptions
+from seqpar.torch_private import TorchDispatchMode, pytree
+from seqpar.weights import placement
+from seqpar.weights.loras import model_loras
+
+TARGET_BYTES, TARGET_LAUNCHES = 4.5e9, 45
+RANKS, LORA_RANK = 8, 64
+_MAIN_WORK = {"addmm", "linear_gelu", "fp8_linear", "int8_linear", "alltoall_base_"}
+_NO_KERNEL = {"device", "detach", "_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}
+
+
+class Count(NamedTuple):
+    moved_bytes: int
+    launches: collections.Counter[str]
+
+
+class Traffic(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_counting = False
+        self.moved_bytes = 0
+        self.launches: collections.Counter[str] = collections.Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__
+        if not self.is_counting or func.is_view or name in _NO_KERNEL:
+            return result
+        self.launches[name] += 1
+        if name == "int8_linear":  # the library first launches a kernel that reads the input and writes its codes
+            self.launches["its rounding"] += 1
+            self.moved_bytes += 3 * args[0].numel()
+        if name not in _MAIN_WORK and "attention" not in name:
+            tensors = [x for x in pytree.tree_leaves((args, result)) if isinstance(x, Tensor)]
+            self.moved_bytes += sum(map(_distinct_bytes, tensors[1:] if name == "copy_" else tensors))
+        return result
+
+
+def _distinct_bytes(x: Tensor) -> int:
+    return x.itemsize * math.prod(size for size, stride in zip(x.shape, x.stride()) if stride)
+
+
+@torch.no_grad()
+def count(quantization: str | None, lora: str | None) -> Count:
+    """`lora` is "recipe", "added" or None. It counts the second block, since the first also prepares the call."""
+    is_merged = lora == "recipe" and model_loras.merges_base(LoadOptions(quantization=quantization), False)
+    lora_rank = 0 if lora is None or is_merged else LORA_RANK
+    job = Job(RANKS, 1, "resident", quantization=quantization, lora_rank=lora_rank, layers=2)
+    traffic = Traffic()
+
+    def start_counting(*_: object) -> None:
+        traffic.is_counting = True
+
+    def stop_counting(*_: object) -> None:
+        traffic.is_counting = False
+
+    start_counting.tokenwise = stop_counting.tokenwise = True
+    with trace_real_size.fake_group(RANKS), trace_real_size.as_on_an_h100():
+        mesh = seqpar.init(RANKS, overlap=False, device="cpu")
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            model = trace_real_size.build(trace_real_size.deployment(job).model)
+            convert = functools.partial(trace_real_size.convert, job)
+            placement.place([model], "resident", mesh.device, torch.bfloat16, convert=convert)
+            seqpar.parallelize(model, mesh, fuse_norms=True)
+            model.blocks[1].register_forward_pre_hook(start_counting)
+            model.blocks[1].register_forward_hook(stop_counting)
+            latents, text = (torch.empty(x, dtype=torch.bfloat16) for x in ((1, 36, 21, 90, 160), (1, 512, 4096)))
+            with traffic:
+                model(latents, torch.ones(1), text)
+    return Count(traffic.moved_bytes, traffic.launches)
+
+
+def main() -> int:
+    print("| linear layers | no LoRA | the recipe's LoRA | a LoRA that is not merged |\n|---|---|---|---|")
+    counts = {}
+    for quantization in (None, "fp8", "int8"):
+        counts[quantization] = row = [count(quantization, lora) for lora in (None, "recipe", "added")]
+        cells = (f"{each.moved_bytes / 1e9:.1f} GB, {each.launches.total()} launches" for each in row)
+        print(f"| {quantization or 'bfloat16'} | {' | '.join(cells)} |")
+    recipe = counts["fp8"][1]
+    print("\nfp8 with the recipe's LoRA launches", dict(recipe.launches))
+    return 0 if recipe.moved_bytes <= TARGET_BYTES and recipe.launches.total() <= TARGET_LAUNCHES else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
