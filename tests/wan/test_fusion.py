@@ -1,6 +1,8 @@
 """The fused block against the stock one, in Triton's interpreter or on a GPU."""
 
 import copy
+import inspect
+import textwrap
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ from diffusers.hooks import apply_first_block_cache
 import seqpar
 from scripts.model_zoo import randomise
 from seqpar.families.wan import block
+from seqpar.families.wan.extension import WanExtension
 from seqpar_kernels.fused import operators
 from tests.support import oracle
 
@@ -90,3 +93,24 @@ def test_it_runs_beneath_diffusers_hooks(first):
         assert fused_calls(model, reference) == (2, 4)
         handle.remove()
         assert fused_calls(model, reference) == (0, 0)
+
+
+def test_a_release_of_diffusers_that_changes_the_block_is_not_fused(monkeypatch, caplog):
+    from diffusers.models.transformers import transformer_wan
+
+    monkeypatch.setattr(operators, "_passed", set())
+    monkeypatch.setattr(operators, "_failed", set())
+    source = textwrap.dedent(inspect.getsource(transformer_wan.WanTransformerBlock.forward))
+    assert source.count("(1 + c_scale_msa)") == 1
+    exec(
+        compile(source.replace("(1 + c_scale_msa)", "c_scale_msa"), transformer_wan.__file__, "exec"),
+        vars(transformer_wan),
+        new := {},
+    )
+    monkeypatch.setattr(transformer_wan.WanTransformerBlock, "forward", new["forward"])
+    model, _ = twins()
+    with mock.patch("seqpar_kernels.contract.device_and_arch", lambda _: ("cuda", 90)):
+        assert not WanExtension().fuses_by_default(model, torch.device("cuda"))
+    assert "fused Wan block kernel failed its check" in caplog.text
+    with pytest.raises(ValueError, match="fuse_norms cannot be used"):
+        seqpar.parallelize(model, seqpar.init(), fuse_norms=True)

@@ -1,9 +1,10 @@
 """Register our Triton kernels as torch operators, and test each on the user's GPU before its first use."""
 
+import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ OUTSIDE_CUDA_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 # Triton's interpreter and autotuner keep global state, so threads must launch kernels one at a time.
 launch_lock = threading.RLock()
 
+_generator_lock = threading.Lock()
 _library = torch.library.Library("seqpar", "FRAGMENT")
 _passed: set[tuple[str, Hashable]] = set()
 _failed: set[str] = set()
@@ -89,6 +91,14 @@ def seeded_randn(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
     """Return random values with the device and dtype of `like`, without advancing torch's global generators."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape or like.shape, generator=generator, device="cpu").to(like.device, like.dtype)
+
+
+@contextlib.contextmanager
+def seeded_generator() -> Iterator[None]:
+    """Seed torch's global CPU generator inside the block, for a check that builds a model, and then restore it."""
+    with _generator_lock, torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 @dataclass(frozen=True)

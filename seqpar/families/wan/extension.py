@@ -11,7 +11,7 @@ from seqpar_kernels.errors import UsageError
 from ...mesh import Mesh
 from ...models import extensions
 from ...models.adapters.diffusers_compat import stock_name
-from .fusion import FusedNorms, check_triton
+from .fusion import FusedNorms, check_triton, is_exact
 from .sparse import Sparse, Sparsifier
 from .vae.parallel import WrappedVae
 
@@ -36,9 +36,12 @@ class WanExtension(extensions.Extension):
             check_triton("fuse_norms")
         except UsageError:
             return False
-        return True
+        return is_exact(denoiser)
 
     def fuse_norms(self, denoiser: nn.Module) -> FusedNorms:
+        check_triton("fuse_norms")
+        if not is_exact(denoiser):
+            raise UsageError("fuse_norms cannot be used, as this release of diffusers computes Wan's block another way")
         return FusedNorms(denoiser)
 
     def sparse_attention(self, config: Sparse, mesh: Mesh, pipeline: Any) -> Sparsifier:

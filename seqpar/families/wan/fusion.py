@@ -32,11 +32,35 @@ def check_triton(option: str) -> None:
         raise UsageError(f"{option} needs Triton: {error}") from None
 
 
+def is_exact(model: Any) -> bool:
+    """Return whether the fused block gives this release of diffusers' result. It is checked once, on a small model.
+
+    The block restates diffusers' code, which a release could change without renaming anything.
+    """
+    cls = next(cls for cls in reversed(type(model).__mro__) if cls.__name__ == "WanTransformer3DModel")
+    return operators.passes_self_test("fused Wan block", cls, functools.partial(_check, cls))
+
+
+@torch.no_grad()
+def _check(cls: Any) -> None:
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 8, "text_dim": 8, "freq_dim": 8}
+    with operators.seeded_generator():
+        model = cls(in_channels=2, out_channels=2, num_layers=1, rope_max_seq_len=4, **sizes).float().eval()
+        for parameter in model.parameters():  # some start as zeros or ones, which would hide their use
+            parameter.normal_(std=0.3)
+        latents, text = torch.randn(1, 2, 1, 4, 4), torch.randn(1, 2, 8)
+        timesteps = 1000 * torch.rand(1), 1000 * torch.rand(1, 4)  # one for all tokens, and one for each
+    expected = [model(latents, timestep, text).sample for timestep in timesteps]
+    FusedNorms(model, on_any_device=True).attach()
+    operators.assert_close([model(latents, timestep, text).sample for timestep in timesteps], expected, torch.float32)
+
+
 class FusedNorms:
     """Installs and removes the fused `forward`s of one Wan transformer. Each call checks again that fusing is safe."""
 
-    def __init__(self, model: Any) -> None:
-        check_triton("fuse_norms")
+    def __init__(self, model: Any, on_any_device: bool = False) -> None:
+        """With `on_any_device`, it also fuses where the operators can only run their plain versions."""
+        self._on_any_device = on_any_device
         self.model, self.enabled = model, True
         self._replaced: list[tuple[nn.Module, Forward]] = []
 
@@ -69,7 +93,8 @@ class FusedNorms:
         """Return whether to fuse this call. Only eager inference is fused, since the compiler makes its own fusions."""
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type):
             return False
-        runs = operators.triton_supports(x) or (operators.interpreted() and x.dtype != torch.float64)
+        runs = self._on_any_device or operators.triton_supports(x)
+        runs = runs or (operators.interpreted() and x.dtype != torch.float64)
         return self.enabled and runs and _is_stock(type(module).forward) and not any(torch_private.global_hooks())
 
 
