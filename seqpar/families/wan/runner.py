@@ -46,7 +46,7 @@ class WanRunner:
         self._vae = components.load(config.checkpoint, "vae")
         if config.options.vae_precision == "bf16":
             set_decoder_dtype(self._vae, torch.bfloat16)
-        self._wrapped_vae = WrappedVae(self._vae, mesh.groups.replica)
+        self._wrapped_vae = WrappedVae(self._vae, mesh.groups.replica, recovers=True)
         self._wrapped_vae.attach()
         self._denoisers: Denoisers | None = None
         self._pipeline: Any = None
@@ -130,7 +130,7 @@ class WanRunner:
         if memory is not None:
             is_last = request is self._last_denoised or denoisers is None
             plan = memory.plan(request.workload, is_last, None if denoisers is None else denoisers.placement)
-            self._wrapped_vae.encode_bands, self._wrapped_vae.decode_bands = plan.encode_bands, plan.decode_bands
+            self._wrapped_vae.set_bands(plan.encode_bands, plan.decode_bands)
             self._offloads_vae = plan.offload_vae
             if plan.offload_vae:
                 self._vae.to("cpu")

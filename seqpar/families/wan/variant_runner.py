@@ -16,12 +16,12 @@ class WanVariantRunner(GenericRunner):
         super().__init__(*arguments)
         if self._config.options.vae_precision == "bf16":
             set_decoder_dtype(self._vae, torch.bfloat16)
-        self._wrapped_vae = WrappedVae(self._vae, self._mesh.groups.replica)
+        self._wrapped_vae = WrappedVae(self._vae, self._mesh.groups.replica, recovers=True)
         self._wrapped_vae.attach()
 
     def _prepare(self, request: CheckedRequest) -> MemoryPlan | None:
         if (plan := super()._prepare(request)) is not None:
-            self._wrapped_vae.encode_bands, self._wrapped_vae.decode_bands = plan.encode_bands, plan.decode_bands
+            self._wrapped_vae.set_bands(plan.encode_bands, plan.decode_bands)
         return plan
 
     def _parallelize(self) -> Handle:
