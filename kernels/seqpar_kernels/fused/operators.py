@@ -28,6 +28,7 @@ OUTSIDE_CUDA_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 # Triton's interpreter and autotuner keep global state, so threads must launch kernels one at a time.
 launch_lock = threading.RLock()
 
+_thread = threading.local()
 _generator_lock = threading.Lock()
 _library = torch.library.Library("seqpar", "FRAGMENT")
 _passed: set[tuple[str, Hashable]] = set()
@@ -94,6 +95,16 @@ def seeded_randn(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
 
 
 @contextlib.contextmanager
+def plain_versions() -> Iterator[None]:
+    """On this thread, run every fused operator as plain torch, for a check of the code that calls them."""
+    _thread.is_plain = True
+    try:
+        yield
+    finally:
+        _thread.is_plain = False
+
+
+@contextlib.contextmanager
 def seeded_generator() -> Iterator[None]:
     """Seed torch's global CPU generator inside the block, for a check that builds a model, and then restore it."""
     with _generator_lock, torch.random.fork_rng([]):
@@ -116,7 +127,7 @@ class KernelWithFallback:
     def __call__(self, *args: Any) -> Any:
         tensors, name = _tensors(args), self.plain.__name__
         first = tensors[0]
-        if first.numel() and (first.is_cuda or interpreted()):
+        if first.numel() and (first.is_cuda or interpreted()) and not getattr(_thread, "is_plain", False):
             switches = (x for x in args if isinstance(x, bool))
             variant = first.device, first.shape[-1], *(x.dtype for x in tensors), *switches
             with launch_lock:

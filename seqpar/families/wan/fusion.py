@@ -52,7 +52,9 @@ def _check(cls: Any) -> None:
         timesteps = 1000 * torch.rand(1), 1000 * torch.rand(1, 4)  # one for all tokens, and one for each
     expected = [model(latents, timestep, text).sample for timestep in timesteps]
     FusedNorms(model, on_any_device=True).attach()
-    operators.assert_close([model(latents, timestep, text).sample for timestep in timesteps], expected, torch.float32)
+    with operators.plain_versions():  # each kernel has a check of its own
+        found = [model(latents, timestep, text).sample for timestep in timesteps]
+    operators.assert_close(found, expected, torch.float32)
 
 
 class FusedNorms:
