@@ -194,7 +194,7 @@ def main() -> int:
             stages = trace_request(job, plan)
             peak = max(stages.values())
             worst = max(worst, error := abs(plan.gpu_bytes / peak - 1))
-            if error > 0.1 or not plan.fits or peak > MemoryFlags().budget(card * 1e9):
+            if error > 0.1 or not plan.fits or peak > MemoryFlags().budget(deployment(job._replace(gpu=CARDS[card]))):
                 faults.append(f"{model} on {gpus} x {card} GB: traced {stages}, planned {plan.stages}")
             cells.append(f"{plan.placement} {peak / 1e9:.1f}, {plan.host_bytes / 1e9:.0f}")
         print(f"| {model} | {gpus} | {' | '.join(cells)} |", flush=True)

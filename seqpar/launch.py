@@ -191,6 +191,19 @@ def _stop(processes: list[Any]) -> None:
             process.join()
 
 
+def rank_environment(rank: int, ranks: int) -> dict[str, str]:
+    """Return the variables that torchrun would set for a rank of this machine, and those that keep it on loopback."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+    return {name: str(number) for name, number in numbers.items()} | interfaces
+
+
+def import_path() -> dict[str, str]:
+    """Return the variable with which a new Python process finds the modules that this one finds."""
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 def _rank_main(
     rank: int,
     job: Callable[..., None],
@@ -203,9 +216,7 @@ def _rank_main(
     # Ctrl-C reaches every process in the terminal, and only the launcher should handle it
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(rank_environment(rank, ranks))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     try:

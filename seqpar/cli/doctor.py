@@ -1,6 +1,7 @@
-"""Show the installed versions, which backend runs and why, and settings that cost speed."""
+"""Try the GPUs as a request would, and show the versions, which backend runs and why, and what costs speed."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -10,6 +11,8 @@ import torch
 from seqpar_kernels import contract, selection
 
 from .. import launch, topology
+from ..comm import distributed
+from ..generate.gpus import preflight
 
 # Environment variables that cost speed, with their values and their effects.
 _HARMFUL = {
@@ -36,6 +39,9 @@ def main(arguments: argparse.Namespace) -> None:
     print(
         f"NVLink: {'yes' if topology.has_nvlink() else 'not found'}" if cuda else "no GPU: ranks run on CPU, over gloo"
     )
+    print(f"C compiler, for Triton: {preflight.compiler_problem() or 'ok'}")
+    print(f"shared memory: {preflight.shared_memory_problem() or 'ok'}")
+    failure = _try_the_gpus() if cuda else None
 
     dtype = torch.bfloat16 if cuda else torch.float32
     case = contract.Case(*contract.device_and_arch(torch.device("cuda" if cuda else "cpu")), dtype, 128, 128)
@@ -53,6 +59,27 @@ def main(arguments: argparse.Namespace) -> None:
     for (name, value), effect in _HARMFUL.items():
         if os.environ.get(name) == value:
             print(f"warning: {name}={value} is set, so {effect}")
+    if failure is not None:
+        raise failure
+
+
+def _try_the_gpus() -> launch.JobFailed | None:
+    """Run the checks that come before a download, on all the GPUs, and print what they find."""
+    gpus = torch.cuda.device_count()
+    print(f"NCCL: {distributed.describe_nccl()}")
+    libraries = {"triton": "Triton's kernels", "int8": "the int8 matmul", "sage": "SageAttention"}
+    trial = preflight.Trial((gpus, 1, 1), libraries=tuple(libraries))
+    with contextlib.closing(preflight.TrialProcesses(trial)) as processes:
+        try:
+            findings = processes.findings()
+        except launch.JobFailed as failure:
+            return failure
+    if gpus > 1:
+        print(f"all-to-all between {gpus} GPUs: ok")
+    print(f"free on each GPU, once CUDA and NCCL have taken theirs: {findings.free_bytes / 1e9:.1f} GB")
+    for name, title in libraries.items():
+        print(f"{title}: {findings.problems.get(name, 'ok')}")
+    return None
 
 
 def _status(backend: selection.Backend, case: contract.Case) -> str:

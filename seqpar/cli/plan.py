@@ -11,8 +11,10 @@ from .. import topology
 from ..extras import require_extra
 from ..families import registry
 from ..families.wan import checkpoints
+from ..families.wan.family import WanFamily
 from ..families.wan.recipes import RECIPES, Recipe, recipe_for
 from ..families.wan.sizing import OFFICIAL_SIZES, model_sizes
+from ..generate.gpus import fast
 from ..options import backends, sizes
 from ..options.declarations import GROUPS, INPUT_OPTIONS, LoadOptions, Request
 from ..options.spelling import OptionError, flag
@@ -28,6 +30,7 @@ _OF_THE_REQUEST = (
     *("preset", "height", "width", "num_frames", "guidance_scale", "true_cfg_scale", "negative_prompt"),
     *("pipeline_args", *INPUT_OPTIONS),
 )
+_OF_THE_MODEL = ("fast", "quantization", "attention_backend", "wire", "vae_precision", "vae_tiling")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-path", default="I2V-A14B", help=f"{', '.join(OFFICIAL_SIZES)}, a hub id or a folder")
     for name in _OF_THE_REQUEST:
         flags.add(parser, declared[name])
-    for name in ("quantization", "attention_backend", "wire", "vae_precision", "vae_tiling"):
+    for name in _OF_THE_MODEL:
         flags.add(parser, declared[name])
     parser.add_argument("--num-inference-steps", type=flags.positive, help="default: the same as in generate")
     parser.add_argument("--num-gpus", type=flags.positive, default=4)
@@ -57,11 +60,12 @@ def main(arguments: argparse.Namespace) -> None:
     per_node = min(arguments.gpus_per_node, arguments.num_gpus)
     cluster = Cluster(GPUS[arguments.gpu], arguments.num_gpus, per_node, arguments.network_gbps * 1e9 / 8)
     memory = MemoryFlags.of(arguments)
-    layer, budget = quantization.by_name(arguments.quantization), memory.budget(cluster.gpu.memory)
-    backend, wire = backends.our_name(arguments.attention_backend), arguments.wire
+    options, notes = _with_fast_choices(arguments, model, workload, cluster)
+    layer = quantization.by_name(options.quantization)
+    backend, wire = backends.our_name(options.attention_backend), options.wire
     if backend == "sage" and cluster.gpu.sage_speedup is None:
         raise UsageError(f"--attention-backend sage: SageAttention 2 is not built for --gpu {arguments.gpu}")
-    decoder_itemsize = 2 if arguments.vae_precision == "bf16" else 4
+    decoder_itemsize = 2 if options.vae_precision == "bf16" else 4
     deployment = Deployment(
         model, cluster, quantization=layer, decoder_itemsize=decoder_itemsize, backend=backend, wire=wire
     )
@@ -69,16 +73,19 @@ def main(arguments: argparse.Namespace) -> None:
     default = (*topology.choose_degrees(cluster.gpus, per_node=per_node, heads=heads), 1)
 
     first, cards = rows[0].memory, f"{cluster.gpus} x {arguments.gpu}"
+    budget = memory.budget(rows[0].deployment)
     best = _generate_flags(rows[0], memory) if first.fits else None
     if arguments.json:
         job = {"model": arguments.model_path, "width": width, "height": height, "frames": frames, "tokens": tokens}
         job |= {"gpu": arguments.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided}
-        job |= {"quantization": arguments.quantization, "backend": backend, "wire": wire}
+        job |= {"quantization": options.quantization, "backend": backend, "wire": wire}
         job |= {"modelled": True, "budget": int(budget), "vae_seconds": first.vae_seconds}
         print(json.dumps(job | {"meshes": list(map(_as_json, rows)), "best": best}, indent=2))
         return
     print(f"{arguments.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cards}")
-    kind = f"{'guided' if guided else 'unguided'} step in {arguments.quantization or 'bf16'}"
+    for note in notes:
+        print(f"{note}.")
+    kind = f"{'guided' if guided else 'unguided'} step in {options.quantization or 'bf16'}"
     print(f"All figures are modelled. Traffic is what one GPU sends in one {kind}.")
     print(f"A video is {steps} steps and {first.vae_seconds:.1f} s in the VAE, once the model is loaded.")
     print(f"Memory is the peak of a whole request, and the budget is {budget / 1e9:.3g} GB on each GPU.\n")
@@ -94,6 +101,20 @@ def main(arguments: argparse.Namespace) -> None:
         )
     print(f"\nThe first row: {first.describe()}.\nIt takes {first.describe_memory()}.")
     print(f"\nbest: {best}" if best else "\nNothing fits: use more GPUs, or a smaller video.")
+
+
+def _with_fast_choices(
+    arguments: argparse.Namespace, model: ModelCost, workload: Workload, cluster: Cluster
+) -> tuple[LoadOptions, list[str]]:
+    """The options, and notes on what `--fast` chose. A library counts as working if it is installed here."""
+    options = LoadOptions().updated({name: getattr(arguments, name) for name in _OF_THE_MODEL})
+    if not options.fast:
+        return options.without_none(), []
+    family = WanFamily() if isinstance(model, ModelSizes) else registry.locate(arguments.model_path)[1]
+    names = fast.open_options(options)
+    job = fast.Job(cluster, cluster.gpus, model.attention_shape(workload)[2], is_sparse=False)
+    choice = fast.choose(fast.candidates(names, family, job), problems={})
+    return options.without_none().updated(choice.values), choice.notes
 
 
 def _model_and_workload(arguments: argparse.Namespace) -> tuple[ModelCost, Workload]:

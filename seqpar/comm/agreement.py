@@ -50,9 +50,9 @@ def all_gather_json(comm: Comm, value: Any) -> list[Any]:
 def _all_gather_ints(comm: Comm, numbers: list[int]) -> list[list[int]]:
     with unset_fake_temporarily():
         # The receive buffer starts as our own numbers, so on torch's fake process group the ranks agree.
-        send, rows = (torch.tensor([numbers] * comm.size, device=comm.device) for _ in range(2))
-        sizes = [len(numbers)] * comm.size
-        comm.all_to_all(send.view(-1), sizes, rows.view(-1), sizes).wait()
+        rows = torch.tensor([numbers] * comm.size, device=comm.device)
+        # For an all-to-all, NCCL would allocate buffers for every pair of ranks: 3 GB on each of 8 H100s.
+        comm.all_gather(rows[comm.rank].clone(), rows.view(-1)).wait()
         return rows.tolist()
 
 

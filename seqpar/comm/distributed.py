@@ -125,6 +125,19 @@ def _has_nccl() -> bool:
     return "nccl" in _backends().get("cuda", "")
 
 
+def describe_nccl() -> str:
+    """Return NCCL's version, and which of torch's two process groups for it this release uses."""
+    if not dist.is_nccl_available():
+        return "this build of torch has none"
+    version = ".".join(map(str, torch.cuda.nccl.version()))
+    if torch.__version__ < (2, 15) or os.environ.get("TORCH_DIST_USE_NCCL2") == "0":
+        return f"{version}, through torch's ProcessGroupNCCL"
+    return (
+        f"{version}, through torch's ProcessGroupNCCL2, which seqpar has not been tested with; "
+        "TORCH_DIST_USE_NCCL2=0 selects the earlier one"
+    )
+
+
 def world(device: str | None = None) -> Comm:
     """Return the group of all ranks. `device` is "cpu" or "cuda"; the default is a GPU if the ranks can use one."""
     cuda = _uses_gpu(device)

@@ -94,6 +94,9 @@ class LoadConfig:
     stays_loaded: bool  # False if the requests are all known, so that each part can be freed after its last use
     spelling: Spelling  # how the ranks' messages name options
     hardware: Hardware | None  # None on CPU
+    left_to_fast: tuple[str, ...] = ()  # the options that `--fast` may choose
+    notes: tuple[str, ...] = ()  # for the log
+    free_bytes: int | None = None  # of each GPU, set once they have been tried
     memory: MemoryPolicy | None = None  # set on GPUs, once the requests are known
 
     @property
@@ -153,6 +156,8 @@ class Family(Protocol):
     """What differs between kinds of model. The methods are listed in the order that loading calls them."""
 
     modules_to_preload: tuple[str, ...]  # CPU ranks fork from a process that has imported these, to start sooner
+    refused_options: tuple[str, ...]
+    follows_tokens: bool  # whether its denoisers may have no built-in plan
 
     def matches(self, checkpoint: Checkpoint) -> bool: ...
 

@@ -26,6 +26,7 @@ from ..options.declarations import LoadOptions
 from ..options.spelling import spell
 from ..schedulers import error_meter
 from . import settings
+from .gpus.links import warm_up_links
 from .job import Job
 from .results import Cancelled, Result
 from .resume import digest_of
@@ -48,6 +49,8 @@ class Engine:
         self._config = config
         self._mesh = mesh = init(*config.degrees, timeout=config.options.dist_timeout, device=config.device)
         self._world = distributed.world(config.device)
+        if config.device == "cuda":
+            warm_up_links(mesh, config.family.follows_tokens)
         self.log = StageLog(self._world)
         self._runs_many_jobs, self._jobs_started = config.stays_loaded or len(jobs) > 1, 0
         self._name = all_gather_json(self._world, secrets.token_hex(8))[0]  # tells its keys in the store from another's
@@ -159,6 +162,8 @@ class Engine:
         if options.device is None and config.device == "cpu" and (reason := launch.why_on_cpu(config.ranks)):
             log(reason)
         log("mesh: ulysses {} x ring {} x cfg {}, on {}".format(*config.degrees, config.device))
+        for note in config.notes:
+            log(note)
         if options.attention_backend == "fa":
             found = "no flash-attn can run here, so auto" if config.backend == "auto" else config.backend
             log(f"{spell('attention_backend', 'fa')}: {found}")

@@ -1,8 +1,8 @@
 """The one sequence that comes before any rank loads a model: check everything, decide what fits, and download."""
 
+import contextlib
 import dataclasses
 import hashlib
-import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,7 @@ from ..weights.loras import lists
 from ..weights.loras.model_loras import ModelLoras
 from . import inputs
 from .coordinator import Coordinator
+from .gpus import fast, machine
 from .job import Job
 from .resolver import Resolver, new_seed
 
@@ -61,11 +62,26 @@ def prepare(
     if config.hardware is not None:
         nodes = (Hardware(*node) for node in coordinator.all_gather(config.hardware))
         config = dataclasses.replace(config, hardware=Hardware.weakest(nodes))
-    resolver = coordinator.run(lambda: Resolver(config, saves_results=launch.is_rank_zero()))
-    if not (jobs := select(config, _resolve(resolver, make_jobs, coordinator))):
-        return PreparedModel(config, resolver, jobs)
+    with contextlib.ExitStack() as stack:
+        # The GPUs are tried meanwhile, and what they have shown is waited for only when it is needed.
+        findings = None if config.hardware is None else stack.enter_context(machine.trying_the_gpus(config))
+
+        def adapted(config: LoadConfig) -> LoadConfig:
+            if findings is None or config.free_bytes is not None:
+                return config
+            found = findings()
+            return coordinator.run(lambda: machine.adapt(config, found), _config_fields)
+
+        if config.options.fast:  # its choices are among a job's settings
+            config = adapted(config)
+        resolver = coordinator.run(lambda: Resolver(config, saves_results=launch.is_rank_zero()))
+        if not (jobs := select(config, _resolve(resolver, make_jobs, coordinator))):
+            return PreparedModel(config, resolver, jobs)
+        config = without_unused_denoisers(config, jobs)
+        lora_bytes = coordinator.run(lambda: check_weights(config, jobs))
+        config = adapted(config)
     # No rank downloads until all have checked the disk, where another's unfinished files would count twice.
-    fitted = coordinator.run(lambda: fit(config, jobs), lambda x: {"the memory plan": x.memory})
+    fitted = coordinator.run(lambda: fit(config, jobs, lora_bytes), lambda x: {"the memory plan": x.memory})
     coordinator.run(lambda: download(fitted, jobs))
     return PreparedModel(fitted, resolver, jobs)
 
@@ -79,6 +95,10 @@ def choose_ranks(options: LoadOptions) -> tuple[int, str]:
 def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     """Check the options against the model's configs and this machine. No weights are downloaded."""
     ranks, device = choose_ranks(options)
+    left_to_fast, notes = fast.open_options(options), []
+    if options.fast and device != "cuda":
+        notes.append(f"{spell('fast')}: no effect on CPU")
+    options = dataclasses.replace(options.without_none(), fast=options.fast and device == "cuda")
     cfg = 2 if options.enable_cfg_parallel else 1
     _check_mesh(options, ranks, cfg)  # first, since it needs nothing from the hub
     checkpoint, family = registry.locate(options.model_path, options.revision)
@@ -87,8 +107,8 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
         require_extra(layer.extra)
     checkpoint = checkpoint.with_single_files(options)
     loras = ModelLoras.locate(options, checkpoint)
-    sizes = (checkpoint.denoiser_config.get(name) for name in ("num_attention_heads", "attention_head_dim"))
-    heads, head_dim = (size if isinstance(size, int) else None for size in sizes)  # a UNet's may be lists
+    heads = checkpoint.denoiser_config.get("num_attention_heads")
+    heads = heads if isinstance(heads, int) else None  # a UNet's may be a list
     per_node = topology.ranks_per_node() if launch.already_started() else ranks
     degrees = ranks, options.ulysses_degree, options.ring_degree, cfg
     return LoadConfig(
@@ -98,10 +118,12 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
         loras,
         device,
         (*topology.choose_degrees(*degrees, per_node=per_node, heads=heads), cfg),
-        backends.resolve(options.attention_backend, device, compute_dtype(device), head_dim or 128),
+        backends.resolve(options.attention_backend, device, compute_dtype(device), checkpoint.head_dim),
         stays_loaded,
         spelling.current(),
         Hardware.detect(launch.local_rank_count(ranks)) if device == "cuda" else None,
+        tuple(left_to_fast),
+        tuple(notes),
     )
 
 
@@ -119,24 +141,29 @@ def trace_for_planning(options: LoadOptions, request: Request) -> tuple[ModelCos
     return family.model_cost(options, without_unused_denoisers(config, [job]).checkpoint), job.workload
 
 
-def fit(config: LoadConfig, jobs: Sequence[Job]) -> LoadConfig:
-    """Check the weights from their headers, and that they fit the GPUs and the disk."""
-    config = without_unused_denoisers(config, jobs)
+def check_weights(config: LoadConfig, jobs: Sequence[Job]) -> int:
+    """Check the weights from their headers. Returns the bytes of the LoRAs that run beside one denoiser's weights."""
     checkpoint = config.checkpoint
     components, loras = _needed(config, jobs)
     checkpoint.fetch_small_files(components)
-    lora_bytes = 0
-    if loras or not config.family.has_known_files(checkpoint):
-        from ..weights import components as loader
-        from ..weights import denoisers
+    if not loras and config.family.has_known_files(checkpoint):
+        return 0
+    from ..weights import components as loader
+    from ..weights import denoisers
 
-        loader.check_all(checkpoint, components)
-        if loras:
-            denoisers.check_loras(checkpoint, config.loras.merged())
-            lora_bytes = denoisers.check_loras(checkpoint, config.loras.unmerged())
+    loader.check_all(checkpoint, components)
+    if not loras:
+        return 0
+    denoisers.check_loras(checkpoint, config.loras.merged())
+    return denoisers.check_loras(checkpoint, config.loras.unmerged())
+
+
+def fit(config: LoadConfig, jobs: Sequence[Job], lora_bytes: int) -> LoadConfig:
+    """Plan the GPUs' memory, and refuse jobs that do not fit it, or a download that does not fit the disk."""
     if config.hardware is not None:
         config = dataclasses.replace(config, memory=_choose_memory(config, config.hardware, jobs, lora_bytes))
-    check_disk_space([*loras, *map(checkpoint.weights, filter(checkpoint.has_weights, components))])
+    components, loras = _needed(config, jobs)
+    check_disk_space([*loras, *map(config.checkpoint.weights, filter(config.checkpoint.has_weights, components))])
     return config
 
 
@@ -166,13 +193,13 @@ def without_unused_denoisers(config: LoadConfig, requests: Sequence[CheckedReque
 
 
 def _choose_memory(config: LoadConfig, hardware: Hardware, jobs: Sequence[Job], lora_bytes: int) -> MemoryPolicy:
-    options, has_triton = config.options, importlib.util.find_spec("triton") is not None
+    options = config.options
     deployment = Deployment(
         config.family.model_cost(options, config.checkpoint),
-        hardware.cluster(config.ranks),
+        hardware.cluster(config.ranks, config.free_bytes),
         *config.degrees,
         quantization=quantization.by_name(options.quantization),
-        fused=has_triton and options.fuse_norms is not False,
+        fused=hardware.arch >= 80 and options.fuse_norms is not False,
         compiled=options.enable_torch_compile,
         step_cache=options.step_cache is not None,
         lora_bytes=lora_bytes,

@@ -22,7 +22,7 @@ _OF_THE_REQUEST = {
     for name, option in Request.options().items()
     if option.group == "sampling" or name in ("prompt", "seed", "output_format", "crf")
 }
-_OF_THE_MODEL = {name for name, option in LoadOptions.options().items() if option.group == "lossy speed-ups"}
+_OF_THE_MODEL = {name for name, option in LoadOptions.options().items() if option.group == "lossy speed-ups"} - {"fast"}
 STORED_OPTIONS = (
     _OF_THE_REQUEST | _OF_THE_MODEL | {"lora_scale", "lora_scale_2", "lora_merge_mode", "attention_backend"}
 )

@@ -10,15 +10,21 @@ from .spelling import OptionError
 _SGLANG_NAMES = {"torch_sdpa": "sdpa", "sage_attn": "sage"}
 
 
-def our_name(name: str) -> str:
+def our_name(name: str | None) -> str:
     """Translate and validate a backend's name, without asking whether it can run here."""
+    name = "auto" if name is None else name
     try:
         return name if name == "fa" else selection.resolve_backend(_SGLANG_NAMES.get(name, name))
     except UsageError as error:
         raise OptionError("attention_backend", f": {error}") from None
 
 
-def resolve(name: str, device: str, dtype: torch.dtype, head_dim: int) -> str:
+def takes(name: str, arch: int, head_dim: int) -> bool:
+    """Whether this backend, if it is installed, runs bfloat16 attention of this head size on such a GPU."""
+    return selection.backends()[name].refusal(contract.Case("cuda", arch, torch.bfloat16, head_dim, head_dim)) is None
+
+
+def resolve(name: str | None, device: str, dtype: torch.dtype, head_dim: int) -> str:
     """Our name for a backend that can run this case. `fa` means whichever flash-attn can, or else `auto`."""
     if (name := our_name(name)) == "auto":
         return name  # it runs every case, and checking could start CUDA in this process

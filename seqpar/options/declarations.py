@@ -4,7 +4,7 @@ To add an option, add a field here and use it. Its flag, its keyword and its key
 and so does a field of the server's requests if `http` is set.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .option import ImageInput
@@ -84,13 +84,13 @@ class LoadOptions(LoraOptions):
     enable_cfg_parallel: bool = option("run the two guidance passes on the two halves of the ranks", "ranks", False)
     dist_timeout: float | None = option("seconds after which a stalled rank ends the job", "ranks", limits=(1, 10**7))
 
-    attention_backend: str = option("`seqpar doctor` lists the backends (default: auto)", "speed", "auto")
+    attention_backend: str | None = option("`seqpar doctor` lists the backends (default: auto)", "speed")
     enable_torch_compile: bool = option("compile the transformer's blocks", "speed", False)
     warmup: bool = option("first run one step of each expert, so that the timings leave out compiling", "speed", False)
     fuse_norms: bool | None = option("run norms, RoPE and modulation in Triton kernels (default: on GPUs)", "speed")
 
     max_gpu_memory: float | None = option(
-        "the most that seqpar's tensors may take on each GPU, in 10^9 bytes (default: the card's memory less 2)",
+        "the most that seqpar's tensors may take on each GPU, in 10^9 bytes (default: what the card has free, less 1)",
         "memory",
         limits=(1e-9, 10**6),
         metavar="GB",
@@ -102,7 +102,13 @@ class LoadOptions(LoraOptions):
     vae_cpu_offload: bool | None = option("keep the VAE on the host while denoising", "memory")
     pin_cpu_memory: bool = option("pin the offloaded transformer weights, for faster copies", "memory", False)
 
-    quantization: Literal["fp8", "int8"] | None = option(
+    fast: bool = option(
+        "choose the 8-bit and bfloat16 paths that suit this card and its link. It skips no step and no tile, and the "
+        "flags that you give win",
+        "lossy speed-ups",
+        False,
+    )
+    quantization: Literal["fp8", "int8", "none"] | None = option(
         "run the blocks' linear layers in 8 bits, which halves their memory: int8 suits GeForce and Ampere cards, and "
         "fp8 Hopper and Blackwell",
         "lossy speed-ups",
@@ -116,7 +122,7 @@ class LoadOptions(LoraOptions):
     sparse_attention: float | None = option(
         "attend to this share of the key tiles, such as 0.25", "lossy speed-ups", limits=(0.001, 1), metavar="SHARE"
     )
-    wire: Literal["int8", "fp8"] | None = option(
+    wire: Literal["int8", "fp8", "none"] | None = option(
         "send attention's tensors in 8 bits, at half the traffic; int8 is the more accurate", "lossy speed-ups"
     )
     vae_precision: Literal["fp32", "bf16"] | None = option("the decoder's dtype (default: fp32)", "lossy speed-ups")
@@ -125,6 +131,10 @@ class LoadOptions(LoraOptions):
         "lossy speed-ups",
         False,
     )
+
+    def without_none(self) -> "LoadOptions":
+        """A copy with None in place of "none", which serves only to keep `fast` from choosing that option."""
+        return replace(self, **{name: None for name in ("quantization", "wire") if getattr(self, name) == "none"})
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,10 @@ from ..weights.streaming import ALIGNMENT
 from .attention_cost import AttentionCost
 from .gpus import Gpu
 
-RESERVED_BYTES = 2e9  # of each GPU, for CUDA's and NCCL's own memory and for fragmentation
+# What is taken of a card that has not been measured. NCCL's figures are those of NVIDIA/nccl#1685, for 8 H100s.
+_CUDA_BYTES = 1e9  # the context, the libraries' code, and NCCL's collectives
+_CHANNEL_BYTES = 12 * 2**20  # for each channel to each other rank of an all-to-all
+_NVLINK_CHANNELS, _PCIE_CHANNELS = 32, 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Cluster:
     per_node: int
     network: float = 25e9  # bytes/s that one GPU can send to another node
     host_memory: float = float("inf")  # bytes on each node
+    free_memory: float | None = None  # bytes on each GPU, if they have been measured
 
     def link(self, span: int) -> float:
         """The bytes/s that a GPU can send within a group that lies in `span` consecutive ranks."""
@@ -151,6 +155,16 @@ class Deployment:
     decoder_itemsize: int = 4
     backend: str = "auto"
     wire: str | None = None
+
+    @property
+    def free_bytes(self) -> float:
+        """What each GPU has free once CUDA and NCCL have taken theirs: as measured, or else as modelled."""
+        cluster = self.cluster
+        if cluster.free_memory is not None:
+            return cluster.free_memory
+        channels = _NVLINK_CHANNELS if cluster.gpu.nvlink else _PCIE_CHANNELS
+        peers = min(self.ulysses, cluster.per_node) - 1
+        return cluster.gpu.memory - _CUDA_BYTES - peers * channels * _CHANNEL_BYTES
 
     @property
     def has_8_bit_matmuls(self) -> bool:

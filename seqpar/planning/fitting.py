@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar, get_args
 
 from ..weights.placement import WeightPlacement
 from . import denoiser_memory
-from .deployment import RESERVED_BYTES, Deployment, VaeStage, Workload
+from .deployment import Deployment, VaeStage, Workload
 from .gpus import HOST_LINK
 from .step_cost import fetch_seconds, step_cost
 
@@ -25,6 +25,10 @@ PLACEMENT_OPTIONS: dict[WeightPlacement, str] = {  # the switch that forces each
 }
 TIE = 1.03  # modelled times within this ratio count as equal, and the simpler choice is taken
 _VAE_SHARE = 0.06  # of the bf16 matmul rate, in float32: SGLang reports 3.67 s for 81 frames of 720p on 4 H100s
+# What torch's allocator needs beyond the tensors, by a model of it that was run on traces at the real size. Wan's
+# blocks need up to 0.8 GB more. The VAE's tensors have many sizes, and it needs up to 1.36 times their sum.
+_SLACK_BYTES = 1e9
+_VAE_FRAGMENTATION = 1.4
 _PROCESS_BYTES = 2e9  # of host memory for each rank: Python, torch and CUDA's libraries
 
 
@@ -44,11 +48,11 @@ class MemoryFlags:
         """Read them from the attributes of the same names."""
         return MemoryFlags(**{name: getattr(options, name) for name in vars(MemoryFlags())})
 
-    def budget(self, card_bytes: float) -> float:
+    def budget(self, deployment: Deployment) -> float:
         """The bytes that our tensors may take on a GPU."""
         if self.max_gpu_memory is None:
-            return max(card_bytes - RESERVED_BYTES, 0)
-        return min(self.max_gpu_memory * 1e9, card_bytes)
+            return max(deployment.free_bytes - _SLACK_BYTES, 0)
+        return min(self.max_gpu_memory * 1e9, deployment.free_bytes)
 
     @property
     def placements(self) -> list[WeightPlacement]:
@@ -70,7 +74,8 @@ class MemoryPlan:
     offload_vae: bool
     encode_bands: int
     decode_bands: int
-    stages: dict[str, int]  # the peak bytes on the fullest GPU, for each stage that runs
+    stages: dict[str, int]  # the peak bytes of the tensors on the fullest GPU, for each stage that runs
+    needs: dict[str, int]  # what each stage is held against the budget with, which for the VAE allows for the allocator
     host_bytes: int  # on one node
     vae_seconds: float
     seconds: float  # of the whole request
@@ -136,9 +141,8 @@ def plan_request(
         deployment = dataclasses.replace(deployment, lora_bytes=workload.lora_bytes)
     stays_loaded = stays_loaded or not deployment.model.frees_parts
     switches = flags.vae_cpu_offload, flags.text_encoder_cpu_offload
-    budget = flags.budget(deployment.cluster.gpu.memory)
     plans = [
-        _plan(deployment, placement, workload, budget, text, vae, stays_loaded, stays_loaded or not is_last)
+        _plan(deployment, placement, workload, flags, text, vae, stays_loaded, stays_loaded or not is_last)
         for vae, text in itertools.product(*((False, True) if x is None else (x,) for x in switches))
     ]
     if fitting := [plan for plan in plans if plan.fits]:
@@ -156,7 +160,7 @@ def _plan(
     deployment: Deployment,
     placement: WeightPlacement,
     workload: Workload,
-    budget: float,
+    flags: MemoryFlags,
     offload_text: bool,
     offload_vae: bool,
     keeps_text_encoder: bool,
@@ -167,7 +171,7 @@ def _plan(
     text_encoder, vae = model.text_encoder_bytes, model.vae_cost(workload).weight_bytes(deployment.decoder_itemsize)
     idle_text_encoder = text_encoder if keeps_text_encoder and not offload_text else 0
     idle_vae = 0 if offload_vae else vae
-    stages, seconds, encode = {}, 0.0, _VaeRun(1, 0, 0.0)
+    stages, vae_needs, seconds, encode = {}, {}, 0.0, _VaeRun(1, 0, 0, 0.0)
 
     if denoises:
         stages["text"] = model.text_peak_bytes(workload, offload_text)
@@ -175,16 +179,17 @@ def _plan(
         idle = transformers + idle_text_encoder
         if workload.from_image:
             held = idle + vae + model.pipeline_bytes(workload)
-            encode = _run_vae(deployment, "encode", workload, budget - held)
-            stages["encode"] = held + encode.peak_bytes
+            encode = _run_vae(deployment, "encode", workload, flags, held)
+            stages["encode"], vae_needs["encode"] = encode.peak_bytes, encode.needed_bytes
         stages["denoise"] = idle + idle_vae + denoiser_memory.working_bytes(deployment, placement, workload)
         seconds = workload.steps * step_cost(deployment, placement, workload).seconds
         if placement == "parked":
             seconds += model.experts * model.layers * fetch_seconds(deployment, from_host=True)
         seconds += ((text_encoder if offload_text else 0) + (2 * vae if offload_vae else 0)) / HOST_LINK
     held = vae + idle_text_encoder + (transformers if keeps_transformers else 0)
-    decode = _run_vae(deployment, "decode", workload, budget - held)
-    stages["decode"] = held + decode.peak_bytes
+    decode = _run_vae(deployment, "decode", workload, flags, held)
+    stages["decode"], vae_needs["decode"] = decode.peak_bytes, decode.needed_bytes
+    needs = stages | vae_needs
 
     offloaded = denoiser_memory.host_weight_bytes(deployment, placement) if denoises or keeps_transformers else 0
     pixels = 2 * 3 * workload.frames * workload.height * workload.width  # in bands, and joined
@@ -195,20 +200,25 @@ def _plan(
     vae_seconds = encode.seconds + decode.seconds
     return MemoryPlan(
         *(placement, offload_text and (denoises or keeps_text_encoder), offload_vae, encode.bands, decode.bands),
-        *(stages, host, vae_seconds, seconds + vae_seconds),
-        fits_gpu=max(stages.values()) <= budget,
+        *(stages, needs, host, vae_seconds, seconds + vae_seconds),
+        fits_gpu=max(needs.values()) <= flags.budget(deployment),
         fits_host=not offloaded or host <= cluster.host_memory,  # without offloading there is no leaner choice
     )
 
 
 class _VaeRun(NamedTuple):
     bands: int
-    peak_bytes: int
+    peak_bytes: int  # with all else that is on the GPU meanwhile
+    needed_bytes: int
     seconds: float
 
 
-def _run_vae(deployment: Deployment, stage: VaeStage, workload: Workload, room: float) -> _VaeRun:
-    """In the fewest bands that fit in `room` bytes, or else in those that take the least memory."""
+def _run_vae(deployment: Deployment, stage: VaeStage, workload: Workload, flags: MemoryFlags, held: int) -> _VaeRun:
+    """In the fewest bands that fit beside `held` bytes, or else in those that take the least memory.
+
+    A budget that the user gives is for the tensors alone, so only the card's own limit allows for the allocator.
+    """
+    room = min(flags.budget(deployment) - held, (MemoryFlags().budget(deployment) - held) / _VAE_FRAGMENTATION)
     model, cluster, encodes = deployment.model, deployment.cluster, stage == "encode"
     vae, frames = model.vae_cost(workload), model.encoded_frames(workload) if encodes else workload.frames
     video, itemsize = (frames, workload.height, workload.width), 4 if encodes else deployment.decoder_itemsize
@@ -219,4 +229,5 @@ def _run_vae(deployment: Deployment, stage: VaeStage, workload: Workload, room: 
             break
     bands = min(peaks, key=peaks.__getitem__)
     rate = _VAE_SHARE * cluster.gpu.matmul * 4 / itemsize  # tensor cores run bfloat16 at twice the rate of TF32
-    return _VaeRun(bands, peaks[bands], vae.flop(stage, video, cluster.gpus, bands) / rate)
+    needed = int(peaks[bands] * _VAE_FRAGMENTATION) if flags.max_gpu_memory is None else peaks[bands]
+    return _VaeRun(bands, held + peaks[bands], held + needed, vae.flop(stage, video, cluster.gpus, bands) / rate)

@@ -38,9 +38,9 @@ class Hardware(NamedTuple):
         gpu_bytes, names, archs, nvlink, host_bytes, ranks = zip(*sorted(nodes))
         return Hardware(gpu_bytes[0], names[0], min(archs), all(nvlink), min(host_bytes), max(ranks))
 
-    def cluster(self, ranks: int) -> Cluster:
+    def cluster(self, ranks: int, free_bytes: int | None = None) -> Cluster:
         gpu = dataclasses.replace(gpu_like(self.gpu_name, self.arch, self.nvlink), memory=self.gpu_bytes)
-        return Cluster(gpu, ranks, self.ranks_per_node, host_memory=self.host_bytes)
+        return Cluster(gpu, ranks, self.ranks_per_node, host_memory=self.host_bytes, free_memory=free_bytes)
 
 
 def _host_bytes() -> int:

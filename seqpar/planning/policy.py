@@ -61,20 +61,20 @@ class MemoryPolicy:
         message = f"{self._shortfall(workload, plan)}; {self._advice(workload, plan, is_last)}"
         is_strict = self.flags == MemoryFlags() or self.flags.max_gpu_memory is not None
         # A trace is less certain than Wan's formulas, so the card itself is the limit unless a budget was given.
-        fits_card = plan.fits_host and plan.gpu_bytes <= self.deployment.cluster.gpu.memory
+        fits_card = plan.fits_host and plan.gpu_bytes <= self.deployment.free_bytes
         may_try = workload.trace is not None and fits_card and self.flags.max_gpu_memory is None
         if (is_strict and not may_try) or not self._weights_load(plan):
             raise UsageError(message)
         _warn(message)
 
     def _weights_load(self, plan: MemoryPlan) -> bool:
-        """Whether the transformers' weights alone fit, on the whole card and on the host."""
+        """Whether the transformers' weights alone fit, in the card's free memory and on the host."""
         deployment, cluster, experts = self.deployment, self.deployment.cluster, self.deployment.model.experts
         on_gpu = denoiser_memory.idle_weight_bytes(deployment, plan.placement)
         if plan.placement == "parked":
             on_gpu = denoiser_memory.idle_weight_bytes(deployment, "resident") // experts
         on_host = denoiser_memory.host_weight_bytes(deployment, plan.placement)
-        return "denoise" not in plan.stages or (on_gpu <= cluster.gpu.memory and on_host <= cluster.host_memory)
+        return "denoise" not in plan.stages or (on_gpu <= deployment.free_bytes and on_host <= cluster.host_memory)
 
     def _shortfall(self, workload: Workload, plan: MemoryPlan) -> str:
         cluster = self.deployment.cluster
@@ -83,9 +83,10 @@ class MemoryPolicy:
         if plan.fits_gpu:
             need, limit = gigabytes(plan.host_bytes), gigabytes(cluster.host_memory)
             return f"{video} needs {need} GB of host memory with the weights offloaded, and this machine has {limit}"
-        stage = max(plan.stages, key=plan.stages.__getitem__)
-        need, limit = gigabytes(plan.gpu_bytes), gigabytes(self.flags.budget(cluster.gpu.memory))
-        return f"{video} needs {need} GB on each GPU in the {stage} stage, and the budget is {limit} GB"
+        stage = max(plan.needs, key=plan.needs.__getitem__)
+        need, limit = gigabytes(plan.needs[stage]), gigabytes(self.flags.budget(self.deployment))
+        card = f"{gigabytes(self.deployment.free_bytes)} of the card's {gigabytes(cluster.gpu.memory)} GB are free"
+        return f"{video} needs {need} GB on each GPU in the {stage} stage, and the budget is {limit} GB ({card})"
 
     def _advice(self, workload: Workload, plan: MemoryPlan, is_last: bool) -> str:
         """The changes of flags that are each modelled to make the request fit."""
@@ -105,7 +106,7 @@ class MemoryPolicy:
                 f", which lets seqpar choose {spell(switch)}" if switch and unforced.placement != plan.placement else ""
             )
             remedies.append(f"leave out {' and '.join(given)}{instead}")
-        if plan.fits_host and plan.gpu_bytes <= cluster.gpu.memory:
+        if plan.fits_host and plan.gpu_bytes <= deployment.free_bytes:
             enough = float(f"{1.01 * plan.gpu_bytes / 1e9:.3g}")
             remedies.append(f"pass {spell('max_gpu_memory', enough)}")
         for factor in () if unforced else (2, 4, 8):
@@ -116,7 +117,7 @@ class MemoryPolicy:
                 break
         if not unforced and fitted(dataclasses.replace(deployment, quantization=QUANTIZATIONS["fp8"]), free):
             remedies.append(f"add {spell('quantization', 'fp8')}, which is lossy")
-        if workload.trace is not None and max(plan.stages, key=plan.stages.__getitem__) in ("encode", "decode"):
+        if workload.trace is not None and max(plan.needs, key=plan.needs.__getitem__) in ("encode", "decode"):
             remedies += [f"add {spell('vae_tiling')}, which is lossy"] if plan.decode_bands == 1 else []
         return ", or ".join(remedies)
 

@@ -111,6 +111,12 @@ class Checkpoint:
             kinds = ("json", "txt", "model", "jinja")
             source.fetch([], [x.path(f"*.{kind}") for x in small if x.source == source for kind in kinds])
 
+    @property
+    def head_dim(self) -> int:
+        """The size of the denoiser's attention heads, or the commonest size if its config has no one number for it."""
+        size = self.denoiser_config.get("attention_head_dim")
+        return size if isinstance(size, int) and size else 128
+
     def require_second_expert_for(self, option: str) -> None:
         if option.endswith("_2") and "transformer_2" not in self.denoisers:
             raise OptionError(option, "is for a second expert, and this model has only one")

@@ -15,7 +15,7 @@ from seqpar.families.wan.sizing import OFFICIAL_SIZES
 from seqpar.generate import prepare
 from seqpar.generate.resolver import Resolver
 from seqpar.options.declarations import LoadOptions, Request
-from seqpar.planning.deployment import Deployment, Workload
+from seqpar.planning.deployment import Cluster, Deployment, Workload
 from seqpar.planning.fitting import MemoryFlags
 from seqpar.planning.gpus import GPUS
 from seqpar.planning.hardware import Hardware
@@ -89,6 +89,29 @@ def test_the_budget_that_a_refusal_names_is_enough():
     )
 
 
+def test_the_vae_leaves_the_allocator_room_and_a_desktop_counts():
+    """A model of the allocator needs 24.5 GB for A14B's decode in one band, whose tensors take 18.9."""
+
+    def plan(free_bytes, **flags):
+        cluster = Hardware(25.4e9, "RTX 4090", 89, False, 128e9, 1).cluster(1, free_bytes)
+        return MemoryPolicy.choose(
+            Deployment(OFFICIAL_SIZES["I2V-A14B"], cluster), MemoryFlags(**flags), [AT_720P], False
+        ).plan(AT_720P)
+
+    assert plan(30e9).decode_bands == 1 and plan(25e9).decode_bands == plan(25e9, max_gpu_memory=25).decode_bands == 2
+    beside_a_desktop = plan(13e9)
+    assert beside_a_desktop.decode_bands > 2 and 1.36 * beside_a_desktop.stages["decode"] < 13e9
+    with pytest.raises(ValueError, match=r"the budget is 7.0 GB \(8.0 of the card's 25.4 GB are free\)"):
+        plan(8e9)
+
+
+def test_without_a_measurement_nccls_buffers_are_modelled():
+    def free(gpu, ulysses):
+        return Deployment(OFFICIAL_SIZES["T2V-A14B"], Cluster(GPUS[gpu], 8, 8), ulysses, 8 // ulysses).free_bytes
+
+    assert free("h100", 1) - free("h100", 8) == 7 * 32 * 12 * 2**20 > free("rtx4090", 1) - free("rtx4090", 8) > 0
+
+
 def test_ranks_plan_for_the_weakest_node():
     nodes = Hardware(48, "L40S", 89, True, 64, 2), Hardware(24, "RTX 4090", 89, False, 128, 4)
     assert Hardware.weakest(nodes) == Hardware(24, "RTX 4090", 89, False, 64, 4)
@@ -112,7 +135,8 @@ def test_a_card_that_is_not_listed_is_known_by_its_compute_capability(name, arch
 def on_a_4090(options, request):
     config = prepare.configure(dataclasses.replace(options, device="cpu"))
     config = dataclasses.replace(config, device="cuda", hardware=Hardware(24e9, "RTX 4090", 89, False, 128e9, 1))
-    return prepare.fit(config, [Resolver(config, saves_results=False).job(request, seed=0)])
+    jobs = [Resolver(config, saves_results=False).job(request, seed=0)]
+    return prepare.fit(config, jobs, prepare.check_weights(config, jobs))
 
 
 def test_what_cannot_fit_is_refused_before_the_download(hub, saved):

@@ -101,5 +101,5 @@ def test_a_rank_that_has_died_is_not_waited_for(on_ranks):
 
 def test_checking_the_headers_leaves_the_download_its_progress_bars(saved):
     transformers.utils.logging.enable_progress_bar()
-    prepare.fit(prepare.configure(LoadOptions(str(saved / "T2V"), device="cpu"), stays_loaded=True), [])
+    prepare.check_weights(prepare.configure(LoadOptions(str(saved / "T2V"), device="cpu"), stays_loaded=True), [])
     assert transformers.utils.logging.is_progress_bar_enabled() and logging.root.manager.disable == logging.NOTSET

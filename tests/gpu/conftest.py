@@ -58,14 +58,15 @@ def _run(command, environment, cwd):
 
 @pytest.fixture(scope="session")
 def on_gpus(tmp_path_factory):
-    """`on_gpus(*python_arguments, gpus=1, arch=90, gigabytes=80, cwd=None, check=True)`: the finished process.
+    """`on_gpus(*python_arguments, gpus=1, arch=90, gigabytes=80, cwd=None, check=True, env={})`: the finished process.
 
     The test fails if the simulator finds a race or an early free in any process, whatever `check` is. On real GPUs
     `arch` is the card's own, and a test that asks for more GPUs than there are, or for another `gigabytes`, skips.
     """
 
-    def run(*python_arguments, gpus=1, arch=90, gigabytes=80, cwd=None, check=True):
+    def run(*python_arguments, gpus=1, arch=90, gigabytes=80, cwd=None, check=True, env=None):
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        environment.update(env or {})
         report = tmp_path_factory.mktemp("gpusim") / "report.txt"
         if REAL_GPUS:
             if gpus > REAL_GPUS:

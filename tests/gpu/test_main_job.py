@@ -1,11 +1,14 @@
 """`seqpar generate` on GPUs."""
 
+import json
 import re
 import shlex
 
 import pytest
 from safetensors.torch import load_file
 
+from seqpar.media import encoding
+from tests.generate.test_demo import seen_in
 from tests.gpu import references
 from tests.support import wan
 
@@ -30,6 +33,29 @@ def test_the_readmes_first_command_on_four_rtx_4090s_prints_no_warning(on_gpus, 
     assert re.sub(r"denoising: +\d+%.*?\]", "", finished.stderr).strip() == ""  # nothing but the progress bar
     assert "warn" not in finished.stdout.lower()
     assert_made_the_stock_video(tmp_path, command[command.index("--prompt") + 1], steps=12)
+
+
+@pytest.mark.parametrize(
+    ("arch", "gigabytes", "chosen"),
+    [
+        (89, 24, "--quantization int8, --attention-backend triton_int8, --wire int8, --vae-precision bf16"),
+        (90, 80, "--quantization fp8, --wire int8, --vae-precision bf16"),  # the simulated cards have no NVLink
+    ],
+    ids=["RTX 4090", "H100"],
+)
+def test_the_readmes_first_command_with_fast_follows_its_prompt(
+    on_gpus, simulated_only, arch, gigabytes, chosen, tmp_path
+):
+    finished = on_gpus(
+        "-m", *readme_command(), "--fast", "--seed=7", gpus=4, arch=arch, gigabytes=gigabytes, cwd=tmp_path
+    )
+    assert f"--fast chose {chosen}\n" in finished.stdout and "failed its check" not in finished.stderr
+    if "int8" in chosen:
+        assert 0.001 < float(re.search(r"8-bit attention had a relative error of ([\d.]+),", finished.stdout)[1]) < 0.02
+    (video,) = tmp_path.glob("outputs/*.mp4")
+    assert seen_in(wan.frames(video) / 255) == ("red", "right")
+    stored = json.loads(encoding.read_text(video))["settings"]  # so that another card makes the same clip from them
+    assert "fast" not in stored and stored["quantization"] == chosen.split()[1].rstrip(",")
 
 
 @pytest.mark.parametrize("arch", [80, 90])

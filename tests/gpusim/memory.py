@@ -88,7 +88,7 @@ def install():
     vars(torch.accelerator).update(functions)
     vars(torch.cuda).update(
         functions,
-        mem_get_info=lambda device=None: (settings.BYTES - _allocated(device), settings.BYTES),
+        mem_get_info=lambda device=None: (settings.BYTES - settings.TAKEN_BYTES - _allocated(device), settings.BYTES),
         set_per_process_memory_fraction=_set_fraction,
         cudart=lambda: types.SimpleNamespace(cudaHostRegister=_host_register, cudaHostUnregister=_host_unregister),
         check_error=lambda code: require(not code, f"CUDA error {code}"),

@@ -23,4 +23,5 @@ def _visible_gpus():
 GPUS = _visible_gpus()
 ARCH = int(os.environ.get("GPUSIM_ARCH", 90))
 BYTES = int(float(os.environ.get("GPUSIM_GB", 80)) * 1e9)
+TAKEN_BYTES = int(float(os.environ.get("GPUSIM_TAKEN_GB", 0)) * 1e9)  # by other programs
 NAME = os.environ.get("GPUSIM_NAME") or _CARDS.get(ARCH, f"NVIDIA sm{ARCH}")

@@ -20,6 +20,7 @@ class GenericFamily:
 
     modules_to_preload: tuple[str, ...] = (f"{__package__}.runner",)
     refused_options: tuple[str, ...] = ("sparse_attention", "vae_precision")
+    follows_tokens = True
     more_request_options: frozenset[str] = frozenset()
 
     def matches(self, checkpoint: Checkpoint) -> bool:

@@ -22,6 +22,8 @@ class WanFamily:
     """Wan's text-to-video and image-to-video pipelines."""
 
     modules_to_preload: tuple[str, ...] = (f"{__package__}.runner",)
+    refused_options: tuple[str, ...] = ()
+    follows_tokens = False
 
     def matches(self, checkpoint: Checkpoint) -> bool:
         return checkpoints.is_wan(checkpoint)

@@ -36,7 +36,7 @@ class WorkerProcesses:
                 str(os.getpid()),
                 *map(str, descriptors),
             ],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | launch.import_path(),
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
             start_new_session=True,  # so that Ctrl-C reaches only the caller

@@ -40,14 +40,15 @@ class ModelLoras:
         added = _mark_repeats(lists.locate(options, checkpoint), base, for_both_experts=not options.lora_path_2)
         if options.lora_merge_mode == "merge" and not lists.files_of(base, added):
             raise OptionError("lora_merge_mode", f"needs {spell('lora_path')}")
-        with_loras = [name for name in checkpoint.denoisers if base[name] or added[name]]
+        return ModelLoras(base, added).for_options(options, checkpoint)
+
+    def for_options(self, options: LoadOptions, checkpoint: Checkpoint) -> "ModelLoras":
+        """The same LoRAs, merged as these options say."""
+        with_loras = [name for name in self.base if self.base[name] or self.added[name]]
         is_quantized = {name: checkpoint.weights(name).is_quantized() for name in with_loras}
-        return ModelLoras(
-            base,
-            added,
-            frozenset(name for name in with_loras if merges_base(options, is_quantized[name])),
-            frozenset(name for name in with_loras if added[name] and _merges_added(options, is_quantized[name])),
-        )
+        merged_base = (name for name in with_loras if merges_base(options, is_quantized[name]))
+        merged_added = (name for name in with_loras if self.added[name] and _merges_added(options, is_quantized[name]))
+        return ModelLoras(self.base, self.added, frozenset(merged_base), frozenset(merged_added))
 
     def of_request(self, request: LoraOptions, loaded: LoadOptions, checkpoint: Checkpoint) -> LoraLists | None:
         """A request's own LoRAs, or None if it has none. Strengths that come with no path are for the added LoRAs."""
