@@ -36,6 +36,7 @@ MEASUREMENTS = {
     "int8": ("int8", "int8"),
     "block4": ("wan", "block", 4),
     "block8": ("wan", "block", 8),
+    "linears": ("linears", "linears"),
     "vae": ("vae", "vae"),
     "streaming": ("wan", "streaming"),
 }
@@ -88,9 +89,13 @@ def main() -> int:
         results = run_all(names, Path(folder))
     import torch
 
+    sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
+    from seqpar.comm.distributed import describe_nccl
+
     machine = {
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
         "torch": torch.__version__,
+        "NCCL": describe_nccl(),
     }
     flags.output.write_text(json.dumps(machine | results, indent=1))
     return 0 if all(results[name]["ok"] for name in names) else 1

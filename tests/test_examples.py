@@ -64,9 +64,10 @@ def test_train_tiny_wan(tmp_path):
 
 def test_gpu_check(tmp_path):
     pytest.importorskip("triton")
-    wan.run(SCRIPTS / "gpu_check.py", "ring", cwd=tmp_path)
+    wan.run(SCRIPTS / "gpu_check.py", "ring", "linears", cwd=tmp_path)
     results = json.loads((tmp_path / "gpu_check.json").read_text())
     assert results["ring"]["ok"] and results["ring"]["ms"]["1 x 8"] > 0
+    assert all(results["linears"][f"seqpar, {name}"]["a block's ms"] > 0 for name in ("bfloat16", "fp8", "int8"))
 
 
 def test_every_triton_tile_compiles_for_every_architecture():

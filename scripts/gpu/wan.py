@@ -36,6 +36,19 @@ def call(model: Any, frames: int = GRID[0]) -> Callable[[], object]:
     return functools.partial(model, latents, torch.tensor([500.0], device=DEVICE), text)
 
 
+def with_context_parallelism(model: Any, ranks: int, compiled: bool) -> Any:
+    """diffusers' Ulysses over cuDNN, on a fake process group. A copy stands in for each transfer."""
+    diffusers.models.attention_dispatch._all_to_all_single = lambda x, group: x.clone()
+    for module in model.modules():
+        if hasattr(module, "processor"):
+            module.set_attention_backend("_native_cudnn")
+    model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=ranks))
+    if compiled:
+        for layer in model.blocks:
+            layer.forward = torch.compile(layer.forward, dynamic=False)
+    return model
+
+
 class Blocks:
     """A model's call, in which `enter` and `leave` run around the blocks."""
 
@@ -71,7 +84,6 @@ class Blocks:
 def block(ranks: int) -> Section:
     """Ulysses on NVLink, one block. Both libraries attend with cuDNN, and a copy stands in for each transfer."""
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    diffusers.models.attention_dispatch._all_to_all_single = lambda x, group: x.clone()
     ours = {"seqpar": {}, "seqpar, not fused": {"fuse_norms": False}, "seqpar, followed": {"follow": True}}
     theirs = ("diffusers", "diffusers, compiled") if GPU else ()
     stock = transformer(LAYERS)
@@ -79,12 +91,7 @@ def block(ranks: int) -> Section:
     for name, options in ours.items():
         seqpar.parallelize(models[name], share_of(ranks), **options)
     for name in theirs:
-        for module in models[name].modules():
-            if hasattr(module, "processor"):
-                module.set_attention_backend("_native_cudnn")
-        models[name].enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=ranks))
-        for layer in models[name].blocks if "compiled" in name else ():
-            layer.forward = torch.compile(layer.forward, dynamic=False)
+        with_context_parallelism(models[name], ranks, compiled="compiled" in name)
     jobs, first = {name: Blocks(model) for name, model in models.items()}, {}
     for name, job in jobs.items():
         start, _ = now(), warm_up({name: job})
