@@ -19,6 +19,8 @@ from tests.support import models, wan
 from tests.support.models import WAN
 from tests.support.ranks import mesh_of
 
+pytestmark = pytest.mark.on_each_torch
+
 
 def torch_state():
     frame, base = torch.utils.checkpoint._CheckpointFrame, torch.autograd.function._SingleLevelFunction

@@ -98,6 +98,7 @@ def _tokenwise():
             spread(OneAttention(lambda q, k, v: sdpa(centre(q), k, v)), train=False)
 
 
+@pytest.mark.on_each_torch
 def test_tokenwise_operators_run_on_shards_and_a_false_claim_raises(on_ranks):
     on_ranks(2, _tokenwise)
 
@@ -190,6 +191,7 @@ def _padding():
         assert_gathers_nothing(OneAttention(functools.partial(attend, select, put)), tokens(2), train=train)
 
 
+@pytest.mark.on_each_torch
 def test_removing_and_restoring_padding(on_ranks):
     on_ranks(2, _padding)
 
