@@ -1,6 +1,7 @@
-"""Say which of seqpar's extras a feature needs, before an import fails."""
+"""Say which of seqpar's extras a feature needs, and which system, before an import fails."""
 
 import importlib.util
+import sys
 
 from seqpar_kernels.errors import UsageError
 
@@ -10,6 +11,11 @@ _EXTRAS = {
     "int8": ("comfy_kitchen",),
     "serve": (*_VIDEO, "fastapi", "uvicorn", "python_multipart", "prometheus_client"),
 }
+
+
+def refuse_windows(feature: str) -> None:
+    if sys.platform == "win32":
+        raise UsageError(f"{feature} needs Linux or WSL2, since Windows has neither NCCL nor POSIX processes")
 
 
 def require_extra(extra: str) -> None:

@@ -99,3 +99,18 @@ assert main(["plan"]) == main(["doctor"]) == 0
 assert main("bench --device cpu --num-gpus 1 --tokens 16 --heads 1 --runs 1".split()) == 0
 """
     assert "best: --num-gpus 4" in wan.run("-c", check)
+
+
+@pytest.mark.slow
+def test_on_windows_the_library_imports_and_the_command_line_says_what_it_needs():
+    check = """
+import ctypes, sys, torch
+sys.modules.update(dict.fromkeys(["resource", "fcntl"]))
+ctypes.CDLL = type("CDLL", (), {})  # which cannot load libc
+import seqpar
+from seqpar.cli.main import main
+sys.platform = "win32"
+assert main(["plan"]) == 0 and main(["generate"]) == main(["serve"]) == main(["bench"]) == 2
+seqpar.Generator()
+"""
+    assert wan.start("-c", check).communicate()[0].count("needs Linux or WSL2") >= 4

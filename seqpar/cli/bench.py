@@ -8,6 +8,7 @@ from seqpar_kernels.errors import UsageError
 
 from .. import launch
 from ..bench import PATTERNS, BenchSettings, bench_meshes
+from ..extras import refuse_windows
 from ..options import backends
 from ..options.declarations import LoadOptions
 from .flags import add, add_json, positive
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    refuse_windows("seqpar bench")
     if arguments.keep is not None and not (arguments.pattern and 0 < arguments.keep <= 1):
         raise UsageError(f"--keep needs --pattern, and must be over 0 and at most 1; got {arguments.keep}")
     gpus = 0 if arguments.device == "cpu" else torch.cuda.device_count()

@@ -5,6 +5,7 @@ import contextlib
 import importlib.metadata
 import os
 import platform
+import sys
 
 import torch
 
@@ -12,6 +13,7 @@ from seqpar_kernels import contract, selection
 
 from .. import launch, topology
 from ..comm import distributed
+from ..extras import refuse_windows
 from ..generate.gpus import preflight
 
 # Environment variables that cost speed, with their values and their effects.
@@ -41,7 +43,7 @@ def main(arguments: argparse.Namespace) -> None:
     )
     print(f"C compiler, for Triton: {preflight.compiler_problem() or 'ok'}")
     print(f"shared memory: {preflight.shared_memory_problem() or 'ok'}")
-    failure = _try_the_gpus() if cuda else None
+    failure = _try_the_gpus() if cuda and sys.platform != "win32" else None
 
     dtype = torch.bfloat16 if cuda else torch.float32
     case = contract.Case(*contract.device_and_arch(torch.device("cuda" if cuda else "cpu")), dtype, 128, 128)
@@ -59,6 +61,7 @@ def main(arguments: argparse.Namespace) -> None:
     for (name, value), effect in _HARMFUL.items():
         if os.environ.get(name) == value:
             print(f"warning: {name}={value} is set, so {effect}")
+    refuse_windows("generating video")
     if failure is not None:
         raise failure
 

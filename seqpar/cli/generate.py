@@ -4,7 +4,7 @@ import argparse
 
 from seqpar_kernels.errors import UsageError
 
-from ..extras import require_extra
+from ..extras import refuse_windows, require_extra
 from ..options.declarations import LoadOptions, Request
 from . import config, flags
 
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    refuse_windows("seqpar generate")
     require_extra("video")
     from ..generate import batch
 

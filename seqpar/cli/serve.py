@@ -5,7 +5,7 @@ import os
 
 from seqpar_kernels.errors import UsageError
 
-from ..extras import require_extra
+from ..extras import refuse_windows, require_extra
 from ..options.declarations import LoadOptions, Request
 from ..serve.limits import Limits
 from . import config, flags
@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    refuse_windows("seqpar serve")
     require_extra("serve")
     from ..serve import server
     from ..serve.access import Access

@@ -11,7 +11,7 @@ import torch
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from ..extras import require_extra
+from ..extras import refuse_windows, require_extra
 from ..families.base import ProgressCallback
 from ..options.declarations import LoadOptions, Request
 from ..options.spelling import KEYWORDS
@@ -24,6 +24,7 @@ class Generator:
     """
 
     def __init__(self, model_path: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        refuse_windows("seqpar.Generator")
         require_extra("video")
         from .workers.spawned import SpawnedWorkers
         from .workers.torchrun import TorchrunWorkers

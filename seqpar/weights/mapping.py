@@ -6,6 +6,7 @@ holds a file descriptor for each mapping, and an expert has more tensors than a 
 """
 
 import ctypes
+import functools
 import json
 import mmap
 import os
@@ -29,11 +30,17 @@ DTYPES = {
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
-_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    """It is loaded at first use, because Windows has none."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+    libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+    return libc
 
 
 def map_tensors(path: Path) -> dict[str, Tensor]:
@@ -62,9 +69,9 @@ def _map_bytes(descriptor: int, start: int, end: int) -> Tensor:
     """The mapping ends when the last tensor that views it is gone."""
     first_page = start - start % mmap.PAGESIZE
     size = end - first_page
-    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, first_page)
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, first_page)
     if address == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     buffer = (ctypes.c_uint8 * size).from_address(address)
-    weakref.finalize(buffer, _libc.munmap, address, size).atexit = False  # other threads may read it until the end
+    weakref.finalize(buffer, _libc().munmap, address, size).atexit = False  # other threads may read it until the end
     return torch.frombuffer(buffer, dtype=torch.uint8, offset=start - first_page)
