@@ -60,7 +60,7 @@ def main(arguments: argparse.Namespace) -> None:
     per_node = min(arguments.gpus_per_node, arguments.num_gpus)
     cluster = Cluster(GPUS[arguments.gpu], arguments.num_gpus, per_node, arguments.network_gbps * 1e9 / 8)
     memory = MemoryFlags.of(arguments)
-    options, notes = _with_fast_choices(arguments, model, workload, cluster)
+    options, fast_notes = _with_fast_choices(arguments, model, workload, cluster)
     layer = quantization.by_name(options.quantization)
     backend, wire = backends.our_name(options.attention_backend), options.wire
     if backend == "sage" and cluster.gpu.sage_speedup is None:
@@ -83,7 +83,7 @@ def main(arguments: argparse.Namespace) -> None:
         print(json.dumps(job | {"meshes": list(map(_as_json, rows)), "best": best}, indent=2))
         return
     print(f"{arguments.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cards}")
-    for note in notes:
+    for note in fast_notes:
         print(f"{note}.")
     kind = f"{'guided' if guided else 'unguided'} step in {options.quantization or 'bf16'}"
     print(f"All figures are modelled. Traffic is what one GPU sends in one {kind}.")

@@ -130,7 +130,7 @@ def describe_nccl() -> str:
     if not dist.is_nccl_available():
         return "this build of torch has none"
     version = ".".join(map(str, torch.cuda.nccl.version()))
-    if torch.__version__ < (2, 15) or os.environ.get("TORCH_DIST_USE_NCCL2") == "0":
+    if torch.__version__ < "2.15.0.dev0" or os.environ.get("TORCH_DIST_USE_NCCL2") == "0":
         return f"{version}, through torch's ProcessGroupNCCL"
     return (
         f"{version}, through torch's ProcessGroupNCCL2, which seqpar has not been tested with; "

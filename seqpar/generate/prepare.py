@@ -176,7 +176,7 @@ def download(config: LoadConfig, jobs: Sequence[Job]) -> None:
         files.fetch()
 
 
-def _needed(config: LoadConfig, jobs: Sequence[Job]) -> tuple[Sequence[str], list[WeightFiles]]:
+def _needed(config: LoadConfig, jobs: Sequence[Job]) -> tuple[list[str], list[WeightFiles]]:
     """The components and the LoRAs that these jobs load."""
     if not config.stays_loaded and all(job.request.from_latents for job in jobs):
         return ["vae"], []

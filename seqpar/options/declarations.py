@@ -134,7 +134,8 @@ class LoadOptions(LoraOptions):
 
     def without_none(self) -> "LoadOptions":
         """A copy with None in place of "none", which serves only to keep `fast` from choosing that option."""
-        return replace(self, **{name: None for name in ("quantization", "wire") if getattr(self, name) == "none"})
+        quantization = None if self.quantization == "none" else self.quantization
+        return replace(self, quantization=quantization, wire=None if self.wire == "none" else self.wire)
 
 
 @dataclass(frozen=True)

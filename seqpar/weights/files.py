@@ -121,7 +121,7 @@ def check_disk_space(files: Sequence[WeightFiles]) -> None:
     for each in files:
         if each.source.hub_id is not None:
             missing[each.source] |= {name for name in each.names if not (each.source.folder / name).exists()}
-    sizes = {}
+    sizes: dict[tuple[str | None, str], int] = {}
     for source in filter(missing.get, missing):
         sizes |= {(source.hub_id, name): size for name, size in source.sizes_to_download(missing[source]).items()}
     needed = sum(sizes.values())

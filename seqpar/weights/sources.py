@@ -121,7 +121,7 @@ class Source:
         assert self.hub_id is not None
         patterns = sorted(map(glob.escape, names))
         request = functools.partial(snapshot_download, self.hub_id, revision=self.commit, allow_patterns=patterns)
-        files = hub.with_retries(self.option, self.hub_id, lambda: request(dry_run=True))
+        files: Any = hub.with_retries(self.option, self.hub_id, lambda: request(dry_run=True))
         return {file.filename: file.file_size for file in files if file.will_download}
 
     @property
