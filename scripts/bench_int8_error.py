@@ -25,7 +25,6 @@ PATCHES = 37  # on each side of the picture, which makes 1,370 tokens
 # The options of each recipe, and the most that its mean error may be.
 RECIPES = {
     "exact": ({}, 0.005),
-    "fp8": ({"wire": "fp8"}, 0.07),
     "int8": ({"wire": "int8"}, 0.012),
     "int8+triton_int8": ({"wire": "int8", "backend": "triton_int8"}, 0.015),
 }

@@ -1,4 +1,4 @@
-"""Measure a call's overheads on a fake process group: host time, live bytes, and the error of the fp8 wire."""
+"""Measure a call's overheads on a fake process group: host time and live bytes."""
 
 import argparse
 import functools
@@ -11,7 +11,6 @@ from trace_real_size import fake_group
 import seqpar
 import seqpar_kernels
 from tests.support.metering import Meter
-from tests.support.threads import run_in_threads
 
 
 def stub(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **_: object) -> tuple[torch.Tensor, torch.Tensor]:
@@ -43,22 +42,8 @@ def live_bytes() -> None:
         print(f"  {ulysses} x {ring}, {tokens} tokens a rank: {meter.peak / x.nbytes - 1:.2f}")
 
 
-def wire_error() -> None:
-    print("relative L2 error against float64: 1,024 Gaussian tokens, 8 heads of 128, bfloat16")
-    q, k, v = torch.randn(3, 1, 1024, 8, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
-    exact, _ = seqpar_kernels.attention(q.double(), k.double(), v.double())
-    for degrees, wire in (((2, 2), None), ((4, 1), "fp8"), ((2, 2), "fp8"), ((1, 4), "fp8")):
-
-        def job(mesh: seqpar.Mesh, wire: str | None = wire) -> torch.Tensor:
-            return mesh.gather(seqpar.attention(*map(mesh.shard, (q, k, v)), mesh=mesh, wire=wire))
-
-        error = (run_in_threads(job, *degrees)[0] - exact).norm() / exact.norm()
-        print(f"  {degrees[0]} x {degrees[1]}, wire={wire}: {error:.4f}")
-
-
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     seqpar_kernels.register_backend("stub", stub)
     host_time()
     live_bytes()
-    wire_error()

@@ -17,7 +17,6 @@ from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction
 
 from seqpar_kernels.contract import BackwardInputs
-from seqpar_kernels.fused.wire import fp8_bytes
 from seqpar_kernels.triton_ops import backward, forward, int8, int8_forward, merge, norms, tiles, traversal, wire
 
 TOKENS, HEADS, DIM = 75600, 40, 128
@@ -113,24 +112,21 @@ def _other_kernels() -> dict[str, Callable[[], object]]:
     tokens, width, count = TOKENS // 8, HEADS * DIM, triton.cdiv(TOKENS, MAP_TILE)
     heads, lse = _empty(1, tokens, HEADS, DIM), _empty(1, HEADS, tokens, dtype=torch.float32)
     x, modulation = _empty(1, tokens, width), _empty(1, 1, width, dtype=torch.float32)
-    angles, block = _empty(1, tokens, 1, DIM, dtype=torch.float32), _empty(3 * tokens * width // 8)
-    codes, send = (_empty(ranks * fp8_bytes(len(block)), dtype=torch.uint8) for ranks in (1, 7))
+    angles = _empty(1, tokens, 1, DIM, dtype=torch.float32)
     keep = _empty(1, HEADS, count, count, dtype=torch.bool)
     rounded = _empty(*heads.shape, dtype=torch.int8), _empty(1, tokens, HEADS, 1)
     mean = _empty(1, HEADS, DIM, dtype=torch.float32)
 
-    def pack_as_it_is(x: Tensor) -> None:
+    def pack(x: Tensor) -> None:
         size = 3 * x.numel() // 8
         wire.pack_heads([x] * 3, x.new_empty(7 * size), x.new_empty(size), 0, HEADS // 8, 8, 0)
 
     return {
         "lists": traversal.Traversal(TOKENS, TOKENS, TOKENS, None, keep, MAP_TILE, (0, 0)).arguments,
         "merge": lambda: merge.merge_into([heads] * 8, [lse] * 8, heads, lse),
-        "pack": lambda: wire.pack_heads([heads] * 3, send, block, 0, HEADS // 8, 8, 0),
-        "pack_codes": lambda: pack_as_it_is(rounded[0]),
-        "pack_scales": lambda: pack_as_it_is(rounded[1]),
-        "to_fp8": lambda: wire.to_fp8(block, codes),
-        "from_fp8": lambda: wire.from_fp8(block, codes),
+        "pack": lambda: pack(heads),
+        "pack_codes": lambda: pack(rounded[0]),
+        "pack_scales": lambda: pack(rounded[1]),
         "to_int8": lambda: int8.to_int8(heads, mean, _empty(1, tokens, dtype=torch.bool), *rounded),
         "from_int8": lambda: int8.from_int8(*rounded, heads),
         "dot_rows": lambda: int8.dot_rows(heads, mean, lse),

@@ -133,7 +133,7 @@ def ring() -> Section:
     meshes = {"8 x 1": (8, 1), "8 x 1, overlapped": (8, 1, True), "4 x 2": (4, 2), "2 x 4": (2, 4), "1 x 8": (1, 8)}
     for name, degrees in meshes.items():
         jobs[name] = functools.partial(seqpar.attention, *shard, mesh=share_of(*degrees), lengths=[SHARD] * 8)
-    jobs |= {f"{name}, fp8 wire": functools.partial(jobs[name], wire="fp8") for name in ("8 x 1", "1 x 8")}
+    jobs |= {f"{name}, int8 wire": functools.partial(jobs[name], wire="int8") for name in ("8 x 1", "1 x 8")}
     others = {}
 
     def busy(job: Job) -> float:

@@ -78,7 +78,7 @@ def schedulers() -> Errors:
             yield f"{degrees} {name}", oracle.relative_l2(found[0], expected[0])
         # Large enough to be pipelined. If calls differ in their bits, two streams are racing.
         expected = mesh.shard(seqpar_kernels.attention(*large)[0])
-        for wire, bound in ((None, 6e-3), ("fp8", 6e-2)):
+        for wire, bound in ((None, 6e-3), ("int8", 2e-2)):
             first, second = (seqpar.attention(*map(mesh.shard, large), mesh=mesh, wire=wire) for _ in range(2))
             assert torch.equal(first, second) and oracle.relative_l2(first, expected) < bound
             yield f"{degrees} pipelined, wire {wire}", oracle.relative_l2(first, expected)

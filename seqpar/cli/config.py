@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,9 @@ def _of_result(path: Path, flags: Collection[str], arguments: argparse.Namespace
             missing.append(f"{flag(option)}{f' {argument}=' * bool(argument)} ({', '.join(map(ascii, names))})")
     if missing:
         raise UsageError(f"it was made with files that you must give too: {', '.join(missing)}")
+    if stored.settings.get("wire") == "fp8":
+        print(f"seqpar: {path} was made with the fp8 wire, so the more accurate int8 takes its place", file=sys.stderr)
+        stored.settings["wire"] = "int8"
     return dict(stored.settings)
 
 

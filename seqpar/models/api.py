@@ -146,7 +146,7 @@ def parallelize(
     plan: your own plan, which is trusted. Without one, seqpar follows the tokens, which is exact for any model.
     follow: by default, a stock model that has a built-in plan runs by that plan, which takes less host time. True
         always follows the tokens. False spreads only the attention.
-    wire: "int8" or the less accurate "fp8" halves attention's traffic. It is lossy, and for inference only.
+    wire: "int8" halves attention's traffic. It is lossy, and for inference only.
     fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels. It is on by default for stock Wan on a GPU.
     sparse: a `seqpar.Sparse`, which makes Wan's self-attention sparse. It is lossy, and for inference only.
     """

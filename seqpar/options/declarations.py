@@ -122,8 +122,8 @@ class LoadOptions(LoraOptions):
     sparse_attention: float | None = option(
         "attend to this share of the key tiles, such as 0.25", "lossy speed-ups", limits=(0.001, 1), metavar="SHARE"
     )
-    wire: Literal["int8", "fp8", "none"] | None = option(
-        "send attention's tensors in 8 bits, at half the traffic; int8 is the more accurate", "lossy speed-ups"
+    wire: Literal["int8", "none"] | None = option(
+        "send attention's tensors in 8 bits, at half the traffic", "lossy speed-ups"
     )
     vae_precision: Literal["fp32", "bf16"] | None = option("the decoder's dtype (default: fp32)", "lossy speed-ups")
     vae_tiling: bool = option(

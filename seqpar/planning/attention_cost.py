@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from seqpar_kernels.fused import fp8_format, int8
+from seqpar_kernels.fused import int8
 from seqpar_kernels.merging import Merger
 
 from ..schedulers.schedule import Schedule, ScheduleSpec, make_schedule
@@ -33,7 +33,7 @@ class AttentionCost:
         """The bytes of one token's head in this kind of transfer."""
         if self.wire == "int8" or (self._rounds_inputs and kind != "outputs"):
             return self.head_dim + int8.SCALE_DTYPE.itemsize
-        return self.head_dim * (1 + 1 / fp8_format.GROUP if self.wire == "fp8" else self.itemsize)
+        return self.head_dim * self.itemsize
 
     @functools.cached_property
     def lengths(self) -> list[int]:

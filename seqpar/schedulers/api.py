@@ -50,7 +50,7 @@ def attention(
     key_mask: bool (batch, this rank's keys), where True means that the key is attended to.
     sinks: (heads,) logits that join the softmax denominator. They must be the same on every rank.
     lengths: every rank's token count. With it, the ranks neither exchange counts nor check each other's arguments.
-    wire: "int8" or the less accurate "fp8" halves half-precision transfers. It is lossy, and for inference only.
+    wire: "int8" halves half-precision transfers. It is lossy, and for inference only.
     pattern: a pattern from `seqpar.patterns`, by position in the gathered sequence, and the same on every rank.
     key_lengths: every rank's key count, if it differs from `lengths`, which must then be given too.
     """
@@ -101,8 +101,8 @@ def attention(
 
 
 def check_wire(wire: str | None) -> None:
-    if wire not in (None, "int8", "fp8"):
-        raise UsageError(f"wire must be None (exact), 'int8' or 'fp8', got {wire!r}")
+    if wire not in (None, "int8"):
+        raise UsageError(f"wire must be None (exact) or 'int8', got {wire!r}")
 
 
 def _agreed_lengths(mesh: Mesh, report: Callable[[], RankReport]) -> tuple[list[int], list[int]]:

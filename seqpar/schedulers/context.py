@@ -9,7 +9,6 @@ from seqpar_kernels.regions import Region, TileMap
 from seqpar_kernels.selection import kernel_for
 
 from ..comm import Comm
-from ..comm.fp8 import Fp8Comm
 from ..mesh import Mesh
 from ..torch_private import is_fake
 from .ring import DirectRing, RelayRing
@@ -48,23 +47,15 @@ class RankContext:
         self.kernel = kernel_for(inputs, options, beside_transfers=schedule.overlaps)
 
         ulysses, ring = mesh.groups.ulysses, mesh.groups.ring
-        lengths_and_order = (
-            schedule.queries.lengths(ring.rank),
-            schedule.keys.lengths(ring.rank),
-            schedule.queries.ordered,
-        )
-        self.lossless_ulysses = Ulysses(
-            ulysses, *lengths_and_order
-        )  # lse is always sent exactly, even with a lossy wire
-        self.returning = Ulysses(Fp8Comm(ulysses), *lengths_and_order) if wire == "fp8" else self.lossless_ulysses
+        queries, keys = schedule.queries, schedule.keys
+        self.ulysses = Ulysses(ulysses, queries.lengths(ring.rank), keys.lengths(ring.rank), queries.ordered)
+        self.wire = wire
         # A kernel that takes codes would round q, k and v on arrival, so they are sent as codes with any wire.
-        self.wire, self.sends_codes = wire, wire == "int8" or self.kernel.kernels.takes_codes
-        self.ulysses = self.lossless_ulysses if self.sends_codes else self.returning
-        link = Fp8Comm(ring) if wire == "fp8" and not self.sends_codes else ring
+        self.sends_codes = wire == "int8" or self.kernel.kernels.takes_codes
         self.ring: RelayRing | DirectRing = (
-            RelayRing(link, [sum(schedule.keys.lengths(at)) for at in range(ring.size)])
+            RelayRing(ring, [sum(schedule.keys.lengths(at)) for at in range(ring.size)])
             if schedule.needs is None  # every position needs all the keys, so they are passed on hop by hop
-            else DirectRing(link, schedule.needs, schedule.ring_offsets)
+            else DirectRing(ring, schedule.needs, schedule.ring_offsets)
         )
 
         self._rule, self._totals = rule, (sum(q_lengths), sum(k_lengths))

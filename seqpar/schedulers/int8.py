@@ -68,7 +68,7 @@ class Int8ForwardLoop(ForwardLoop):
     def send_out(self, out: Tensor, step: Return) -> Transfer[Any]:
         if self._out_scales is None:
             return super().send_out(out, step)
-        ulysses, heads = self.context.lossless_ulysses, self.context.rounds[step.round]
+        ulysses, heads = self.context.ulysses, self.context.rounds[step.round]
         parts = zip(int8.quantize(out), (self.out, self._out_scales))
         return join_transfers(
             [ulysses.to_token_shards(x, ulysses.q_shard(into, heads), step.queries) for x, into in parts]

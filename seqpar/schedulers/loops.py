@@ -113,8 +113,8 @@ class ForwardLoop(ScheduleLoop):
         transfers = [self.send_out(out, step)]
         if self.lse is not None:
             transfers.append(
-                context.lossless_ulysses.to_token_shards(
-                    to_out_layout(lse), context.lossless_ulysses.q_shard(self.lse, heads), step.queries
+                context.ulysses.to_token_shards(
+                    to_out_layout(lse), context.ulysses.q_shard(self.lse, heads), step.queries
                 )
             )
         return join_transfers(transfers)
@@ -125,7 +125,7 @@ class ForwardLoop(ScheduleLoop):
         return finish(self.mergers.pop((step.round, step.queries)), self.dtype, sinks)
 
     def send_out(self, out: Tensor, step: Return) -> Transfer[Any]:
-        ulysses, heads = self.context.returning, self.context.rounds[step.round]
+        ulysses, heads = self.context.ulysses, self.context.rounds[step.round]
         # With no Ulysses and one round, this is already the whole result.
         if len(heads) == len(self.context.rounds) == 1:
             self.out = out.contiguous()

@@ -12,7 +12,6 @@ from seqpar_kernels.fused.operators import triton_supports
 
 from ..comm import Comm, Transfer
 from ..comm.base import join_transfers
-from ..comm.fp8 import Fp8Comm
 from .rounds import Round
 from .rows import PackedRows, columns, width
 from .steps import TokenSubset
@@ -99,14 +98,12 @@ class Ulysses:
         receive_sizes = self._without_own_block([length * batch * width(shapes[rank]) for length in lengths])
         flat, size = gathered.buffer.view(-1), self.comm.size
 
+        send = first.new_empty(sum(send_sizes))
         if own and triton_supports(first) and _can_fuse_pack(shards):
-            fp8 = isinstance(self.comm, Fp8Comm) and first.shape[3] % wire.GROUP == 0
-            total, dtype = (sum(map(wire.fp8_bytes, send_sizes)), torch.uint8) if fp8 else (sum(send_sizes), None)
-            send, heads = first.new_empty(total, dtype=dtype), shards[0].heads[0]
+            heads = shards[0].heads[0]
             bypass_rank = size if self._bypass_rank is None else self._bypass_rank  # `size` means none
             wire.pack([item.tensor for item in shards], send, flat, heads.start, len(heads), size, bypass_rank)
         else:
-            send = first.new_empty(sum(send_sizes))
             for peers in _peer_ranges(tuple(item.heads for item in shards), self._bypass_rank):
                 block = flat if peers.start == self._bypass_rank else send[sum(send_sizes[: peers.start]) :]
                 for target, item in zip(columns(block, batch, own, shapes[peers.start], len(peers)), shards):

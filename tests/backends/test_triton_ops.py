@@ -183,37 +183,21 @@ def test_many_parts_merge_in_one_pass(dtype, on_a_gpu, monkeypatch):
     assert calls == [8, 3] and not operators._failed
 
 
-@pytest.mark.parametrize(("own_rank", "fp8", "count"), [(0, False, 3), (1, True, 2), (2, False, 1), (3, True, 1)])
-def test_pack(own_rank, fp8, count):
-    tensors = list(randn(count, 2, 19, 9, 128 if fp8 else 12, dtype=torch.float16))
+@pytest.mark.parametrize(("own_rank", "dim", "count"), [(0, 12, 3), (1, 128, 2), (2, 12, 1), (3, 128, 1)])
+def test_pack(own_rank, dim, count):
+    tensors = list(randn(count, 2, 19, 9, dim, dtype=torch.float16))
     tensors[0] = tensors[0].transpose(1, 2).contiguous().transpose(1, 2)
     blocks = [torch.cat([x[:, :, p + 1 : p + 3] for x in tensors], 2).transpose(0, 1).flatten() for p in (0, 3, 6)]
-    size = wire.fp8_bytes(len(blocks[0])) if fp8 else len(blocks[0])
     for pack in (wire.pack_heads, kernels("wire").pack_heads):
         own = torch.zeros_like(blocks[0])
-        send = own.new_zeros((2 + (own_rank == 3)) * size, dtype=torch.uint8 if fp8 else None)
+        send = own.new_zeros((2 + (own_rank == 3)) * len(own))
         pack(tensors, send, own, 1, 2, 3, own_rank)
         assert own_rank == 3 or torch.equal(own, blocks[own_rank])
-        for sent, block in zip(send.split(size), blocks[:own_rank] + blocks[own_rank + 1 :], strict=True):
-            if fp8:
-                wire.to_fp8(block, block := torch.zeros_like(sent))
-            assert torch.equal(sent, block)
-
-
-def test_float8_has_torchs_bits_at_every_size_of_value():
-    x = randn(64 * 70 + 5) * torch.exp2(randn(64 * 70 + 5) * 6)
-    ours, theirs = (torch.zeros(wire.fp8_bytes(len(x)), dtype=torch.uint8, device=DEVICE) for _ in range(2))
-    kernels("wire").to_fp8(x, ours)
-    wire.to_fp8(x, theirs)
-    assert torch.equal(ours, theirs)
-    found, expected = torch.empty_like(x), torch.empty_like(x)
-    kernels("wire").from_fp8(found, ours)
-    wire.from_fp8(expected, ours)
-    assert torch.equal(found, expected) and 0 < oracle.relative_l2(found, x) < 0.04
+        assert torch.equal(send, torch.cat(blocks[:own_rank] + blocks[own_rank + 1 :]))
 
 
 @pytest.mark.parametrize(("degrees", "causal"), [((2, 1), False), ((2, 2), False), ((2, 1), True), ((1, 2), False)])
-@pytest.mark.parametrize("lossy", [None, "fp8"])
+@pytest.mark.parametrize("lossy", [None, "int8"])
 def test_the_gpus_passes_give_the_cpus_result(degrees, causal, lossy, request):
     qkv, _ = oracle.inputs(21, batch=1, heads=2, dim=64, dtype=torch.float16)
 

@@ -56,6 +56,18 @@ def test_a_shot_is_made_again_from_its_own_file_once_its_files_are_given(tmp_pat
     assert encoding.read_text(tmp_path / "bare.mp4") is None
 
 
+def result_with(stored, path):
+    text = json.dumps({"version": 1, "settings": {}, "files": {}} | stored)
+    encoding.write(path, ".png", Clip(np.zeros((1, 2, 2, 3), np.uint8)), 1, text=text)
+    return path
+
+
+def test_a_result_that_was_made_with_the_fp8_wire_takes_int8_and_says_so(tmp_path, capsys):
+    result = result_with({"settings": {"wire": "fp8"}}, tmp_path / "a.png")
+    assert parse(words(tmp_path, "--config", result)).wire == "int8"
+    assert "was made with the fp8 wire" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
@@ -68,10 +80,8 @@ def test_a_shot_is_made_again_from_its_own_file_once_its_files_are_given(tmp_pat
     ],
 )
 def test_a_result_from_anyone_can_set_no_path(stored, message, tmp_path):
-    text = json.dumps({"version": 1, "settings": {}, "files": {}} | stored)
-    encoding.write(tmp_path / "a.png", ".png", Clip(np.zeros((1, 2, 2, 3), np.uint8)), 1, text=text)
     with pytest.raises(ValueError, match=message):
-        parse(words(tmp_path, "--config", tmp_path / "a.png"))
+        parse(words(tmp_path, "--config", result_with(stored, tmp_path / "a.png")))
 
 
 @pytest.mark.parametrize(

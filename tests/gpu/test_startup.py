@@ -11,7 +11,7 @@ from seqpar.cli.main import main
 SCRIPT = "-m", "tests.gpu.startup_script"
 ONLY_LAUNCH_KERNELS = {
     *("to_int8", "from_int8", "dot_rows", "triton_int8_attention"),
-    *("to_fp8", "from_fp8", "pack_heads", "merge_into", "triton_attention", "triton_attention_backward"),
+    *("pack_heads", "merge_into", "triton_attention", "triton_attention_backward"),
     *("gated_residual", "layer_norm_modulate", "linear_gelu", "residual_norm", "rms_norm_rope"),
     *("layer_norm_modulate_fp8", "residual_norm_fp8", "round_to_fp8", "fp8_linear", "int8_linear"),
 }

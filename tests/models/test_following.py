@@ -416,15 +416,15 @@ def test_explain_gives_the_shares_and_the_gathers_and_one_line_warns(on_ranks):
 
 
 @torch.no_grad()
-def _fp8_wire():
+def _int8_wire():
     model, x = models.HandWritten(), tokens()
     expected = model(x)[0]
-    models.wrap(model, mesh_of(2, 1), wire="fp8")
+    models.wrap(model, mesh_of(2, 1), wire="int8")
     assert 1e-4 < oracle.relative_l2(model(x)[0], expected) < 0.1
 
 
-def test_the_fp8_wire(on_ranks):
-    on_ranks(2, _fp8_wire)
+def test_the_int8_wire(on_ranks):
+    on_ranks(2, _int8_wire)
 
 
 def _quantised(kind):

@@ -131,19 +131,19 @@ def test_a_plan_of_the_users_own(on_ranks, options, expected_mode):
 
 
 @torch.no_grad()
-def _fp8_wire():
+def _int8_wire():
     model, x = models.HandWritten(), model_zoo.inputs(models.FLUX)["hidden_states"]
     expected = model(x)[0]
-    models.wrap(model, plan=models.PLAN, wire="fp8")
+    models.wrap(model, plan=models.PLAN, wire="int8")
     assert 1e-4 < oracle.relative_l2(model(x)[0], expected) < 0.1
     with mock.patch("seqpar.models.wrapped.log") as log:
         assert oracle.max_error(model(x, attn_mask=torch.ones(1, 1))[0], expected) < 1e-4
     return [call.args[0] % call.args[1:] for call in log.warning.call_args_list]
 
 
-def test_the_fp8_wire_is_used_or_named_as_unused(on_ranks):
-    (message,), *others = on_ranks(4, _fp8_wire)
-    assert "attention-only" in message and "wire='fp8' not applied" in message and not any(others)
+def test_the_int8_wire_is_used_or_named_as_unused(on_ranks):
+    (message,), *others = on_ranks(4, _int8_wire)
+    assert "attention-only" in message and "wire='int8' not applied" in message and not any(others)
 
 
 def test_a_plan_that_does_not_fit_is_refused():

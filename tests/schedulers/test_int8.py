@@ -64,7 +64,6 @@ def test_the_kernel_rounds_alike_on_every_mesh(options):
     assert oracle.relative_l2(run(1, 3), alone) < 5e-4  # the weights are float16
     assert oracle.relative_l2(run(2, 2), alone) < 5e-4
     assert 0.002 < oracle.relative_l2(run(2, 1, wire="int8"), alone) < 0.007  # the wire rounds the output too
-    assert 0.01 < oracle.relative_l2(run(2, 1, wire="fp8"), alone) < 2**-4  # by at most half a step of fp8
 
 
 @pytest.mark.parametrize("dim", [64, 72])

@@ -90,19 +90,12 @@ def test_causal_work_is_balanced(record, degrees):
     assert sum(work) == 8 * tokens * (tokens + 1) // 2 and max(work) <= 1.1 * sum(work) / len(work)
 
 
-def test_fp8_halves_the_bytes(record):
-    exact, lossy = (sent(record(2, 2, wire=wire, dtype=torch.bfloat16)[0]) for wire in (None, "fp8"))
-    assert lossy == exact // 2 * 65 // 64
-
-
-def test_fp8_error_is_small_and_does_not_grow_around_a_ring():
-    qkv, options = oracle.inputs(256, dim=64, mask="random", dtype=torch.bfloat16)
-    expected = oracle.exact(*qkv, **options)[0]
-    for degrees in ((2, 1), (1, 2), (1, 8), (2, 2)):
-        out, _ = run_in_threads(lambda mesh: oracle.over_mesh(mesh, wire="fp8")(*qkv, **options), *degrees)[0]
-        assert 0.01 < oracle.relative_l2(out, expected) < 0.06
+def test_a_wire_that_is_lossy_or_unknown_is_refused_where_it_cannot_serve():
+    qkv, _ = oracle.inputs()
+    with pytest.raises(ValueError, match=r"wire must be None .* or 'int8', got 'fp8'"):
+        seqpar.attention(*qkv, mesh=seqpar.init(), wire="fp8")
     with pytest.raises(ValueError, match=r"wire.*backward"):
-        seqpar.attention(qkv[0].requires_grad_(), *qkv[1:], mesh=seqpar.init(), wire="fp8")
+        seqpar.attention(qkv[0].requires_grad_(), *qkv[1:], mesh=seqpar.init(), wire="int8")
 
 
 def test_the_in_process_comm_catches_misused_buffers():

@@ -87,12 +87,6 @@ def test_a_call_waits_for_the_gpu_a_fixed_few_times():
     assert 1 <= sum(x.name in SYNCS for x in one_call(3, (4, 2))) <= 3
 
 
-def test_the_fp8_wire_converts_q_k_and_v_inside_the_pack():
-    launches, _ = one_block((8, 1), wire="fp8")
-    assert (launches["pack_heads"], launches["to_fp8"], launches["from_fp8"]) == (1, 7, 14)  # the 7 are the output's
-    assert not {"frexp", "cat", *SYNCS} & set(launches)
-
-
 @pytest.mark.parametrize(("ranks", "placement"), [(1, "streamed"), (2, "streamed"), (2, "sharded")])
 def test_each_blocks_weights_are_posted_before_the_block_before_it_runs(ranks, placement):
     def letter(launch):

@@ -40,12 +40,12 @@ def test_forward_and_backward(mesh, case):
 
 
 @torch.no_grad()
-def test_inference_without_overlap_and_over_the_fp8_wire(mesh):
+def test_inference_without_overlap_and_over_the_int8_wire(mesh):
     qkv, _ = inputs(mesh)
     plain = seqpar.init(*DEGREES, overlap=False)
     oracle.assert_matches(oracle.over_mesh(plain)(*qkv), oracle.exact(*qkv), torch.bfloat16)
     # Each of q, k, v and the output is rounded to e4m3, whose steps are up to 1/16 of a value.
-    assert oracle.relative_l2(oracle.over_mesh(mesh, wire="fp8")(*qkv)[0], oracle.exact(*qkv)[0]) < 1 / 16
+    assert oracle.relative_l2(oracle.over_mesh(mesh, wire="int8")(*qkv)[0], oracle.exact(*qkv)[0]) < 1 / 50
 
 
 def test_a_rank_uses_its_own_gpu_and_no_other(mesh):
