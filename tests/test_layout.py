@@ -19,7 +19,7 @@ LAYERS = [
     *("seqpar.generate", "seqpar.generate.workers", "seqpar.generate.generator", "seqpar.serve", "seqpar.cli"),
 ]
 # These only gather names from elsewhere, and nothing in the package imports them.
-ENTRY_POINTS = {"seqpar", "seqpar.__main__", "seqpar.models.wan.recipes"}
+ENTRY_POINTS = {"seqpar", "seqpar.__main__"}
 
 
 def source_files():

@@ -1,1 +1,0 @@
-"""Old import paths that the examples once used, kept so that programs copied from them still run."""
