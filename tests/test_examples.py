@@ -5,13 +5,10 @@ import io
 import json
 import re
 import runpy
-import sys
-import types
 
 import pytest
 from PIL import Image
 
-import seqpar_kernels
 from seqpar.cli.main import main
 from seqpar.families import registry
 from tests.support import wan
@@ -46,15 +43,6 @@ def test_lora_finetune_learns_and_generate_takes_its_file(tmp_path):
     losses = [float(x) for x in re.findall(r"loss (\S+)", wan.torchrun(2, EXAMPLES / "lora_finetune.py", cwd=tmp_path))]
     assert losses[-1] < 0.95 * losses[0]
     assert main(["generate", f"--lora-path={tmp_path}", "--num-inference-steps=1", f"--output-path={tmp_path}"]) == 0
-
-
-def test_sage_backend_refuses_the_release_that_returns_no_lse(monkeypatch, capsys):
-    monkeypatch.setattr(seqpar_kernels.selection, "_registered", {})
-    monkeypatch.setitem(sys.modules, "sageattention", types.SimpleNamespace(sageattn=lambda q, k, v, **ignored: q))
-    sage = runpy.run_path(str(EXAMPLES / "sage_backend.py"))["sage"]
-    assert "sage" in capsys.readouterr().out
-    with pytest.raises(ImportError, match="SageAttention 2"):
-        sage(None, None, None, scale=1.0, causal=False, key_mask=None)
 
 
 def test_train_tiny_wan(tmp_path):

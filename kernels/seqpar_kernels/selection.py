@@ -23,7 +23,7 @@ _registered: dict[str, Backend] = {}
 
 def backends() -> dict[str, Backend]:
     """Return every backend, in the order in which `auto` tries them."""
-    return _registered | {name: backend for name, backend in BUILT_IN.items() if name not in _registered}
+    return _registered | BUILT_IN
 
 
 def register_backend(
@@ -34,13 +34,13 @@ def register_backend(
     capabilities: Capabilities | None = None,
     lossy: bool = True,
 ) -> None:
-    """Add a backend, or replace one that was added before or the built-in "sage".
+    """Add a backend, or replace one that was added before.
 
     `forward(q, k, v, *, scale, causal, key_mask)` returns `(out, lse)`, and
     `backward(dout, q, k, v, out, lse, *, scale, causal, key_mask)` returns `(dq, dk, dv)`.
     A lossy backend runs only when named; `auto` tries one with `lossy=False` before the built-in ones.
     """
-    if not isinstance(name, str) or not name or name == "auto" or (name in BUILT_IN and name != "sage"):
+    if not isinstance(name, str) or not name or name == "auto" or name in BUILT_IN:
         raise UsageError(f"name must be a string other than 'auto' and the built-in backends, got {name!r}")
     if not callable(forward) or not (backward is None or callable(backward)):
         raise UsageError("forward and backward must be functions")

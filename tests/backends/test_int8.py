@@ -148,11 +148,10 @@ def test_sages_parts_merge_although_its_own_lse_is_too_coarse(sage):
         seqpar_kernels.attention(q, k, v, key_mask=torch.ones(2, 64, dtype=torch.bool), backend="sage")
 
 
-def test_sageattention_1_is_refused_by_name_and_a_users_sage_replaces_ours(sage, monkeypatch):
+def test_sageattention_1_is_refused_by_name(sage):
     sage(lambda q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, smooth_k=True, **kwargs: q)
     qkv, _ = oracle.inputs(dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="SageAttention 1"):
         seqpar_kernels.attention(*qkv, backend="sage")
-    monkeypatch.setattr(selection, "_registered", {})
-    seqpar_kernels.register_backend("sage", lambda q, k, v, **_: (q * 0, q[..., 0].mT.float()))
-    assert not seqpar_kernels.attention(*qkv, backend="sage")[0].any()
+    with pytest.raises(ValueError, match="other than 'auto' and the built-in backends, got 'sage'"):
+        seqpar_kernels.register_backend("sage", sageattn_2)
