@@ -1,6 +1,5 @@
 """Read the user's input files: images, videos and sounds from paths or URLs, and a file of prompts or requests."""
 
-import codecs
 import contextlib
 import dataclasses
 import hashlib
@@ -232,15 +231,15 @@ def _json(line: str) -> object:
 
 
 def load_lines(source: str) -> dict[int, str]:
-    """The lines that are not blank, by line number. The file is UTF-8, or UTF-16 with a byte order mark."""
+    """The lines that are not blank, by line number. The file is UTF-8, UTF-16 or UTF-32."""
     data = _read(Path(source).expanduser(), "prompt_path", MAX_FILE_BYTES)
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise OptionError("prompt_path", f"{source!r} is not UTF-8 at line {line}; save it as UTF-8") from None
     if "\0" in text:
-        raise OptionError("prompt_path", f"{source!r} is not text, or is UTF-16 without a mark; save it as UTF-8")
+        raise OptionError("prompt_path", f"{source!r} is not text; save it as UTF-8")
     lines = (line.replace("\ufeff", "").strip(" \t\x1a").strip() for line in re.split(r"\r\n?|\n", text))
     if not (numbered := {number: line for number, line in enumerate(lines, 1) if line}):
         raise OptionError("prompt_path", f"{source!r} holds no prompt")

@@ -60,7 +60,7 @@ def test_damaged_and_oversized_images(tmp_path):
             load_image(str(tmp_path / "image"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_prompt_files(encoding, newline, tmp_path):
     (tmp_path / "p").write_bytes(newline.join(["a cat ", "", " \t", "一只猫, café", ""]).encode(encoding))
@@ -68,7 +68,7 @@ def test_prompt_files(encoding, newline, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(b"\n\n", "no prompt"), (b"a\ncaf\xe9", "line 2"), (b"a\0b\0", "not text")]
+    ("data", "message"), [(b"\n\n", "no prompt"), (b"a\ncaf\xe9", "line 2"), (b"a cat\0\0", "not text")]
 )
 def test_bad_prompt_files(data, message, tmp_path):
     (tmp_path / "p").write_bytes(data)
