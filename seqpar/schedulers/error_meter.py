@@ -1,7 +1,7 @@
-"""Measure the error of 8-bit attention while a model runs, by computing a few rows of some calls exactly."""
+"""Measure the error of lossy attention while a model runs, by computing a few rows of some calls exactly."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 import seqpar_kernels
 from seqpar_kernels import regions
-from seqpar_kernels.contract import AttentionInputs, AttentionOptions, accumulation_dtype
+from seqpar_kernels.contract import AttentionInputs, AttentionOptions, Part, accumulation_dtype
 from seqpar_kernels.local import KernelInput
 from seqpar_kernels.merging import Merger, finish, to_out_layout
 from seqpar_kernels.regions import Region, TileMap
@@ -80,7 +80,8 @@ class ErrorMeter:
         if is_sparse or not (sum(lengths[0]) and inputs.q.shape[0] and inputs.q.shape[2]):
             return
         if self._calls % PERIOD == 0:
-            error = _sampled_error(inputs, options, out, mesh, lengths, self._samples)
+            (found,), (exact, _) = sample_rows(inputs, options, [out], mesh, lengths, self._samples)
+            error = relative_error(found, exact)
             total, worst = (error.new_zeros(2) if self._sum_and_worst is None else self._sum_and_worst).unbind()
             self._sum_and_worst = torch.stack([total + error, torch.maximum(worst, error)])
             self._samples += 1
@@ -100,25 +101,33 @@ def _sampled_rows(total: int, consecutive: bool, sample: int) -> range:
     return range(step // 2, total, step)
 
 
+def relative_error(found: Tensor, exact: Tensor) -> Tensor:
+    return ((found - exact).norm() / exact.norm().clamp_min(1e-30)).float()
+
+
 @torch.no_grad()
-def _sampled_error(
+def sample_rows(
     inputs: AttentionInputs,
     options: AttentionOptions,
-    out: Tensor,
+    results: Sequence[Tensor],
     mesh: Mesh,
     lengths: tuple[list[int], list[int]],
-    sample: int,
-) -> Tensor:
-    """Give every rank the sampled queries, attend to each rank's own keys exactly, and compare with `out`."""
+    sample: int = 0,
+) -> tuple[list[Tensor], Part]:
+    """Return a few rows of each of the sharded `results`, and the exact attention of the same rows, on every rank.
+
+    Every rank is given the sampled queries, and attends to its own keys. The ranks' parts are then merged.
+    """
     (q, k, v, key_mask, sinks, keep), rule, comm = inputs, options.rule, mesh.groups.sequence
     totals, (q_start, k_start) = (sum(lengths[0]), sum(lengths[1])), (sum(x[: mesh.rank]) for x in lengths)
     rows, dtype = _sampled_rows(totals[0], rule.depends_on_position, sample), accumulation_dtype(q.dtype)
     first, stop = (len(range(rows.start, min(end, rows.stop), rows.step)) for end in (q_start, q_start + q.shape[1]))
-    table = q.new_zeros(q.shape[0], len(rows), q.shape[2], q.shape[3] + v.shape[3], dtype=dtype)
+    widths = [x.shape[3] for x in (q, *results)]
+    table = q.new_zeros(q.shape[0], len(rows), q.shape[2], sum(widths), dtype=dtype)
     if own := rows[first:stop]:
         picked = slice(own.start - q_start, own.stop - q_start, own.step)
-        table[:, first:stop] = torch.cat([q[:, picked], out[:, picked]], 3)
-    queries, found = comm.sum(table).split([q.shape[3], v.shape[3]], 3)
+        table[:, first:stop] = torch.cat([x[:, picked] for x in (q, *results)], 3)
+    queries, *found = comm.sum(table).split(widths, 3)
 
     if key_mask is not None:  # a masked key may hold NaN
         k, v = (x.masked_fill(~key_mask[:, :, None, None], 0) for x in (k, v))
@@ -132,5 +141,4 @@ def _sampled_error(
     kernel_for(inputs, options).edge_kernel().forward(block, merger)  # that kernel is exact, and takes any call
     own_out, own_lse = finish(merger, dtype, sinks if mesh.rank == 0 else None)
     parts = comm.gather(torch.cat([own_out, to_out_layout(own_lse)], 3)[None], 0, [1] * comm.size)
-    exact, _ = seqpar_kernels.merge(*((x[..., :-1], x[..., -1].transpose(1, 2)) for x in parts))
-    return ((found - exact).norm() / exact.norm().clamp_min(1e-30)).float()
+    return found, seqpar_kernels.merge(*((x[..., :-1], x[..., -1].transpose(1, 2)) for x in parts))

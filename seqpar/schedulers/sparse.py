@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import seqpar_kernels
-from seqpar_kernels.contract import Part, Pattern, accumulation_dtype
+from seqpar_kernels import contract
+from seqpar_kernels.contract import AttentionInputs, Part, Pattern, accumulation_dtype
 from seqpar_kernels.merging import to_out_layout
 
 from ..mesh import Mesh
 from ..shards import shard_lengths
+from .error_meter import relative_error, sample_rows
 
 TILE = 128
-SAMPLED_ROWS = 32
 
 
 @torch.no_grad()
@@ -58,26 +58,15 @@ def _sum_tiles(x: Tensor, start: int, sums: Tensor) -> None:
 
 
 @torch.no_grad()
-def estimate_loss(
-    qkv: Sequence[Tensor], found: Part, mesh: Mesh, lengths: Sequence[int], scale: float | None
-) -> Tensor:
+def estimate_loss(qkv: Sequence[Tensor], found: Part, mesh: Mesh, lengths: list[int], scale: float | None) -> Tensor:
     """Estimate the softmax mass that a sparse result kept, and its relative L2 error, by computing a few rows densely.
 
     The two values are the same on every rank. They stay on the device, so the host does not wait for them.
     """
-    (q, k, v), (out, lse), comm = qkv, found, mesh.groups.sequence
-    total, start = sum(lengths), sum(lengths[: mesh.rank])
-    # The step is odd, so that the sampled tokens do not all fall in one column of the frames.
-    step = max(1, total // SAMPLED_ROWS) | 1
-    rows = range(step // 2, total, step)
-    first, stop = (len(range(rows.start, end, step)) for end in (start, start + q.shape[1]))
-    own = slice(rows.start + first * step - start, None, step)
-    table = q.new_zeros(q.shape[0], len(rows), q.shape[2], q.shape[3] + v.shape[3] + 1, dtype=lse.dtype)
-    table[:, first:stop] = torch.cat([x[:, own].to(lse.dtype) for x in (q, out, to_out_layout(lse))], 3)
-    queries, sparse_out, sparse_lse = comm.sum(table).split([q.shape[3], v.shape[3], 1], 3)
-
-    dense_out, dense_lse = seqpar_kernels.attention(queries.to(q.dtype), k, v, scale=scale)
-    parts = comm.gather(torch.cat([dense_out.to(lse.dtype), to_out_layout(dense_lse)], 3)[None], 0, [1] * comm.size)
-    dense_out, dense_lse = seqpar_kernels.merge(*((x[..., :-1], x[..., -1].transpose(1, 2)) for x in parts))
+    q, k, v = qkv
+    out, lse = found
+    inputs, options = contract.validate_call(AttentionInputs(q, k, v), scale)
+    sampled, (dense_out, dense_lse) = sample_rows(inputs, options, [out, to_out_layout(lse)], mesh, (lengths, lengths))
+    sparse_out, sparse_lse = sampled
     mass = (sparse_lse - to_out_layout(dense_lse)).exp().clamp_(max=1).mean()
-    return torch.stack([mass, (sparse_out - dense_out).norm() / dense_out.norm()])
+    return torch.stack([mass.float(), relative_error(sparse_out, dense_out)])
