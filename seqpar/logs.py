@@ -6,24 +6,36 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from .comm import Comm
 
-_suppressing = threading.RLock()  # the level is global, so two threads could otherwise restore each other's value
+_suppressing = threading.RLock()  # the factory is global, so two threads could otherwise restore each other's
 
 
 @contextlib.contextmanager
 def suppress_warnings() -> Iterator[None]:
-    """Hide logged warnings, for a library that would warn about something we do on purpose."""
+    """Hide the warnings that this thread logs, for a library that would warn about something we do on purpose.
+
+    Setting the libraries' levels would not do, because they set their own when they are first imported.
+    """
+    thread = threading.get_ident()
     with _suppressing:
-        before = logging.root.manager.disable
-        logging.disable(logging.WARNING)
+        make_record = logging.getLogRecordFactory()
+
+        def make_hidden_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+            record = make_record(*args, **kwargs)
+            if threading.get_ident() == thread and record.levelno <= logging.WARNING:
+                record.levelno = logging.NOTSET - 1  # below the level of any handler
+            return record
+
+        logging.setLogRecordFactory(make_hidden_record)
         try:
             yield
         finally:
-            logging.disable(before)
+            logging.setLogRecordFactory(make_record)
 
 
 class StageLog:
