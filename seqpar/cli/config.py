@@ -78,9 +78,11 @@ def _of_result(path: Path, flags: Collection[str], arguments: argparse.Namespace
     if stored.version != settings.VERSION:
         raise UsageError(f"its settings are of version {stored.version}, which needs a later release of seqpar")
     pipeline_args = stored.settings.get("pipeline_args")
-    files = [name for name in pipeline_args if inputs.kind_of_argument(name)] if isinstance(pipeline_args, dict) else []
-    for name in [*(stored.settings.keys() - settings.STORED_OPTIONS), *files]:
-        raise UsageError(f"it sets {name!r}, which a result's settings may not")
+    forbidden = sorted(stored.settings.keys() - settings.STORED_OPTIONS)
+    if isinstance(pipeline_args, dict):
+        forbidden += [name for name, value in pipeline_args.items() if inputs.is_file_argument(name, value)]
+    if forbidden:
+        raise UsageError(f"it sets {forbidden[0]!r}, which a result's settings may not")
     missing = []
     for name, names in stored.files.items():
         option, _, argument = name.partition(".")

@@ -1,9 +1,9 @@
 """The interface between the engine and a family of models, and the values that cross it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -127,6 +127,7 @@ class RequestChecker(Protocol):
     fps: float
     known_prompts: tuple[str, ...]  # if the model knows only a few
     options: set[str]  # the names of the request's options that this model has
+    argument_defaults: Mapping[str, Any]  # of what `pipeline_args` can set
 
     def check(self, request: Request) -> CheckedRequest:
         """`request` already has a seed, and its inputs have been read from their paths."""

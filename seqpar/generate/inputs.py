@@ -56,6 +56,13 @@ def kind_of_argument(name: str) -> str | None:
     return next((option for option, words in ends.items() if name.rpartition("_")[2] in words), None)
 
 
+def is_file_argument(name: str, value: Any) -> bool:
+    """Whether a pipeline's argument is given a file. A switch such as `sample_audio=false` has only the name of one."""
+    values = value if isinstance(value, list | tuple) else [value]
+    is_switch_or_number = all(isinstance(each, bool | int | float | None) for each in values)
+    return kind_of_argument(name) is not None and not is_switch_or_number
+
+
 def load_input(source: Any, kind: str, option: str | None = None) -> Any:
     """A Pillow image, a `VideoFile` or a `SoundFile`, as the option `kind` takes. Errors name `option`, if given."""
     option = option or kind

@@ -32,9 +32,9 @@ STORED_OPTIONS = (
 def file_names(request: Request) -> dict[str, list[str]]:
     """The names of a request's input files, before they are read, by option or by `pipeline_args.NAME`."""
     given = {name: getattr(request, name) for name in (*INPUT_OPTIONS, "from_latents")}
-    given |= {
-        f"pipeline_args.{name}": x for name, x in (request.pipeline_args or {}).items() if inputs.kind_of_argument(name)
-    }
+    for name, value in (request.pipeline_args or {}).items():
+        if inputs.is_file_argument(name, value):
+            given[f"pipeline_args.{name}"] = value
     lists = {name: x if type(x) in (list, tuple) else [x] for name, x in given.items() if x}
     return {name: list(map(_file_name, sources)) for name, sources in lists.items()}
 
@@ -49,14 +49,21 @@ def describe(config: LoadConfig, job: Job) -> dict[str, Any]:
     added = job.loras or config.loras.added
     for option, loras in {"base_lora_path": config.loras.base, "lora_path": added}.items():
         files |= {option + suffix: [_weights_name(x.files) for x in each] for suffix, each in _by_suffix(loras).items()}
-    return {"version": VERSION, "seqpar": _seqpar_version(), "settings": _settings(config, job, added), "files": files}
+    arguments = {name: x for name, x in _arguments(job).items() if not inputs.is_file_argument(name, x)}
+    settings = _settings(config, job, added, arguments)
+    return {"version": VERSION, "seqpar": _seqpar_version(), "settings": settings, "files": files}
 
 
-def _settings(config: LoadConfig, job: Job, loras: LoraLists) -> dict[str, Any]:
+def _arguments(job: Job) -> dict[str, Any]:
+    """The pipeline's arguments by name, since the order that they were given in means nothing."""
+    return dict(sorted((job.request.pipeline_args or {}).items()))
+
+
+def _settings(config: LoadConfig, job: Job, loras: LoraLists, arguments: dict[str, Any]) -> dict[str, Any]:
     given = {name: x for name, x in job.request.given().items() if name in _OF_THE_REQUEST and name != "preset"}
-    arguments = sorted((given.pop("pipeline_args", None) or {}).items())  # the order they were given in means nothing
+    given.pop("pipeline_args", None)
     settings = Request().updated(given).given()  # a default of 16 is then stored as a flag's 16.0 would be
-    if plain := {name: value for name, value in arguments if _is_plain(name, value)}:
+    if plain := {name: value for name, value in arguments.items() if _is_json(value)}:
         settings["pipeline_args"] = plain
     for name, value in config.options.given().items():
         if name in _OF_THE_MODEL or name == "lora_merge_mode":
@@ -81,20 +88,24 @@ def identity(config: LoadConfig, job: Job) -> dict[str, Any]:
     request, checkpoint = job.request, config.checkpoint
     loras = config.loras.in_effect(job.loras)
     weights = [checkpoint.weights(name) for name in checkpoint.components if checkpoint.has_weights(name)]
-    arguments = sorted((request.pipeline_args or {}).items())
+    arguments = _arguments(job)
+    # The keys in resume files depend on this split, which goes by name. "inputs" holds every argument in any case.
+    plain = {name: value for name, value in arguments.items() if inputs.kind_of_argument(name) is None}
     return {
-        "settings": _settings(config, job, loras) | ({"seed": None} if job.has_drawn_seed else {}),
-        "inputs": inputs.with_digests([arguments, *(getattr(request, x) for x in (*INPUT_OPTIONS, "from_latents"))]),
+        "settings": _settings(config, job, loras, plain) | ({"seed": None} if job.has_drawn_seed else {}),
+        "inputs": inputs.with_digests(
+            [list(arguments.items()), *(getattr(request, x) for x in (*INPUT_OPTIONS, "from_latents"))]
+        ),
         "weights": [(str(each), each.version()) for each in weights],
         "loras": [(name, [(str(x.files), x.version) for x in each]) for name, each in loras.items()],
         "output": [job.output.target.name, str(job.output.folder), request.save_latents, request.save_settings],
     }
 
 
-def _is_plain(name: str, value: Any) -> bool:
+def _is_json(value: Any) -> bool:
     """Whether an argument can be stored. From Python it may be any object."""
     try:
-        return inputs.kind_of_argument(name) is None and bool(json.dumps(value))
+        return bool(json.dumps(value))
     except TypeError:
         return False
 

@@ -38,10 +38,6 @@ class Allowed:
                     f"--named-lora must be NAME=PATH or NAME=PATH,PATH_2, with each name once; got {given!r}"
                 )
             loras[name] = tuple(paths.split(","))
-        for name in filter(inputs.kind_of_argument, pipeline_args):
-            raise UsageError(
-                f"--allow-pipeline-arg {name} would let clients name a path; they can upload files instead"
-            )
         return Allowed(loras, tuple(pipeline_args))
 
 
@@ -51,6 +47,13 @@ class RequestParser:
     def __init__(self, workers: SpawnedWorkers, limits: Limits, allowed: Allowed) -> None:
         self._workers, self._limits, self.allowed = workers, limits, allowed
         self._decoding = threading.Lock()  # one request's uploads are decoded at a time, which bounds their memory
+        for name in allowed.pipeline_args:
+            if inputs.kind_of_argument(name) and not isinstance(
+                workers.checker.argument_defaults.get(name), int | float
+            ):
+                raise UsageError(
+                    f"--allow-pipeline-arg {name} would let clients name a path; they can upload files instead"
+                )
         for name in allowed.loras:
             with dataclasses.replace(
                 spelling({}), names=dict.fromkeys(spelling({}).names, f"--named-lora {name}")
@@ -89,9 +92,7 @@ class RequestParser:
     def _job(self, fields: Mapping[str, Any], upload_fields: dict[str, str], target: Path) -> Job:
         if "prompt" not in fields and "prompt" in self._workers.checker.options:
             raise ApiError(400, "missing_required_parameter", "prompt is required", "prompt")
-        for name in fields.get("pipeline_args", {}).keys() - self.allowed.pipeline_args:
-            allowed = ", ".join(self.allowed.pipeline_args) or "none"
-            raise invalid("pipeline_args", f"may not set {name!r:.80}; this server allows {allowed}")
+        self._check_pipeline_args(fields.get("pipeline_args", {}))
         values = {name: fields[name] for name in (*REQUEST_OPTIONS, "pipeline_args") if name in fields} | _size(fields)
         values |= self._lora_options(fields["loras"]) if "loras" in fields else {}
         values |= {"output_path": target.parent, "output_file_name": target.name}
@@ -106,6 +107,14 @@ class RequestParser:
         self._check_limits(*job.size)
         # A client could not fetch anything from the folders that a result falls back to.
         return dataclasses.replace(job, output=dataclasses.replace(job.output, fallback_folders=()))
+
+    def _check_pipeline_args(self, arguments: Mapping[str, Any]) -> None:
+        for name, value in arguments.items():
+            if name not in self.allowed.pipeline_args:
+                allowed = ", ".join(self.allowed.pipeline_args) or "none"
+                raise invalid("pipeline_args", f"may not set {name!r:.80}; this server allows {allowed}")
+            if inputs.is_file_argument(name, value):
+                raise invalid("pipeline_args", f"may set {name!r} only to true, false or a number")
 
     def _check_limits(self, height: int, width: int, frames: int, steps: int) -> None:
         limits = self._limits

@@ -13,7 +13,7 @@ from PIL import Image
 
 import seqpar
 from scripts import pipeline_matrix, pipeline_zoo
-from seqpar.cli.main import main
+from seqpar.cli.main import main, parse
 from seqpar.families import registry
 from seqpar.families.generic import arguments
 from seqpar.families.generic.dry_run import DryRun, Untraceable
@@ -85,6 +85,18 @@ def test_a_shift_or_a_guidance_that_is_no_argument_reaches_the_scheduler_or_the_
     assert np.abs(wan.frames(tmp_path / "out.mkv") - expected).max() < 1
     with pytest.raises(ValueError, match="--flow-shift is not a setting of QwenImagePipeline"):  # it computes its own
         generate(words(folder_of("QwenImage"), tmp_path, "--flow-shift=9"))
+
+
+def test_a_switch_whose_name_ends_like_a_files_is_stored_and_used_again(folder_of, tmp_path):
+    call = pipeline_zoo.SETUPS["Kandinsky6TI2VAPipeline"].call
+    flags = (
+        *pipeline_matrix.flags_for(call, tmp_path),
+        "--pipeline-arg=sample_audio=false",
+        "--output-file-name=out.mp4",
+    )
+    generate(words(folder_of("Kandinsky6TI2VA"), tmp_path, *flags))
+    again = parse(["generate", f"--model-path={folder_of('Kandinsky6TI2VA')}", f"--config={tmp_path / 'out.mp4'}"])
+    assert again.pipeline_args["sample_audio"] is False
 
 
 def test_sound_goes_into_the_mp4(folder_of, tmp_path):

@@ -15,8 +15,11 @@ from seqpar.families.base import RequestFailed
 from seqpar.generate.results import Result
 from seqpar.generate.workers import watchdog
 from seqpar.serve.access import Access
+from seqpar.serve.errors import ApiError
 from seqpar.serve.jobs.folder import JobFolder
 from seqpar.serve.jobs.queue import JobQueue, QueueEntry
+from seqpar.serve.limits import Limits
+from seqpar.serve.request_parser import Allowed, RequestParser
 from tests.serve.support import until
 from tests.support import wan
 
@@ -35,6 +38,17 @@ from tests.support import wan
 def test_with_no_key_a_page_from_elsewhere_is_refused_unless_that_is_meant(headers, admitted):
     assert (Access().refusal(Headers(headers)) is None) == admitted
     assert Access(allow_unauthenticated=True).refusal(Headers(headers)) is None
+
+
+def test_clients_may_be_allowed_a_switch_with_a_files_name_but_never_a_path():
+    checker = types.SimpleNamespace(argument_defaults={"sample_audio": True, "control_image": None}, options=())
+    checker.makes_video = False
+    workers = types.SimpleNamespace(checker=checker)
+    with pytest.raises(ValueError, match="control_image would let clients name a path"):
+        RequestParser(workers, Limits(), Allowed({}, ("control_image",)))
+    parser = RequestParser(workers, Limits(), Allowed({}, ("sample_audio",)))
+    with pytest.raises(ApiError, match="may set 'sample_audio' only to true, false or a number"):
+        parser.image({"pipeline_args": {"sample_audio": ["a.wav"]}}, Path("a.png"))
 
 
 class Workers:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from PIL import Image
@@ -31,6 +32,7 @@ class GenericRequestChecker:
         self._outcomes: dict[str, Outcome | Refusal | Untraceable] = {}
         self._one_dry_run = threading.Lock()  # a server checks requests in several threads
         empty, defaults, self.options = dry_run.pipeline, kind.defaults, arguments.options_of(kind) | more_options
+        self.argument_defaults: Mapping[str, Any] = defaults
         self.makes_video = bool(
             self.options & {"num_frames", "video_path"} or {*VIDEO_FIELDS} & {*(kind.output_names or ())}
         )

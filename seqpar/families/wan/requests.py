@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -31,6 +33,7 @@ class WanRequestChecker:
         self._recipe = _DEMO_RECIPE if self._is_built_in else recipe_for(configs.index, configs.transformer)
         self.frames_per_token = configs.frames_per_token
         self.fps: float = self._recipe.fps
+        self.argument_defaults: Mapping[str, Any] = {}
         demos = ("a {} {} moving {}".format(*words) for words in itertools.product(*_DEMO_WORDS))
         self.known_prompts = tuple(demos) if self._is_built_in else ()
         # Wan2.1 also embeds the images with CLIP, and only its first-and-last-frame model has positions for two.
