@@ -15,6 +15,7 @@ from ..weights.files import WeightFiles
 from ..weights.loras.lists import Lora, LoraLists
 from . import inputs
 from .job import Job
+from .resume import digest_of
 
 VERSION = 1
 _OF_THE_REQUEST = {
@@ -89,12 +90,13 @@ def identity(config: LoadConfig, job: Job) -> dict[str, Any]:
     loras = config.loras.in_effect(job.loras)
     weights = [checkpoint.weights(name) for name in checkpoint.components if checkpoint.has_weights(name)]
     arguments = _arguments(job)
+    latents = request.from_latents and digest_of(Path(request.from_latents))
     # The keys in resume files depend on this split, which goes by name. "inputs" holds every argument in any case.
     plain = {name: value for name, value in arguments.items() if inputs.kind_of_argument(name) is None}
     return {
         "settings": _settings(config, job, loras, plain) | ({"seed": None} if job.has_drawn_seed else {}),
         "inputs": inputs.with_digests(
-            [list(arguments.items()), *(getattr(request, x) for x in (*INPUT_OPTIONS, "from_latents"))]
+            [list(arguments.items()), *(getattr(request, x) for x in INPUT_OPTIONS), latents]
         ),
         "weights": [(str(each), each.version()) for each in weights],
         "loras": [(name, [(str(x.files), x.version) for x in each]) for name, each in loras.items()],

@@ -6,6 +6,8 @@ import time
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from seqpar.cli.main import main
 from seqpar.families.base import RequestFailed
@@ -65,6 +67,15 @@ def test_only_results_that_are_there_and_have_the_same_settings_are_skipped(tmp_
     found = clips(folder)
     assert len(found.pop("2.mp4")) == 9 and len(expected.pop("2.mp4")) == 5
     assert_same(found, expected)
+
+
+def test_saved_latents_are_known_by_their_contents(tmp_path, capsys):
+    latents = tmp_path / "latents.safetensors"
+    command = words(tmp_path / "out", [{"from_latents": str(latents)}], "--resume")
+    for value, skipped in ((0.0, 0), (0.0, 1), (1.0, 0)):
+        save_file({"latents": torch.full((1, 4, 2, 4, 4), value)}, latents)
+        generate(command)
+        assert f"{skipped} of 1 results are there already" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("error", [RequestFailed, RuntimeError])
