@@ -119,7 +119,8 @@ class RequestParser:
     def _check_limits(self, height: int, width: int, frames: int, steps: int) -> None:
         limits = self._limits
         if height * width * frames > limits.max_pixels:
-            param = "num_frames" if frames > limits.max_pixels else "size"
+            usual_frames = min(frames, self._workers.default_job.size.frames)
+            param = "size" if height * width * usual_frames > limits.max_pixels else "num_frames"
             message = f"width x height x frames is over the limit of {limits.max_pixels:,} pixels"
             raise ApiError(400, "limit_exceeded", message, param)
         if steps > limits.max_steps:

@@ -158,6 +158,7 @@ def test_every_route_but_health_and_the_page_needs_the_key(server):
         ({"size": "32x32", "width": 48}, "width"),
         ({"size": "160x160"}, "size"),
         ({"num_frames": 6}, "num_frames"),
+        ({"size": "80x80", "num_frames": 401}, "num_frames"),
         ({"num_frames": 10**400}, "num_frames"),
         ({"seconds": "NaN"}, "seconds"),
         ({"seconds": 1, "fps": 10**400}, "fps"),
