@@ -10,14 +10,18 @@ import pytest
 from tests.support import wan
 
 # A module may import only from its own layer and from those before it. The longest prefix decides a module's layer.
-LAYERS = [
+LIBRARY = [
     "seqpar_kernels",
-    *("seqpar.torch_private", "seqpar.extras", "seqpar.options", "seqpar.topology", "seqpar.comm", "seqpar.logs"),
-    *("seqpar.launch", "seqpar.shards", "seqpar.mesh", "seqpar.schedulers", "seqpar.bench"),
-    *("seqpar.media", "seqpar.weights", "seqpar.planning", "seqpar.models"),
+    *("seqpar.torch_private", "seqpar.diffusers_private", "seqpar.topology", "seqpar.comm", "seqpar.shards"),
+    *("seqpar.mesh", "seqpar.schedulers", "seqpar.models", "seqpar.wan"),
+]
+APPLICATION = [
+    *("seqpar.extras", "seqpar.options", "seqpar.logs", "seqpar.launch", "seqpar.bench"),
+    *("seqpar.media", "seqpar.weights", "seqpar.planning"),
     *("seqpar.families", "seqpar.families.generic", "seqpar.families.wan", "seqpar.families.registry"),
     *("seqpar.generate", "seqpar.generate.workers", "seqpar.generate.generator", "seqpar.serve", "seqpar.cli"),
 ]
+LAYERS = LIBRARY + APPLICATION
 # These only gather names from elsewhere, and nothing in the package imports them.
 ENTRY_POINTS = {"seqpar", "seqpar.__main__"}
 
@@ -77,11 +81,12 @@ def test_no_folder_holds_more_than_fifteen_modules():
 
 @pytest.mark.slow
 def test_importing_is_light_and_leaves_the_name_kernels_to_hugging_face():
-    check = """
+    check = f"""
 import sys
 sys.modules["numpy"] = None  # the kernels need torch alone
 import torch, seqpar, seqpar_kernels
-assert not {"diffusers", "triton", "transformers"} & set(sys.modules) and not torch.cuda.is_initialized()
+assert not {{"diffusers", "triton", "transformers", *{APPLICATION}}} & set(sys.modules)
+assert seqpar.Generator.__name__ == "Generator" and not torch.cuda.is_initialized()
 import importlib.util
 found = importlib.util.find_spec("kernels")
 print(found and found.origin)

@@ -18,7 +18,7 @@ import torch
 
 from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.families.wan.sizing import OFFICIAL_SIZES
-from seqpar.families.wan.vae import cost as vae_cost
+from seqpar.wan.vae import cost as vae_cost
 
 from . import GPU
 

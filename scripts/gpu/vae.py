@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from seqpar.comm.base import SingleRankComm
-from seqpar.families.wan.vae import cost as vae_cost
-from seqpar.families.wan.vae.layout import Stage
-from seqpar.families.wan.vae.parallel import WrappedVae, set_decoder_dtype
+from seqpar.wan.vae import cost as vae_cost
+from seqpar.wan.vae.layout import Stage
+from seqpar.wan.vae.parallel import WrappedVae, set_decoder_dtype
 
 from . import DEVICE, GPU
 from .attention import Section

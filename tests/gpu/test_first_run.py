@@ -47,7 +47,7 @@ raise SystemExit(main({[*QUICK, "--num-gpus=2"]!r}))
 
 SHRINKING = """
 import os, torch, seqpar
-from seqpar.families.wan.vae.parallel import WrappedVae
+from seqpar.wan.vae.parallel import WrappedVae
 
 request = {"height": 256, "width": 256, "num_inference_steps": 1, "guidance_scale": 1, "seed": 0, "return_frames": True}
 decode, peaks = WrappedVae.decode_frames, []

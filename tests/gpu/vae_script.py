@@ -5,8 +5,8 @@ import torch
 
 import seqpar
 from seqpar.families.wan.checkpoints import BUILT_IN
-from seqpar.families.wan.vae.cost import peak_bytes
-from seqpar.families.wan.vae.parallel import WrappedVae
+from seqpar.wan.vae.cost import peak_bytes
+from seqpar.wan.vae.parallel import WrappedVae
 
 FRAMES, HEIGHT, WIDTH = 9, 200, 96  # 25 latent rows, which two ranks share unevenly
 

@@ -381,6 +381,6 @@ def test_norms_are_fused_by_default_for_stock_wan_on_a_gpu(monkeypatch, device, 
     if not stock:
         model.blocks[1] = Around(model.blocks[1])
     monkeypatch.setattr(seqpar_kernels.contract, "device_and_arch", lambda _: (device, 90))
-    with mock.patch("seqpar.families.wan.extension.FusedNorms") as fusion:
+    with mock.patch("seqpar.wan.extension.FusedNorms") as fusion:
         seqpar.parallelize(model, seqpar.init())
     assert fusion.called == fused

@@ -12,8 +12,8 @@ from diffusers.hooks import apply_first_block_cache
 
 import seqpar
 from scripts.model_zoo import randomise
-from seqpar.families.wan import block
-from seqpar.families.wan.extension import WanExtension
+from seqpar.wan import block
+from seqpar.wan.extension import WanExtension
 from seqpar_kernels.fused import operators
 from tests.support import oracle
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import seqpar
 from scripts import model_zoo
-from seqpar.families.wan.vae.parallel import WrappedVae, set_decoder_dtype
+from seqpar.wan.vae.parallel import WrappedVae, set_decoder_dtype
 from tests.support import oracle, wan
 from tests.support.ranks import mesh_of
 

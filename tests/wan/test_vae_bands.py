@@ -11,9 +11,9 @@ from torch import nn
 from scripts.model_zoo import randomise
 from seqpar.comm.base import SingleRankComm
 from seqpar.families.wan.checkpoints import BUILT_IN
-from seqpar.families.wan.vae import parallel as vae_module
-from seqpar.families.wan.vae.cost import CONFIGS
-from seqpar.families.wan.vae.parallel import WrappedVae, set_decoder_dtype
+from seqpar.wan.vae import parallel as vae_module
+from seqpar.wan.vae.cost import CONFIGS
+from seqpar.wan.vae.parallel import WrappedVae, set_decoder_dtype
 from tests.support import oracle
 from tests.support.ranks import mesh_of
 

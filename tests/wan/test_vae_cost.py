@@ -4,7 +4,7 @@ import diffusers
 import pytest
 import torch
 
-from seqpar.families.wan.vae import cost as vae_cost
+from seqpar.wan.vae import cost as vae_cost
 from tests.wan.vae_traces import CONFIGS, build, trace
 
 SIZES = {"A14B": (720, 1280), "5B": (704, 1280), "tiny": (320, 320)}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from diffusers.models.autoencoders import autoencoder_kl_wan
 
-from seqpar.families.wan.vae.parallel import WrappedVae
+from seqpar.wan.vae.parallel import WrappedVae
 from seqpar_kernels.fused import operators
 from tests.support import oracle
 from tests.support.ranks import mesh_of

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import flop_registry
 
 from seqpar.comm import Comm, Transfer
 from seqpar.families.wan.checkpoints import BUILT_IN
-from seqpar.families.wan.vae import cost as vae_cost
-from seqpar.families.wan.vae import parallel as vae_module
 from seqpar.models import fingerprint
+from seqpar.wan.vae import cost as vae_cost
+from seqpar.wan.vae import parallel as vae_module
 from tests.support.metering import Meter
 
 aten = torch.ops.aten

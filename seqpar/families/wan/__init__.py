@@ -1,1 +1,1 @@
-"""The Wan family: its defaults, its key names, its stages, and its fused block, sparse attention and VAE."""
+"""The Wan family: its defaults, its key names, its sizes, and how its prompts are encoded."""

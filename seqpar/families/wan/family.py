@@ -11,11 +11,11 @@ from ...mesh import Mesh
 from ...options.declarations import LoadOptions, Request
 from ...options.spelling import OptionError, spell
 from ...planning.deployment import ModelCost, VaeCost
+from ...wan.fusion import check_triton
 from ...weights.checkpoint import Checkpoint
 from ..base import CheckedRequest, LoadConfig, RequestChecker, Runner
 from ..generic.family import GenericFamily
 from . import checkpoints, names, sizing
-from .fusion import check_triton
 
 
 class WanFamily:

@@ -19,6 +19,8 @@ from ...models import parallelize
 from ...models.api import Handle
 from ...options.declarations import Request
 from ...planning.fitting import MemoryPlan
+from ...wan.sparse import Sparse
+from ...wan.vae.parallel import WrappedVae, set_decoder_dtype
 from ...weights import components, libraries
 from ...weights.denoisers import Denoisers
 from .. import loading, noise
@@ -27,8 +29,6 @@ from ..step_cache import StepCache
 from .checkpoints import is_built_in
 from .prompts import PromptEncoder
 from .solvers import make_solver
-from .sparse import Sparse
-from .vae.parallel import WrappedVae, set_decoder_dtype
 
 with suppress_warnings():  # importing a pipeline reports each optional package that is missing
     _ = diffusers.WanPipeline, diffusers.WanImageToVideoPipeline

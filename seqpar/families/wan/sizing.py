@@ -6,9 +6,9 @@ from typing import Any
 
 from ...planning.deployment import VaeStage
 from ...planning.model_sizes import ModelSizes, TextEncoderSizes
+from ...wan.vae import cost
 from ...weights.checkpoint import Checkpoint
 from .checkpoints import WanConfigs
-from .vae import cost
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import torch
 
 from ...models.api import Handle
 from ...planning.fitting import MemoryPlan
+from ...wan.vae.parallel import WrappedVae, set_decoder_dtype
 from ..base import CheckedRequest
 from ..generic.runner import GenericRunner
-from .vae.parallel import WrappedVae, set_decoder_dtype
 
 
 class WanVariantRunner(GenericRunner):

@@ -13,10 +13,10 @@ from seqpar_kernels.contract import needs_grad
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.fused.operators import OUTSIDE_CUDA_GRAPHS, define_op
 
-from ... import schedulers
-from ...comm.base import KeyedObject
-from ...mesh import Mesh
-from ...schedulers import sparse as tiles
+from .. import schedulers
+from ..comm.base import KeyedObject
+from ..mesh import Mesh
+from ..schedulers import sparse as tiles
 
 log = logging.getLogger("seqpar")
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ....comm import Comm, Transfer
+from ...comm import Comm, Transfer
 
 
 class ExchangeCounter(Comm):

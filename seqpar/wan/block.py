@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import seqpar_kernels.fused.norms  # noqa: F401 (defines the operators)
 from seqpar_kernels.fused.linear import Fp8Input
 
-from ... import torch_private
+from .. import torch_private
 
 ops = torch.ops.seqpar
 Rope = tuple[Tensor, Tensor]

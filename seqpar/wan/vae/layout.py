@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ....shards import shard_lengths
+from ...shards import shard_lengths
 
 Stage = Literal["encode", "decode"]
 Kind = Literal["conv", "norm", "residual", "attention", "up", "down"]

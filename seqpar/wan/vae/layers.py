@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from seqpar_kernels.fused.operators import OUTSIDE_CUDA_GRAPHS
 
-from .... import shards
-from ....comm import Comm
-from ....models.adapters import swap
+from ... import shards
+from ...comm import Comm
+from ...models.adapters import swap
 
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d
 # Apart from convolutions and attention, each layer from these modules treats rows independently, or in pairs that are

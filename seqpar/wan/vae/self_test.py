@@ -17,7 +17,7 @@ from torch import Tensor
 
 from seqpar_kernels.fused import operators
 
-from ....comm import Comm, Transfer
+from ...comm import Comm, Transfer
 from .layout import DEFAULTS, layout
 
 _LATENT_ROWS = 16  # enough that a band's extra rows do not reach across the whole picture

@@ -14,9 +14,9 @@ from seqpar_kernels.fused import operators
 from seqpar_kernels.fused.linear import Fp8Input
 from seqpar_kernels.optional import require
 
-from ... import torch_private
-from ...models import origins
-from ...models.adapters import diffusers_compat
+from .. import torch_private
+from ..models import origins
+from ..models.adapters import diffusers_compat
 from . import block
 
 Forward = Callable[..., Tensor]

@@ -17,14 +17,14 @@ from torch import Tensor, nn
 
 from seqpar_kernels.errors import UsageError
 
-from .... import shards
-from ....comm import Comm
-from ....comm.agreement import RankReport, all_gather_json, require_agreement
-from ....models import fingerprint
-from ....models.adapters import diffusers_compat, swap
-from ....models.checks import devices
-from ....models.modules import ModuleIndex
-from ....torch_private import eager
+from ... import shards
+from ...comm import Comm
+from ...comm.agreement import RankReport, all_gather_json, require_agreement
+from ...models import fingerprint
+from ...models.adapters import diffusers_compat, swap
+from ...models.checks import devices
+from ...models.modules import ModuleIndex
+from ...torch_private import eager
 from . import cost, self_test
 from .bands import decode_in_bands, encode_in_bands
 from .layers import RankRows, attach_layers, detach_layers, unknown_layer

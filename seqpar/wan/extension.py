@@ -8,9 +8,9 @@ from torch import nn
 from seqpar_kernels import contract
 from seqpar_kernels.errors import UsageError
 
-from ...mesh import Mesh
-from ...models import extensions
-from ...models.adapters.diffusers_compat import stock_name
+from ..mesh import Mesh
+from ..models import extensions
+from ..models.adapters.diffusers_compat import stock_name
 from .fusion import FusedNorms, check_triton, is_exact
 from .sparse import Sparse, Sparsifier
 from .vae.parallel import WrappedVae

@@ -1,0 +1,1 @@
+"""What `parallelize` adds for Wan: a fused block, sparse attention and a parallel VAE."""
