@@ -23,13 +23,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
+from seqpar.families.wan.model_sizes import TEXT_TOKENS, ModelSizes, TextEncoderSizes
 from seqpar.families.wan.recipes import RECIPES
 from seqpar.families.wan.sizing import OFFICIAL_SIZES
 from seqpar.planning.deployment import Cluster, Deployment, Workload
 from seqpar.planning.fitting import MemoryFlags, MemoryPlan
 from seqpar.planning.gpus import GPUS
 from seqpar.planning.meshes import estimate
-from seqpar.planning.model_sizes import TEXT_TOKENS, ModelSizes, TextEncoderSizes
 from seqpar.weights import placement, quantization
 from seqpar.weights.loras.unmerged import LoraLayer
 from seqpar.weights.placement import WeightPlacement

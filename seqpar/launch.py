@@ -110,13 +110,13 @@ def why_on_cpu(ranks: int) -> str | None:
 def distributed_context(timeout: float | None, device: str | None) -> Iterator[None]:
     """Start torch.distributed in this process, and end it after the block unless it was already running."""
     ours = not dist.is_initialized()
-    distributed.start(_duration(timeout), device=device)
+    distributed.start(duration(timeout), device=device)
     yield  # there is no cleanup after an error, because an orderly shutdown would wait for the other ranks
     if ours:
         distributed.finish()
 
 
-def _duration(seconds: float | None) -> timedelta | None:
+def duration(seconds: float | None) -> timedelta | None:
     return None if seconds is None else timedelta(seconds=seconds)
 
 
@@ -220,7 +220,7 @@ def _rank_main(
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     try:
-        distributed.start(_duration(timeout), dist.FileStore(str(folder / "store"), ranks), device)
+        distributed.start(duration(timeout), dist.FileStore(str(folder / "store"), ranks), device)
         job(*args)
         distributed.finish()
     except Exception as error:

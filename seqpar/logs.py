@@ -1,4 +1,4 @@
-"""The log of a generation job, with the time that each of its stages takes."""
+"""Show the "seqpar" logger on the console, and log the time that each stage of a request takes."""
 
 import contextlib
 import logging
@@ -12,7 +12,33 @@ import torch
 
 from .comm import Comm
 
+log = logging.getLogger("seqpar")
 _suppressing = threading.RLock()  # the factory is global, so two threads could otherwise restore each other's
+
+
+class _Console(logging.Handler):
+    """Writes progress to standard output, and warnings to standard error."""
+
+    is_the_command_line = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        handlers = (*log.handlers, *logging.root.handlers)
+        if not self.is_the_command_line and any(type(each) is logging.StreamHandler for each in handlers):
+            return  # the program shows its log itself, so the line would appear twice
+        stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+        encoding = stream.encoding or "utf-8"  # a prompt may hold characters that the terminal cannot show
+        print(self.format(record).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+_console = _Console()
+
+
+def show_on_console(is_the_command_line: bool = False) -> None:
+    """A level that the program has set on the logger is kept, which is how it silences seqpar."""
+    _console.is_the_command_line = is_the_command_line
+    log.addHandler(_console)
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
 
 
 @contextlib.contextmanager
@@ -39,7 +65,7 @@ def suppress_warnings() -> Iterator[None]:
 
 
 class StageLog:
-    """Call it with a message to print that on rank 0. `timings` holds the seconds of each stage so far."""
+    """Call it with a message to log that on rank 0. `timings` holds the seconds of each stage so far."""
 
     def __init__(self, world: Comm) -> None:
         self._world = world
@@ -47,8 +73,7 @@ class StageLog:
 
     def __call__(self, message: str) -> None:
         if self._world.rank == 0:
-            encoding = sys.stdout.encoding or "utf-8"  # a prompt may hold characters that the terminal cannot show
-            print(f"seqpar: {message}".encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            log.info("seqpar: %s", message)
 
     def now(self) -> float:
         """The time, once the GPU has finished the work that is queued on it."""

@@ -19,7 +19,14 @@ APPLICATION = [
     *("seqpar.extras", "seqpar.options", "seqpar.logs", "seqpar.launch", "seqpar.bench"),
     *("seqpar.media", "seqpar.weights", "seqpar.planning"),
     *("seqpar.families", "seqpar.families.generic", "seqpar.families.wan", "seqpar.families.registry"),
-    *("seqpar.generate", "seqpar.generate.workers", "seqpar.generate.generator", "seqpar.serve", "seqpar.cli"),
+    *(
+        "seqpar.generate",
+        "seqpar.generate.workers",
+        "seqpar.generate.batch",
+        "seqpar.generate.generator",
+        "seqpar.serve",
+        "seqpar.cli",
+    ),
 ]
 LAYERS = LIBRARY + APPLICATION
 # These only gather names from elsewhere, and nothing in the package imports them.

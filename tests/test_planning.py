@@ -7,8 +7,8 @@ import pytest
 from scripts import trace_real_size
 from scripts.trace_real_size import Job
 from seqpar.cli.main import main
+from seqpar.families.wan.model_sizes import TextEncoderSizes
 from seqpar.planning import denoiser_memory
-from seqpar.planning.model_sizes import TextEncoderSizes
 from seqpar.planning.step_cost import step_cost
 from seqpar.topology import choose_degrees
 
@@ -86,9 +86,10 @@ def test_both_fp8_experts_are_resident_on_one_gpu_in_under_30_gb():
 
 def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
     def best(*flags):
-        assert main(["plan", "--num-gpus=1", "--json", *flags]) == 0
+        assert main(["plan", "--720p", "--num-gpus=1", "--json", *flags]) == 0
         (row,) = json.loads(capsys.readouterr().out)["meshes"]
-        assert main(["plan", "--num-gpus=1", *flags]) == 0 and f"{row['video_seconds']:.1f}" in capsys.readouterr().out
+        assert main(["plan", "--720p", "--num-gpus=1", *flags]) == 0
+        assert f"{row['video_seconds']:.1f}" in capsys.readouterr().out
         return row["stages"]["denoise"] / 1e9, row["seconds"], row["video_seconds"]
 
     guided, fast = best(), best("--guidance-scale=1", "--num-inference-steps=4")
@@ -101,10 +102,31 @@ def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
     assert best("--gpu=a100", "--quantization=fp8")[1] == best("--gpu=a100")[1]  # it has no fp8 matmul
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--image-path nope.png", "--image-path 'nope.png' cannot be read"),
+        ("--pipeline-arg nonsense=1", "Wan takes only max_sequence_length"),
+        ("--guidance-scale 1 --negative-prompt blur", "--negative-prompt needs guidance"),
+        ("--vae-tiling", "--vae-tiling does not apply"),
+    ],
+)
+def test_plan_refuses_what_generate_refuses(flags, message, capsys):
+    assert main(["plan", *flags.split()]) == 2 and message in capsys.readouterr().err
+
+
+def test_plan_takes_generates_default_size_and_repeats_a_size_that_is_given(capsys):
+    assert main(["plan", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["width"], report["height"], report["frames"]) == (832, 480, 81)
+    assert main(["plan", "--720p", "--num-frames=33", "--json"]) == 0
+    assert " --720p --num-frames 33" in json.loads(capsys.readouterr().out)["best"]
+
+
 def test_8_bit_attention_changes_the_bytes_the_seconds_the_memory_and_the_flags(capsys):
     def plan(*flags, gpus=4):
         common = "--gpu=rtx4090", f"--num-gpus={gpus}", "--guidance-scale=1", "--dit-layerwise-offload", "--json"
-        assert main(["plan", *common, *flags]) == 0
+        assert main(["plan", "--720p", *common, *flags]) == 0
         report = json.loads(capsys.readouterr().out)
         return next(row for row in report["meshes"] if row["ulysses"] == 1), report["best"]
 

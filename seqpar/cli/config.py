@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from seqpar_kernels.errors import UsageError
 
 from ..extras import require_extra
+from ..logs import log
 from ..options.declarations import LoadOptions, Request
 from ..options.sizes import PRESETS
 from ..options.spelling import KEYWORDS, OptionError, flag
@@ -91,7 +91,7 @@ def _of_result(path: Path, flags: Collection[str], arguments: argparse.Namespace
     if missing:
         raise UsageError(f"it was made with files that you must give too: {', '.join(missing)}")
     if stored.settings.get("wire") == "fp8":
-        print(f"seqpar: {path} was made with the fp8 wire, so the more accurate int8 takes its place", file=sys.stderr)
+        log.warning("seqpar: %s was made with the fp8 wire, so the more accurate int8 takes its place", path)
         stored.settings["wire"] = "int8"
     return dict(stored.settings)
 

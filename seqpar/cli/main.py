@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from seqpar_kernels.errors import UsageError
 
-from .. import launch
+from .. import launch, logs
 from . import bench, config, doctor, generate, plan, serve, suggestions
 
 _EPILOG = "If a flag is given twice, the last value is used. The exceptions are the flags that say to repeat them."
@@ -31,6 +31,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    logs.show_on_console(is_the_command_line=True)
     parser = _Parser(prog="seqpar", description=__doc__)
     parser.add_argument("--version", action="version", version=f"seqpar {doctor.version_of('seqpar')}")
     commands = parser.add_subparsers(required=True, metavar="command")

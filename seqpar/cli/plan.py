@@ -1,8 +1,10 @@
 """Say which mesh to run a job on, with no GPU and no weights."""
 
 import argparse
+import dataclasses
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from seqpar_kernels.errors import UsageError
@@ -10,19 +12,21 @@ from seqpar_kernels.errors import UsageError
 from .. import topology
 from ..extras import require_extra
 from ..families import registry
+from ..families.base import Family, ModelRules
+from ..families.checker import RequestChecker
+from ..families.generic import preparing
 from ..families.wan import checkpoints
-from ..families.wan.family import WanFamily
-from ..families.wan.recipes import RECIPES, Recipe, recipe_for
-from ..families.wan.sizing import OFFICIAL_SIZES, model_sizes
+from ..families.wan import family as wan_family
+from ..families.wan.rules import WanRules
+from ..families.wan.sizing import OFFICIAL_SIZES
 from ..generate.gpus import fast
-from ..options import backends, sizes
+from ..options import backends
 from ..options.declarations import GROUPS, INPUT_OPTIONS, LoadOptions, Request
-from ..options.spelling import OptionError, flag
+from ..options.spelling import flag
 from ..planning.deployment import Cluster, Deployment, ModelCost, Workload
 from ..planning.fitting import PLACEMENT_OPTIONS, MemoryFlags
 from ..planning.gpus import GPUS
 from ..planning.meshes import MeshEstimate, best_first
-from ..planning.model_sizes import ModelSizes
 from ..weights import quantization
 from . import flags
 
@@ -30,6 +34,7 @@ _OF_THE_REQUEST = (
     *("preset", "height", "width", "num_frames", "guidance_scale", "true_cfg_scale", "negative_prompt"),
     *("pipeline_args", *INPUT_OPTIONS),
 )
+_SIZES = ("height", "width", "num_frames")
 _OF_THE_MODEL = ("fast", "quantization", "attention_backend", "wire", "vae_precision", "vae_tiling")
 
 
@@ -55,12 +60,14 @@ def main(arguments: argparse.Namespace) -> None:
     for name, value in (("--network-gbps", arguments.network_gbps), ("--max-gpu-memory", arguments.max_gpu_memory)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"{name} must be positive, got {value}")
-    model, workload = _model_and_workload(arguments)
+    options = _read(arguments, LoadOptions, ("model_path", *_OF_THE_MODEL))
+    request = _read(arguments, Request, (*_OF_THE_REQUEST, "num_inference_steps"))
+    family, model, workload = _check(options, request)
     (frames, height, width, steps, guided, *_), (tokens, heads, _) = workload, model.attention_shape(workload)
     per_node = min(arguments.gpus_per_node, arguments.num_gpus)
     cluster = Cluster(GPUS[arguments.gpu], arguments.num_gpus, per_node, arguments.network_gbps * 1e9 / 8)
     memory = MemoryFlags.of(arguments)
-    options, fast_notes = _with_fast_choices(arguments, model, workload, cluster)
+    options, fast_notes = _with_fast_choices(options, family, model, workload, cluster)
     layer = quantization.by_name(options.quantization)
     backend, wire = backends.our_name(options.attention_backend), options.wire
     if backend == "sage" and cluster.gpu.sage_speedup is None:
@@ -74,7 +81,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     first, cards = rows[0].memory, f"{cluster.gpus} x {arguments.gpu}"
     budget = memory.budget(rows[0].deployment)
-    best = _generate_flags(rows[0], memory) if first.fits else None
+    best = _generate_flags(rows[0], request, memory) if first.fits else None
     if arguments.json:
         job = {"model": arguments.model_path, "width": width, "height": height, "frames": frames, "tokens": tokens}
         job |= {"gpu": arguments.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided}
@@ -103,52 +110,47 @@ def main(arguments: argparse.Namespace) -> None:
     print(f"\nbest: {best}" if best else "\nNothing fits: use more GPUs, or a smaller video.")
 
 
+def _read(arguments: argparse.Namespace, option_set: type[flags.S], names: Sequence[str]) -> flags.S:
+    """As `flags.read`, with only argparse's checks, so that planning needs none of the `video` extra's packages."""
+    values = {name: getattr(arguments, name) for name in names}
+    return option_set(**{name: tuple(x) if isinstance(x, list) else x for name, x in values.items() if x is not None})
+
+
 def _with_fast_choices(
-    arguments: argparse.Namespace, model: ModelCost, workload: Workload, cluster: Cluster
+    options: LoadOptions, family: Family, model: ModelCost, workload: Workload, cluster: Cluster
 ) -> tuple[LoadOptions, list[str]]:
     """The options, and notes on what `--fast` chose. A library counts as working if it is installed here."""
-    options = LoadOptions().updated({name: getattr(arguments, name) for name in _OF_THE_MODEL})
     if not options.fast:
         return options.without_none(), []
-    family = WanFamily() if isinstance(model, ModelSizes) else registry.locate(arguments.model_path)[1]
-    names = fast.open_options(options)
     job = fast.Job(cluster, cluster.gpus, model.attention_shape(workload)[2], is_sparse=False)
-    choice = fast.choose(fast.candidates(names, family, job), problems={})
-    return options.without_none().updated(choice.values), choice.notes
+    choice = fast.choose(fast.candidates(fast.open_options(options), family, job), problems={})
+    chosen: dict[str, Any] = choice.values
+    return dataclasses.replace(options.without_none(), **chosen), choice.notes
 
 
-def _model_and_workload(arguments: argparse.Namespace) -> tuple[ModelCost, Workload]:
-    """The official models are known by name, so that planning for them needs no network."""
-    if (name := checkpoints.official_name(arguments.model_path)) is not None:
-        return OFFICIAL_SIZES[name], _wan_workload(arguments, OFFICIAL_SIZES[name], RECIPES[name])
-    checkpoint, _ = registry.locate(arguments.model_path)
-    if not checkpoints.is_wan(checkpoint):
-        return _traced(arguments)
-    model, recipe = model_sizes(checkpoint), recipe_for(checkpoint.index, checkpoint.denoiser_config)
-    return model, _wan_workload(arguments, model, recipe)
-
-
-def _wan_workload(arguments: argparse.Namespace, model: ModelSizes, recipe: Recipe) -> Workload:
-    for name in ("true_cfg_scale", "mask_path", "video_path", "audio_path", "vae_tiling"):
-        if getattr(arguments, name):
-            raise OptionError(name, "is not a setting of this model")
-    frames = recipe.frames if arguments.num_frames is None else arguments.num_frames
-    preset = sizes.PRESETS[arguments.preset or "720p"]
-    height, width = sizes.video_size(arguments.height, arguments.width, preset, None, model.pixels_per_token)
-    sizes.token_grid(frames, height, width, model.frames_per_token, model.pixels_per_token)
-    guided = arguments.guidance_scale is None or arguments.guidance_scale > 1
-    takes_image = model.in_channels > model.out_channels or model.per_token_timesteps
-    return Workload(frames, height, width, arguments.num_inference_steps or recipe.steps, guided, takes_image)
-
-
-def _traced(arguments: argparse.Namespace) -> tuple[ModelCost, Workload]:
-    """Any other pipeline runs once without its weights, on the request that the flags describe."""
-    require_extra("video")
+def _check(options: LoadOptions, request: Request) -> tuple[Family, ModelCost, Workload]:
+    """Check the request as `seqpar generate` would. The official models are known by name, and need no network."""
+    name = checkpoints.official_name(str(options.model_path))
+    if name is not None:
+        rules = WanRules(checkpoints.official_configs(name))
+        return wan_family.MAIN, OFFICIAL_SIZES[name], _workload(wan_family.MAIN, rules, options, request)
+    checkpoint, family = registry.locate(options.model_path)
+    if family.rules is not None and family.cost is not None:
+        return family, family.cost(checkpoint), _workload(family, family.rules(checkpoint), options, request)
+    require_extra("video")  # the pipeline runs once without its weights
     from ..generate import prepare
 
-    names = ("model_path", "vae_precision", "vae_tiling")
-    options = LoadOptions().updated({name: getattr(arguments, name) for name in names})
-    return prepare.trace_for_planning(options, flags.read_request(arguments))
+    return family, *prepare.trace_for_planning(options, Request().updated(request.given()))
+
+
+def _workload(family: Family, rules: ModelRules, options: LoadOptions, request: Request) -> Workload:
+    preparing.refuse_options(family, options, rules.name)
+    if request.given().keys() & INPUT_OPTIONS:
+        require_extra("video")
+        from ..generate import resolver
+
+        request = resolver.with_inputs(request, seed=0)
+    return RequestChecker(rules, cfg_parallel=False).check_defaults(request).workload
 
 
 def _as_json(row: MeshEstimate) -> dict[str, Any]:
@@ -163,10 +165,12 @@ def _as_json(row: MeshEstimate) -> dict[str, Any]:
     }
 
 
-def _generate_flags(row: MeshEstimate, memory: MemoryFlags) -> str:
+def _generate_flags(row: MeshEstimate, request: Request, memory: MemoryFlags) -> str:
     mesh = row.deployment
     words = [f"--num-gpus {mesh.cluster.gpus} --ulysses-degree {mesh.ulysses} --ring-degree {mesh.ring}"]
     words += ["--enable-cfg-parallel"] if mesh.cfg > 1 else []
+    words += [] if request.preset is None else [f"--{request.preset}"]
+    words += [f"{flag(name)} {size}" for name, size in request.given().items() if name in _SIZES]
     words += [flag(switch)] if (switch := PLACEMENT_OPTIONS.get(row.memory.placement)) else []
     words += [] if mesh.quantization is None else [f"--quantization {mesh.quantization.name}"]
     words += [] if mesh.backend == "auto" else [f"--attention-backend {mesh.backend}"]

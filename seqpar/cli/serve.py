@@ -30,12 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("limits")
     for limit in Limits.options().values():
         flags.add(group, limit)
-    sampling = [
-        option
-        for option in Request.options().values()
-        if option.group == "sampling" or option.name in ("crf", "save_settings")
-    ]
-    flags.add_groups(parser, [*sampling, *LoadOptions.options().values()])
+    defaults = [option for option in Request.options().values() if option.server_default]
+    flags.add_groups(parser, [*defaults, *LoadOptions.options().values()])
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -1,20 +1,18 @@
-"""The interface between the engine and a family of models, and the values that cross it."""
+"""The record that describes a family of models, and the values that pass between a family and the engine."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..comm import Comm
 from ..launch import JobFailed
-from ..logs import StageLog
-from ..media.values import Media
-from ..mesh import Mesh
 from ..options.declarations import LoadOptions, Request
-from ..options.spelling import OptionError, Spelling, spell
-from ..planning.deployment import ModelCost, RequestTrace, Workload
+from ..options.spelling import OptionError, Spelling, current, spell
+from ..planning.deployment import ModelCost, RequestTrace, VaeCost, Workload
 from ..planning.hardware import Hardware
 from ..planning.policy import MemoryPolicy
 from ..weights.checkpoint import Checkpoint
@@ -23,7 +21,10 @@ from ..weights.loras.model_loras import ModelLoras
 from ..weights.placement import WeightPlacement
 
 ProgressCallback = Callable[[int, int], object]
-"""Called after each denoising step with the number of steps done and their total."""
+"""Called with the number of denoising steps that are done, and their total."""
+
+PROMPTS_AHEAD = 128
+"""The prompts of this many requests at most are encoded in advance. Wan's take 4 MB of host memory each."""
 
 
 class RequestFailed(JobFailed):
@@ -37,6 +38,19 @@ class RequestSize(NamedTuple):
     width: int
     frames: int
     steps: int
+
+
+class Guidance(NamedTuple):
+    """Whether a request runs a second pass of the denoiser, with the negative prompt."""
+
+    option: str  # the scale that turns guidance on when it is above 1
+    is_on: bool
+    has_two_passes: bool  # some pipelines also need a negative prompt for that
+
+
+class Prompt(NamedTuple):
+    text: str
+    tokens: int  # it is cut or padded to this length
 
 
 @dataclass(frozen=True)
@@ -53,17 +67,21 @@ class CheckedRequest:
     trace: RequestTrace | None = None
     denoisers_used: frozenset[str] | None = None  # if that is known
     total_steps: int | None = None  # if that is known; a pipeline may skip steps, or denoise several chunks
+    guidance: Guidance | None = None  # if that is known
+    requests_after: int | None = None  # in a batch, how many of its requests follow this one
 
     @property
     def workload(self) -> Workload:
-        """The request as the planner sees it. For Wan, a request has a negative prompt only if it is guided."""
-        request, trace, (height, width, frames, steps) = self.request, self.trace, self.size
-        guided, encodes = request.negative_prompt is not None, bool(request.image_path)
-        if trace is not None:
-            guided, encodes = trace.passes >= 2 * steps, trace.encode.peak_bytes > 0
-        return Workload(
-            frames, height, width, 0 if request.from_latents else steps, guided, encodes, self.lora_bytes, trace
-        )
+        """The request as the planner sees it."""
+        height, width, frames, steps = self.size
+        if self.trace is None:
+            guided = self.guidance is not None and self.guidance.has_two_passes
+            encodes = bool(self.request.image_path)
+        else:
+            guided = self.trace.passes >= 2 * steps
+            encodes = self.trace.encode.peak_bytes > 0
+        steps_to_run = 0 if self.request.from_latents else steps
+        return Workload(frames, height, width, steps_to_run, guided, encodes, self.lora_bytes, self.trace)
 
 
 def keep_at_most(count: int, option: str, request: Request, model: str) -> tuple[Request, list[str]]:
@@ -74,7 +92,7 @@ def keep_at_most(count: int, option: str, request: Request, model: str) -> tuple
     given = getattr(request, option)
     if len(given) <= count:
         return request, []
-    if count > 1 or option != "image_path" or not spell(option).startswith("--"):
+    if count > 1 or option != "image_path" or not current().is_flag(option):
         raise OptionError(option, f"is given {len(given)} times, and {model} takes {count}")
     note = f"{spell(option)} is given {len(given)} times and {model} takes one, so the last is used"
     return dataclasses.replace(request, image_path=given[-1:]), [note]
@@ -119,61 +137,60 @@ def compute_dtype(device: str) -> torch.dtype:
     return torch.bfloat16 if device == "cuda" else torch.float32
 
 
-class RequestChecker(Protocol):
-    """Knows which requests a model can run, and its defaults. It needs no weights."""
+class ModelRules(Protocol):
+    """Which requests one model takes, and what it would make of each. It needs no weights."""
 
+    name: str  # of the pipeline's class
     makes_video: bool
     frames_per_token: int
     fps: float
     known_prompts: tuple[str, ...]  # if the model knows only a few
-    options: set[str]  # the names of the request's options that this model has
+    options: set[str]  # the request's options that this model has, beside those that every model has
+    refusals: Mapping[str, str]  # for some of the other options, a message that says more than that it lacks them
     argument_defaults: Mapping[str, Any]  # of what `pipeline_args` can set
+    needs_prompt: bool
 
-    def check(self, request: Request) -> CheckedRequest:
-        """`request` already has a seed, and its inputs have been read from their paths."""
+    def complete(self, request: Request) -> CheckedRequest:
+        """Check the values of the request's options, and fill in the model's defaults."""
 
-    def check_defaults(self, defaults: Request) -> CheckedRequest:
-        """A request that adds as little as it can to `defaults`. It serves to plan memory and to warm up."""
-
-
-class Runner(Protocol):
-    """A model that is loaded on one rank."""
-
-    can_decode_saved_latents: bool
-
-    def run(
-        self, request: CheckedRequest, progress: ProgressCallback, save_latents: Callable[[Tensor], object]
-    ) -> tuple[Media | None, Tensor | None]:
-        """The result on rank 0, and the final latents if the pipeline shows them.
-
-        A runner that `can_decode_saved_latents` calls `save_latents` before it decodes, in case decoding fails.
-        """
-
-    def warm_up(self, request: CheckedRequest) -> None:
-        """Run each denoiser once at the request's size."""
+    def sample(self, defaults: Request) -> CheckedRequest:
+        """As `complete`, with a prompt and blank inputs in place of those that a real request would bring."""
 
 
-class Family(Protocol):
-    """What differs between kinds of model. The methods are listed in the order that loading calls them."""
+class BandedVae(Protocol):
+    """A VAE whose work is spread over the ranks, and cut into bands of rows when memory is short."""
 
-    modules_to_preload: tuple[str, ...]  # CPU ranks fork from a process that has imported these, to start sooner
-    refused_options: tuple[str, ...]
-    follows_tokens: bool  # whether its denoisers may have no built-in plan
+    def set_bands(self, encode_bands: int, decode_bands: int) -> None: ...
 
-    def matches(self, checkpoint: Checkpoint) -> bool: ...
+    def decode_frames(self, latents: Tensor) -> Tensor | None:
+        """The video as uint8 on rank 0's host, and None on the other ranks."""
 
-    def check_options(self, options: LoadOptions, checkpoint: Checkpoint) -> None:
-        """Refuse, by name, each option that this family would not honour."""
 
-    def adapt(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The checkpoint with the other names that its files' keys may have."""
+@dataclass(frozen=True)
+class Family:
+    """What seqpar knows about a kind of model. With no field set, it describes any diffusers pipeline.
 
-    def request_checker(self, config: LoadConfig) -> RequestChecker: ...
+    The record is sent to the ranks, so each function must be one that `pickle` can name.
+    """
 
-    def has_known_files(self, checkpoint: Checkpoint) -> bool:
-        """Whether the files need no check, which would cost the seconds that importing diffusers takes."""
+    refused_options: Mapping[str, str] = field(default_factory=dict)  # load options, each with the reason
+    more_request_options: tuple[str, ...] = ()  # that `make_scheduler` honours
+    float32_components: tuple[str, ...] = ()  # which stay in float32 on GPUs
+    follows_tokens: bool = True  # whether its denoisers may have no built-in plan
+    decodes_latents: bool = False  # whether the result is the banded VAE's decoding of the final latents, and no more
+    warm_up_settings: Mapping[str, Any] = field(default_factory=dict)  # that take two steps through both experts
 
-    def model_cost(self, options: LoadOptions, checkpoint: Checkpoint) -> ModelCost: ...
+    # These work from configs alone. Where `rules` and `cost` are None, a dry run of the pipeline takes their place.
+    with_key_names: Callable[[Checkpoint], Checkpoint] | None = None
+    rules: Callable[[Checkpoint], ModelRules] | None = None
+    cost: Callable[[Checkpoint], ModelCost] | None = None
+    vae_cost: Callable[[Checkpoint], VaeCost] | None = None
 
-    def load(self, config: LoadConfig, mesh: Mesh, log: StageLog, requests: Sequence[CheckedRequest]) -> Runner:
-        """Load the model on this rank. Unless it stays loaded, `requests` are all that it will be given."""
+    # These run on the ranks.
+    pipeline_name: Callable[[Request], str] | None = None  # if the class depends on the request
+    make_scheduler: Callable[[Any, Request], Any] | None = None  # from the checkpoint's scheduler
+    encode_prompt: Callable[[nn.Module, Any, Prompt, torch.device], Tensor] | None = None  # see `SharedPrompts`
+    wrap_vae: Callable[[nn.Module, LoadOptions, Comm], BandedVae] | None = None
+
+    def dtype_of(self, component: str, compute_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if component in self.float32_components else compute_dtype

@@ -2,12 +2,16 @@
 
 from ..weights.checkpoint import Checkpoint, find_source
 from .base import Family
-from .generic.family import GenericFamily
 from .wan import checkpoints as wan
-from .wan.family import WanFamily, WanVariantFamily
+from .wan import family as wan_family
 
-# The first that matches is taken, and the last always does.
-_FAMILIES: tuple[Family, ...] = (WanFamily(), WanVariantFamily(), GenericFamily())
+ANY_PIPELINE = Family(
+    refused_options={
+        "sparse_attention": "it is built for Wan's main pipelines",
+        "vae_precision": "the VAE runs in the denoiser's dtype",
+        "fuse_norms": "compiling the model fuses its norms instead",
+    }
+)
 
 
 def locate(model_path: str | None, revision: str | None = None) -> tuple[Checkpoint, Family]:
@@ -15,8 +19,10 @@ def locate(model_path: str | None, revision: str | None = None) -> tuple[Checkpo
     source = find_source(wan.full_path(model_path), revision)
     wan.refuse_original_layout(source)
     checkpoint = Checkpoint.read(source)
-    family = next(family for family in _FAMILIES if family.matches(checkpoint))
-    return family.adapt(checkpoint), family
+    family = wan_family.family_of(checkpoint) or ANY_PIPELINE
+    if family.with_key_names is not None:
+        checkpoint = family.with_key_names(checkpoint)
+    return checkpoint, family
 
 
 def is_built_in(model_path: str | None) -> bool:

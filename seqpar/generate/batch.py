@@ -1,30 +1,37 @@
-"""`seqpar generate`: prepare the model, start the ranks, run a batch of jobs that is known in advance, and exit."""
+"""`seqpar generate`: run a batch of jobs that is known in advance, and say at the end which of them failed."""
 
 import contextlib
 import dataclasses
-import functools
-import gc
 import hashlib
 import itertools
 import json
-import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from tqdm.auto import tqdm
 
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from ..families.base import LoadConfig, RequestFailed
+from ..families.base import LoadConfig, ProgressCallback, RequestFailed
+from ..logs import log
 from ..options.declarations import LoadOptions, Request
 from ..options.spelling import OptionError, spell
 from . import inputs, resume, settings
-from .coordinator import Coordinator, RankCoordinator
-from .engine import Engine, start_ranks
+from .coordinator import Coordinator
 from .job import Job
-from .prepare import choose_ranks, prepare
+from .prepare import choose_ranks
 from .resolver import Resolver
+from .results import Result
+from .workers.base import Workers
+from .workers.in_process import InProcessWorkers
+from .workers.spawned import SpawnedWorkers
+
+Outcomes = list[tuple[Job, Result | str]]
+"""Each job with its result, or with the reason that it failed."""
 
 
 def generate(
@@ -36,27 +43,35 @@ def generate(
 ) -> None:
     """Run `request`, or one like it for each line of the file at `prompt_path`."""
     dump = None if perf_dump_path is None or not launch.is_rank_zero() else Path(perf_dump_path).expanduser().absolute()
-
-    def make_jobs(resolver: Resolver, seed: int) -> list[Job]:
-        if dump is not None:
-            _check_writable(dump)
-        lines = [inputs.SourcedRequest(request)] if prompt_path is None else inputs.load_requests(prompt_path, request)
-        return resolver.jobs(lines, seed)
-
+    batch = _Batch(request, prompt_path, dump, resumes)
+    ranks, device = choose_ranks(options)
     with contextlib.ExitStack() as stack:
-        coordinator = Coordinator()
         if launch.already_started():
-            _, device = choose_ranks(options)
             stack.enter_context(launch.distributed_context(options.dist_timeout, device))
-            coordinator = RankCoordinator(device)
-        with contextlib.closing(coordinator):
-            folder = Path(request.output_path).expanduser().absolute()
-            select = functools.partial(_jobs_to_run, folder, resumes, coordinator)
-            model = prepare(options, make_jobs, stays_loaded=False, coordinator=coordinator, select=select)
-        reports = _run_all(model.config, model.jobs)
-    if dump is not None and reports:
-        _write_timings(dump, model.config, reports)
-    _raise_for_failures(model.jobs, [report for report in reports if "job" in report])
+        kind = InProcessWorkers if ranks == 1 or launch.already_started() else SpawnedWorkers
+        workers = stack.enter_context(contextlib.closing(kind(options, request, batch)))
+        outcomes = [(job, _run(workers, job)) for job in workers.jobs]
+    _report(workers, outcomes, dump)
+    _raise_for_failures(outcomes)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    request: Request
+    prompt_path: str | None
+    dump: Path | None
+    resumes: bool
+
+    def make_jobs(self, resolver: Resolver, seed: int) -> list[Job]:
+        if self.dump is not None:
+            _check_writable(self.dump)
+        if self.prompt_path is None:
+            return resolver.jobs([inputs.SourcedRequest(self.request)], seed)
+        return resolver.jobs(inputs.load_requests(self.prompt_path, self.request), seed)
+
+    def select(self, config: LoadConfig, jobs: list[Job], coordinator: Coordinator) -> list[Job]:
+        folder = Path(self.request.output_path).expanduser().absolute()
+        return _jobs_to_run(folder, self.resumes, coordinator, config, jobs)
 
 
 def _check_writable(dump: Path) -> None:
@@ -74,13 +89,14 @@ def _jobs_to_run(
     """Note the jobs in the resume file. With `resumes`, leave out those that are done, and reuse the drawn seeds."""
     if len(jobs) == 1 and not resumes:
         return jobs
-    paths = resume.paths_for(folder)
+    in_the_cache, in_the_folder = resume.paths_for(folder)
+    path = in_the_folder if resumes else in_the_cache
 
     def find() -> list[dict[str, Any] | None]:
         keys = [hashlib.sha256(repr(settings.identity(config, job)).encode()).hexdigest()[:32] for job in jobs]
-        earlier = resume.read(paths) if resumes else {}
+        earlier = resume.read([in_the_cache, in_the_folder]) if resumes else {}
         starts = [_starting_point(job, earlier.get(key, {})) for job, key in zip(jobs, keys)]
-        resume.add_lines(paths[resumes], {key: start or earlier[key] for key, start in zip(keys, starts)})
+        resume.add_lines(path, {key: start or earlier[key] for key, start in zip(keys, starts)})
         return [start and start | {"key": key} for key, start in zip(keys, starts)]
 
     selected = []
@@ -88,15 +104,14 @@ def _jobs_to_run(
         if start is not None:
             output = dataclasses.replace(job.output, token=start["token"])
             output = dataclasses.replace(output, stem=start["stem"], overwrites=True) if start["stem"] else output
-            entry = resume.ResumeEntry(paths[resumes], start["key"])
+            entry = resume.ResumeEntry(path, start["key"])
             request = dataclasses.replace(job.request, seed=start["seed"])
             selected.append(dataclasses.replace(job, request=request, output=output, resume_entry=entry))
             if resumes:
                 output.remove_partial_files()
     if resumes and launch.is_rank_zero():
-        print(
-            f"seqpar: {spell('resume')}: {len(jobs) - len(selected)} of {len(jobs)} results are there already",
-            flush=True,
+        log.info(
+            "seqpar: %s: %d of %d results are there already", spell("resume"), len(jobs) - len(selected), len(jobs)
         )
     return selected
 
@@ -116,79 +131,76 @@ def _starting_point(job: Job, earlier: dict[str, Any]) -> dict[str, Any] | None:
     return start | {"stem": stem, "digest": earlier.get("digest"), "is_done": False}
 
 
-def _run_all(config: LoadConfig, jobs: Sequence[Job]) -> list[dict[str, Any]]:
-    """Returns the ranks' reports. If they die in one job of several, they are started again for the jobs after it."""
-    reports: list[dict[str, Any]] = []
-    first = 0
-    while first < len(jobs):
-        with tempfile.NamedTemporaryFile("r", prefix="seqpar-") as file:
-            try:
-                start_ranks(_run_on_rank, config, jobs[first:], first, Path(file.name), launch.already_started())
-                return reports + list(map(json.loads, file))
-            except BaseException as error:
-                reports += (new := list(map(json.loads, file)))
-                first += sum("job" in report for report in new)
-                if not new or len(jobs) == 1 or launch.already_started() or not isinstance(error, Exception):
-                    _clean_up(jobs[first:])
-                    raise
-                reports += [{"job": first, "error": launch.describe_error(error)}] if first < len(jobs) else []
-        first += 1
-        gc.collect()  # a single rank runs in this process, and the error held its model
-    return reports
+def _run(workers: Workers, job: Job) -> Result | str:
+    """A failure ends the run only if the job is the only one, or if no ranks can be had for the next."""
+    workers.ensure_started()
+    try:
+        with _progress_bar() as progress:
+            return workers.run(job, progress)
+    except Exception as error:
+        if len(workers.jobs) == 1 or not (workers.can_restart or isinstance(error, RequestFailed)):
+            raise
+        reason = launch.describe_error(error)
+    if launch.is_rank_zero():
+        log.warning("seqpar: this request failed, and the batch goes on: %s", reason)
+    return reason
 
 
-def _run_on_rank(config: LoadConfig, jobs: Sequence[Job], first: int, path: Path, is_own_path: bool) -> None:
-    """Adds a line of JSON to `path` after loading and after each job. Of spawned ranks, only rank 0 writes it."""
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[ProgressCallback]:
+    """It appears when the denoising starts, and is closed after the last step, before the log goes on."""
+    bars: list[Any] = []
 
-    def report(**fields: Any) -> None:
-        if is_own_path or launch.is_rank_zero():
-            with path.open("a") as file:
-                print(json.dumps(fields), file=file)
+    def show(done: int, steps: int) -> None:
+        if not bars:
+            bars.append(tqdm(total=steps, desc="denoising", disable=not launch.is_rank_zero()))
+        bars[0].update(done - bars[0].n)
+        if done == steps:
+            bars[0].close()
 
-    engine = Engine(config, jobs)
-    report(loading=engine.log.timings)
-    for index, job in enumerate(jobs, first):
-        try:
-            result = engine.run(job)
-        except RequestFailed as error:
-            if first == 0 and len(jobs) == 1:
-                raise
-            engine.log(f"this request failed, and the batch goes on: {error}")
-            report(job=index, error=str(error))
-            continue
-        size = job.size._asdict() | dict(zip(("frames", "height", "width"), result.shape))
-        made = {"path": str(result.path), "seed": result.seed, "timings": result.timings} | size
-        report(job=index, made=made, mismatch=result.mismatch)
-    peak, where = engine.peak_memory(), "GPU" if config.device == "cuda" else "resident on the host"
-    engine.log(f"peak memory: {peak / 1e9:.2f} GB a rank ({where})")
-    report(peak_memory_bytes=peak)
+    try:
+        yield show
+    finally:
+        for bar in bars:
+            bar.close()
 
 
-def _clean_up(failed: Sequence[Job]) -> None:
-    for advice in filter(None, (job.output.clean_up_after_failure() for job in failed if launch.is_rank_zero())):
-        print(f"seqpar: {advice}", file=sys.stderr, flush=True)
-
-
-def _write_timings(dump: Path, config: LoadConfig, reports: list[dict[str, Any]]) -> None:
-    timings = {"device": config.device, **dict(zip(("ulysses", "ring", "cfg"), config.degrees))}
-    timings |= {
-        "loading": reports[0]["loading"],
-        "requests": [report["made"] for report in reports if "made" in report],
+def _report(workers: Workers, outcomes: Outcomes, dump: Path | None) -> None:
+    """Log the peak of memory, and write the timings to `dump`."""
+    config = workers.config
+    made = [(job, result) for job, result in outcomes if isinstance(result, Result)]
+    peak = max((result.peak_memory_bytes for _, result in made), default=None)
+    if peak is not None and launch.is_rank_zero():
+        where = "GPU" if config.device == "cuda" else "resident on the host"
+        log.info("seqpar: peak memory: %.2f GB a rank (%s)", peak / 1e9, where)
+    if dump is None or not outcomes:
+        return
+    timings = {
+        "device": config.device,
+        **dict(zip(("ulysses", "ring", "cfg"), config.degrees)),
+        "loading": workers.loading_timings,
+        "requests": [_describe(job, result) for job, result in made],
+        "peak_memory_bytes": peak,
     }
-    timings["peak_memory_bytes"] = reports[-1].get("peak_memory_bytes")
     dump.parent.mkdir(parents=True, exist_ok=True)
     dump.write_text(json.dumps(timings, indent=2) + "\n")
 
 
-def _raise_for_failures(jobs: Sequence[Job], reports: list[dict[str, Any]]) -> None:
-    failed = {report["job"]: report["error"] for report in reports if "error" in report}
-    mismatches = [jobs[report["job"]].location + report["mismatch"] for report in reports if report.get("mismatch")]
-    if failed:
-        _clean_up([jobs[index] for index in failed])
-        lines = [
-            f"{jobs[n].location or f'{jobs[n].output.target.name}: '}{x.splitlines()[0]}" for n, x in failed.items()
-        ]
-        heading = f"{len(failed)} of {len(jobs)} requests failed, and the others were made:"
-        raise launch.JobFailed("\n  ".join([heading, *lines, *mismatches]))
+def _describe(job: Job, result: Result) -> dict[str, Any]:
+    frames, height, width = result.shape
+    size = {"height": height, "width": width, "frames": frames, "steps": job.size.steps}
+    return {"path": str(result.path), "seed": result.seed, "timings": result.timings, **size}
+
+
+def _raise_for_failures(outcomes: Outcomes) -> None:
+    failures, mismatches = [], []
+    for job, outcome in outcomes:
+        if isinstance(outcome, str):
+            failures.append((job.location or f"{job.output.target.name}: ") + outcome.partition("\n")[0])
+        elif outcome.mismatch is not None:
+            mismatches.append(job.location + outcome.mismatch)
+    if failures:
+        heading = f"{len(failures)} of {len(outcomes)} requests failed, and the others were made:"
+        raise launch.JobFailed("\n  ".join([heading, *failures, *mismatches]))
     if mismatches:
         raise UsageError("; ".join(mismatches))

@@ -34,18 +34,14 @@ from .resume import digest_of
 _FAILING_TOGETHER_SECONDS = 3  # how long a rank that has failed waits for the others to fail in the same way
 
 
-def start_ranks(main: Callable[..., None], config: LoadConfig, *arguments: object) -> None:
-    """Run `main(config, *arguments)` on every rank, and return when all have."""
-    preload = [__name__, *config.family.modules_to_preload]
-    launch.run(main, (config, *arguments), config.ranks, config.options.dist_timeout, preload, config.device)
-
-
 class Engine:
     """Every rank makes one, and gives it the same jobs in the same order."""
 
     @torch.no_grad()
     def __init__(self, config: LoadConfig, jobs: Sequence[Job]) -> None:
         """`jobs` are all that will run, or the default job of a model that stays loaded. Warm-up uses the first."""
+        from ..families.generic.runner import Runner  # here, since the process that starts the ranks needs no diffusers
+
         self._config = config
         self._mesh = mesh = init(*config.degrees, timeout=config.options.dist_timeout, device=config.device)
         self._world = distributed.world(config.device)
@@ -56,14 +52,14 @@ class Engine:
         self._name = all_gather_json(self._world, secrets.token_hex(8))[0]  # tells its keys in the store from another's
         with config.spelling.active():
             self._log_options()
-            self._runner = config.family.load(config, mesh, self.log, jobs)
+            self._runner = Runner(config, mesh, self.log, jobs)
         if config.options.warmup and not jobs[0].request.from_latents:
             with self.log.stage("warm-up"):
                 self._runner.warm_up(jobs[0])
 
     @torch.no_grad()
     def run(self, job: Job, should_cancel: Callable[[int, int], bool] = lambda *_: False) -> Result:
-        """`should_cancel` is given the progress after each step. If it is true on any rank, all raise `Cancelled`.
+        """`should_cancel` is told the progress. If it is true on any rank after a step, all raise `Cancelled`.
 
         After `Cancelled` or `RequestFailed` the engine can run further jobs. After any other error it cannot.
         """
@@ -81,21 +77,13 @@ class Engine:
     def barrier(self) -> None:
         all_gather_json(self._world, None)
 
-    def peak_memory(self) -> int:
-        """The peak in bytes of the rank that has used the most: of its GPU, or for CPU ranks of the host."""
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return max(
-            all_gather_json(
-                self._world, torch.cuda.max_memory_allocated() if self._config.device == "cuda" else resident
-            )
-        )
-
     def _run(self, job: Job, should_cancel: Callable[[int, int], bool]) -> Result:
         def progress(done: int, steps: int) -> None:
-            if self._config.stays_loaded:  # no other can be cancelled, so it is spared the collective
-                vote = int(should_cancel(done, steps))
-                if any(votes[0] for votes in require_agreement(self._world, "a step", lambda: ({}, [vote]))):
-                    raise Cancelled(f"cancelled after {done} of {steps} steps")
+            vote = int(should_cancel(done, steps))
+            if done == 0 or not self._config.stays_loaded:  # a batch cannot be cancelled, and is spared the collective
+                return
+            if any(votes[0] for votes in require_agreement(self._world, "a step", lambda: ({}, [vote]))):
+                raise Cancelled(f"cancelled after {done} of {steps} steps")
 
         log, start, seed = self.log, self.log.now(), job.request.seed or 0
         log.timings = {}
@@ -108,14 +96,23 @@ class Engine:
         if (error := meter.result()) is not None:
             log(str(error))
         outcome = {} if media is None else self._save(job, media, latents)
-        outcome = all_gather_json(self._world, outcome | {"timings": log.timings | {"total": log.now() - start}})[0]
+        outcome |= {"timings": log.timings | {"total": log.now() - start}, "peak": self._peak_memory()}
+        outcomes = all_gather_json(self._world, outcome)
+        outcome = outcomes[0]
         if "error" in outcome:
             raise RequestFailed(outcome["error"])
         paths, shape, mismatch = tuple(map(Path, outcome["paths"])), tuple(outcome["shape"]), None
         if not job.request.from_latents and (unmet := sizes.unmet(job.request, shape)) is not None:
             mismatch = f"{spell(*unmet)} was not made: {paths[0].name} is {sizes.describe(shape)}"
         frames, sound = media.clips[0] if media is not None and job.returns_frames else (None, None)
-        return Result(paths[0], seed, outcome["timings"], paths, shape, mismatch, frames, sound)
+        peak = max(each["peak"] for each in outcomes)
+        return Result(paths[0], seed, outcome["timings"], paths, shape, mismatch, frames, sound, peak)
+
+    def _peak_memory(self) -> int:
+        """In bytes: of this rank's GPU, or for a CPU rank of the host."""
+        if self._config.device == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def _failed_on_every_rank(self, error: Exception) -> bool:
         """Whether all the ranks have raised this same error, in which case no transfer is in flight.
@@ -145,7 +142,7 @@ class Engine:
                 self.log(f"saved {output.write_tensors({'latents': latents}, paths[0], 'latents')}")
         except OSError as error:
             message = f"{output.folder} cannot be written to: {error.strerror}"
-            if self._runner.can_decode_saved_latents and latents is not None:  # they are far smaller than the result
+            if self._config.family.decodes_latents and latents is not None:  # they are far smaller than the result
                 output.save_recovery_latents(latents)
             elif (elsewhere := output.write_to_fallback(media, request, text)) is not None:
                 message += f"; the result is at {elsewhere}"
@@ -168,13 +165,13 @@ class Engine:
             found = "no flash-attn can run here, so auto" if config.backend == "auto" else config.backend
             log(f"{spell('attention_backend', 'fa')}: {found}")
         given, declared = options.given(), LoadOptions.options()
-        lossy = {name: x for name, x in given.items() if declared[name].group == "lossy speed-ups" and x != "fp32"}
+        lossy = {name: x for name, x in given.items() if declared[name].lossy and x != "fp32"}
         lossy |= {"lora_merge_mode": "merge"} if options.lora_merge_mode == "merge" else {}
         lossy |= {"attention_backend": config.backend} if config.backend in error_meter.BACKENDS else {}
         if lossy:
             log(f"lossy: {', '.join(spell(name, value) for name, value in lossy.items())}")
-        memory = [name for name, value in given.items() if value and declared[name].group == "memory"]
-        if config.device != "cuda" and (unused := [spell(name) for name in memory if name != "use_fsdp_inference"]):
+        unused = [spell(name) for name, value in given.items() if value and declared[name].gpu_only]
+        if config.device != "cuda" and unused:
             log(f"{', '.join(unused)}: no effect on CPU")
         elif options.pin_cpu_memory and config.placement in ("resident", "sharded"):
             log(f"{spell('pin_cpu_memory')}: no effect, as only offloaded transformer weights are pinned")

@@ -10,7 +10,7 @@ import torch
 
 from seqpar_kernels.errors import UsageError
 
-from .. import launch
+from .. import launch, logs
 from ..extras import refuse_windows, require_extra
 from ..families.base import ProgressCallback
 from ..options.declarations import LoadOptions, Request
@@ -21,22 +21,28 @@ class Generator:
     """A model that stays loaded. It starts its own ranks, or joins torchrun's, where every rank makes the same calls.
 
     The keywords are `seqpar generate`'s flags, with underscores. A request's options become defaults for every request.
+    Progress is logged at INFO to the "seqpar" logger, so setting that logger's level to WARNING silences it.
     """
 
     def __init__(self, model_path: str | os.PathLike[str] | None = None, **options: Any) -> None:
         refuse_windows("seqpar.Generator")
         require_extra("video")
+        from .workers.in_process import InProcessWorkers
         from .workers.spawned import SpawnedWorkers
-        from .workers.torchrun import TorchrunWorkers
 
-        self._lock, self._closed, self._running = threading.RLock(), False, False
-        workers = TorchrunWorkers if launch.already_started() else SpawnedWorkers
+        logs.show_on_console()
+        self._lock = threading.RLock()
+        self._closed = self._running = False
+        kind = InProcessWorkers if launch.already_started() else SpawnedWorkers
         with KEYWORDS.active(), _cpu_as_default_device():
             of_requests = Request.options().keys() - LoadOptions.options().keys()
             defaults = Request().updated({name: options.pop(name) for name in list(options) if name in of_requests})
-            self._workers = workers(LoadOptions().updated({"model_path": model_path} | options), defaults)
-            if isinstance(self._workers, SpawnedWorkers):
+            self._workers = kind(LoadOptions().updated({"model_path": model_path} | options), defaults)
+            try:
                 self._workers.ensure_started()
+            except BaseException:
+                self.close()
+                raise
 
     def generate(
         self,
@@ -57,15 +63,19 @@ class Generator:
         """
         if not (progress is None or callable(progress)) or not (cancel is None or hasattr(cancel, "is_set")):
             raise UsageError("progress must be a function, and cancel a threading.Event")
+
+        def after_step(done: int, steps: int) -> None:
+            if progress is not None and done > 0:
+                progress(done, steps)
+
         with self._lock, KEYWORDS.active(), _cpu_as_default_device():
             if self._closed or self._running:
                 raise UsageError("this Generator is closed" if self._closed else "generate was called from `progress`")
             jobs = self._workers.resolve({"prompt": prompt} | request)
-            self._running, callbacks = True, (progress or (lambda *_: None), cancel or threading.Event())
+            jobs = [dataclasses.replace(job, returns_frames=return_frames) for job in jobs]
+            self._running = True
             try:
-                results = [
-                    self._workers.run(dataclasses.replace(x, returns_frames=return_frames), *callbacks) for x in jobs
-                ]
+                results = [self._workers.run(job, after_step, cancel or threading.Event()) for job in jobs]
             finally:
                 self._running = False
         if results[0].mismatch is not None:

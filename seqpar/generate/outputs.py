@@ -30,6 +30,12 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser("~/.cache/seqpar"))
 
 
+class FolderNotWritable(OptionError):
+    def __init__(self, folder: Path, reason: str | None) -> None:
+        super().__init__("output_path", f"{str(folder)!r} is not a writable folder: {reason}")
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class Output:
     """Where one job's result goes."""
@@ -78,9 +84,7 @@ class Output:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
-            raise OptionError(
-                "output_path", f"{str(self.folder)!r} is not a writable folder: {error.strerror}"
-            ) from None
+            raise FolderNotWritable(self.folder, error.strerror) from None
 
     def check_replaceable(self) -> None:
         """A folder of frames replaces only another such folder."""

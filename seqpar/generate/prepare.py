@@ -5,12 +5,13 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from .. import launch, topology
 from ..extras import require_extra
 from ..families import registry
-from ..families.base import CheckedRequest, LoadConfig, compute_dtype
+from ..families.base import PROMPTS_AHEAD, CheckedRequest, LoadConfig, compute_dtype
+from ..families.generic import preparing
 from ..options import backends, spelling
 from ..options.declarations import INPUT_OPTIONS, LoadOptions, Request
 from ..options.spelling import OptionError, spell
@@ -32,6 +33,15 @@ MakeJobs = Callable[[Resolver, int], list[Job]]
 """Given the resolver and a seed for the requests that have none, which is the same on every rank."""
 
 
+class Batch(Protocol):
+    """Requests that are all known before the model loads."""
+
+    def make_jobs(self, resolver: Resolver, seed: int) -> list[Job]: ...
+
+    def select(self, config: LoadConfig, jobs: list[Job], coordinator: Coordinator) -> list[Job]:
+        """The jobs that are to run. If there are none, nothing is downloaded."""
+
+
 @dataclass(frozen=True)
 class PreparedModel:
     config: LoadConfig
@@ -50,15 +60,9 @@ class PreparedModel:
         return _resolve(self.resolver, make_jobs, coordinator)
 
 
-def prepare(
-    options: LoadOptions,
-    make_jobs: MakeJobs,
-    stays_loaded: bool,
-    coordinator: Coordinator,
-    select: Callable[[LoadConfig, list[Job]], list[Job]] = lambda _, jobs: jobs,
-) -> PreparedModel:
-    """`select` may change or leave out some of the jobs. If it leaves none, nothing is downloaded."""
-    config = coordinator.run(lambda: configure(options, stays_loaded), _config_fields)
+def prepare(options: LoadOptions, defaults: Request, coordinator: Coordinator, batch: Batch | None) -> PreparedModel:
+    """With no `batch`, the model is prepared to stay loaded, for requests that add to `defaults`."""
+    config = coordinator.run(lambda: configure(options, stays_loaded=batch is None), _config_fields)
     if config.hardware is not None:
         nodes = (Hardware(*node) for node in coordinator.all_gather(config.hardware))
         config = dataclasses.replace(config, hardware=Hardware.weakest(nodes))
@@ -75,7 +79,12 @@ def prepare(
         if config.options.fast:  # its choices are among a job's settings
             config = adapted(config)
         resolver = coordinator.run(lambda: Resolver(config, saves_results=launch.is_rank_zero()))
-        if not (jobs := select(config, _resolve(resolver, make_jobs, coordinator))):
+        if batch is None:
+            jobs = _resolve(resolver, lambda resolver, seed: [resolver.default_job(defaults, seed)], coordinator)
+        else:
+            jobs = batch.select(config, _resolve(resolver, batch.make_jobs, coordinator), coordinator)
+            jobs = [dataclasses.replace(job, requests_after=len(jobs) - count) for count, job in enumerate(jobs, 1)]
+        if not jobs:
             return PreparedModel(config, resolver, jobs)
         config = without_unused_denoisers(config, jobs)
         lora_bytes = coordinator.run(lambda: check_weights(config, jobs))
@@ -102,7 +111,7 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     cfg = 2 if options.enable_cfg_parallel else 1
     _check_mesh(options, ranks, cfg)  # first, since it needs nothing from the hub
     checkpoint, family = registry.locate(options.model_path, options.revision)
-    family.check_options(options, checkpoint)
+    preparing.check_options(family, options, checkpoint)
     if (layer := quantization.by_name(options.quantization)) is not None and layer.extra is not None:
         require_extra(layer.extra)
     checkpoint = checkpoint.with_single_files(options)
@@ -130,7 +139,7 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
 def trace_for_planning(options: LoadOptions, request: Request) -> tuple[ModelCost, Workload]:
     """The model and the request as they would be on a GPU, whatever this machine has. No weights are downloaded."""
     checkpoint, family = registry.locate(options.model_path, options.revision)
-    family.check_options(options, checkpoint)
+    preparing.check_options(family, options, checkpoint)
     loras = ModelLoras.locate(options, checkpoint)
     config = LoadConfig(options, family, checkpoint, loras, "cuda", (1, 1, 1), "auto", False, spelling.current(), None)
     resolver = Resolver(config, saves_results=False)
@@ -138,7 +147,7 @@ def trace_for_planning(options: LoadOptions, request: Request) -> tuple[ModelCos
         job = resolver.job(request.updated({"prompt": job.request.prompt}), seed=0)
     if job.total_steps is None:
         raise OptionError("model_path", f"cannot be planned for: {job.notes[-1]}")
-    return family.model_cost(options, without_unused_denoisers(config, [job]).checkpoint), job.workload
+    return preparing.model_cost(family, without_unused_denoisers(config, [job]).checkpoint), job.workload
 
 
 def check_weights(config: LoadConfig, jobs: Sequence[Job]) -> int:
@@ -146,8 +155,8 @@ def check_weights(config: LoadConfig, jobs: Sequence[Job]) -> int:
     checkpoint = config.checkpoint
     components, loras = _needed(config, jobs)
     checkpoint.fetch_small_files(components)
-    if not loras and config.family.has_known_files(checkpoint):
-        return 0
+    if not loras and registry.is_built_in(config.options.model_path) and not checkpoint.single_files:
+        return 0  # which spares the seconds that importing diffusers takes
     from ..weights import components as loader
     from ..weights import denoisers
 
@@ -195,7 +204,7 @@ def without_unused_denoisers(config: LoadConfig, requests: Sequence[CheckedReque
 def _choose_memory(config: LoadConfig, hardware: Hardware, jobs: Sequence[Job], lora_bytes: int) -> MemoryPolicy:
     options = config.options
     deployment = Deployment(
-        config.family.model_cost(options, config.checkpoint),
+        preparing.model_cost(config.family, config.checkpoint),
         hardware.cluster(config.ranks, config.free_bytes),
         *config.degrees,
         quantization=quantization.by_name(options.quantization),
@@ -207,7 +216,8 @@ def _choose_memory(config: LoadConfig, hardware: Hardware, jobs: Sequence[Job], 
         backend=config.backend,
         wire=options.wire,
     )
-    return MemoryPolicy.choose(deployment, MemoryFlags.of(options), [job.workload for job in jobs], config.stays_loaded)
+    keeps_text_encoder = config.stays_loaded or len(jobs) > PROMPTS_AHEAD
+    return MemoryPolicy.choose(deployment, MemoryFlags.of(options), [job.workload for job in jobs], keeps_text_encoder)
 
 
 def _check_mesh(options: LoadOptions, ranks: int, cfg: int) -> None:
@@ -239,7 +249,7 @@ def _comparable(options: LoadOptions | Request) -> dict[str, Any]:
     for name, value in vars(options).items():
         if name in INPUT_OPTIONS or name == "pipeline_args":
             value = inputs.with_digests(value)
-        elif "path" in name or name == "from_latents":
+        elif options.options()[name].is_path:
             value = f"given {len(value) if isinstance(value, tuple) else int(bool(value))} times"
         fields[spell(name)] = value
     return fields

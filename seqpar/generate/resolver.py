@@ -13,6 +13,7 @@ from PIL import Image
 from seqpar_kernels.errors import UsageError
 
 from ..families.base import CheckedRequest, LoadConfig
+from ..families.generic import preparing
 from ..options.declarations import INPUT_OPTIONS, Request
 from ..weights.files import check_disk_space
 from ..weights.loras import lists
@@ -34,7 +35,7 @@ class Resolver:
     def __init__(self, config: LoadConfig, saves_results: bool) -> None:
         """`saves_results` is whether this process, or the ranks that it starts, will write the files."""
         self._config, self._saves_results = config, saves_results
-        self.checker = config.family.request_checker(config)
+        self.checker = preparing.request_checker(config)
         self._check_loras = functools.lru_cache(64)(self._check_and_fetch_loras)
 
     def job(self, request: Request, seed: int) -> Job:
@@ -73,7 +74,7 @@ class Resolver:
     def _check(
         self, request: Request, seed: int, load: LoadInput, check: Callable[[Request], CheckedRequest]
     ) -> CheckedRequest:
-        checked = check(dataclasses.replace(_with_inputs(request, seed, load), num_outputs_per_prompt=None))
+        checked = check(dataclasses.replace(with_inputs(request, seed, load), num_outputs_per_prompt=None))
         config = self._config
         if (own := config.loras.of_request(request, config.options, config.checkpoint)) is None:
             return checked
@@ -107,7 +108,7 @@ def _job(given: SourcedRequest, checked: CheckedRequest, seed_offset: int, numbe
     )
 
 
-def _with_inputs(request: Request, seed: int, load: LoadInput) -> Request:
+def with_inputs(request: Request, seed: int, load: LoadInput = inputs.load_input) -> Request:
     """The request with a seed, and with what each of its input files holds in place of that file's path."""
 
     def loaded(value: Any, kind: str, option: str) -> Any:

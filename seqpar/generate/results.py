@@ -16,6 +16,7 @@ class Result:
     mismatch: str | None = None  # says which option was not honoured, if the size or the length is another
     frames: Frames | None = field(default=None, repr=False, compare=False)  # these two only if they were asked for
     sound: Sound | None = field(default=None, repr=False, compare=False)
+    peak_memory_bytes: int = field(default=0, compare=False)  # of the fullest rank so far: on its GPU, or on CPU
 
 
 class Cancelled(Exception):

@@ -18,12 +18,8 @@ from .job import Job
 from .resume import digest_of
 
 VERSION = 1
-_OF_THE_REQUEST = {
-    name
-    for name, option in Request.options().items()
-    if option.group == "sampling" or name in ("prompt", "seed", "output_format", "crf")
-}
-_OF_THE_MODEL = {name for name, option in LoadOptions.options().items() if option.group == "lossy speed-ups"} - {"fast"}
+_OF_THE_REQUEST = {name for name, option in Request.options().items() if option.stored}
+_OF_THE_MODEL = {name for name, option in LoadOptions.options().items() if option.stored}
 STORED_OPTIONS = (
     _OF_THE_REQUEST | _OF_THE_MODEL | {"lora_scale", "lora_scale_2", "lora_merge_mode", "attention_backend"}
 )

@@ -1,4 +1,4 @@
-"""What a pipeline has made."""
+"""What a pipeline is given, and what it has made."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +10,14 @@ Frames = Any
 
 WITH_ALPHA = "seqpar_rgba"
 """An input image is RGB. If it had transparency, its `info` holds it as RGBA under this key."""
+
+
+@dataclass(frozen=True)
+class BlankImage:
+    """Stands for the input image of a request that only serves to plan memory and to warm up."""
+
+    height: int
+    width: int
 
 
 class Sound(NamedTuple):

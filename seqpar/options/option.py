@@ -23,10 +23,16 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 @dataclass(frozen=True)
 class Option:
     help: str
-    group: str  # the heading that it has in `--help`
+    group: str  # the heading that it has in `--help`, which decides nothing else
     limits: tuple[float, float] | None = None  # the least and the greatest value
     http: Literal["any", "video"] | None = None  # the requests in which a client of the server may set it
     metavar: str | None = None
+    stored: bool = False  # it decides the result, so it is among the settings that a result stores
+    lossy: bool = False  # it changes the result, and the log says so
+    for_any_model: bool = False  # a request may set it whatever arguments the pipeline has
+    server_default: bool = False  # `seqpar serve` has a flag for it, which sets the default of every request
+    gpu_only: bool = False  # it has no effect on CPU
+    is_path: bool = False  # it names a file or a folder, which may differ between the machines of one job
     # The rest is read from the dataclass's field.
     name: str = ""
     default: Any = None

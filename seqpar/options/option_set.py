@@ -16,7 +16,7 @@ S = TypeVar("S", bound="OptionSet")
 
 
 def option(help: str, group: str = "", default: Any = None, **details: Any) -> Any:
-    """Declare a field of an `OptionSet`. `details` are `Option`'s `limits`, `http` and `metavar`."""
+    """Declare a field of an `OptionSet`. `details` are further fields of `Option`."""
     return dataclasses.field(default=default, metadata={"option": Option(help, group, **details)})
 
 

@@ -21,6 +21,10 @@ class Spelling:
     def of(self, option: str) -> str:
         return self.names.get(option) or (flag(option) if self.as_flags else option)
 
+    def is_flag(self, option: str) -> bool:
+        """Whether the option was given on a command line."""
+        return self.as_flags and option not in self.names
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         token = _current.set(self)
@@ -47,7 +51,7 @@ def spell(option: str, value: object = None) -> str:
     name = current().of(option)
     if value is None:
         return name
-    return f"{name} {value}" if name.startswith("--") else f"{name}={value!r}"
+    return f"{name} {value}" if current().is_flag(option) else f"{name}={value!r}"
 
 
 class OptionError(UsageError):

@@ -103,7 +103,7 @@ class ModelCost(Protocol):
         """The blocks of one expert."""
 
     @property
-    def frees_parts(self) -> bool:
+    def frees_components_after_use(self) -> bool:
         """Whether `seqpar generate` frees the text encoder and the denoisers after their last use."""
 
     @property

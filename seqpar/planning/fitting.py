@@ -139,7 +139,7 @@ def plan_request(
     """
     if workload.lora_bytes is not None:
         deployment = dataclasses.replace(deployment, lora_bytes=workload.lora_bytes)
-    stays_loaded = stays_loaded or not deployment.model.frees_parts
+    stays_loaded = stays_loaded or not deployment.model.frees_components_after_use
     switches = flags.vae_cpu_offload, flags.text_encoder_cpu_offload
     plans = [
         _plan(deployment, placement, workload, flags, text, vae, stays_loaded, stays_loaded or not is_last)

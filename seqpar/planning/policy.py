@@ -1,13 +1,13 @@
 """Apply the planner's choices to this machine, and refuse what cannot fit before anything large is downloaded."""
 
 import dataclasses
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
+from ..logs import log
 from ..options.spelling import spell
 from ..weights.placement import WeightPlacement
 from ..weights.quantization import QUANTIZATIONS
@@ -124,4 +124,4 @@ class MemoryPolicy:
 
 def _warn(message: str) -> None:
     if launch.is_rank_zero():
-        print(f"seqpar: warning: {message}", file=sys.stderr, flush=True)
+        log.warning("seqpar: warning: %s", message)

@@ -41,7 +41,7 @@ class TracedModel:
     is_text_encoder_mapped: bool  # its files are in the dtype that it runs in, so the ranks share their pages
     vae_bytes: int
     banded_vae: VaeCost | None = None  # if the VAE is one that runs over ranks and in bands
-    frees_parts: bool = False
+    frees_components_after_use: bool = False
 
     def text_encoder_host_bytes(self, ranks_per_node: int) -> int:
         return self.text_encoder_bytes * (1 if self.is_text_encoder_mapped else ranks_per_node)

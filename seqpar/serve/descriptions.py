@@ -67,7 +67,7 @@ def query(fields: Mapping[str, Option]) -> dict[str, Any]:
 
 def model_card(name: str, workers: SpawnedWorkers, allowed: Allowed) -> dict[str, Any]:
     """OpenAI's description of a model, with the fields that this one has and their defaults."""
-    checker, job = workers.checker, workers.default_job
+    checker, job = workers.checker.model, workers.jobs[0]
     known, uploads = (VIDEO_FIELDS, VIDEO_UPLOADS) if checker.makes_video else (EDIT_FIELDS, EDIT_UPLOADS)
     sizes = dict(zip(("height", "width", "num_frames", "num_inference_steps"), job.size))
     defaults = {
@@ -75,9 +75,7 @@ def model_card(name: str, workers: SpawnedWorkers, allowed: Allowed) -> dict[str
         for key, x in (job.request.given() | sizes).items()
         if key in REQUEST_OPTIONS and key not in ("prompt", "seed")
     }
-    names = [
-        key for key in REQUEST_OPTIONS if key in known and (key in checker.options or known[key].group == "output")
-    ]
+    names = [key for key in REQUEST_OPTIONS if key in known and workers.checker.takes(key)]
     names += [field for option, field in uploads.items() if option in checker.options]
     fields = {key: json_schema(known[key]) | ({"default": defaults[key]} if key in defaults else {}) for key in names}
     return {

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from seqpar_kernels.errors import UsageError
 
+from ..generate.outputs import FolderNotWritable
 from ..options.spelling import OptionError
 
 
@@ -44,11 +45,11 @@ def install(app: FastAPI) -> None:
     """Make the app answer every exception in that form."""
 
     def answer(_: Request, error: Any) -> JSONResponse:
-        if isinstance(error, UsageError):
+        if isinstance(error, FolderNotWritable):  # clients do not choose the folder, and are not told its path
+            error = cannot_store(error.reason)
+        elif isinstance(error, UsageError):
             param = error.spelt if isinstance(error, OptionError) else None
             error = ApiError(400, "invalid_value", str(error), param)
-            if param == "output_path":  # clients do not set it
-                error = cannot_store(str(error).rpartition(": ")[2])
         elif isinstance(error, HTTPException):
             error = ApiError(
                 error.status_code, "not_found" if error.status_code == 404 else "bad_request", error.detail

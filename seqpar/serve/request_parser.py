@@ -49,7 +49,7 @@ class RequestParser:
         self._decoding = threading.Lock()  # one request's uploads are decoded at a time, which bounds their memory
         for name in allowed.pipeline_args:
             if inputs.kind_of_argument(name) and not isinstance(
-                workers.checker.argument_defaults.get(name), int | float
+                workers.checker.model.argument_defaults.get(name), int | float
             ):
                 raise UsageError(
                     f"--allow-pipeline-arg {name} would let clients name a path; they can upload files instead"
@@ -69,7 +69,7 @@ class RequestParser:
         return {"seed": new_seed()} | defaults | dict(fields)
 
     def video(self, fields: Mapping[str, Any], target: Path) -> Job:
-        checker = self._workers.checker
+        checker = self._workers.checker.model
         if not checker.makes_video:
             raise ApiError(400, "bad_request", "this model makes images; use /v1/images/generations")
         if "seconds" in fields and not 0 < fields["seconds"] <= 3600:
@@ -86,11 +86,11 @@ class RequestParser:
 
     def image(self, fields: Mapping[str, Any], target: Path) -> Job:
         """A video model makes an image as a video of one frame."""
-        still = {"num_frames": 1} if self._workers.checker.makes_video else {}
+        still = {"num_frames": 1} if self._workers.checker.model.makes_video else {}
         return self._job({**fields, **still}, EDIT_UPLOADS, target)
 
     def _job(self, fields: Mapping[str, Any], upload_fields: dict[str, str], target: Path) -> Job:
-        if "prompt" not in fields and "prompt" in self._workers.checker.options:
+        if "prompt" not in fields and "prompt" in self._workers.checker.model.options:
             raise ApiError(400, "missing_required_parameter", "prompt is required", "prompt")
         self._check_pipeline_args(fields.get("pipeline_args", {}))
         values = {name: fields[name] for name in (*REQUEST_OPTIONS, "pipeline_args") if name in fields} | _size(fields)
@@ -119,7 +119,7 @@ class RequestParser:
     def _check_limits(self, height: int, width: int, frames: int, steps: int) -> None:
         limits = self._limits
         if height * width * frames > limits.max_pixels:
-            usual_frames = min(frames, self._workers.default_job.size.frames)
+            usual_frames = min(frames, self._workers.jobs[0].size.frames)
             param = "size" if height * width * usual_frames > limits.max_pixels else "num_frames"
             message = f"width x height x frames is over the limit of {limits.max_pixels:,} pixels"
             raise ApiError(400, "limit_exceeded", message, param)

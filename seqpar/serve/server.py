@@ -13,6 +13,7 @@ from seqpar_kernels.errors import UsageError
 
 from .. import launch
 from ..generate.workers.spawned import SpawnedWorkers
+from ..logs import log
 from ..options.declarations import LoadOptions, Request
 from . import app, descriptions
 from .access import Access, is_loopback
@@ -48,7 +49,9 @@ def serve(
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_bound_socket(address.host, address.port, access))
         folder = stack.enter_context(contextlib.closing(JobFolder(Path(defaults.output_path).expanduser().absolute())))
-        workers = stack.enter_context(contextlib.closing(SpawnedWorkers(options, defaults, limits.stall_timeout)))
+        workers = stack.enter_context(
+            contextlib.closing(SpawnedWorkers(options, defaults, stall_timeout=limits.stall_timeout))
+        )
         parser = RequestParser(workers, limits, allowed)
         workers.ensure_started()
         queue = stack.enter_context(contextlib.closing(JobQueue(workers, folder, limits.max_queued)))
@@ -60,7 +63,7 @@ def serve(
         listener.listen()
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        print(f"seqpar: serving {name} on {url}/v1 and its page on {url}/", flush=True)
+        log.info("seqpar: serving %s on %s/v1 and its page on %s/", name, url, url)
         _Server(config, queue.close).run([listener])
 
 

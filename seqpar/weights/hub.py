@@ -1,11 +1,11 @@
 """Retry the calls to the Hugging Face hub that its client does not retry: file lists and safetensors headers."""
 
 import itertools
-import sys
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from ..logs import log
 from ..options.spelling import OptionError
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def with_retries(option: str, resource: str, request: Callable[[], T]) -> T:
                 raise OptionError(
                     option, f"{resource!r} is not on this machine, and could not be fetched from the hub ({reason})"
                 ) from None
-        print(f"seqpar: asking the hub for {resource} again in {seconds} s ({reason})", file=sys.stderr, flush=True)
+        log.warning("seqpar: asking the hub for %s again in %s s (%s)", resource, seconds, reason)
         time.sleep(seconds)
 
 

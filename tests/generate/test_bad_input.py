@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from seqpar import launch
 from seqpar.cli.main import main
+from seqpar.generate import batch
 from seqpar.options import sizes
 
 REFUSALS = {
@@ -62,7 +62,7 @@ REFUSALS = {
 @pytest.fixture
 def refusal(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launch, "run", lambda *_, **__: pytest.fail("the job was started"))
+    monkeypatch.setattr(batch, "_run", lambda *_, **__: pytest.fail("the job was started"))
 
     def run(*words):
         assert main(["generate", "--device=cpu", *words]) == 2

@@ -10,7 +10,7 @@ import pytest
 
 from seqpar.cli import flags
 from seqpar.cli.main import main, parse
-from seqpar.families.generic.family import GenericFamily
+from seqpar.families.registry import ANY_PIPELINE
 from seqpar.generate import prepare
 from seqpar.generate.gpus import fast, machine, preflight
 from seqpar.generate.gpus.preflight import Findings
@@ -59,7 +59,7 @@ def choices(config):
 def test_generate_and_plan_choose_alike_by_the_card_and_its_link(gpu, gpus, expected, capsys):
     config = adapted(gpu, gpus, "--fast")
     assert choices(config) == expected and config.options.sparse_attention is None
-    assert main(["plan", "--fast", f"--gpu={gpu}", f"--num-gpus={gpus}", "--json"]) == 0
+    assert main(["plan", "--fast", "--720p", f"--gpu={gpu}", f"--num-gpus={gpus}", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert (plan["quantization"], plan["backend"], plan["wire"]) == expected[:3] and "bf16" in plan["best"]
 
@@ -92,7 +92,7 @@ def test_sage_is_chosen_only_where_it_takes_every_call(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "sageattention" or find_spec(name))
     assert adapted("h100", 8, "--fast").backend == "sage"
     assert adapted("rtx4090", 1, "--fast", "--sparse-attention=0.25").backend == "triton_int8"
-    assert choices(adapted("rtx4090", 1, "--fast", family=GenericFamily())) == ("int8", "triton_int8", None, None)
+    assert choices(adapted("rtx4090", 1, "--fast", family=ANY_PIPELINE)) == ("int8", "triton_int8", None, None)
 
 
 def test_it_merges_a_recipes_loras_once_it_has_chosen_to_quantise(tmp_path):

@@ -35,7 +35,7 @@ def policy(gpu="rtx4090", gpus=1, name="I2V-A14B", workload=AT_720P, stays=False
 @pytest.mark.parametrize("name", OFFICIAL_SIZES)
 def test_every_official_model_fits_every_card_and_takes_the_placement_that_plan_prints(name, capsys):
     for gpu, gpus in itertools.product(trace_real_size.CARDS.values(), (1, 2, 4, 8)):
-        assert main(["plan", f"--model-path={name}", f"--gpu={gpu}", f"--num-gpus={gpus}", "--json"]) == 0
+        assert main(["plan", f"--model-path={name}", "--720p", f"--gpu={gpu}", f"--num-gpus={gpus}", "--json"]) == 0
         printed = capsys.readouterr()
         (row,) = (row for row in json.loads(printed.out)["meshes"] if row["ulysses"] == gpus)
         assert row["fits"] and row["host_memory"] < 128e9 and row["memory"] == max(row["stages"].values())

@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seqpar.cli.main import main
-from seqpar.families.wan.runner import WanRunner
+from seqpar.families.generic.runner import Runner
 from seqpar.weights import components, denoisers
 from tests.generate.support import command, compiling, generate, latents, output
 from tests.support import oracle, wan
@@ -147,7 +147,7 @@ def test_enable_torch_compile(on_ranks, saved, tmp_path):
     assert oracle.max_error(latents(tmp_path), wan.pipeline("T2V")(**wan.arguments("T2V")).frames) < 1e-4
 
 
-@pytest.mark.parametrize("failing", ["diffusers.AutoencoderKLWan.decode", "av.VideoFrame"])
+@pytest.mark.parametrize("failing", ["seqpar.wan.vae.parallel.WrappedVae.decode_frames", "av.VideoFrame"])
 def test_a_failed_decode_or_encode_keeps_the_latents_and_says_how_to_finish(tmp_path, capsys, failing):
     words = ["generate", "--num-inference-steps=2", "--seed=1", f"--output-path={tmp_path}", "--output-file-name=out"]
     with mock.patch(
@@ -212,7 +212,7 @@ def test_one_seed_gives_one_video_with_a_stochastic_scheduler(on_ranks, saved, t
 
 @pytest.mark.parametrize("mishap", ["removed", "now a file", "removed in a failing decode", "full"])
 def test_denoising_outlives_its_folder(mishap, tmp_path, monkeypatch, capsys):
-    folder, denoise, write = tmp_path / "out", WanRunner.denoise, Path.write_bytes
+    folder, denoise, write = tmp_path / "out", Runner.denoise, Path.write_bytes
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
     def full(path, data=b"", *_):
@@ -229,13 +229,13 @@ def test_denoising_outlives_its_folder(mishap, tmp_path, monkeypatch, capsys):
             monkeypatch.setattr(Path, "write_bytes", full)
             monkeypatch.setattr("seqpar.media.encoding.write", lambda path, **_: full(path))
         elif mishap == "removed in a failing decode":
-            monkeypatch.setattr(WanRunner, "decode", failing_decode)
+            monkeypatch.setattr(Runner, "decode", failing_decode)
         else:
             shutil.rmtree(folder)
             folder.touch() if mishap == "now a file" else None
         return denoise(*args)
 
-    monkeypatch.setattr(WanRunner, "denoise", denoise_then_mishap)
+    monkeypatch.setattr(Runner, "denoise", denoise_then_mishap)
     code = main(["generate", "--num-inference-steps=1", "--num-frames=1", *output(folder)])
     if mishap == "removed":
         assert code == 0 and sorted(path.name for path in folder.iterdir()) == ["out.latents.safetensors", "out.mp4"]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import seqpar
-from seqpar.families.wan.runner import WanRunner
+from seqpar.families.generic.runner import Runner
 from seqpar_kernels.fused.operators import KernelWithFallback
 from tests.generate.support import generate, latents, output
 from tests.generate.weight_files import comfy, lora, save, words
@@ -76,7 +76,7 @@ def test_sparse_attention_gives_one_result_on_any_mesh_and_logs_each_videos_loss
     expected = pipe(**call, generator=torch.manual_seed(7)).frames
     assert oracle.max_error(expected, dense) > 1e-2
 
-    with mock.patch.object(WanRunner, "decode", lambda *_: np.zeros((25, 160, 160, 3), np.uint8)):  # it is slow
+    with mock.patch.object(Runner, "decode", lambda *_: np.zeros((25, 160, 160, 3), np.uint8)):  # it is slow
         logs = [_logged([*words, "--warmup"])]
         assert oracle.max_error(latents(tmp_path), expected) < 1e-4
     logs.append(on_ranks(2, _logged, [*words, "--ring-degree=2"])[0])

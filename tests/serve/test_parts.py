@@ -43,7 +43,7 @@ def test_with_no_key_a_page_from_elsewhere_is_refused_unless_that_is_meant(heade
 def test_clients_may_be_allowed_a_switch_with_a_files_name_but_never_a_path():
     checker = types.SimpleNamespace(argument_defaults={"sample_audio": True, "control_image": None}, options=())
     checker.makes_video = False
-    workers = types.SimpleNamespace(checker=checker)
+    workers = types.SimpleNamespace(checker=types.SimpleNamespace(model=checker))
     with pytest.raises(ValueError, match="control_image would let clients name a path"):
         RequestParser(workers, Limits(), Allowed({}, ("control_image",)))
     parser = RequestParser(workers, Limits(), Allowed({}, ("sample_audio",)))

@@ -46,7 +46,7 @@ class Pools:
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(
-            ["seqpar", "seqpar.generate.engine", "seqpar.families.wan.runner", "diffusers.models.transformers"]
+            ["seqpar", "seqpar.generate.engine", "seqpar.families.generic.runner", "diffusers.models.transformers"]
         )
         with mock.patch.dict(os.environ, NO_GPU, TRITON_INTERPRET="1"):  # both are read during those imports
             multiprocessing.forkserver.ensure_running()

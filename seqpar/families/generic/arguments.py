@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from ...media.decoding import SoundFile, VideoFile
-from ...media.values import WITH_ALPHA
+from ...media.values import WITH_ALPHA, BlankImage
 from ...options.declarations import Request
 from .pipeline import PipelineClass
 
@@ -77,6 +77,8 @@ def decoded(pipeline: PipelineClass, arguments: dict[str, Any], read_frames: Rea
     """The arguments with each file in the form that the pipeline takes."""
 
     def opened(value: Any) -> Any:
+        if isinstance(value, BlankImage):
+            return Image.new("RGB", (value.width, value.height))
         if isinstance(value, SoundFile):
             return torch.from_numpy(value.sound(pipeline.quirks.sound_rate, mono=True).samples[0])
         if isinstance(value, Image.Image) and pipeline.quirks.takes_alpha:

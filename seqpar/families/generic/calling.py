@@ -10,10 +10,9 @@ from torch import Tensor
 
 from ...options.declarations import Request
 from .. import noise
+from ..base import Family
+from ..flow_shift import shifted_scheduler
 from .pipeline import PipelineClass, progress_bar_owners
-
-MakeScheduler = Callable[[Any, Request], Any]
-"""Given the checkpoint's scheduler, returns a new one with the request's settings."""
 
 
 class Returned(NamedTuple):
@@ -27,28 +26,21 @@ def intercept(owner: Any, name: str, wrapper: Callable[..., Any], *arguments: ob
         setattr(owner, name, functools.update_wrapper(functools.partial(wrapper, *arguments, method), method))
 
 
-def shift_key(scheduler_config: Any) -> str | None:
-    """The setting that holds a scheduler's flow shift, or None if it has no fixed shift."""
-    if scheduler_config.get("use_dynamic_shifting") or scheduler_config.get("use_flow_sigmas") is False:
-        return None
-    return next((key for key in ("flow_shift", "shift") if key in scheduler_config), None)
-
-
-def shifted_scheduler(stock: Any, request: Request) -> Any:
-    shift = {} if request.flow_shift is None else {str(shift_key(stock.config)): request.flow_shift}
-    return type(stock).from_config(stock.config, **shift)
-
-
 class PipelineCaller:
     """A request's settings in the scheduler, the guider and the config last only for its own call."""
 
-    def __init__(self, kind: PipelineClass, pipeline: Any, device: torch.device, make_scheduler: MakeScheduler) -> None:
-        self.pipeline, self._kind, self._device, self._make_scheduler = pipeline, kind, device, make_scheduler
-        self._scheduler, self._guider = getattr(pipeline, "scheduler", None), getattr(pipeline, "guider", None)
+    def __init__(self, kind: PipelineClass, pipeline: Any, device: torch.device, family: Family) -> None:
+        self.pipeline = pipeline
+        self.kind = kind
+        self._device = device
+        self._make_scheduler = family.make_scheduler or shifted_scheduler
+        self._output_type = "latent" if family.decodes_latents else "np"
+        self._scheduler = getattr(pipeline, "scheduler", None)
+        self._guider = getattr(pipeline, "guider", None)
         self._boundary_ratio = pipeline.config.get("boundary_ratio")
 
     def __call__(self, request: Request, arguments: dict[str, Any], end_step: Callable[[], object]) -> Returned:
-        kind, pipeline, seed, latents = self._kind, self.pipeline, request.seed or 0, None
+        kind, pipeline, seed, latents = self.kind, self.pipeline, request.seed or 0, None
 
         def after_step(running: Any, index: int, timestep: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             nonlocal latents
@@ -58,7 +50,8 @@ class PipelineCaller:
 
         scheduler = self._apply_settings(request)
         ours = {"generator": noise.seeded_generator(scheduler, seed), "callback_on_step_end": after_step}
-        ours = {name: x for name, x in (ours | {"seed": seed, "output_type": "np"}).items() if name in kind.defaults}
+        ours |= {"seed": seed, "output_type": self._output_type}
+        ours = {name: value for name, value in ours.items() if name in kind.defaults}
         for owner in progress_bar_owners(pipeline):
             on_update = (lambda: None) if "callback_on_step_end" in ours else end_step
             vars(owner)["progress_bar"] = functools.partial(_ProgressBar, on_update)
@@ -71,10 +64,10 @@ class PipelineCaller:
     def _apply_settings(self, request: Request) -> Any:
         """Returns the request's scheduler, or None if the pipeline has none."""
         pipeline = self.pipeline
-        if self._guider is not None and "guidance_scale" not in self._kind.defaults:
+        if self._guider is not None and "guidance_scale" not in self.kind.defaults:
             scale = request.guidance_scale
             vars(pipeline)["guider"] = self._guider if scale is None else self._guider.new(guidance_scale=scale)
-        if self._boundary_ratio is not None:
+        if "boundary_ratio" in pipeline.config:
             ratio = request.boundary_ratio
             pipeline.register_to_config(boundary_ratio=self._boundary_ratio if ratio is None else ratio)
         if self._scheduler is not None:

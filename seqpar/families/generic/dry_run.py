@@ -20,8 +20,9 @@ from ...options.declarations import Request
 from ...planning.deployment import RequestTrace, StageTrace
 from ...torch_private import FakeTensor, pytree
 from ...weights import components, libraries, placement
+from ..base import Family
 from . import arguments, results
-from .calling import MakeScheduler, PipelineCaller, intercept
+from .calling import PipelineCaller, intercept
 from .fake_tensors import FakeRun
 from .pipeline import PipelineClass
 
@@ -67,11 +68,10 @@ class _Shape:
 class DryRun:
     """One thread at a time may use it. `pipeline` can be asked about its settings."""
 
-    def __init__(
-        self, kind: PipelineClass, dtypes: Callable[[str], torch.dtype], tiled: bool, make_scheduler: MakeScheduler
-    ) -> None:
-        """`dtypes` gives each component's dtype by its name."""
-        self._kind, self._dtypes, self._run = kind, dtypes, FakeRun()
+    def __init__(self, kind: PipelineClass, family: Family, compute_dtype: torch.dtype, tiled: bool) -> None:
+        self._kind = kind
+        self._dtypes = functools.partial(family.dtype_of, compute_dtype=compute_dtype)
+        self._run = FakeRun()
         self._calls: dict[Any, _Call] = {}
         self._stages: dict[str, StageTrace] = {}
         self._denoiser_calls: list[str] = []
@@ -81,7 +81,7 @@ class DryRun:
         if tiled:
             self.pipeline.vae.enable_tiling()
         intercept(getattr(self.pipeline, "video_processor", None), "postprocess_video", _postprocess_video)
-        self._caller = PipelineCaller(kind, self.pipeline, _CPU, make_scheduler)
+        self._caller = PipelineCaller(kind, self.pipeline, _CPU, family)
 
     def __call__(self, request: Request, call: dict[str, Any]) -> Outcome | Refusal | Untraceable:
         """`call` is the result of `arguments.assign`."""

@@ -20,14 +20,16 @@ PICTURE_FIELDS, VIDEO_FIELDS = ("images", "image"), ("frames", "videos", "video"
 class PipelineClass:
     """`defaults` has each argument of the pipeline's call, with its default or `REQUIRED`."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.name = checkpoint, str(checkpoint.pipeline_name)
+    def __init__(self, checkpoint: Checkpoint, name: str | None = None) -> None:
+        """`name` is a class to take in place of the one that the checkpoint names."""
+        self.checkpoint = checkpoint
+        self.name = name or str(checkpoint.pipeline_name)
         self.quirks = quirks.of(self.name)
         if self.quirks.refusal is not None:
             raise OptionError("model_path", f"holds a {self.name}, which {self.quirks.refusal}")
         self.output_names: list[str] | None = None  # of a modular pipeline, which must be asked for them
         with suppress_warnings():
-            self._class = self._diffusers_class(checkpoint.pipeline_name, checkpoint.is_modular)
+            self._class = self._diffusers_class(self.name, checkpoint.is_modular)
             self.defaults = self._modular_defaults() if checkpoint.is_modular else self._call_defaults()
 
     def build(self, load: Callable[[str], Any], device: torch.device) -> Any:

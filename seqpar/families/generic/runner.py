@@ -1,165 +1,311 @@
-"""Run any diffusers pipeline. Every rank calls it, and its denoisers are spread over the mesh."""
+"""Run any diffusers pipeline on one rank, with its denoisers spread over the mesh.
+
+A request has up to three stages: text encoding, the pipeline's call, and decoding. The first and the last are part of
+the call, unless the family has the hooks that let seqpar run them itself.
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import diffusers
+import safetensors.torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from seqpar_kernels.errors import UsageError
 
 from ...comm import distributed
-from ...logs import StageLog
+from ...comm.agreement import all_gather_json
+from ...logs import StageLog, suppress_warnings
 from ...media.decoding import SoundFile, VideoFile
-from ...media.values import Media
+from ...media.values import Clip, Frames, Media
 from ...mesh import Mesh
 from ...models import parallelize
 from ...models.api import Handle
-from ...planning.fitting import MemoryPlan
-from ...weights import components, libraries
-from .. import loading
-from ..base import CheckedRequest, LoadConfig, ProgressCallback
+from ...options.declarations import Request
+from ...wan.sparse import Sparse
+from ..base import PROMPTS_AHEAD, CheckedRequest, LoadConfig, ProgressCallback, RequestFailed
 from . import arguments, results
-from .calling import MakeScheduler, PipelineCaller, Returned, intercept
+from .calling import PipelineCaller, Returned
+from .loaded import LoadedComponents
 from .pipeline import PipelineClass
+from .prompts import SharedPrompts
+
+with suppress_warnings():  # CPU ranks fork after this module is imported, so they share the commonest pipelines
+    _ = diffusers.WanPipeline, diffusers.WanImageToVideoPipeline
 
 
-class GenericRunner:
-    can_decode_saved_latents = False
-
-    def __init__(
-        self, config: LoadConfig, mesh: Mesh, log: StageLog, vae_dtype: Any, make_scheduler: MakeScheduler
-    ) -> None:
-        self._config, self._mesh, self._world, self._log = config, mesh, distributed.world(config.device), log
-        self._kind, checkpoint = PipelineClass(config.checkpoint), config.checkpoint
+class Runner:
+    def __init__(self, config: LoadConfig, mesh: Mesh, log: StageLog, requests: Sequence[CheckedRequest]) -> None:
+        """`requests` are all those of a batch, or the default request of a model that stays loaded."""
+        self._config = config
+        self._family = config.family
+        self._mesh = mesh
+        self._world = distributed.world(config.device)
+        self._log = log
+        self._requests = requests
+        self._components = LoadedComponents(config, mesh)
+        self._class_named = functools.cache(functools.partial(PipelineClass, config.checkpoint))
+        self._prompts: SharedPrompts | None = None
+        self._caller: PipelineCaller | None = None
         self._handle: Handle | None = None
-        # The encoders that are not streamed. They wait on the host for the first request's plan.
-        self._encoders: list[Any] = []
-        self._offloads_vae = False
 
-        def load(name: str) -> Any:
-            if name in checkpoint.denoisers:
-                return self._denoisers.models[name]
-            component = components.load(checkpoint, name, vae_dtype if name == "vae" else config.dtype)
-            if checkpoint.has_weights(name) and components.is_from_transformers(checkpoint, name):
-                self._encoders.append(component)
-            elif checkpoint.has_weights(name):
-                component.to(mesh.device)
-            return component
-
+        to_denoise = _to_denoise(requests)
+        if to_denoise and self._family.encode_prompt is not None:
+            self._load_text_encoder(to_denoise)
         with log.stage("loading"):
-            self._denoisers, self._step_cache = loading.load_denoisers(config, mesh.device, log)
-            self._pipeline = self._kind.build(load, mesh.device)
-            self._caller = PipelineCaller(self._kind, self._pipeline, mesh.device, make_scheduler)
-            self._vae = getattr(self._pipeline, "vae", None)
-            if config.options.vae_tiling or self._kind.quirks.only_tiled_vae:
-                self._pipeline.vae.enable_tiling()
-            if config.memory is not None and self._vae is not None:
-                self._share_the_gpu_with_the_vae()
+            if to_denoise:
+                self._components.load_denoisers(log)
+                self._build_pipeline(to_denoise[0].request)
+            else:
+                self._components.get("vae")
 
     def run(
-        self, request: CheckedRequest, progress: ProgressCallback, save_latents: Callable[[Tensor], object]
+        self, checked: CheckedRequest, progress: ProgressCallback, save_latents: Callable[[Tensor], object]
     ) -> tuple[Media | None, Tensor | None]:
-        if (plan := self._prepare(request)) is not None:
-            self._log(loading.describe_plan(plan))
-        with self._log.stage("generating"):
-            fields, latents = self._call(request, progress)
-        for line in self._step_cache.report(self._world) if self._step_cache is not None else ():
-            self._log(line)
-        media, notes = results.to_media(fields, self._pipeline)  # on every rank, so that all raise if it holds NaN
-        for note in notes:
-            self._log(note)
-        given: Any = request.request.audio_path
-        if isinstance(given, SoundFile) and request.is_video and media.clips[0].sound is None:  # the video follows it
-            media = dataclasses.replace(media, clips=[clip._replace(sound=given.sound()) for clip in media.clips])
-        return media if self._world.rank == 0 else None, latents
+        """The result on rank 0, and the final latents if the pipeline shows them.
 
-    def warm_up(self, request: CheckedRequest) -> None:
-        if request.total_steps is None:
+        Where the family `decodes_latents`, they are given to `save_latents` first, in case the decoding fails.
+        """
+        self._prepare(checked, logs_plan=True)
+        if not self._family.decodes_latents:
+            return self._generate(checked, progress)
+        latents = self.denoise(checked, progress).cpu()
+        if not all(all_gather_json(self._world, bool(latents.isfinite().all()))):
+            raise RequestFailed("the latents hold NaN or infinity, so there is no video to decode")
+        save_latents(latents)  # before decoding, since a process that runs out of memory may get no chance afterwards
+        try:
+            with self._log.stage("decoding"):
+                frames = self.decode(latents)
+        except BaseException:
+            save_latents(latents)  # again, in case their folder has been removed meanwhile
+            raise
+        return None if frames is None else Media([Clip(frames)]), latents
+
+    def denoise(self, checked: CheckedRequest, progress: ProgressCallback) -> Tensor:
+        request = checked.request
+        if request.from_latents:
+            return safetensors.torch.load_file(request.from_latents)["latents"]
+        self._encode_prompts(checked)
+        with self._timing_the_steps(request):
+            latents = self._call(checked, progress).fields["frames"]
+        self._log_lossy_speed_ups()
+        if self._is_last_to_denoise(checked):
+            self._drop_pipeline()
+            self._components.denoisers = self._components.step_cache = None
+            gc.collect()
+        return latents
+
+    def decode(self, latents: Tensor) -> Frames | None:
+        """The frames on rank 0, and None on the other ranks."""
+        assert self._components.banded_vae is not None
+        self._components.fetch_vae()
+        frames = self._components.banded_vae.decode_frames(latents)
+        return None if frames is None else frames.numpy()
+
+    def warm_up(self, checked: CheckedRequest) -> None:
+        """Run two steps at the request's size."""
+        if checked.total_steps is None:
             self._log("warm-up is skipped, since no request is known that this pipeline takes")
             return
-        self._prepare(request)
+        settings = dict(self._family.warm_up_settings)
+        if len(self._config.checkpoint.denoisers) < 2:
+            settings.pop("boundary_ratio", None)
+        checked = dataclasses.replace(checked, request=checked.request.updated(settings))
+        self._prepare(checked, logs_plan=False)
+        if self._prompts is not None:
+            self._prompts.give_to(self._pipeline, checked.request)
 
         def stop_after_two(done: int, steps: int) -> None:
             if done == 2:
                 raise _WarmedUp
 
         with contextlib.suppress(_WarmedUp):
-            self._call(request, stop_after_two)
+            self._call(checked, stop_after_two)
 
-    def _prepare(self, request: CheckedRequest) -> MemoryPlan | None:
-        """Move whatever must make room for this request, and give the denoisers its LoRAs. There is no plan on CPU."""
-        memory, device = self._config.memory, self._mesh.device
-        plan = None if memory is None else memory.plan(request.workload, placement=self._denoisers.placement)
-        self._offloads_vae = plan is not None and plan.offload_vae
-        self._move_vae(self._offloads_vae)
-        while self._encoders and plan is not None and plan.offload_text_encoder:
-            components.stream_blocks(self._encoders.pop(), device)
-        loading.prepare_denoisers(self._denoisers, request, plan, self._unwrap)
-        for encoder in self._encoders:
-            encoder.to(device)
-        if self._handle is None:
+    @property
+    def _pipeline(self) -> Any:
+        assert self._caller is not None
+        return self._caller.pipeline
+
+    def _class_for(self, request: Request) -> PipelineClass:
+        name_for = self._family.pipeline_name
+        return self._class_named(None if name_for is None else name_for(request))
+
+    def _to_denoise_after(self, checked: CheckedRequest) -> list[CheckedRequest] | None:
+        """The requests of the batch that will be denoised after this one, or None if any request may still come."""
+        if checked.requests_after is None:
+            return None
+        return _to_denoise(self._requests[len(self._requests) - checked.requests_after :])
+
+    def _is_last_to_denoise(self, checked: CheckedRequest) -> bool:
+        return self._to_denoise_after(checked) == []
+
+    def _load_text_encoder(self, requests: Sequence[CheckedRequest]) -> None:
+        """A short batch's prompts are all encoded now, so that the encoder is freed before the denoisers load."""
+        config = self._config
+        encodes_now = not config.stays_loaded and len(requests) <= PROMPTS_AHEAD
+        with self._log.stage("text encoding" if encodes_now else "loading the text encoder"):
+            self._prompts = SharedPrompts(config, self._world, self._class_for(requests[0].request).defaults)
+            if encodes_now:
+                plan = None if config.memory is None else config.memory.plan(requests[0].workload)
+                self._prompts.place_encoder(offload=plan is not None and plan.offload_text_encoder)
+                self._prompts.encode_all([each.request for each in requests])
+
+    def _encode_prompts(self, checked: CheckedRequest) -> None:
+        """Near the end of a long batch, the remaining prompts are encoded too, and the encoder is freed."""
+        prompts = self._prompts
+        if prompts is None:
+            return
+        with contextlib.nullcontext() if prompts.has_encoded_all else self._log.stage("text encoding"):
+            later = self._to_denoise_after(checked)
+            if later is not None and len(later) < PROMPTS_AHEAD:
+                prompts.encode_all([each.request for each in (checked, *later)])
+            prompts.give_to(self._pipeline, checked.request)
+
+    def _prepare(self, checked: CheckedRequest, logs_plan: bool) -> None:
+        """Make room for the request, give the denoisers its LoRAs, and wrap its pipeline. There is no plan on CPU."""
+        components, denoisers = self._components, self._components.denoisers
+        placement = None if denoisers is None else denoisers.placement
+        is_denoised = not checked.request.from_latents
+        if is_denoised:
+            self._build_pipeline(checked.request)
+        plan = None
+        if self._config.memory is not None:
+            is_last = denoisers is None or (is_denoised and self._is_last_to_denoise(checked))
+            plan = self._config.memory.plan(checked.workload, is_last, placement)
+            components.make_room(plan)
+            if logs_plan:
+                self._log(f"memory: {plan.describe()}; modelled to take {plan.describe_memory()}")
+        if denoisers is not None:
+            placement = denoisers.placement if plan is None else plan.placement
+            if denoisers.needs_update(checked.loras, placement):
+                self._unwrap()
+                denoisers.update(checked.loras, placement)
+        components.place_encoders()
+        if self._prompts is not None and plan is not None:
+            self._prompts.place_encoder(plan.offload_text_encoder)
+        if is_denoised and self._handle is None:
             self._handle = self._parallelize()
-        return plan
+
+    def _build_pipeline(self, request: Request) -> None:
+        kind = self._class_for(request)
+        if self._caller is not None and self._caller.kind is kind:
+            return
+        self._drop_pipeline()
+        pipeline = kind.build(self._components.get, self._mesh.device)
+        if self._config.options.vae_tiling or kind.quirks.only_tiled_vae:
+            pipeline.vae.enable_tiling()
+        self._caller = PipelineCaller(kind, pipeline, self._mesh.device, self._family)
 
     def _parallelize(self) -> Handle:
-        options = self._config.options
-        settings: dict[str, Any] = {
-            "backend": self._config.backend,
-            "wire": options.wire,
-            "fuse_norms": options.fuse_norms,
-        }
-        return parallelize(self._pipeline, self._mesh, **settings)
+        options, pipeline = self._config.options, self._pipeline
+        wrap = functools.partial(
+            parallelize,
+            pipeline,
+            self._mesh,
+            backend=self._config.backend,
+            wire=options.wire,
+            fuse_norms=options.fuse_norms,
+            sparse=None if options.sparse_attention is None else Sparse(options.sparse_attention),
+        )
+        if self._components.banded_vae is None:
+            return wrap()
+        vars(pipeline)["vae"] = None  # hidden from `parallelize`, since it is already wrapped
+        try:
+            return wrap()
+        finally:
+            vars(pipeline)["vae"] = self._components.get("vae")
 
     def _unwrap(self) -> None:
         if self._handle is not None:
             self._handle.remove()
         self._handle = None
 
+    def _drop_pipeline(self) -> None:
+        self._unwrap()
+        self._caller = None
+
+    def _generate(self, checked: CheckedRequest, progress: ProgressCallback) -> tuple[Media | None, Tensor | None]:
+        """Run a pipeline that decodes its own latents."""
+        self._encode_prompts(checked)
+        with self._log.stage("generating"):
+            fields, latents = self._call(checked, progress)
+        self._log_lossy_speed_ups()
+        media, notes = results.to_media(fields, self._pipeline)  # on every rank, so that all raise if it holds NaN
+        for note in notes:
+            self._log(note)
+        sound: object = checked.request.audio_path
+        if isinstance(sound, SoundFile) and checked.is_video and media.clips[0].sound is None:  # the video follows it
+            media = dataclasses.replace(media, clips=[clip._replace(sound=sound.sound()) for clip in media.clips])
+        return media if self._world.rank == 0 else None, latents
+
     def _call(self, checked: CheckedRequest, progress: ProgressCallback) -> Returned:
-        request, total, done = checked.request, checked.total_steps or checked.size.steps, 0
-        call = arguments.decoded(self._kind, arguments.assign(self._kind, request), VideoFile.frames)
-        bar = tqdm(total=total, desc="denoising", disable=self._config.stays_loaded or self._world.rank > 0)
+        assert self._caller is not None and self._handle is not None
+        kind, step_cache = self._caller.kind, self._components.step_cache
+        call = arguments.decoded(kind, arguments.assign(kind, checked.request), VideoFile.frames)
+        total = checked.total_steps or checked.size.steps
+        done = 0
 
         def end_step() -> None:
             nonlocal done
             done += 1
-            bar.update()
-            if self._step_cache is not None:
-                self._step_cache.end_step()
+            if step_cache is not None:
+                step_cache.end_step()
             progress(done, max(done, total))
 
-        if self._step_cache is not None:
-            self._step_cache.reset()
+        if step_cache is not None:
+            step_cache.reset()
+        self._handle.sparse_loss(reset=True)
+        progress(0, total)
         try:
-            return self._caller(request, call, end_step)
+            return self._caller(checked.request, call, end_step)
         except ValueError as error:
-            raise UsageError(f"{self._kind.name} refuses this request: {error}") from error
+            raise UsageError(f"{kind.name} refuses this request: {error}") from error
         finally:
-            bar.close()
-            self._denoisers.free_gathered_blocks()
+            self._components.free_gathered_blocks()  # to make room for the decoder
 
-    def _share_the_gpu_with_the_vae(self) -> None:
-        """While the VAE runs, the denoisers' gathered blocks leave the GPU. If it is offloaded, it leaves for them."""
+    @contextlib.contextmanager
+    def _timing_the_steps(self, request: Request) -> Iterator[None]:
+        """Around a call that encodes any image and then denoises: log the time of each, and the experts' shares."""
+        assert self._components.denoisers is not None
+        log, experts = self._log, self._components.denoisers.models.values()
+        times = [log.now()]
 
-        def run(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._denoisers.free_gathered_blocks()
-            self._move_vae(to_host=False)
-            try:
-                return method(*args, **kwargs)
-            finally:
-                self._move_vae(self._offloads_vae)
+        def note_the_first_step(*_: object) -> None:
+            if len(times) == 1:
+                times.append(log.now())
 
-        libraries.reporting_device(self._vae, self._mesh.device)
-        for name in ("encode", "decode"):
-            intercept(self._vae, name, run)
+        with contextlib.ExitStack() as hooks:
+            for expert in experts:
+                hooks.enter_context(expert.register_forward_pre_hook(note_the_first_step, prepend=True))
+            yield
+        start, first_step = times
+        seconds = log.now() - first_step
+        scheduler = self._pipeline.scheduler
+        steps = len(scheduler.timesteps)
+        if request.image_path:
+            log.record("image encoding", first_step - start)
+        log.record("denoising", seconds, f", {seconds / steps:.3f} s per step")
+        if len(experts) == 2:
+            boundary = (self._pipeline.config.boundary_ratio or 0) * scheduler.config.num_train_timesteps
+            high = int((scheduler.timesteps.cpu() >= boundary).sum())
+            log(f"experts: {high} steps at high noise, {steps - high} at low noise")
 
-    def _move_vae(self, to_host: bool) -> None:
-        """Its buffers stay, because pipelines read the latents' statistics from them."""
-        for parameter in self._vae.parameters() if self._vae is not None else ():
-            parameter.data = parameter.to("cpu" if to_host else self._mesh.device)
+    def _log_lossy_speed_ups(self) -> None:
+        if self._components.step_cache is not None:
+            for line in self._components.step_cache.report(self._world):
+                self._log(line)
+        if self._handle is not None and self._config.options.sparse_attention is not None:
+            loss = self._handle.sparse_loss()
+            self._log(str(loss or "sparse attention never applied: the early steps and blocks are dense"))
+
+
+def _to_denoise(requests: Sequence[CheckedRequest]) -> list[CheckedRequest]:
+    return [each for each in requests if not each.request.from_latents]
 
 
 class _WarmedUp(BaseException):

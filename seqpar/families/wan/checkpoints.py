@@ -7,15 +7,11 @@ from typing import Any
 from ...options.spelling import OptionError, spell
 from ...weights.checkpoint import Checkpoint
 from ...weights.sources import Source
-from .recipes import RECIPES
+from .recipes import PUBLISHED_SHIFT, RECIPES, count_experts
 
 BUILT_IN = Path(__file__).parents[2] / "generate" / "tiny_wan"
 HUB_IDS = {str(name): f"Wan-AI/Wan2.2-{name}-Diffusers" for name in RECIPES}
 _ORIGINAL_FILES = ("high_noise_model", "low_noise_model", "models_t5_umt5-xxl-enc-bf16.pth", "Wan2.2_VAE.pth")
-
-
-def is_wan(checkpoint: Checkpoint) -> bool:
-    return checkpoint.pipeline_name in ("WanPipeline", "WanImageToVideoPipeline")
 
 
 def is_built_in(model_path: str | Path | None) -> bool:
@@ -50,15 +46,21 @@ def refuse_original_layout(source: Source) -> None:
 
 @dataclass(frozen=True)
 class WanConfigs:
-    """The configs of a Wan pipeline, of its first transformer and of its VAE."""
+    """The configs of a Wan pipeline, of its first transformer, of its VAE and of its scheduler."""
 
     index: dict[str, Any]
     transformer: dict[str, Any]
     vae: dict[str, Any]
+    scheduler: dict[str, Any]
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "WanConfigs":
-        return WanConfigs(checkpoint.index, checkpoint.denoiser_config, checkpoint.config("vae"))
+        vae, scheduler = checkpoint.config("vae"), checkpoint.config("scheduler")
+        return WanConfigs(checkpoint.index, checkpoint.denoiser_config, vae, scheduler)
+
+    @property
+    def experts(self) -> int:
+        return count_experts(self.index)
 
     @property
     def latent_channels(self) -> int:
@@ -85,3 +87,17 @@ class WanConfigs:
     @property
     def frames_per_token(self) -> int:
         return int(self.vae.get("scale_factor_temporal") or 4)
+
+
+def official_configs(name: str) -> WanConfigs:
+    """The entries of an official model's configs that decide a request, so that planning for it needs no network."""
+    expert = ["diffusers", "WanTransformer3DModel"]
+    scheduler = {"_class_name": "UniPCMultistepScheduler", "use_flow_sigmas": True, "flow_shift": PUBLISHED_SHIFT}
+    if name == "TI2V-5B":
+        index = {"_class_name": "WanPipeline", "transformer": expert, "expand_timesteps": True}
+        return WanConfigs(index, {"in_channels": 48}, {"z_dim": 48, "scale_factor_spatial": 16}, scheduler)
+    experts = {"transformer": expert, "transformer_2": expert}
+    if name == "I2V-A14B":
+        index = {"_class_name": "WanImageToVideoPipeline", "boundary_ratio": 0.9, **experts}
+        return WanConfigs(index, {"in_channels": 36}, {}, scheduler)
+    return WanConfigs({"_class_name": "WanPipeline", "boundary_ratio": 0.875, **experts}, {}, {}, scheduler)

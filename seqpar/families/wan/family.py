@@ -1,98 +1,97 @@
-"""The part of Wan's families in loading. diffusers is imported only by the methods that need it."""
+"""Wan's pipelines as `Family` records. diffusers is imported only by the hooks that need it."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from ...logs import StageLog
-from ...mesh import Mesh
+from ...comm import Comm
 from ...options.declarations import LoadOptions, Request
-from ...options.spelling import OptionError, spell
-from ...planning.deployment import ModelCost, VaeCost
-from ...wan.fusion import check_triton
+from ...wan.vae.parallel import WrappedVae, set_decoder_dtype
 from ...weights.checkpoint import Checkpoint
-from ..base import CheckedRequest, LoadConfig, RequestChecker, Runner
-from ..generic.family import GenericFamily
-from . import checkpoints, names, sizing
+from ..base import Family, Prompt
+from . import names, sizing
+from .rules import WanRules
+
+_MAIN_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
+_ENCODE_PROMPTS_ALIKE = ("WanVACEPipeline", "WanVideoToVideoPipeline", "WanAnimatePipeline")
+_NO_TILING = {"vae_tiling": "Wan's VAE runs in exact bands when memory is short"}
 
 
-class WanFamily:
-    """Wan's text-to-video and image-to-video pipelines."""
-
-    modules_to_preload: tuple[str, ...] = (f"{__package__}.runner",)
-    refused_options: tuple[str, ...] = ()
-    follows_tokens = False
-
-    def matches(self, checkpoint: Checkpoint) -> bool:
-        return checkpoints.is_wan(checkpoint)
-
-    def check_options(self, options: LoadOptions, checkpoint: Checkpoint) -> None:
-        if options.fuse_norms:
-            check_triton(spell("fuse_norms"))
-        if options.step_cache is not None and checkpoint.denoiser_config.get("num_layers", 40) < 2:
-            raise OptionError("step_cache", "skips all blocks but the first, and this model has only one")
-        _refuse_tiling(options)
-
-    def adapt(self, checkpoint: Checkpoint) -> Checkpoint:
-        namings = dict.fromkeys(checkpoint.denoisers, names.KEY_NAMING)
-        return dataclasses.replace(checkpoint, namings=namings | {"vae": names.vae_naming(checkpoint.config("vae"))})
-
-    def request_checker(self, config: LoadConfig) -> RequestChecker:
-        from .requests import WanRequestChecker
-
-        return WanRequestChecker(config)
-
-    def has_known_files(self, checkpoint: Checkpoint) -> bool:
-        return checkpoints.is_built_in(checkpoint.folder) and not checkpoint.single_files
-
-    def model_cost(self, options: LoadOptions, checkpoint: Checkpoint) -> ModelCost:
-        return sizing.model_sizes(checkpoint)
-
-    def load(self, config: LoadConfig, mesh: Mesh, log: StageLog, requests: Sequence[CheckedRequest]) -> Runner:
-        from .runner import WanRunner
-
-        return WanRunner(config, mesh, log, requests)
+def family_of(checkpoint: Checkpoint) -> Family | None:
+    """None unless the checkpoint has Wan's transformer and VAE."""
+    if checkpoint.pipeline_name in _MAIN_PIPELINES:
+        return MAIN
+    denoiser_class = str(checkpoint.index[checkpoint.denoisers[0]][1])
+    has_wans_vae = "vae" in checkpoint.components and checkpoint.index["vae"][1] == "AutoencoderKLWan"
+    if not (denoiser_class.startswith("Wan") and has_wans_vae):
+        return None
+    if checkpoint.pipeline_name in _ENCODE_PROMPTS_ALIKE:
+        return dataclasses.replace(VARIANT, encode_prompt=_encode_prompt)
+    return VARIANT
 
 
-class WanVariantFamily(GenericFamily):
-    """Wan's other pipelines, such as VACE and Animate. They get its parallel VAE, its solvers and its key names."""
-
-    modules_to_preload: tuple[str, ...] = (f"{__package__}.variant_runner",)
-    refused_options: tuple[str, ...] = ("sparse_attention",)
-    more_request_options = frozenset({"scheduler"})
-
-    def matches(self, checkpoint: Checkpoint) -> bool:
-        classes = [
-            checkpoint.index[name][1] for name in (checkpoint.denoisers[0], "vae") if name in checkpoint.components
-        ]
-        return str(classes[0]).startswith("Wan") and classes[-1] == "AutoencoderKLWan"
-
-    def check_options(self, options: LoadOptions, checkpoint: Checkpoint) -> None:
-        _refuse_tiling(options)
-        super().check_options(options, checkpoint)
-
-    def adapt(self, checkpoint: Checkpoint) -> Checkpoint:
-        return WanFamily().adapt(checkpoint)
-
-    def load(self, config: LoadConfig, mesh: Mesh, log: StageLog, requests: Sequence[CheckedRequest]) -> Runner:
-        from .variant_runner import WanVariantRunner
-
-        return WanVariantRunner(config, mesh, log, torch.float32, self.make_scheduler)
-
-    def vae_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
-        return torch.float32
-
-    def banded_vae(self, checkpoint: Checkpoint) -> VaeCost:
-        return sizing.WanVaeCost(checkpoint.config("vae"))
-
-    def make_scheduler(self, stock: Any, request: Request) -> Any:
-        from .solvers import make_solver
-
-        return make_solver(stock, request.scheduler, request.flow_shift)
+def _with_key_names(checkpoint: Checkpoint) -> Checkpoint:
+    namings = dict.fromkeys(checkpoint.denoisers, names.KEY_NAMING)
+    namings["vae"] = names.vae_naming(checkpoint.config("vae"))
+    return dataclasses.replace(checkpoint, namings=namings)
 
 
-def _refuse_tiling(options: LoadOptions) -> None:
-    if options.vae_tiling:
-        raise OptionError("vae_tiling", "is not needed for Wan, whose VAE runs in exact bands when memory is short")
+def _pipeline_name(request: Request) -> str:
+    """TI2V needs one class for requests with an image, and another for those without."""
+    return "WanImageToVideoPipeline" if request.image_path else "WanPipeline"
+
+
+def _make_scheduler(stock: Any, request: Request) -> Any:
+    from .solvers import make_solver
+
+    return make_solver(stock, request.scheduler, request.flow_shift)
+
+
+def _encode_prompt(encoder: nn.Module, tokenizer: Any, prompt: Prompt, device: torch.device) -> Tensor:
+    import diffusers
+
+    pipeline = diffusers.WanPipeline(tokenizer, encoder, vae=None, scheduler=None)
+    embedding, _ = pipeline.encode_prompt(
+        prompt.text, do_classifier_free_guidance=False, max_sequence_length=prompt.tokens, device=device
+    )
+    return embedding
+
+
+def _wrap_vae(vae: nn.Module, options: LoadOptions, ranks: Comm) -> WrappedVae:
+    if options.vae_precision == "bf16":
+        set_decoder_dtype(vae, torch.bfloat16)
+    wrapped = WrappedVae(vae, ranks, recovers=True)
+    wrapped.attach()
+    return wrapped
+
+
+VARIANT = Family(
+    refused_options={
+        "sparse_attention": "it is built for Wan's main pipelines",
+        "fuse_norms": "compiling the model fuses its norms instead",
+        **_NO_TILING,
+    },
+    more_request_options=("scheduler",),
+    float32_components=("vae",),  # as Wan's makers and diffusers run it
+    with_key_names=_with_key_names,
+    vae_cost=sizing.vae_cost,
+    make_scheduler=_make_scheduler,
+    wrap_vae=_wrap_vae,
+)
+"""Wan's other pipelines, such as VACE and Animate."""
+
+MAIN = dataclasses.replace(
+    VARIANT,
+    refused_options=_NO_TILING,
+    float32_components=("vae", "image_encoder"),
+    follows_tokens=False,
+    decodes_latents=True,
+    warm_up_settings={"scheduler": "euler", "flow_shift": 1, "num_inference_steps": 2, "boundary_ratio": 0.75},
+    rules=WanRules.of,
+    cost=sizing.model_sizes,
+    pipeline_name=_pipeline_name,
+    encode_prompt=_encode_prompt,
+)
+"""Wan's text-to-video and image-to-video pipelines."""

@@ -13,7 +13,7 @@ NEGATIVE_PROMPT = "，".join(  # noqa: RUF001 (the Chinese comma)
         "倒着走",
     )
 )
-_PUBLISHED_SHIFT = 3.0  # what diffusers' conversion script writes, whatever the model
+PUBLISHED_SHIFT = 3.0  # what diffusers' conversion script writes, whatever the model
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Recipe:
     def shift_for(self, scheduler: Mapping[str, Any]) -> float | None:
         """The shift to set in this scheduler's config, or None if the user has changed the published config."""
         unipc = scheduler.get("_class_name") == "UniPCMultistepScheduler"
-        return self.shift if unipc and scheduler.get("flow_shift") == _PUBLISHED_SHIFT else None
+        return self.shift if unipc and scheduler.get("flow_shift") == PUBLISHED_SHIFT else None
 
 
 # By (experts, boundary_ratio, expand_timesteps, the transformer's in_channels).
@@ -46,6 +46,10 @@ RECIPES = {recipe.name: recipe for recipe in _OFFICIAL.values()}
 
 def recipe_for(index: Mapping[str, Any], transformer: Mapping[str, Any]) -> Recipe:
     """Recognise an official model by its pipeline's config and its transformer's. Any other gets the defaults."""
-    experts = sum(bool((index.get(name) or [None])[0]) for name in ("transformer", "transformer_2"))
-    key = experts, index.get("boundary_ratio"), bool(index.get("expand_timesteps")), transformer.get("in_channels", 16)
+    per_token_timesteps = bool(index.get("expand_timesteps"))
+    key = count_experts(index), index.get("boundary_ratio"), per_token_timesteps, transformer.get("in_channels", 16)
     return _OFFICIAL.get(key, Recipe())
+
+
+def count_experts(index: Mapping[str, Any]) -> int:
+    return sum(bool((index.get(name) or [None])[0]) for name in ("transformer", "transformer_2"))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...planning.deployment import VaeStage
-from ...planning.model_sizes import ModelSizes, TextEncoderSizes
 from ...wan.vae import cost
 from ...weights.checkpoint import Checkpoint
 from .checkpoints import WanConfigs
+from .model_sizes import ModelSizes, TextEncoderSizes
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ OFFICIAL_SIZES = {
 }
 
 
+def vae_cost(checkpoint: Checkpoint) -> WanVaeCost:
+    return WanVaeCost(checkpoint.config("vae"))
+
+
 def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
     configs = WanConfigs.of(checkpoint)
     image_encoder = checkpoint.config("image_encoder") if "image_encoder" in checkpoint.components else {}
@@ -58,6 +62,6 @@ def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
         frames_per_token=configs.frames_per_token,
         per_token_timesteps=configs.per_token_timesteps,
         image_encoder_bytes=4 * layers * width * (4 * width + 2 * inner),  # Wan2.1's CLIP, in float32
-        vae=WanVaeCost(configs.vae),
+        vae=vae_cost(checkpoint),
         text_encoder=TextEncoderSizes.from_config(checkpoint.config("text_encoder")),
     )

@@ -1,1 +1,1 @@
-"""The ranks that run the engine: spawned by seqpar, or started by torchrun."""
+"""The ranks that run the engine: processes that seqpar starts, or the one that it is called in."""

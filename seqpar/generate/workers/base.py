@@ -1,28 +1,39 @@
-"""What `Generator` and the server need of a model that stays loaded, however its ranks were started."""
+"""The ranks of one model, however they were started. `generate`, `Generator` and `serve` are loops over them."""
 
 import abc
-import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ... import launch
 from ...families.base import ProgressCallback, RequestFailed
+from ...logs import log
 from ...options.declarations import LoadOptions, Request
 from ..coordinator import Coordinator
 from ..job import Job
-from ..prepare import prepare
-from ..results import Result
+from ..prepare import Batch, prepare
+from ..results import Cancelled, Result
 
 
 class Workers(abc.ABC):
-    """The ranks of a loaded model. `defaults` apply to every request."""
+    """Making one checks the options and downloads the model. The ranks load it at `ensure_started`, or the first job.
 
-    def __init__(self, options: LoadOptions, defaults: Request, coordinator: Coordinator) -> None:
-        self.defaults, self._coordinator = defaults, coordinator
-        self._model = prepare(options, lambda resolver, seed: [resolver.default_job(defaults, seed)], True, coordinator)
-        self.checker, self.default_job = self._model.resolver.checker, self._model.jobs[0]
+    With a `batch`, all of `jobs` are run, in order, and each component is freed after its last use. Without one, the
+    model stays loaded for any request, `defaults` apply to each, and `jobs` holds only the job that they describe.
+    """
+
+    can_restart = True  # whether a further job can run after the ranks have failed
+
+    def __init__(self, options: LoadOptions, defaults: Request, coordinator: Coordinator, batch: Batch | None) -> None:
+        self.defaults = defaults
+        self._coordinator = coordinator
+        self._model = prepare(options, defaults, coordinator, batch)
+        self.config = self._model.config
+        self.checker = self._model.resolver.checker
+        self.jobs = self._model.jobs
+        self._jobs_to_load_for = self.jobs
+        self.loading_timings: dict[str, float] = {}  # of the stages of the latest start
 
     def resolve(self, values: Mapping[str, Any], **uploads: Any) -> list[Job]:
         """The jobs for a request with these options, one for each output. A bad request raises ValueError.
@@ -37,22 +48,35 @@ class Workers(abc.ABC):
         """Check and download the LoRAs that these options name, ahead of any request for them."""
         self._model.resolver.default_job(self.defaults.updated(values), seed=0)
 
+    def run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None = None) -> Result:
+        """Run the job, on new ranks if the earlier ones have failed. Only a model that stays loaded takes `cancel`.
+
+        If the job fails, its partial files are removed. If its latents were saved, the error says how to use them.
+        """
+        self.ensure_started()
+        if job.requests_after is not None:
+            self._jobs_to_load_for = self.jobs[len(self.jobs) - job.requests_after :]
+        if cancel is not None and cancel.is_set() and self.can_restart:  # under torchrun, only a step's vote cancels
+            raise Cancelled("cancelled before the first step")
+        try:
+            return self._run(job, progress, cancel)
+        except BaseException as error:
+            advice = job.output.clean_up_after_failure()
+            if advice is None:
+                raise
+            if not isinstance(error, Exception):  # Ctrl-C or SIGTERM
+                log.warning("seqpar: %s", advice)
+                raise
+            kind = RequestFailed if isinstance(error, RequestFailed) else launch.JobFailed
+            raise kind(f"{launch.describe_error(error)}\n{advice}") from error
+
     @abc.abstractmethod
-    def run(self, job: Job, progress: ProgressCallback, cancel: threading.Event) -> Result: ...
+    def ensure_started(self) -> None:
+        """If the ranks are not running, start them, and wait until they have loaded the model."""
 
     @abc.abstractmethod
     def close(self) -> None:
         """Free the model."""
 
-
-@contextlib.contextmanager
-def cleaning_up_on_failure(job: Job) -> Iterator[None]:
-    """If the job fails, remove its partial files. If its latents were saved, the error then says how to use them."""
-    try:
-        yield
-    except BaseException as error:
-        if (advice := job.output.clean_up_after_failure()) is not None and isinstance(error, Exception):
-            raise (RequestFailed if isinstance(error, RequestFailed) else launch.JobFailed)(
-                f"{error}\n{advice}"
-            ) from error
-        raise
+    @abc.abstractmethod
+    def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None) -> Result: ...

@@ -1,10 +1,12 @@
-"""The processes behind a model that stays loaded: a launcher, and the ranks that it starts.
+"""The processes behind `SpawnedWorkers`: a launcher, and the ranks that it starts.
 
 The launcher is a separate program, so that multiprocessing never imports the caller's script again. It ends every
 process that it started. The launcher and each rank talk to the caller over a socket pair that nothing else can reach.
 """
 
 import contextlib
+import logging
+import logging.handlers
 import os
 import signal
 import sys
@@ -19,13 +21,19 @@ from seqpar_kernels.errors import UsageError
 
 from ... import launch
 from ...families.base import LoadConfig, RequestFailed
-from ..engine import Engine, start_ranks
+from ...logs import log
+from ..engine import Engine
 from ..job import Job
 from ..results import Cancelled
 from . import watchdog
 
-READY, CANCEL = "ready", "cancel"
+CANCEL = "cancel"
 GRACE_SECONDS = 8
+_PRELOAD = (__name__, "seqpar.families.generic.runner")  # for CPU ranks, which fork after these are imported
+
+
+class Loaded(NamedTuple):
+    timings: dict[str, float]
 
 
 class StepDone(NamedTuple):
@@ -41,8 +49,9 @@ def main() -> None:
     threading.Thread(target=_exit_when_orphaned, args=(caller,), daemon=True).start()
     try:
         with launch.exit_on_sigterm():
-            config, default_jobs, is_watched = own.recv()
-            start_ranks(_serve, config, default_jobs, ranks, heartbeats if is_watched else None)
+            config, jobs = own.recv()
+            arguments = config, jobs, ranks, heartbeats
+            launch.run(_serve, arguments, config.ranks, config.options.dist_timeout, _PRELOAD, config.device)
     except Exception as error:
         with contextlib.suppress(OSError):
             own.send((UsageError if isinstance(error, UsageError) else launch.JobFailed)(launch.describe_error(error)))
@@ -62,28 +71,48 @@ def _exit_when_orphaned(caller: int) -> None:
     os.killpg(0, signal.SIGKILL)  # our own process group, which the caller created
 
 
-def _serve(
-    config: LoadConfig, default_jobs: list[Job], connections: list[Connection], heartbeats: Connection | None
-) -> None:
-    """Run jobs for ever. Between them a rank sleeps on its socket, where nothing times out. Only rank 0 replies."""
-    caller, is_first = connections[int(os.environ["RANK"]) if config.ranks > 1 else 0], launch.is_rank_zero()
+class _ToCaller(logging.handlers.QueueHandler):
+    """A rank's connection to the caller. As the rank's log handler, it leaves the caller to decide what is shown."""
 
-    def send_to_caller(message: object) -> None:
+    def __init__(self, connection: Connection) -> None:
+        logging.Handler.__init__(self)
+        self._connection = connection
+
+    def send(self, message: object) -> None:
+        self.acquire()  # any thread may log
+        try:
+            self._connection.send(message)
+        finally:
+            self.release()
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self.send(record)
+
+
+def _serve(config: LoadConfig, jobs: list[Job], connections: list[Connection], heartbeats: Connection) -> None:
+    """Run jobs for ever. Between them a rank sleeps on its socket, where nothing times out. Only rank 0 replies."""
+    caller = connections[int(os.environ["RANK"]) if config.ranks > 1 else 0]
+    is_first = launch.is_rank_zero()
+    to_caller = _ToCaller(caller)
+    log.addHandler(to_caller)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+    def reply(message: object) -> None:
         if is_first:
-            caller.send(message)
+            to_caller.send(message)
 
     def should_cancel(done: int, steps: int) -> bool:
-        send_to_caller(StepDone(done, steps))
-        return is_first and caller.poll() and caller.recv() == CANCEL
+        reply(StepDone(done, steps))
+        return is_first and done > 0 and caller.poll() and caller.recv() == CANCEL
 
-    if heartbeats is not None:
-        watchdog.start_heartbeats(heartbeats)
-    engine = Engine(config, default_jobs)
+    watchdog.start_heartbeats(heartbeats)
+    engine = Engine(config, jobs)
     engine.barrier()
-    send_to_caller(READY)
+    reply(Loaded(engine.log.timings))
     while True:
         if (job := caller.recv()) != CANCEL:  # a cancellation can arrive after its job has ended
             try:
-                send_to_caller(engine.run(job, should_cancel))
+                reply(engine.run(job, should_cancel))
             except (Cancelled, RequestFailed) as error:
-                send_to_caller(error)
+                reply(error)

@@ -1,6 +1,7 @@
 """Start the launcher and its ranks (see `launcher.py`), send them jobs, and wait for the results."""
 
 import contextlib
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -13,6 +14,7 @@ from typing import Any
 
 from ... import launch
 from ...families.base import LoadConfig, ProgressCallback
+from ...logs import log
 from ..job import Job
 from ..results import Result
 from . import launcher
@@ -24,31 +26,24 @@ _POLL_SECONDS = 0.02
 class WorkerProcesses:
     """The processes from one start until they end. Any thread may call `stop`; the rest needs one thread at a time."""
 
-    def __init__(self, config: LoadConfig, default_jobs: list[Job], stall_timeout: float | None) -> None:
-        pipes = (multiprocessing.Pipe() for _ in range(2 + config.ranks))
-        (heartbeats, self._launcher, *self._ranks), theirs = zip(*pipes)
-        descriptors = [end.fileno() for end in theirs]
+    def __init__(self, ranks: int, stall_timeout: float) -> None:
+        """Start the launcher, which starts the ranks at `load`."""
+        pipes = [multiprocessing.Pipe() for _ in range(2 + ranks)]
+        heartbeats, self._launcher, *self._ranks = (ours for ours, _ in pipes)
+        descriptors = [theirs.fileno() for _, theirs in pipes]
+        program = f"from {launcher.__name__} import main; main()"
         self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-c",
-                f"from {launcher.__name__} import main; main()",
-                str(os.getpid()),
-                *map(str, descriptors),
-            ],
+            [sys.executable, "-c", program, str(os.getpid()), *map(str, descriptors)],
             env=os.environ | launch.import_path(),
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
             start_new_session=True,  # so that Ctrl-C reaches only the caller
         )
-        self._finalise, self._stopping = (
-            weakref.finalize(self, _terminate, self._process, os.getpid()),
-            threading.Lock(),
-        )
-        for end in theirs:
-            end.close()
-        self._watchdog = None if stall_timeout is None else Watchdog(self._process.pid, heartbeats, stall_timeout)
-        self._send(self._launcher, (config, default_jobs, stall_timeout is not None))
+        self._finalize = weakref.finalize(self, _terminate, self._process, os.getpid())
+        self._stopping = threading.Lock()
+        for _, theirs in pipes:
+            theirs.close()
+        self._watchdog = Watchdog(self._process.pid, heartbeats, stall_timeout)
 
     @property
     def alive(self) -> bool:
@@ -56,21 +51,24 @@ class WorkerProcesses:
 
     @property
     def is_responsive(self) -> bool:
-        return self._watchdog is None or self._watchdog.is_responsive
+        return self._watchdog.is_responsive
 
     def stop(self) -> None:
         with self._stopping:
-            self._finalise()
+            self._finalize()
 
-    def wait_until_loaded(self) -> None:
+    def load(self, config: LoadConfig, jobs: list[Job]) -> dict[str, float]:
+        """Start the ranks, and wait until they have loaded the model. Returns the seconds of each stage of that."""
         try:
-            while self._receive() != launcher.READY:
+            self._send(self._launcher, (config, jobs))
+            while not isinstance(message := self._receive(), launcher.Loaded):
                 pass
+            return message.timings
         except BaseException:
             self.stop()
             raise
 
-    def run(self, job: Job, progress: ProgressCallback, cancel: threading.Event) -> Result:
+    def run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None) -> Result:
         try:
             for rank in self._ranks:
                 self._send(rank, job)
@@ -85,18 +83,22 @@ class WorkerProcesses:
         return outcome
 
     def _wait_for_result(
-        self, progress: ProgressCallback, cancel: threading.Event
+        self, progress: ProgressCallback, cancel: threading.Event | None
     ) -> tuple[Result | Exception, BaseException | None]:
-        """Returns the outcome, and any Ctrl-C or error in `progress` that cancelled the job. A second Ctrl-C raises."""
+        """Returns the outcome, and any Ctrl-C or error in `progress` that cancelled the job.
+
+        Ctrl-C is raised at once if it is the second, or if the job cannot be cancelled.
+        """
         interruption: BaseException | None = None
         cancel_sent = False
         while True:
             try:
-                if not cancel_sent and (cancel_sent := cancel.is_set() or interruption is not None):
+                if cancel is not None and not cancel_sent and (cancel.is_set() or interruption is not None):
                     self._send(self._ranks[0], launcher.CANCEL)
+                    cancel_sent = True
                 message = self._receive()
             except KeyboardInterrupt as error:
-                if interruption is not None:
+                if interruption is not None or cancel is None:
                     raise
                 interruption, message = error, None
             if isinstance(message, Result | Exception):
@@ -105,6 +107,8 @@ class WorkerProcesses:
                 try:
                     progress(*message)
                 except BaseException as error:
+                    if cancel is None:
+                        raise
                     interruption = error
 
     def _send(self, connection: Any, message: object) -> None:
@@ -112,18 +116,29 @@ class WorkerProcesses:
             connection.send(message)
 
     def _receive(self) -> Any:
-        """Rank 0's next message, or None if there is none for now. Raises the cause if the ranks have ended."""
-        if not (ready := multiprocessing.connection.wait([self._ranks[0], self._launcher], _POLL_SECONDS)):
+        """Rank 0's next message, or None if there is none for now. Raises the cause if the ranks have ended.
+
+        What any rank has logged is logged here meanwhile.
+        """
+        ready = multiprocessing.connection.wait([*self._ranks, self._launcher], _POLL_SECONDS)
+        if not ready:
             return None
-        if self._ranks[0] in ready:
-            with contextlib.suppress(EOFError, OSError):
-                return self._ranks[0].recv()
+        for rank in (rank for rank in self._ranks if rank in ready):
+            try:
+                message = rank.recv()
+            except (EOFError, OSError):
+                continue
+            if not isinstance(message, logging.LogRecord):
+                return message
+            if log.isEnabledFor(message.levelno):
+                log.handle(message)
+            return None
         try:
             cause = self._launcher.recv()
         except (EOFError, OSError):
             who = "rank 0" if len(self._ranks) == 1 else "the ranks' launcher"
             ending = f"{who} {launch.describe_exit(self._process.wait())}"
-            cause = launch.JobFailed((self._watchdog and self._watchdog.stall) or ending)
+            cause = launch.JobFailed(self._watchdog.stall or ending)
         raise cause
 
 

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 import psutil
 
 _HEARTBEAT_SECONDS = 0.25
+_WATCH_SECONDS = 0.5
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _SUSPECT_SECONDS = 5  # of silence, after which the ranks are reported as stalled, though they are not yet replaced
 
@@ -38,6 +39,7 @@ class Watchdog:
         self._ranks: frozenset[int] = frozenset()  # the process ids that have sent a heartbeat
         self._last_signs: dict[int, tuple[float, float]] = {}  # when each process last showed life, and its CPU time
         self._longest_silence = 0.0
+        self._seconds_watched = 0.0  # which stands still while this process is suspended, perhaps with the ranks
         self.stall: str | None = None  # why the processes were killed
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -52,7 +54,8 @@ class Watchdog:
     def _watch(self) -> None:
         with self._heartbeats, contextlib.suppress(EOFError, OSError, psutil.NoSuchProcess):  # they have ended
             while self._launcher.is_running():
-                time.sleep(2 * _HEARTBEAT_SECONDS)
+                time.sleep(_WATCH_SECONDS)
+                self._seconds_watched += _WATCH_SECONDS
                 self._longest_silence = self._measure_silence()
                 if self._longest_silence > self._timeout:
                     self.stall = f"a rank showed no sign of life for {self._timeout:g} s"
@@ -63,7 +66,8 @@ class Watchdog:
         heard, signs = set(), {}
         while self._heartbeats.poll():
             heard.add(self._heartbeats.recv())
-        self._ranks, now = self._ranks | heard, time.monotonic()
+        self._ranks |= heard
+        now = self._seconds_watched
         for process in (self._launcher, *self._launcher.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
                 pid, cpu_seconds = process.pid, sum(process.cpu_times()[:2])

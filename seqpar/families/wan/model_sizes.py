@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..weights.quantization import Quantization
-from ..weights.streaming import ALIGNMENT
-from .deployment import Deployment, StepWork, VaeCost, Workload
+from ...planning.deployment import Deployment, StepWork, VaeCost, Workload
+from ...weights.quantization import Quantization
+from ...weights.streaming import ALIGNMENT
 
 ParameterSize = tuple[int, int]  # a parameter's rows, and the bytes of one row
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length
@@ -61,7 +61,7 @@ class ModelSizes:
     image_dim: int = 0  # Wan2.1's I2V also attends to an embedding of the image, which has this width
     image_encoder_bytes: int = 0
     text_encoder: TextEncoderSizes = field(default_factory=TextEncoderSizes)
-    frees_parts: bool = True
+    frees_components_after_use: bool = True
 
     @staticmethod
     def from_config(config: dict[str, Any], **rest: Any) -> "ModelSizes":

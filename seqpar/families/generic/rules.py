@@ -1,8 +1,9 @@
-"""Check a request against any diffusers pipeline, by its signature and by a dry run."""
+"""The `ModelRules` of any diffusers pipeline, which follow from its signature and from a dry run."""
 
 import dataclasses
 import math
 import threading
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +14,11 @@ from seqpar_kernels.errors import UsageError
 from ...media.decoding import VideoFile
 from ...options import sizes
 from ...options.declarations import INPUT_OPTIONS, Request
-from ...options.spelling import OptionError, current, spell
+from ...options.spelling import OptionError, spell
 from ...planning.traced_model import UNKNOWN
-from ..base import CheckedRequest, LoadConfig, RequestSize, keep_at_most
-from . import arguments, calling
+from ..base import CheckedRequest, Guidance, LoadConfig, RequestSize, keep_at_most
+from ..flow_shift import shift_key
+from . import arguments
 from .dry_run import DryRun, Outcome, Refusal, Untraceable
 from .pipeline import REQUIRED, VIDEO_FIELDS, PipelineClass
 
@@ -24,14 +26,23 @@ _PASSED_BY_SEQPAR = ("generator", "seed", "output_type", "return_dict", "callbac
 _DRY_RUNS_KEPT = 256
 
 
-class GenericRequestChecker:
+class PipelineRules:
     known_prompts: tuple[str, ...] = ()
+    refusals: Mapping[str, str] = types.MappingProxyType({})
 
-    def __init__(self, config: LoadConfig, kind: PipelineClass, dry_run: DryRun, more_options: set[str]) -> None:
-        self._config, self._kind, self._dry_run = config, kind, dry_run
+    def __init__(self, config: LoadConfig) -> None:
+        config.checkpoint.fetch_small_files(config.checkpoint.components)
+        self._kind = kind = PipelineClass(config.checkpoint)
+        is_tiled = config.options.vae_tiling or kind.quirks.only_tiled_vae
+        self._dry_run = DryRun(kind, config.family, config.dtype, is_tiled)
         self._outcomes: dict[str, Outcome | Refusal | Untraceable] = {}
         self._one_dry_run = threading.Lock()  # a server checks requests in several threads
-        empty, defaults, self.options = dry_run.pipeline, kind.defaults, arguments.options_of(kind) | more_options
+        empty = self._dry_run.pipeline
+        defaults = kind.defaults
+        self._embeds_guidance = config.checkpoint.denoiser_config.get("guidance_embeds") is not False
+        self.name = kind.name
+        self.needs_prompt = "prompt" in defaults
+        self.options = arguments.options_of(kind) | {*config.family.more_request_options}
         self.argument_defaults: Mapping[str, Any] = defaults
         self.makes_video = bool(
             self.options & {"num_frames", "video_path"} or {*VIDEO_FIELDS} & {*(kind.output_names or ())}
@@ -51,18 +62,18 @@ class GenericRequestChecker:
             "preset": "height" in defaults,
             "save_latents": "callback_on_step_end" in defaults,
             "guidance_scale": hasattr(self._guider, "guidance_scale"),
-            "flow_shift": scheduler is not None and calling.shift_key(scheduler.config) is not None,
+            "flow_shift": scheduler is not None and shift_key(scheduler.config) is not None,
             "boundary_ratio": empty.config.get("boundary_ratio") is not None,
         }
         self.options |= {"seed", "pipeline_args", *(name for name, present in has.items() if present)}
 
-    def check(self, request: Request) -> CheckedRequest:
-        self._check_names(request)
+    def complete(self, request: Request) -> CheckedRequest:
+        self._check_pipeline_args(request)
         request, notes = self._completed(request)
         call = arguments.assign(self._kind, request)
         self._check_needs(call)
         size = self._nominal_size(request, call)
-        self._check_guidance_before_running(request, call)
+        guidance = self._true_guidance(request, call)
         outcome = self._outcome(request, call)
         if not (isinstance(outcome, Outcome) and not sizes.unmet(request, outcome.shape)):
             self._check_multiples(request, size)  # if that is the cause, this gives the clearer message
@@ -70,16 +81,20 @@ class GenericRequestChecker:
             raise UsageError(f"{self._kind.name} refuses this request: {outcome.message}{self._unused_inputs(request)}")
         if isinstance(outcome, Outcome) and (unmet := sizes.unmet(request, outcome.shape)):
             raise sizes.SizeNotMade(*unmet, self._kind.name, outcome.shape)
-        notes += self._check_guidance(request, call, outcome.is_guided if isinstance(outcome, Outcome) else None)
-        return self._checked(request, size, notes, outcome)
+        if "true_cfg_scale" not in self._kind.defaults:
+            guidance = self._guidance(request, call, outcome)
+        elif request.guidance_scale is not None and not self._embeds_guidance:
+            notes.append(f"{spell('guidance_scale')}: no effect, as this model does not embed it")
+        return self._checked(request, size, notes, outcome, guidance)
 
-    def check_defaults(self, defaults: Request) -> CheckedRequest:
+    def sample(self, defaults: Request) -> CheckedRequest:
         """A default size that does not suit the model, or a needed video, is no fault of the defaults."""
         request = dataclasses.replace(defaults, prompt="a sample" if "prompt" in self.options else None)
-        self._check_names(request)
+        self._check_pipeline_args(request)
         call = arguments.assign(self._kind, request)
-        self._check_multiples(request, size := self._nominal_size(request, call))
-        self._check_guidance_before_running(request, call)
+        size = self._nominal_size(request, call)
+        self._check_multiples(request, size)
+        guidance = self._true_guidance(request, call)
         missing = list(map(arguments.option_for, self._missing(call)))
         blank = Image.new("RGB", (size.width, size.height))
         inputs = {
@@ -91,9 +106,16 @@ class GenericRequestChecker:
         )[0]
         call = arguments.assign(self._kind, request)
         outcome = Untraceable("it needs further inputs") if self._missing(call) else self._outcome(request, call)
-        return self._checked(request, size, [], outcome)
+        return self._checked(request, size, [], outcome, guidance)
 
-    def _checked(self, request: Request, size: RequestSize, notes: list[str], outcome: Any) -> CheckedRequest:
+    def _checked(
+        self,
+        request: Request,
+        size: RequestSize,
+        notes: list[str],
+        outcome: Outcome | Refusal | Untraceable,
+        guidance: Guidance | None,
+    ) -> CheckedRequest:
         known: dict[str, Any] = {"is_video": self.makes_video, "trace": UNKNOWN}
         if isinstance(outcome, Outcome):
             size = RequestSize(*outcome.shape[1:], outcome.shape[0], size.steps)
@@ -106,16 +128,11 @@ class GenericRequestChecker:
             notes = [*notes, f"{self._kind.name} cannot run without weights, {unknown} ({outcome.message})"]
         if known["is_video"] and request.fps is None:
             request = dataclasses.replace(request, fps=self.fps)
-        return CheckedRequest(request, size, notes, **known)
+        return CheckedRequest(request, size, notes, guidance=guidance, **known)
 
-    def _check_names(self, request: Request) -> None:
-        """Refuse each option and each `pipeline_args` entry that the pipeline has no argument for."""
+    def _check_pipeline_args(self, request: Request) -> None:
+        """Refuse each entry that the pipeline has no argument for, or that seqpar sets itself."""
         kind = self._kind
-        for name in request.given():
-            is_for_any_model = Request.options()[name].group in ("output", "LoRAs") and name != "save_latents"
-            if not (name in self.options or is_for_any_model):
-                is_preset_flag = name == "preset" and current().of(name).startswith("--")
-                raise OptionError(str(request.preset) if is_preset_flag else name, f"is not a setting of {kind.name}")
         for name in request.pipeline_args or ():
             option = arguments.option_for(name)
             if name in _PASSED_BY_SEQPAR or (option in self.options and option not in INPUT_OPTIONS):
@@ -126,8 +143,6 @@ class GenericRequestChecker:
                 raise OptionError(
                     "pipeline_args", f": {kind.name} has no argument {name!r}; it has {', '.join(others)}"
                 )
-        if request.prompt is None and "prompt" in kind.defaults:
-            raise OptionError("prompt", "is required")
 
     def _completed(self, request: Request) -> tuple[Request, list[str]]:
         """Fit the inputs to the pipeline, and turn a preset into a size. Also returns notes for the log."""
@@ -201,34 +216,25 @@ class GenericRequestChecker:
                     self._outcomes = dict([*self._outcomes.items(), (key, outcome)][-_DRY_RUNS_KEPT:])
         return outcome
 
-    def _check_guidance_before_running(self, request: Request, call: dict[str, Any]) -> None:
+    def _true_guidance(self, request: Request, call: dict[str, Any]) -> Guidance | None:
         """Where a pipeline has `true_cfg_scale`, that turns the second pass on, and `guidance_scale` is embedded."""
-        if (scale := (self._kind.defaults | call).get("true_cfg_scale")) is not None:
-            if request.true_cfg_scale is not None and scale > 1 and request.negative_prompt is None:
-                raise OptionError("true_cfg_scale", f"needs a {spell('negative_prompt')}, which may be empty")
-            self._check_second_pass(
-                request, "true_cfg_scale", scale > 1, scale > 1 and request.negative_prompt is not None
-            )
+        scale = (self._kind.defaults | call).get("true_cfg_scale")
+        if scale is None:
+            return None
+        has_negative_prompt = request.negative_prompt is not None
+        if request.true_cfg_scale is not None and scale > 1 and not has_negative_prompt:
+            raise OptionError("true_cfg_scale", f"needs a {spell('negative_prompt')}, which may be empty")
+        return Guidance("true_cfg_scale", scale > 1, scale > 1 and has_negative_prompt)
 
-    def _check_guidance(self, request: Request, call: dict[str, Any], is_guided: bool | None) -> list[str]:
-        """`is_guided` is what the pipeline said in its dry run, if anything. Returns notes for the log."""
-        values = self._kind.defaults | call
-        if "true_cfg_scale" in values:
-            is_ignored = self._config.checkpoint.denoiser_config.get("guidance_embeds") is False
-            note = f"{spell('guidance_scale')}: no effect, as this model does not embed it"
-            return [note] if is_ignored and request.guidance_scale is not None else []
-        scale = values.get("guidance_scale", request.guidance_scale)
-        scale = getattr(self._guider, "guidance_scale", None) if scale is None else scale
-        is_guided = (scale is None or scale > 1) if is_guided is None else is_guided
-        self._check_second_pass(request, "guidance_scale", is_guided, is_guided)
-        return []
-
-    def _check_second_pass(self, request: Request, switch: str, is_guided: bool, has_two_passes: bool) -> None:
-        if request.negative_prompt and not is_guided:
-            raise OptionError("negative_prompt", f"needs guidance; set {spell(switch)} above 1")
-        if self._config.options.enable_cfg_parallel and not has_two_passes:
-            reason = f"since {spell('enable_cfg_parallel')} needs guidance"
-            raise OptionError(switch, f"must be above 1, with a negative prompt, {reason}")
+    def _guidance(self, request: Request, call: dict[str, Any], outcome: Outcome | Untraceable) -> Guidance:
+        """What the pipeline said in its dry run, or else what its scale implies."""
+        is_on = outcome.is_guided if isinstance(outcome, Outcome) else None
+        if is_on is None:
+            scale = (self._kind.defaults | call).get("guidance_scale", request.guidance_scale)
+            if scale is None:
+                scale = getattr(self._guider, "guidance_scale", None)
+            is_on = scale is None or scale > 1
+        return Guidance("guidance_scale", is_on, is_on)
 
 
 def _first_frames(video: Any, count: int) -> Any:

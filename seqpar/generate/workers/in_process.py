@@ -1,0 +1,69 @@
+"""A model whose rank is this process: one that torchrun or the user's own launcher started, or the only rank."""
+
+import gc
+import threading
+
+import torch
+
+from ... import launch
+from ...comm import distributed
+from ...families.base import ProgressCallback, RequestFailed
+from ...options.declarations import LoadOptions, Request
+from ..coordinator import Coordinator, RankCoordinator
+from ..engine import Engine
+from ..job import Job
+from ..prepare import Batch, choose_ranks
+from ..results import Cancelled, Result
+from .base import Workers
+
+
+class InProcessWorkers(Workers):
+    """Under torchrun every rank makes one, and makes the same calls in the same order."""
+
+    def __init__(self, options: LoadOptions, defaults: Request, batch: Batch | None = None) -> None:
+        self.can_restart = not launch.already_started()
+        self._engine: Engine | None = None
+        coordinator = Coordinator()
+        if launch.already_started():
+            _, device = choose_ranks(options)
+            distributed.start(launch.duration(options.dist_timeout), device=device)
+            coordinator = RankCoordinator(device)
+        try:
+            super().__init__(options, defaults, coordinator, batch)
+        except BaseException:
+            coordinator.close()
+            raise
+
+    def ensure_started(self) -> None:
+        if self._engine is None:
+            gc.collect()  # an earlier failure's traceback may have held its model
+            self._engine = Engine(self.config, self._jobs_to_load_for)
+            self.loading_timings = self._engine.log.timings
+
+    def close(self) -> None:
+        """torch.distributed is left running."""
+        self._coordinator.close()
+        self._engine = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None) -> Result:
+        """An exception in one rank's `progress` cancels the job on all the ranks, and is then raised on that one."""
+        errors: list[Exception] = []
+
+        def should_cancel(done: int, steps: int) -> bool:
+            try:
+                progress(done, steps)
+            except Exception as error:
+                errors.append(error)
+            return bool(errors) or (cancel is not None and cancel.is_set())
+
+        assert self._engine is not None
+        try:
+            return self._engine.run(job, should_cancel)
+        except Cancelled as cancelled:
+            raise (errors[0] if errors else cancelled) from None
+        except Exception as error:
+            if self.can_restart and not isinstance(error, RequestFailed):  # the model's state is unknown
+                self._engine = None
+            raise
