@@ -17,7 +17,7 @@ from .spelling import OptionError
 ImageInput = Annotated[Any, "image"]
 """The type of an option that takes a path, a URL or a Pillow image. It avoids importing Pillow."""
 
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", bytes: "an uploaded file"}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Option:
     # The rest is read from the dataclass's field.
     name: str = ""
     default: Any = None
-    kind: Any = str  # the type of one value: bool, int, float, str, bytes, a dict, a Literal or ImageInput
+    kind: Any = str  # the type of one value: bool, int, float, str, a dict, a Literal or ImageInput
     repeatable: bool = False
 
     @property

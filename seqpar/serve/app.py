@@ -9,11 +9,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.concurrency import run_in_threadpool
 
-from ..options.option import Option
 from . import descriptions, downloads, errors, field_values
 from .access import Access, AccessMiddleware
 from .bodies import BodyReader
-from .fields import CONTENT_QUERY, EDIT_FIELDS, IMAGE_FIELDS, LIST_QUERY, VIDEO_FIELDS
+from .fields import ContentQuery, EditBody, Fields, ImageBody, ListQuery, VideoBody
 from .jobs.images import ImageJobs
 from .jobs.queue import JobQueue
 from .jobs.videos import VideoJobs
@@ -41,9 +40,10 @@ def create(
     app.add_middleware(AccessMiddleware, access=access, static_paths=_PAGE_FILES.keys())
     errors.install(app)
     bodies = BodyReader(limits)
+    needs_prompt = "prompt" in card["fields"]
 
-    def query(request: Request, known: dict[str, Option] | None = None) -> dict[str, Any]:
-        return field_values.checked(request.query_params.multi_items(), known or {}, limits)
+    def query(request: Request, model: type[Fields] = Fields) -> dict[str, Any]:
+        return field_values.checked(request.query_params.multi_items(), model, limits)
 
     async def page(request: Request) -> Response:
         return FileResponse(_PAGE / _PAGE_FILES[request.scope["path"]], headers=_PAGE_HEADERS)
@@ -71,14 +71,14 @@ def create(
             raise errors.ApiError(404, "model_not_found", f"the model here is {card['id']}", "model")
         return JSONResponse(card)
 
-    @app.post("/v1/videos", openapi_extra=descriptions.body(VIDEO_FIELDS))
+    @app.post("/v1/videos", openapi_extra=descriptions.body(VideoBody, needs_prompt))
     async def create_video(request: Request) -> Response:
-        async with bodies.fields(request, VIDEO_FIELDS) as fields:
+        async with bodies.fields(request, VideoBody) as fields:
             return JSONResponse(await run_in_threadpool(videos.create, fields, card["id"]))
 
-    @app.get("/v1/videos", openapi_extra=descriptions.query(LIST_QUERY))
+    @app.get("/v1/videos", openapi_extra=descriptions.query(ListQuery))
     async def list_videos(request: Request) -> Response:
-        return JSONResponse(videos.page(**query(request, LIST_QUERY)))
+        return JSONResponse(videos.page(**query(request, ListQuery)))
 
     @app.get("/v1/videos/{id}")
     async def retrieve_video(id: str, request: Request) -> Response:
@@ -91,14 +91,14 @@ def create(
         videos.delete(id)
         return JSONResponse({"id": id, "object": "video.deleted", "deleted": True})
 
-    @app.get("/v1/videos/{id}/content", response_class=Response, openapi_extra=descriptions.query(CONTENT_QUERY))
+    @app.get("/v1/videos/{id}/content", response_class=Response, openapi_extra=descriptions.query(ContentQuery))
     def video_content(id: str, request: Request) -> Response:
-        variant, path = query(request, CONTENT_QUERY).get("variant", "video"), videos.content(id)
+        variant, path = query(request, ContentQuery).get("variant", "video"), videos.content(id)
         return downloads.Download(path, "video/mp4", True) if variant == "video" else downloads.preview(path, variant)
 
-    async def make_images(request: Request, known: dict[str, Option]) -> Response:
-        async with bodies.fields(request, known) as fields:
-            if known is EDIT_FIELDS and "image" not in fields:
+    async def make_images(request: Request, model: type[Fields]) -> Response:
+        async with bodies.fields(request, model) as fields:
+            if model is EditBody and "image" not in fields:
                 raise errors.ApiError(400, "missing_required_parameter", "image is required", "image")
             entries = await run_in_threadpool(images.submit, fields)
         forwarded = request.headers.get("x-forwarded-prefix", "")
@@ -107,13 +107,13 @@ def create(
             await images.answer(entries, fields.get("response_format"), prefix, request.is_disconnected)
         )
 
-    @app.post("/v1/images/generations", openapi_extra=descriptions.body(IMAGE_FIELDS))
+    @app.post("/v1/images/generations", openapi_extra=descriptions.body(ImageBody, needs_prompt))
     async def generate_images(request: Request) -> Response:
-        return await make_images(request, IMAGE_FIELDS)
+        return await make_images(request, ImageBody)
 
-    @app.post("/v1/images/edits", openapi_extra=descriptions.body(EDIT_FIELDS))
+    @app.post("/v1/images/edits", openapi_extra=descriptions.body(EditBody, needs_prompt))
     async def edit_images(request: Request) -> Response:
-        return await make_images(request, EDIT_FIELDS)
+        return await make_images(request, EditBody)
 
     @app.get("/v1/images/{id}/content", response_class=Response)
     def image_content(id: str, request: Request) -> Response:

@@ -5,16 +5,16 @@ import contextlib
 import json
 import re
 import urllib.parse
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from fastapi import Request
 from starlette.types import Message
 
 from ..generate.inputs import Upload
-from ..options.option import Option
 from . import field_values
 from .errors import ApiError
+from .fields import Fields
 from .limits import Limits
 
 Pairs = list[tuple[str, Any]]
@@ -28,7 +28,7 @@ class BodyReader:
         self._limits, self._uploads = limits, 0
 
     @contextlib.asynccontextmanager
-    async def fields(self, request: Request, known: Mapping[str, Option]) -> AsyncIterator[dict[str, Any]]:
+    async def fields(self, request: Request, model: type[Fields]) -> AsyncIterator[dict[str, Any]]:
         """The body's checked fields. A request with an upload counts towards `max_uploads` until the block ends."""
         limits, is_counted = self._limits, False
 
@@ -40,7 +40,7 @@ class BodyReader:
                 )
             self._uploads, is_counted = self._uploads + (not is_counted), True
 
-        field_values.checked(request.query_params.multi_items(), {}, limits)
+        field_values.checked(request.query_params.multi_items(), Fields, limits)
         try:
             try:
                 pairs = await asyncio.wait_for(self._pairs(request, count_as_upload), limits.body_timeout)
@@ -50,7 +50,7 @@ class BodyReader:
                 ) from None
             if any(isinstance(value, Upload) for _, value in pairs):
                 count_as_upload()
-            yield field_values.checked(pairs, known, limits)
+            yield field_values.checked(pairs, model, limits)
         finally:
             self._uploads -= is_counted
 

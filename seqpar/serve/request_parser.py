@@ -129,14 +129,11 @@ class RequestParser:
 
     def _lora_options(self, entries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         named = self.allowed.loras
-        names = [entry.get("name") for entry in entries]
-        for entry, name in zip(entries, names):
-            if not (
-                isinstance(name, str) and name in named and names.count(name) == 1 and entry.keys() <= {"name", "scale"}
-            ):
-                form = 'must be a list such as [{"name": NAME, "scale": 1.0}], with each name once'
-                raise invalid("loras", f"{form}; this server has {', '.join(named) or 'none'}")
-        paths, scales = [named[str(name)] for name in names], [entry.get("scale", 1.0) for entry in entries]
+        names = [entry["name"] for entry in entries]
+        if len(set(names)) < len(names) or not named.keys() >= set(names):
+            raise invalid("loras", f"must name each LoRA once; this server has {', '.join(named) or 'none'}")
+        paths = [named[name] for name in names]
+        scales = [entry.get("scale", 1.0) for entry in entries]
         options = {"lora_path": [each[0] for each in paths], "lora_scale": scales}
         has_pairs = any(len(each) == 2 for each in paths)
         return options | ({"lora_path_2": [each[-1] for each in paths], "lora_scale_2": scales} if has_pairs else {})
