@@ -1,4 +1,4 @@
-"""The private names of torch that we rely on still do what we need."""
+"""The private names of torch and diffusers that we rely on still do what we need."""
 
 import pytest
 import torch

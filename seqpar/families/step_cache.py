@@ -7,10 +7,10 @@ from typing import Any
 import diffusers
 from diffusers.hooks import HookRegistry
 
+from .. import diffusers_private
 from ..comm import Comm
 from ..comm.agreement import all_gather_json
 from ..options.spelling import OptionError
-from ..weights import libraries
 from ..weights.placement import repeated_blocks
 from ..weights.streaming import ActionHook
 
@@ -23,14 +23,14 @@ _SECOND_STREAMS = {"LTX2VideoTransformerBlock": "audio_hidden_states", "MiniMaxH
 def enable(model: Any, threshold: float) -> Any:
     """Returns the cache's hook on the first block. It works on a model with no weights too, which checks the option."""
     for cls in {type(block) for block in repeated_blocks(model).values() if type(block).__name__ in _SECOND_STREAMS}:
-        libraries.describe_block_to_caches(cls, _SECOND_STREAMS[cls.__name__])
+        diffusers_private.describe_block_to_caches(cls, _SECOND_STREAMS[cls.__name__])
     try:
         model.enable_cache(diffusers.FirstBlockCacheConfig(threshold))
     except (AttributeError, IndexError, ValueError):
         raise OptionError(
             "step_cache", f": diffusers' cache cannot skip the blocks of {type(model).__name__}"
         ) from None
-    registries = (vars(module).get("_diffusers_hook") for module in model.modules())
+    registries = (diffusers_private.hook_registry(module) for module in model.modules())
     hooks = (hook for registry in registries if isinstance(registry, HookRegistry) for hook in registry.hooks.values())
     return next(hook for hook in hooks if hasattr(hook, "threshold"))
 

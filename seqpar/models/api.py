@@ -12,6 +12,7 @@ from seqpar_kernels import contract
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import resolve_backend
 
+from .. import diffusers_private
 from ..comm.agreement import all_gather_json
 from ..mesh import Mesh, check_mesh
 from ..schedulers.api import check_wire
@@ -114,7 +115,7 @@ class Handle:
             for parallel in (True, False):
                 for component in self._components:
                     component.enabled = parallel
-                    if (hooks := vars(component.model).get("_diffusers_hook")) is not None:
+                    if (hooks := diffusers_private.hook_registry(component.model)) is not None:
                         hooks.reset_stateful_hooks()  # step caches
                 with torch.no_grad(), verify.without_tf32(), verify.same_noise((args, kwargs), self._mesh.device):
                     results.append(self._target(*args, **kwargs))

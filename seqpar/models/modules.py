@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from .. import torch_private
+from .. import diffusers_private, torch_private
 
 WRAPPED_ATTRIBUTES = ("_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
-_CUSTOM_ATTRIBUTES = frozenset(("processor", "forward", "_diffusers_hook", "_hf_hook"))
+_CUSTOM_ATTRIBUTES = frozenset(("processor", "forward", *diffusers_private.HOOK_ATTRIBUTES))
 
 
 class ModuleIndex:

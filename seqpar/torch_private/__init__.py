@@ -1,4 +1,4 @@
-"""Every private name of torch that seqpar relies on, in one place. `patches.py` has those that it replaces.
+"""The private names of torch that seqpar relies on, in one place. `patches.py` has those that it replaces.
 
 If a release of torch moves one, `import seqpar` still works: the function that needs the name raises an error that says
 which name and which feature. `tests/test_private_names.py` checks that each name still does what we need.

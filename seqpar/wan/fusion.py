@@ -14,9 +14,8 @@ from seqpar_kernels.fused import operators
 from seqpar_kernels.fused.linear import Fp8Input
 from seqpar_kernels.optional import require
 
-from .. import torch_private
+from .. import diffusers_private, torch_private
 from ..models import origins
-from ..models.adapters import diffusers_compat
 from . import block
 
 Forward = Callable[..., Tensor]
@@ -73,7 +72,7 @@ class FusedNorms:
         self.enabled = True
         for module in self.model.modules():
             fused = {"WanTransformerBlock": _block, "WanAttention": _attention}.get(type(module).__name__)
-            holder, name = diffusers_compat.innermost_forward(module)
+            holder, name = diffusers_private.innermost_forward(module)
             if fused is not None and getattr(getattr(holder, name), "__func__", None) is type(module).forward:
                 ours = functools.update_wrapper(functools.partial(fused, self, module), module.forward)
                 setattr(holder, name, ours)
@@ -82,7 +81,7 @@ class FusedNorms:
     def detach(self) -> None:
         self.enabled = False  # this disables any `forward` that other code has since wrapped, and that we cannot remove
         for module, ours in self._replaced:
-            holder, name = diffusers_compat.innermost_forward(module)
+            holder, name = diffusers_private.innermost_forward(module)
             if getattr(holder, name) is not ours:
                 continue
             if holder is module and name == "forward":

@@ -1,9 +1,8 @@
-"""Import diffusers and transformers without their warnings, and wrap the private names of theirs that loading needs."""
+"""Import diffusers and transformers without their warnings, and adjust what they do while a model loads."""
 
 import contextlib
 import json
 import logging
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,17 +12,6 @@ import torch
 import transformers
 
 from ..logs import suppress_warnings
-
-
-def is_ignorable(model: Any, key: str) -> bool:
-    """Whether the model's class declares that a file may hold `key` to no effect."""
-    return any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected or ())
-
-
-def rename_old_keys(model: Any, tensors: dict[str, torch.Tensor]) -> None:
-    """Rename keys in place, as diffusers does when it loads a VAE that an early release saved."""
-    if isinstance(model, diffusers.ModelMixin):
-        model._fix_state_dict_keys_on_load(tensors)
 
 
 def restore_unknown_token(component: Any) -> None:
@@ -41,42 +29,11 @@ def restore_unknown_token(component: Any) -> None:
         backend.model = Unigram(list(map(tuple, saved["vocab"])), component.unk_token_id, saved["byte_fallback"])
 
 
-def single_file_converter(model: Any) -> Callable[[dict[str, torch.Tensor]], Any] | None:
-    """diffusers' function from the makers' state dict for this model to its own, if it has one."""
-    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-
-    if (entry := SINGLE_FILE_LOADABLE_CLASSES.get(type(model).__name__)) is None:
-        return None
-    return lambda tensors: entry["checkpoint_mapping_fn"](checkpoint=tensors, config=model.config)
-
-
 def lora_converter(pipeline_name: Any) -> Callable[[dict[str, torch.Tensor]], Any] | None:
     """The pipeline's function from a trainer's LoRA to one with diffusers' names, if it has one."""
     if (read := getattr(getattr(diffusers, str(pipeline_name), None), "lora_state_dict", None)) is None:
         return None
     return lambda tensors: result[0] if isinstance(result := read(tensors), tuple) else result
-
-
-def describe_block_to_caches(block_class: type, second_stream: str | None) -> None:
-    """Tell diffusers' step caches that a block returns its hidden states, and then the argument `second_stream`."""
-    from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
-
-    class Metadata(TransformerBlockMetadata):
-        def _get_parameter_from_args_kwargs(self, name: str, *call: Any) -> Any:
-            is_second = name == "encoder_hidden_states"  # the caches take the second stream to be the text
-            return super()._get_parameter_from_args_kwargs(second_stream if is_second else name, *call)
-
-    TransformerBlockRegistry.register(block_class, Metadata(0, 1 if second_stream else None))
-
-
-def running_on(pipeline_class: type, device: torch.device) -> type:
-    """A subclass that computes on `device`. diffusers would infer it from the weights, which may be on the host."""
-    return type(pipeline_class.__name__, (pipeline_class,), {"_execution_device": device, "device": device})
-
-
-def own_blocks(modular_pipeline: Any) -> Any:
-    """The blocks that it runs. Its `blocks` attribute is a copy."""
-    return modular_pipeline._blocks
 
 
 def reporting_device(model: Any, device: torch.device) -> None:

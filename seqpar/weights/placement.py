@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from .. import diffusers_private
 from ..comm import distributed
 from .quantization import QuantizedLinear
 from .streaming import BLOCK_BUFFERS, BlockFetcher, parameters_of
@@ -25,7 +26,7 @@ def repeated_blocks(model: Any) -> dict[str, nn.Module]:
 
     If it names none, they are those whose class names end in Block or Layer.
     """
-    named = getattr(model, "_repeated_blocks", None) or model._no_split_modules or ()
+    named = diffusers_private.block_class_names(model)
     lists = (item for item in model.named_modules() if isinstance(item[1], nn.ModuleList))
     members = {f"{path}.{index}": member for path, modules in lists for index, member in modules.named_children()}
     blocks = {path: x for path, x in members.items() if type(x).__name__ in named}
@@ -94,7 +95,7 @@ def free_gathered_blocks(denoisers: list[Any]) -> None:
 
 def parameter_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
     """As in diffusers, the parameters that a model's class lists stay float32."""
-    return torch.float32 if set(model._keep_in_fp32_modules or ()) & {*name.split(".")} else dtype
+    return torch.float32 if set(diffusers_private.float32_module_names(model)) & {*name.split(".")} else dtype
 
 
 def cast_and_move(

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .. import diffusers_private
 from ..options.spelling import spell
-from . import converters, libraries
+from . import converters
 from .files import WeightFiles
 from .naming import KeyNaming, ParameterIndex, without_prefix
 
@@ -27,9 +28,9 @@ def match(files: WeightFiles, tensors: Mapping[str, Tensor], model: Any, naming:
     """Every tensor gets a place in `model`, or an error names it. Meta tensors will do."""
     index = ParameterIndex(model.state_dict(), naming)
     weights, scales = _split_off_scales(files, tensors, index)
-    libraries.rename_old_keys(model, weights)
-    weights = {key: x for key, x in weights.items() if not libraries.is_ignorable(model, key)}
-    converter = None if naming.original_name else libraries.single_file_converter(model)
+    diffusers_private.rename_old_keys(model, weights)
+    weights = {key: x for key, x in weights.items() if not diffusers_private.is_ignorable(model, key)}
+    converter = None if naming.original_name else diffusers_private.single_file_converter(model)
     if converter is not None and not all(map(index.find, weights)):
         weights, scales = _converted(files, weights, scales, converter)
     keys: dict[str, str] = {}

@@ -10,10 +10,11 @@ import torch
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers, convert_wan_vae_to_diffusers
 from safetensors.torch import load_file
 
+from seqpar import diffusers_private
 from seqpar.families import registry
 from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.families.wan.names import vae_naming
-from seqpar.weights import components, libraries
+from seqpar.weights import components
 from tests.generate.support import generate, latents
 from tests.generate.weight_files import PARAMETERS, comfy, lora, save, stock, wans_name, words
 from tests.support import oracle, wan
@@ -159,7 +160,7 @@ def test_the_built_in_model_is_whole_though_a_run_does_not_check_it():
 
 def test_an_early_releases_names_for_a_vaes_attention_are_known():
     tensors = {"encoder.mid_block.attentions.0.query.weight": torch.ones(1)}
-    libraries.rename_old_keys(diffusers.AutoencoderKL(), tensors)
+    diffusers_private.rename_old_keys(diffusers.AutoencoderKL(), tensors)
     assert list(tensors) == ["encoder.mid_block.attentions.0.to_q.weight"]
 
 

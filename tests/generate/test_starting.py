@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 
-from seqpar import launch
 from seqpar.generate import coordinator, prepare
 from seqpar.options.declarations import LoadOptions
 from tests.generate.support import generate, output
@@ -73,7 +72,8 @@ def _download_slowly_on_rank_1(words, folder):
     with (
         mock.patch.object(prepare, "download", download),
         mock.patch.object(coordinator.RankCoordinator, "_heartbeat_counts", announce_waiting),
-        mock.patch.object(launch, "run"),
+        mock.patch("seqpar.generate.batch._run", return_value="not run"),
+        mock.patch("seqpar.generate.batch._raise_for_failures"),
     ):
         generate(words)
     return downloaded

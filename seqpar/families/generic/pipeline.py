@@ -7,9 +7,10 @@ from typing import Any
 import diffusers
 import torch
 
+from ... import diffusers_private
 from ...logs import suppress_warnings
 from ...options.spelling import OptionError
-from ...weights import components, libraries
+from ...weights import components
 from ...weights.checkpoint import Checkpoint
 from . import quirks
 
@@ -34,7 +35,7 @@ class PipelineClass:
 
     def build(self, load: Callable[[str], Any], device: torch.device) -> Any:
         """Construct the pipeline with `load(name)` for each component, and the index's other entries as they are."""
-        checkpoint, cls = self.checkpoint, libraries.running_on(self._class, device)
+        checkpoint, cls = self.checkpoint, diffusers_private.running_on(self._class, device)
         for name in checkpoint.components:
             components.class_of(checkpoint, name)  # refuses a class that we do not load
         if checkpoint.is_modular:
@@ -93,7 +94,9 @@ class PipelineClass:
 def progress_bar_owners(pipeline: Any) -> Iterator[Any]:
     """The objects whose `progress_bar` method a denoising loop calls: the pipeline, or a modular pipeline's loops."""
     if not isinstance(pipeline, diffusers.DiffusionPipeline):
-        yield from (block for block in _all_blocks(libraries.own_blocks(pipeline)) if hasattr(block, "progress_bar"))
+        yield from (
+            block for block in _all_blocks(diffusers_private.own_blocks(pipeline)) if hasattr(block, "progress_bar")
+        )
     else:
         yield pipeline
 

@@ -2,9 +2,7 @@
 
 import collections
 import contextlib
-import copy
 import functools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 
 from seqpar_kernels.errors import UsageError
 
+from ... import diffusers_private
 from ...comm import Comm
 from .. import origins
 
@@ -53,16 +52,8 @@ def stock_name(module: object, method: str = "forward") -> str | None:
 
 def hooks_of(modules: Iterable[nn.Module]) -> list[Any]:
     """Return the diffusers `ModelHook`s that are registered on these modules."""
-    registries = (vars(module).get("_diffusers_hook") for module in modules)
+    registries = map(diffusers_private.hook_registry, modules)
     return [hook for registry in registries if registry is not None for hook in registry.hooks.values()]
-
-
-def innermost_forward(module: nn.Module) -> tuple[Any, str]:
-    """Return the object and attribute that hold the module's `forward` beneath diffusers' and accelerate's hooks."""
-    if (registry := vars(module).get("_diffusers_hook")) is not None and registry._fn_refs:
-        first = registry._fn_refs[0]
-        return first, "forward" if first.original_forward is None else "original_forward"
-    return module, "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def hook_kind(hook: object) -> str:
@@ -77,8 +68,7 @@ def refuse_context_parallel(hooks: list[Any]) -> None:
 
 def users_hook_slots(modules: Iterable[nn.Module]) -> list[tuple[dict[Any, Any], Any]]:
     """Return a dict and a key for each `pre_forward` and `post_forward` of a user's own `ModelHook`."""
-    registries = filter(None, (vars(module).get("_diffusers_hook") for module in modules))
-    references = [vars(reference) for registry in registries for reference in registry._fn_refs]
+    references = [vars(reference) for module in modules for reference in diffusers_private.hook_references(module)]
     slots = [(reference, name) for reference in references for name in ("pre_forward", "post_forward")]
     return [(reference, name) for reference, name in slots if not origins.is_library(reference[name], ("diffusers",))]
 
@@ -104,35 +94,22 @@ class BlockRegistration:
         self._counts[cls] += 1
         original = vars(cls).get("_seqpar_original")
         if original is not None and original.__module__.startswith("diffusers."):
-            from diffusers.hooks._helpers import TransformerBlockRegistry
-
-            with contextlib.suppress(ValueError):  # the caches do not know this kind of block
-                # A copy, because `register` writes the class into the entry.
-                TransformerBlockRegistry.register(cls, copy.copy(TransformerBlockRegistry.get(original)))
+            diffusers_private.describe_block_as(cls, original)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "BlockRegistration":
         return BlockRegistration(self._cls)
 
     def remove(self) -> None:
         self._counts[self._cls] -= 1
-        helpers = sys.modules.get("diffusers.hooks._helpers")
-        if helpers is not None and not self._counts[self._cls] and "_seqpar_original" in vars(self._cls):
-            helpers.TransformerBlockRegistry._registry.pop(self._cls, None)
+        if not self._counts[self._cls] and "_seqpar_original" in vars(self._cls):
+            diffusers_private.forget_block(self._cls)
 
 
 def _backends(modules: Iterable[nn.Module]) -> Iterator[tuple[Any, str]]:
     """Yield each processor that is set to a backend other than SDPA, with that backend's name."""
-    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
-    if dispatch is None:
-        return
-    active = dispatch._AttentionBackendRegistry._active_backend
     for processor in dict.fromkeys(vars(module).get("processor") for module in modules):
-        # If a processor's class sets a backend, it needs that one (as for FlexAttention's block masks), so it is left
-        # alone.
-        if getattr(type(processor), "_attention_backend", "absent") is None:
-            name = dispatch.AttentionBackendName(processor._attention_backend or active).value  # type: ignore[union-attr]
-            if name != "native":
-                yield processor, name
+        if (name := diffusers_private.attention_backend(processor)) != "native":
+            yield processor, name
 
 
 def chosen_backend(modules: Iterable[nn.Module]) -> str:
@@ -140,19 +117,9 @@ def chosen_backend(modules: Iterable[nn.Module]) -> str:
     return next((_our_backend_name(name) for _, name in _backends(modules)), "auto")
 
 
-@contextlib.contextmanager
-def native_attention(modules: list[nn.Module]) -> Iterator[None]:
+def native_attention(modules: list[nn.Module]) -> contextlib.AbstractContextManager[None]:
     """Route diffusers' attention through SDPA, where we intercept it."""
-    chosen = [(processor, processor._attention_backend) for processor, _ in _backends(modules)]
-    try:
-        for processor, _ in chosen:
-            processor._attention_backend = sys.modules[
-                "diffusers.models.attention_dispatch"
-            ].AttentionBackendName.NATIVE
-        yield
-    finally:
-        for processor, own in chosen:
-            processor._attention_backend = own
+    return diffusers_private.with_native_backend([processor for processor, _ in _backends(modules)])
 
 
 def _our_backend_name(name: str) -> str:
@@ -164,16 +131,11 @@ def _our_backend_name(name: str) -> str:
 @contextlib.contextmanager
 def global_cache_decision(hooks: list[Any], comm: Comm) -> Iterator[None]:
     """Make diffusers' first-block cache decide from the tokens of all ranks, as it would on one device."""
-    caches = [hook for hook in hooks if hasattr(hook, "_should_compute_remaining_blocks")]
-    try:
-        for hook in caches:
-            hook._should_compute_remaining_blocks = torch.compiler.disable(
-                functools.partial(_should_compute, hook, comm)
-            )
+    with contextlib.ExitStack() as stack:
+        for hook in filter(diffusers_private.is_first_block_cache, hooks):
+            should_compute = torch.compiler.disable(functools.partial(_should_compute, hook, comm))
+            stack.enter_context(diffusers_private.deciding_with(hook, should_compute))
         yield
-    finally:
-        for hook in caches:
-            del hook._should_compute_remaining_blocks
 
 
 def _should_compute(hook: Any, comm: Comm, residual: Tensor) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
+from ... import diffusers_private
 from ...torch_private import pytree
 from ..modules import ModuleIndex
 
@@ -34,7 +35,7 @@ def check_own_gpu(name: str, device: torch.device, modules: ModuleIndex, inputs:
 
 def _devices(modules: ModuleIndex, inputs: Any) -> Iterator[torch.device]:
     """Yield the devices that accelerate's hooks will move the weights and inputs to, or else those that they are on."""
-    hooks = (vars(module).get("_hf_hook") for module in modules.customized.values())
+    hooks = map(diffusers_private.accelerate_hook, modules.customized.values())
     targets = (getattr(x, "execution_device", None) for hook in hooks for x in getattr(hook, "hooks", [hook]))
     if moved_to := [torch.device(target) for target in targets if target is not None]:
         yield from moved_to

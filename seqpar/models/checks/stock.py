@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import torch_private
+from ... import diffusers_private, torch_private
 from .. import origins
 from ..adapters import diffusers_compat, swap
 from ..modules import ModuleIndex, plain_path
@@ -65,7 +65,7 @@ def _customizations(module: nn.Module) -> tuple[Any, ...]:
     processor = type(own.get("processor"))
     return (
         own.get("forward"),
-        own.get("_hf_hook"),
+        diffusers_private.accelerate_hook(module),
         processor,
         processor.__call__,
         hooks,
@@ -134,7 +134,8 @@ def _changed(path: str, module: nn.Module, built: set[tuple[str, type, str]]) ->
         return "has a forward of its own"
     if "processor" in own and not origins.is_library(type(own["processor"]).__call__):
         return "has a processor whose code was replaced"
-    if "_hf_hook" in own and not all(map(origins.is_library, getattr(own["_hf_hook"], "hooks", [own["_hf_hook"]]))):
+    offloading = diffusers_private.accelerate_hook(module)
+    if offloading is not None and not all(map(origins.is_library, getattr(offloading, "hooks", [offloading]))):
         return "has a hook"
     if not all(_is_tokenwise(hook) for hooks in torch_private.hooks_of(module) for hook in hooks.values()):
         return "has a hook"

@@ -11,6 +11,7 @@ from torch import nn
 
 from seqpar_kernels.errors import UsageError
 
+from ... import diffusers_private
 from ...torch_private import allow_side_effects, eager
 from ..adapters import swap
 from ..adapters.diffusers_compat import BlockRegistration
@@ -88,7 +89,7 @@ def _attend(
     finally:
         call.visit = outer
     # A step cache may return a stored result, in which case the module computes nothing.
-    if not visit.attended and (visit.projected or not hasattr(module, "_diffusers_hook")):
+    if not visit.attended and (visit.projected or diffusers_private.hook_registry(module) is None):
         raise UsageError(
             f"{keys.module} ({type(module).__name__}) cannot be split exactly: it finished without calling "
             "scaled_dot_product_attention, so it saw only this rank's tokens. Use a processor that calls it"

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from seqpar_kernels.errors import UsageError
 
-from ... import shards
+from ... import diffusers_private, shards
 from ...comm import Comm
 from ...comm.agreement import RankReport, all_gather_json, require_agreement
 from ...models import fingerprint
@@ -89,15 +89,13 @@ class WrappedVae:
             if self._splits_exactly:
                 # The encoder keeps diffusers' layout, and so its rounding, which would steer the whole denoising.
                 attach_layers(coder, self._ranks, channels_last=coder is self._coders[1])
-        # Offloading hooks into `encode` and `decode`, so patch the methods beneath them.
-        vars(self.model).update(_encode=self._encode, _decode=self._decode)
+        diffusers_private.replace_vae_stages(self.model, self._encode, self._decode)
 
     def detach(self) -> None:
         for coder in self._coders:
             swap.detach(coder)
             detach_layers(coder)
-        vars(self.model).pop("_encode", None)
-        vars(self.model).pop("_decode", None)
+        diffusers_private.restore_vae_stages(self.model)
 
     def __call__(
         self, coder: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -169,7 +167,7 @@ class WrappedVae:
         vae = self.model
         if self.encode_bands == 1 and not self._recovers:
             try:
-                return type(vae)._encode(vae, video)
+                return diffusers_private.stock_encode(vae, video)
             finally:
                 vae.clear_cache()  # diffusers leaves it full after an error, such as running out of memory
 
@@ -185,7 +183,7 @@ class WrappedVae:
         """A band reaches past this rank's rows, `own`, so it reads from the whole `video`."""
         vae = self.model
         if bands == 1:
-            return type(vae)._encode(vae, own)
+            return diffusers_private.stock_encode(vae, own)
         unit = layout(vae.config, "encode").pixels_per_latent
         rows, odd = divmod(video.shape[3], unit)
         if odd:
@@ -199,7 +197,7 @@ class WrappedVae:
         if vae.post_quant_conv.weight.dtype != vae.quant_conv.weight.dtype:  # by `set_decoder_dtype`
             latents = latents.to(vae.post_quant_conv.weight.dtype)
         if self.decode_bands == 1 and not self._recovers:
-            return type(vae)._decode(vae, latents, return_dict)
+            return diffusers_private.stock_decode(vae, latents, return_dict)
         from diffusers.models.autoencoders.vae import DecoderOutput
 
         def assemble(own: Tensor, pieces: Pieces) -> Tensor:
@@ -230,7 +228,7 @@ class WrappedVae:
         """Yield this rank's rows of the video, each piece with its frames and rows. In one band it is one piece."""
         vae = self.model
         if bands == 1:
-            yield slice(None), slice(None), type(vae)._decode(vae, own).sample
+            yield slice(None), slice(None), diffusers_private.stock_decode(vae, own).sample
         else:
             own_bands = self._own_bands("decode", latent_rows, bands)
             yield from decode_in_bands(vae, self._coders[1], own, own_bands, self._ranks)
