@@ -17,8 +17,8 @@ from torch import Tensor
 from transformers import AutoModel
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support import oracle
-from tests.support.threads import run_in_threads
+from scripts.support import oracle
+from scripts.support.threads import run_in_threads
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PATCHES = 37  # on each side of the picture, which makes 1,370 tokens

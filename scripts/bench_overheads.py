@@ -10,7 +10,7 @@ from trace_real_size import fake_group
 
 import seqpar
 import seqpar_kernels
-from tests.support.metering import Meter
+from scripts.support.metering import Meter
 
 
 def stub(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **_: object) -> tuple[torch.Tensor, torch.Tensor]:

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 import seqpar
+from scripts.support.metering import Meter
 from seqpar import bench
 from seqpar.comm import Comm
-from tests.support.metering import Meter
 
 HEADS, HEAD_DIM = 8, 128
 Contenders = dict[str, Callable[[], Tensor]]

@@ -23,6 +23,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
+from scripts.support import vae_traces
+from scripts.support.metering import Meter
 from seqpar.families.wan.model_sizes import TEXT_TOKENS, ModelSizes, TextEncoderSizes
 from seqpar.families.wan.recipes import RECIPES
 from seqpar.families.wan.sizing import OFFICIAL_SIZES
@@ -33,8 +35,6 @@ from seqpar.planning.meshes import estimate
 from seqpar.weights import placement, quantization
 from seqpar.weights.loras.unmerged import LoraLayer
 from seqpar.weights.placement import WeightPlacement
-from tests.support.metering import Meter
-from tests.wan import vae_traces
 
 CARDS = {16: "rtx4080", 24: "rtx4090", 32: "rtx5090", 48: "l40s", 80: "a100"}  # by their GB
 HOST_BYTES = 128e9

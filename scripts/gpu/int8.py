@@ -13,10 +13,10 @@ from torch import Tensor
 
 import seqpar
 import seqpar_kernels
+from scripts.support import oracle
+from scripts.support.threads import run_in_threads
 from seqpar_kernels.fused import operators
 from seqpar_kernels.triton_ops import int8_forward
-from tests.support import oracle
-from tests.support.threads import run_in_threads
 
 from . import DEVICE, GPU
 from .attention import DIM, HEADS, SHARD, TOKENS, Section, each_backend, random_tiles

@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 
 import seqpar
 import seqpar_kernels
-from tests.support import oracle
+from scripts.support import oracle
 
 from . import DEVICE, GPU
 

@@ -9,8 +9,8 @@ import types
 
 import torch
 
+from scripts.support import oracle
 from seqpar_kernels import patterns
-from tests.support import oracle
 
 VARLEN = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
 GRADS = "dout, q, k, v, out, softmax_lse"

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import seqpar_kernels
+from scripts.support import oracle
+from scripts.support.threads import run_in_threads
 from seqpar_kernels.backends import BUILT_IN
-from tests.support import contract, oracle
-from tests.support.threads import run_in_threads
+from tests.support import contract
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXACT = [name for name, backend in BUILT_IN.items() if not backend.lossy]

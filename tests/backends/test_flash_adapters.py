@@ -8,13 +8,14 @@ import pytest
 import torch
 
 import seqpar_kernels
+from scripts.support import oracle
+from scripts.support.threads import run_in_threads
 from seqpar_kernels import selection
 from seqpar_kernels.backends import self_test
 from seqpar_kernels.contract import Case
 from seqpar_kernels.fused import operators
 from tests.backends import standins
-from tests.support import contract, oracle
-from tests.support.threads import run_in_threads
+from tests.support import contract
 
 REFUSED = {"mask and causal", "MLA 576/512"}
 

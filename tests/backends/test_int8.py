@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import seqpar_kernels
+from scripts.support import oracle
 from seqpar.options import backends
 from seqpar_kernels import quantized, selection
 from seqpar_kernels.contract import AttentionInputs, Case
 from seqpar_kernels.fused import int8, operators
-from tests.support import oracle
 
 pytest.importorskip("triton")
 from seqpar_kernels.triton_ops import int8 as int8_kernels

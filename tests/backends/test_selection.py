@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import seqpar_kernels
+from scripts.support import oracle
 from seqpar.cli.main import main
 from seqpar_kernels import Capabilities, selection
 from tests.backends import standins
-from tests.support import contract, oracle
+from tests.support import contract
 
 X = torch.ones(2, 5, 4, 8)
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import seqpar_kernels
+from scripts.support import oracle
+from scripts.support.threads import run_in_threads
 from seqpar_kernels import contract, merging, patterns
 from seqpar_kernels.fused import linear, norms, operators, wire
-from tests.support import oracle
-from tests.support.threads import run_in_threads
 
 pytest.importorskip("triton")
 from seqpar_kernels.triton_ops import loading, tiles

@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 
+from scripts.support import oracle
 from seqpar.cli import flags
 from seqpar.cli.main import parse
 from seqpar.generate import prepare
@@ -17,7 +18,6 @@ from seqpar.weights.loras.unmerged import LoraLayer
 from tests.generate.support import generate, latents
 from tests.generate.test_expert_files import expert_file
 from tests.generate.weight_files import PARAMETERS, comfy, lora, save, stock, words
-from tests.support import oracle
 from tests.support.wan import PROMPT
 
 NAMES = ("high", "low", "style")

@@ -10,6 +10,7 @@ import torch
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers, convert_wan_vae_to_diffusers
 from safetensors.torch import load_file
 
+from scripts.support import oracle
 from seqpar import diffusers_private
 from seqpar.families import registry
 from seqpar.families.wan.checkpoints import BUILT_IN
@@ -17,7 +18,7 @@ from seqpar.families.wan.names import vae_naming
 from seqpar.weights import components
 from tests.generate.support import generate, latents
 from tests.generate.weight_files import PARAMETERS, comfy, lora, save, stock, wans_name, words
-from tests.support import oracle, wan
+from tests.support import wan
 
 
 def sixteen_bits(dtype):

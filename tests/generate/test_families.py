@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+from scripts.support import oracle
 from seqpar.generate import outputs, prepare
 from seqpar.generate.resolver import Resolver
 from seqpar.media import encoding
@@ -18,7 +19,7 @@ from seqpar.media.values import Clip
 from seqpar.options.declarations import LoadOptions, Request
 from tests.generate import families
 from tests.generate.support import generate, latents
-from tests.support import oracle, wan
+from tests.support import wan
 
 CALLS = {
     "flux": {"height": 40, "width": 56},

@@ -8,6 +8,7 @@ import types
 
 import pytest
 
+from scripts.support import oracle
 from seqpar.cli import flags
 from seqpar.cli.main import main, parse
 from seqpar.families.registry import ANY_PIPELINE
@@ -19,7 +20,6 @@ from seqpar.planning.gpus import GPUS
 from seqpar.planning.hardware import Hardware
 from tests.generate.support import generate, latents
 from tests.generate.weight_files import comfy, lora, save, stock, words
-from tests.support import oracle
 
 NO_TRITON = {"triton": "Triton needs a C compiler"}
 

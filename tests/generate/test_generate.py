@@ -17,11 +17,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from scripts.support import oracle
 from seqpar.cli.main import main
 from seqpar.families.generic.runner import Runner
 from seqpar.weights import components, denoisers
 from tests.generate.support import command, compiling, generate, latents, output
-from tests.support import oracle, wan
+from tests.support import wan
 
 MESH = ["--ulysses-degree", "2", "--ring-degree", "2"]
 

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import seqpar
-from tests.support import oracle, wan
+from scripts.support import oracle
+from tests.support import wan
 
 SMALL = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 3}
 

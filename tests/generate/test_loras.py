@@ -10,13 +10,14 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline
 
+from scripts.support import oracle
 from seqpar.cli.main import parse
 from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.weights import edits
 from seqpar.weights.loras.unmerged import UnmergedLoras
 from tests.generate.support import generate, latents, output
 from tests.generate.weight_files import CALL, LAYERS, PARAMETERS, comfy, lora, save, scaled, stock, words
-from tests.support import oracle, wan
+from tests.support import wan
 
 KOHYA = {"down": "lora_down.weight", "up": "lora_up.weight"}
 NAMINGS = {

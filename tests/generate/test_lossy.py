@@ -11,11 +11,12 @@ import pytest
 import torch
 
 import seqpar
+from scripts.support import oracle
 from seqpar.families.generic.runner import Runner
 from seqpar_kernels.fused.operators import KernelWithFallback
 from tests.generate.support import generate, latents, output
 from tests.generate.weight_files import comfy, lora, save, words
-from tests.support import oracle, wan
+from tests.support import wan
 
 
 @pytest.fixture

@@ -7,12 +7,13 @@ import diffusers
 import pytest
 import torch
 
+from scripts.support import oracle
 from seqpar.families import registry
 from seqpar.families.wan import names
 from seqpar.weights import components
 from tests.generate import published
 from tests.generate.support import generate, latents, output
-from tests.support import oracle, wan
+from tests.support import wan
 
 # DiffSynth-Studio records these for the makers' own files: an MD5 of the sorted keys, each alone and with its shape.
 FINGERPRINTS = {

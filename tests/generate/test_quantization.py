@@ -10,6 +10,7 @@ from diffusers import WanTransformer3DModel
 import seqpar
 from scripts import bench_block, bench_linear_error
 from scripts.model_zoo import randomise
+from scripts.support import oracle
 from seqpar.families.base import LoadConfig
 from seqpar.weights import quantization
 from seqpar.weights.loras.unmerged import LoraLayer
@@ -19,7 +20,7 @@ from seqpar_kernels.fused import operators
 from tests.generate.support import compiling, generate, latents
 from tests.generate.weight_files import comfy, lora, save, scaled, stock, words
 from tests.gpu.inside.recording import Launches
-from tests.support import models, oracle
+from tests.support import models
 from tests.support.ranks import mesh_of
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="2.11's fp8 product has no row scales on CPU")

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 
+from scripts.support import oracle
 from seqpar.families.wan.recipes import NEGATIVE_PROMPT
 from seqpar.families.wan.solvers import Euler
 from seqpar.generate import prepare
 from seqpar.generate.resolver import Resolver
 from seqpar.options.declarations import LoadOptions, Request
 from tests.generate.support import command, generate, latents, output
-from tests.support import oracle, wan
+from tests.support import wan
 
 
 @pytest.fixture(scope="module")

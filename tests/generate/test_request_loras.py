@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
+from scripts.support import oracle
 from tests.generate.support import generate, latents
 from tests.generate.weight_files import comfy, lora, save, scaled, stock, words
-from tests.support import oracle
 from tests.support.wan import PROMPT
 
 pytestmark = pytest.mark.slow

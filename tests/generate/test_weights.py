@@ -5,10 +5,10 @@ import torch
 from diffusers import WanTransformer3DModel
 
 import seqpar
+from scripts.support import oracle
 from seqpar.families import registry
 from seqpar.weights import denoisers
 from seqpar.weights.placement import free_gathered_blocks, place
-from tests.support import oracle
 from tests.support.ranks import mesh_of
 
 

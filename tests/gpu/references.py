@@ -3,8 +3,8 @@
 import diffusers
 import torch
 
+from scripts.support import oracle
 from seqpar.families.wan.checkpoints import BUILT_IN
-from tests.support import oracle
 
 
 def closeness_to_stock(request, seed, **config):

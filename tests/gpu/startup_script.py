@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import seqpar
 import seqpar_kernels
-from tests.support import oracle
+from scripts.support import oracle
 
 REQUEST = {"prompt": "a red circle moving up", "height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 2}
 UNFUSED = {"fuse_norms": False}  # the simulator interprets Triton kernels, which takes minutes for a whole pipeline

@@ -8,7 +8,8 @@ from torch import nn
 
 import seqpar
 from scripts import model_zoo
-from tests.support import models, oracle
+from scripts.support import oracle
+from tests.support import models
 
 
 def _any_mask_or_bias(heads, kv_heads, tokens):

@@ -17,9 +17,10 @@ from torch import nn
 import seqpar
 import seqpar_kernels
 from scripts import model_zoo
+from scripts.support import oracle
 from seqpar.comm import agreement
 from seqpar.models.modes.builtin_plans import PLANS
-from tests.support import models, oracle
+from tests.support import models
 from tests.support.models import FLUX, WAN
 from tests.support.ranks import mesh_of
 

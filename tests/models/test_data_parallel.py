@@ -12,7 +12,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import models, oracle
+from scripts.support import oracle
+from tests.support import models
 from tests.support.one_attention import TOKENS, OneAttention, assert_gathers_nothing, sdpa, tokens
 from tests.support.ranks import mesh_of
 

@@ -19,9 +19,10 @@ from torch import nn
 
 import seqpar
 from scripts import model_matrix, model_zoo
+from scripts.support import oracle
+from scripts.support.metering import Meter
 from seqpar.comm import agreement
-from tests.support import models, oracle
-from tests.support.metering import Meter
+from tests.support import models
 from tests.support.models import FLUX, WAN
 from tests.support.ranks import mesh_of
 

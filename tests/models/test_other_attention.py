@@ -10,7 +10,8 @@ from torch.nn.attention import flex_attention
 
 import seqpar
 from scripts import model_matrix
-from tests.support import models, oracle, other_attention
+from scripts.support import oracle
+from tests.support import models, other_attention
 from tests.support.other_attention import HEADS, WORK, CausalStyle, HunyuanStyle, Projections, WanStyle
 from tests.support.ranks import mesh_of
 

@@ -8,7 +8,8 @@ import torch
 
 import seqpar
 from scripts import model_matrix, model_zoo
-from tests.support import models, oracle, wan
+from scripts.support import oracle
+from tests.support import models, wan
 from tests.support.ranks import mesh_of
 
 

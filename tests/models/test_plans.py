@@ -10,8 +10,9 @@ from torch import randn
 import seqpar
 from scripts import model_zoo
 from scripts.model_zoo import TEXT, WIDTH, B, C, F, H, W, tokens
+from scripts.support import oracle
 from seqpar.models.modes.builtin_plans import PLANS
-from tests.support import models, oracle
+from tests.support import models
 from tests.support.ranks import mesh_of
 
 ALL = F * H * W

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import seqpar
 from scripts import model_zoo
+from scripts.support.metering import Meter
 from seqpar.models import fingerprint
 from tests.support import models
-from tests.support.metering import Meter
 from tests.support.one_attention import ACTIVATION, OneAttention, sdpa, spread, tokens
 from tests.support.ranks import mesh_of
 

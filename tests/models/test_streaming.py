@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch.nn.attention import flex_attention
 
 import seqpar
+from scripts.support.metering import Meter
 from tests.models.test_data_parallel import summed_values
 from tests.models.test_other_attention import flash_attn
 from tests.support import models, other_attention
-from tests.support.metering import Meter
 from tests.support.one_attention import ACTIVATION, TOKENS, WIDTH, OneAttention, sdpa, spread, tokens
 from tests.support.ranks import mesh_of
 

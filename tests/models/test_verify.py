@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import seqpar
+from scripts.support import oracle
 from seqpar import schedulers
 from seqpar.models.verify import without_tf32
-from tests.support import oracle, wan
+from tests.support import wan
 from tests.support.ranks import mesh_of
 
 CALL = {"prompt": wan.PROMPT, "height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 2}

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 
 import seqpar
 from scripts import model_zoo
+from scripts.support import oracle
+from scripts.support.metering import Meter
 from tests.models.test_other_attention import flash_attn
-from tests.support import models, oracle, other_attention
-from tests.support.metering import Meter
+from tests.support import models, other_attention
 from tests.support.one_attention import ACTIVATION, TOKENS, OneAttention, assert_gathers_nothing, sdpa, spread, tokens
 from tests.support.ranks import mesh_of
 

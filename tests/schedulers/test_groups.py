@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import seqpar
+from scripts.support import oracle
 from seqpar.comm import distributed
-from tests.support import oracle
 from tests.support.ranks import mesh_of
 
 

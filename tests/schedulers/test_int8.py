@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import seqpar
+from scripts.support import oracle
+from scripts.support.metering import Meter
+from scripts.support.threads import ThreadComm, run_in_threads
 from seqpar.schedulers import error_meter, rounds
 from seqpar_kernels import patterns, quantized
 from seqpar_kernels.fused import int8
-from tests.support import oracle
-from tests.support.metering import Meter
-from tests.support.threads import ThreadComm, run_in_threads
 
 
 @pytest.fixture(autouse=True)

@@ -9,13 +9,13 @@ import torch.distributed as dist
 
 import seqpar
 import seqpar_kernels
+from scripts.support import oracle
+from scripts.support.metering import Meter
+from scripts.support.threads import ThreadComm, run_in_threads
 from seqpar import patterns
 from seqpar_kernels import regions, selection
 from seqpar_kernels.local import LocalKernel
-from tests.support import oracle
-from tests.support.metering import Meter
 from tests.support.ranks import mesh_of
-from tests.support.threads import ThreadComm, run_in_threads
 
 
 def test_each_pattern_means_what_it_says():

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 
 import seqpar
+from scripts.support import oracle
 from seqpar.comm.duplex import DuplexComm
-from tests.support import oracle
 from tests.support.ranks import mesh_of
 
 MESHES = [(2, 1), (1, 2), (3, 1), (1, 3), (4, 1), (2, 2), (1, 4), (3, 2), (2, 3), (6, 1)]

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import seqpar_kernels
+from scripts.support import oracle
+from scripts.support.threads import run_in_threads
 from seqpar.schedulers import rounds
-from tests.support import oracle
-from tests.support.threads import run_in_threads
 
 
 def random_lengths(rng, total, ranks):

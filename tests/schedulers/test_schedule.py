@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import seqpar
+from scripts.support import oracle
+from scripts.support.threads import ThreadComm, run_in_threads
 from seqpar.comm import Transfer
 from seqpar.schedulers import rounds
 from seqpar_kernels.local import LocalKernel
-from tests.support import oracle
-from tests.support.threads import ThreadComm, run_in_threads
 
 Event = collections.namedtuple("Event", "kind name size")
 

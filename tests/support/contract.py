@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import seqpar_kernels
+from scripts.support import oracle
 from seqpar_kernels import patterns
-from tests.support import oracle
 
 KEEP = torch.tensor([[[[1, 0, 1], [0, 0, 0]], [[0, 1, 0], [1, 1, 1]]]]).bool()
 CASES = {

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import seqpar
 from scripts import model_zoo
-from tests.support import oracle
+from scripts.support import oracle
 from tests.support.ranks import mesh_of
 
 WAN, FLUX = "WanTransformer3DModel", "FluxTransformer2DModel"

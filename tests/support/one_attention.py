@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import seqpar
+from scripts.support.metering import Meter
 from tests.support import models
-from tests.support.metering import Meter
 from tests.support.ranks import mesh_of
 
 TOKENS, HEADS, WIDTH = 120, 4, 32

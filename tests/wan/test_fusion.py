@@ -12,10 +12,10 @@ from diffusers.hooks import apply_first_block_cache
 
 import seqpar
 from scripts.model_zoo import randomise
+from scripts.support import oracle
 from seqpar.wan import block
 from seqpar.wan.extension import WanExtension
 from seqpar_kernels.fused import operators
-from tests.support import oracle
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -8,10 +8,11 @@ from diffusers import WanTransformer3DModel
 
 import seqpar
 from scripts.model_zoo import randomise
+from scripts.support import oracle
+from scripts.support.threads import run_in_threads
 from seqpar.schedulers import sparse
-from tests.support import oracle, wan
+from tests.support import wan
 from tests.support.ranks import mesh_of
-from tests.support.threads import run_in_threads
 
 TOKENS = 1200  # ten tiles, the last of 48
 

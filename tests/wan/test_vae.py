@@ -9,8 +9,9 @@ from torch import nn
 
 import seqpar
 from scripts import model_zoo
+from scripts.support import oracle
 from seqpar.wan.vae.parallel import WrappedVae, set_decoder_dtype
-from tests.support import oracle, wan
+from tests.support import wan
 from tests.support.ranks import mesh_of
 
 

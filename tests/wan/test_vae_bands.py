@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from scripts.model_zoo import randomise
+from scripts.support import oracle
 from seqpar.comm.base import SingleRankComm
 from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.wan.vae import parallel as vae_module
 from seqpar.wan.vae.cost import CONFIGS
 from seqpar.wan.vae.parallel import WrappedVae, set_decoder_dtype
-from tests.support import oracle
 from tests.support.ranks import mesh_of
 
 ALONE = SingleRankComm(torch.device("cpu"))

@@ -4,8 +4,8 @@ import diffusers
 import pytest
 import torch
 
+from scripts.support.vae_traces import CONFIGS, build, trace
 from seqpar.wan.vae import cost as vae_cost
-from tests.wan.vae_traces import CONFIGS, build, trace
 
 SIZES = {"A14B": (720, 1280), "5B": (704, 1280), "tiny": (320, 320)}
 FRAMES = {"A14B": 81, "5B": 121}

@@ -6,9 +6,9 @@ import pytest
 import torch
 from diffusers.models.autoencoders import autoencoder_kl_wan
 
+from scripts.support import oracle
 from seqpar.wan.vae.parallel import WrappedVae
 from seqpar_kernels.fused import operators
-from tests.support import oracle
 from tests.support.ranks import mesh_of
 from tests.wan.test_vae_bands import ALONE, narrow_vae, randn
 

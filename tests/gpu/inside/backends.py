@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import seqpar_kernels
+from scripts.support import oracle
 from seqpar_kernels import patterns
 from tests.gpu.inside.recording import Launches
-from tests.support import oracle
 
 BF16, FP16 = torch.bfloat16, torch.float16
 

@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 
 import seqpar
 from scripts import model_zoo
+from scripts.support import oracle
 from seqpar.weights.quantization import QUANTIZATIONS
 from tests.gpu import references
 from tests.gpu.inside.recording import Launches
-from tests.support import models, oracle, wan
+from tests.support import models, wan
 
 RANKS = int(os.environ["WORLD_SIZE"])
 # The first step is the high-noise expert's and the second the other's. The ranks do not divide 45 tokens.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.support import oracle
+from scripts.support import oracle
 
 aten = torch.ops.aten
 ARCH = int("{}{}".format(*torch.cuda.get_device_capability()))

@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import seqpar
-from tests.support import oracle
+from scripts.support import oracle
 from tests.support.one_attention import TOKENS, OneAttention, sdpa, tokens
 
 

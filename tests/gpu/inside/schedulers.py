@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import seqpar
+from scripts.support import oracle
 from seqpar_kernels import patterns
-from tests.support import oracle
 
 RANKS = int(os.environ["WORLD_SIZE"])
 DEGREES = {1: (1, 1), 2: (1, 2), 3: (3, 1), 4: (2, 2)}[RANKS]  # (Ulysses, ring)

@@ -9,12 +9,12 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils.flop_counter import flop_registry
 
+from scripts.support.metering import Meter
 from seqpar.comm import Comm, Transfer
 from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.models import fingerprint
 from seqpar.wan.vae import cost as vae_cost
 from seqpar.wan.vae import parallel as vae_module
-from tests.support.metering import Meter
 
 aten = torch.ops.aten
 CONFIGS = vae_cost.CONFIGS | {"tiny": json.loads((BUILT_IN / "vae/config.json").read_text())}

@@ -1,7 +1,7 @@
 """Send jobs to `seqpar serve` while its ranks are killed and frozen, and it is itself killed, at random moments.
 
 No job is hit twice. Every accepted job must complete, and each clip must equal that of a quiet run, byte for byte.
-Run it as `python -m scripts.soak_server`.
+Run it as `python -m tests.serve.soak`.
 """
 
 import argparse
