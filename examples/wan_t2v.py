@@ -1,23 +1,18 @@
-"""Text to video: a stock diffusers pipeline, and one line to spread it.
+"""Text to video with Wan2.2, on any number of cards of 16 GB or more. It writes t2v.mp4.
 
     torchrun --nproc-per-node 4 examples/wan_t2v.py [Wan-AI/Wan2.2-T2V-A14B-Diffusers]
 
 With no model named, it runs seqpar's small built-in one.
 """
 
-import sys
-
-import torch
-from diffusers import WanPipeline
-from shared import load, save
+import argparse
 
 import seqpar
 
-mesh = seqpar.init()
-pipe, settings = load(WanPipeline, sys.argv[1:], mesh.device)
-seqpar.parallelize(pipe, mesh)
+parser = argparse.ArgumentParser()
+parser.add_argument("model", nargs="?", help="a hub id or a diffusers folder")
+arguments = parser.parse_args()
 
-# Every rank must draw the same noise.
-video = pipe("a red circle moving right", generator=torch.Generator().manual_seed(0), output_type="pil", **settings)
-if mesh.rank == 0:
-    save(pipe, video.frames[0], "t2v.gif")
+# The sampling settings default to those of Wan's makers, and the weights are placed so that the request fits the cards.
+with seqpar.Generator(arguments.model, output_path=".") as model:
+    model.generate("a red circle moving right", seed=0, output_file_name="t2v.mp4")

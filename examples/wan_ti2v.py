@@ -1,26 +1,22 @@
-"""Text and image to video over a ring, checked first against one device.
+"""Text and image to video with Wan2.2's 5B model, on any number of cards of 16 GB or more. It writes ti2v.mp4.
 
     torchrun --nproc-per-node 4 examples/wan_ti2v.py cat.jpg [Wan-AI/Wan2.2-TI2V-5B-Diffusers]
 
 With no model named, it runs seqpar's small built-in one.
 """
 
-import sys
-
-import torch
-from diffusers import WanImageToVideoPipeline
-from diffusers.utils import load_image
-from shared import load, save
+import argparse
 
 import seqpar
 
-mesh = seqpar.init(ulysses=1)
-pipe, settings = load(WanImageToVideoPipeline, sys.argv[2:], mesh.device)
-handle = seqpar.parallelize(pipe, mesh)
+parser = argparse.ArgumentParser()
+parser.add_argument("image", help="the first frame")
+parser.add_argument("model", nargs="?", help="a hub id or a diffusers folder")
+arguments = parser.parse_args()
 
-inputs = {"image": load_image(sys.argv[1]), "prompt": "a red circle moving right", **settings}
-report = handle.verify(**inputs | {"num_inference_steps": 1}, output_type="latent")
-video = pipe(**inputs, generator=torch.Generator().manual_seed(0), output_type="pil")
-if mesh.rank == 0:
-    print(report)
-    save(pipe, video.frames[0], "ti2v.gif")
+# With no Ulysses, the ranks form a ring, which takes any number of heads.
+with seqpar.Generator(arguments.model, ulysses_degree=1, output_path=".") as model:
+    result = model.generate(
+        "a red circle moving right", image_path=arguments.image, seed=0, output_file_name="ti2v.mp4"
+    )
+print(f"{result.path} took {result.timings['total']:.1f} s")

@@ -5,9 +5,9 @@ import io
 import json
 import re
 import runpy
+from unittest import mock
 
 import pytest
-from PIL import Image
 
 from seqpar.cli.main import main
 from seqpar.families import registry
@@ -18,13 +18,16 @@ EXAMPLES, SCRIPTS = wan.ROOT / "examples", wan.ROOT / "scripts"
 pytestmark = pytest.mark.slow
 
 
+def _example(name, folder, *arguments):
+    with contextlib.chdir(folder), mock.patch("sys.argv", [name, *arguments]):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
 @pytest.mark.parametrize("kind", ["t2v", "i2v", "ti2v"])
-def test_wan(kind, tmp_path):
+def test_wan(kind, on_ranks, tmp_path):
     wan.picture().save(tmp_path / "first.png")
-    output = wan.torchrun(2, EXAMPLES / f"wan_{kind}.py", *["first.png"] * (kind != "t2v"), cwd=tmp_path)
-    with Image.open(tmp_path / f"{kind}.gif") as clip:
-        assert clip.size == (80, 80) and clip.n_frames > 8
-    assert kind != "ti2v" or "ok=True" in output  # the only one that verifies itself
+    on_ranks(2, _example, f"wan_{kind}.py", tmp_path, *["first.png"] * (kind != "t2v"))
+    assert wan.frames(tmp_path / f"{kind}.mp4").shape == (17, 80, 80, 3)
 
 
 def _rollout():

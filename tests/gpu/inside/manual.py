@@ -3,15 +3,14 @@
 The longest loops take 2 steps here, since more would run no other code.
 """
 
+import functools
 import os
 import re
 import runpy
 import sys
 
 import pytest
-import torch
 import torch.distributed as dist
-from PIL import Image
 
 import seqpar
 from tests.support import wan
@@ -38,7 +37,6 @@ def test_python_blocks(code):
 def run_example(monkeypatch, tmp_path, capsys):
     """Runs a script in this rank's own folder, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(EXAMPLES)
 
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [str(name), *arguments])
@@ -50,22 +48,11 @@ def run_example(monkeypatch, tmp_path, capsys):
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v", "ti2v"])
 def test_wan(kind, run_example, monkeypatch):
-    if kind == "i2v" and RANKS == 1:
-        pytest.skip("it needs two GPUs")
-    import shared
-
-    def load_for_two_steps(*arguments, load=shared.load):
-        pipeline, settings = load(*arguments)
-        assert pipeline.device.type == "cuda" and pipeline.transformer.dtype == torch.bfloat16
-        return pipeline, settings | {"num_inference_steps": 2}
-
-    monkeypatch.setattr(shared, "load", load_for_two_steps)
+    monkeypatch.setattr(seqpar, "Generator", functools.partial(seqpar.Generator, num_inference_steps=2))
     wan.picture().save("first.png")
     output = run_example(f"wan_{kind}.py", *([] if kind == "t2v" else ["first.png"]))
     if dist.get_rank() == 0:
-        assert kind != "ti2v" or "ok=True" in output
-        with Image.open(f"{kind}.gif") as clip:
-            assert clip.size == (80, 80) and clip.n_frames > 8
+        assert "on cuda" in output and wan.frames(f"{kind}.mp4").shape == (17, 80, 80, 3)
 
 
 def test_rollout(run_example):
