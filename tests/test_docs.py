@@ -1,15 +1,20 @@
 """The manual's Python blocks run, on two ranks; its commands parse; its links lead somewhere."""
 
+import functools
+import inspect
 import os
 import re
 import shlex
 
 import pytest
 
+import seqpar
+import seqpar_kernels
 from seqpar.cli.main import main, parse
+from seqpar.models.api import Handle
 from tests.support import wan
 
-PAGES = {path.name: path for path in (wan.ROOT / "README.md", *sorted((wan.ROOT / "docs").glob("*.md")))}
+PAGES = {path.name: path for path in (*sorted(wan.ROOT.glob("[A-Z]*.md")), *sorted((wan.ROOT / "docs").glob("*.md")))}
 
 
 def blocks(language):
@@ -49,3 +54,25 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], anchor
+
+
+def _as_documented(function):
+    """Its signature without `self`, annotations, or the keywords that it takes only to refuse them by name."""
+    parameters = inspect.signature(function).parameters.values()
+    shown = [x.replace(annotation=x.empty) for x in parameters if x.name not in ("self", "not_offered")]
+    return str(inspect.Signature(shown))
+
+
+def test_the_api_reference_has_every_public_name_with_its_signature():
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", PAGES["api.md"].read_text(), re.M))
+    documented = dict(re.findall(r"`([\w.]+)(\(.*?\))?`", first_cells))
+    roots = {"seqpar": seqpar, "seqpar_kernels": seqpar_kernels, "handle": Handle}
+    for name, signature in documented.items():
+        root, *path = name.split(".")
+        found = functools.reduce(getattr, path, roots[root])
+        assert signature == _as_documented(found) if signature else not inspect.isfunction(found), name
+    modules = {"seqpar": seqpar, "seqpar_kernels": seqpar_kernels, "seqpar.patterns": seqpar.patterns}
+    public = {f"{prefix}.{name}" for prefix, module in modules.items() for name in module.__all__}
+    for prefix, cls in {"handle": Handle, "seqpar.Generator": seqpar.Generator}.items():
+        public |= {f"{prefix}.{name}" for name in vars(cls) if not name.startswith("_")}
+    assert public - documented.keys() == set()

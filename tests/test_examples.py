@@ -5,7 +5,6 @@ import io
 import json
 import re
 import runpy
-from unittest import mock
 
 import pytest
 
@@ -19,7 +18,9 @@ pytestmark = pytest.mark.slow
 
 
 def _example(name, folder, *arguments):
-    with contextlib.chdir(folder), mock.patch("sys.argv", [name, *arguments]):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr("sys.argv", [name, *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 

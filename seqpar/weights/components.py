@@ -69,7 +69,9 @@ def compare(files: WeightFiles, name: str, expected: Mapping[str, Tensor], found
 def _refuse_keys(files: WeightFiles, name: str, missing: set[str], unexpected: set[str]) -> None:
     for keys, fault in ((missing, f"is missing from the {name}"), (unexpected, f"has no place in the {name}")):
         if keys:
-            raise files.error(f"{min(keys)} {fault}" + (f", like {len(keys) - 1} more" if len(keys) > 1 else ""))
+            raise files.error(
+                f"{min(keys)} {fault}" + (f"; the same goes for {len(keys) - 1} more" if len(keys) > 1 else "")
+            )
 
 
 def check_all(checkpoint: Checkpoint, names: Sequence[str]) -> None:

@@ -27,7 +27,7 @@ def convert(files: WeightFiles, tensors: Mapping[str, Tensor], converter: Conver
         raise files.error(f"diffusers cannot convert its keys ({type(error).__name__}: {error!s:.300})") from None
     origins = {key: tracker.of(x) for key, x in converted.items()}
     if dropped := sorted(tensors.keys() - tracker.read_as_numbers.union(*origins.values())):
-        others = f", like {len(dropped) - 1} more" if len(dropped) > 1 else ""
+        others = f"; the same goes for {len(dropped) - 1} more" if len(dropped) > 1 else ""
         raise files.error(f"{dropped[0]} has no place in this model{others}")
     return Converted(converted, origins)
 
