@@ -87,7 +87,8 @@ def _of_result(path: Path, flags: Collection[str], arguments: argparse.Namespace
     for name, names in stored.files.items():
         option, _, argument = name.partition(".")
         if not (argument in (getattr(arguments, option, None) or ()) if argument else flag(option) in flags):
-            missing.append(f"{flag(option)}{f' {argument}=' * bool(argument)} ({', '.join(map(ascii, names))})")
+            words = f"{flag(option)} {argument}=" if argument else flag(option)
+            missing.append(f"{words} ({', '.join(map(ascii, names))})")
     if missing:
         raise UsageError(f"it was made with files that you must give too: {', '.join(missing)}")
     if stored.settings.get("wire") == "fp8":

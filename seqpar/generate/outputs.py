@@ -76,7 +76,9 @@ class Output:
     def candidates(self) -> Iterator[Path]:
         """The names that the result may get, in the order that they are tried."""
         yield self.target
-        for number in itertools.count(2) if not self.overwrites else ():
+        if self.overwrites:
+            return
+        for number in itertools.count(2):
             yield self.folder / f"{self.stem}-{number}{self.suffix}"
 
     def check_writable(self) -> None:
@@ -98,8 +100,10 @@ class Output:
 
     def save_recovery_latents(self, latents: Tensor) -> Path | None:
         """Save them in the first folder that has room. If none has, return None, so that decoding can still go on."""
+        if (saved := self.find_recovery_latents()) is not None:
+            return saved
         data = _serialised({"latents": latents})
-        for path in self._recovery_paths if self.find_recovery_latents() is None else ():
+        for path in self._recovery_paths:
             with contextlib.suppress(OSError):
                 self._write_partial(path.parent, lambda partial: partial.write_bytes(data)).replace(path)
                 break

@@ -48,7 +48,7 @@ class Option:
         return typing.get_origin(self.kind) is dict
 
     def validate(self, value: Any) -> Any:
-        """`value` as this option's type, or an `OptionError`. Text is not taken for a number."""
+        """`value` as this option's type, or an `OptionError`. It is strict: "5" is not converted to 5."""
         if self.repeatable:
             return tuple(map(self._validate_one, value if isinstance(value, list | tuple) else [value]))
         return self._validate_arguments(value) if self.is_mapping else self._validate_one(value)

@@ -33,7 +33,7 @@ class Cluster:
 
 
 class StageTrace(NamedTuple):
-    """What a trace found of the calls of one model, on one device."""
+    """The peak memory and the arithmetic of one stage on one device, from the dry run."""
 
     held_bytes: int = 0  # the most that the pipeline held when it made a call
     peak_bytes: int = 0  # the most that a call added to that
@@ -86,14 +86,14 @@ class VaeCost(Protocol):
 class StepWork(NamedTuple):
     """One denoising step on the rank that has the most tokens."""
 
-    passes: float  # the rest are for each pass
+    passes: float  # calls of a denoiser in a step. The other fields are for one call
     matmul_flop: float
     attentions: float
     output_bytes: int
 
 
 class ModelCost(Protocol):
-    """What the planner needs to know of a pipeline. Wan has formulas for this, and any other model is traced."""
+    """What the planner needs to know of a pipeline. A family may have formulas for it. Otherwise it is traced."""
 
     @property
     def experts(self) -> int: ...

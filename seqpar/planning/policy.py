@@ -60,7 +60,7 @@ class MemoryPolicy:
             return
         message = f"{self._shortfall(workload, plan)}; {self._advice(workload, plan, is_last)}"
         is_strict = self.flags == MemoryFlags() or self.flags.max_gpu_memory is not None
-        # A trace is less certain than Wan's formulas, so the card itself is the limit unless a budget was given.
+        # A trace is less certain than a family's formulas, so the card itself is the limit unless a budget was given.
         fits_card = plan.fits_host and plan.gpu_bytes <= self.deployment.free_bytes
         may_try = workload.trace is not None and fits_card and self.flags.max_gpu_memory is None
         if (is_strict and not may_try) or not self._weights_load(plan):

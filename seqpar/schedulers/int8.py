@@ -21,7 +21,7 @@ from .steps import Attend, Post, Return
 
 
 class Int8ForwardLoop(ForwardLoop):
-    """Attends to the keys less `mean`, and leaves the sinks out. `quantized.undo_centring` completes its result."""
+    """Runs attention on mean-centred keys. `quantized.undo_centring` then corrects `lse` and applies the sinks."""
 
     def __init__(self, context: RankContext, inputs: AttentionInputs, mean: Tensor, comm: Comm, want_lse: bool) -> None:
         codes, scales = (

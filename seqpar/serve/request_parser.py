@@ -60,7 +60,7 @@ class RequestParser:
             ).active():
                 workers.check_loras(self._lora_options([{"name": name}]))
 
-    def completed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+    def with_defaults(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """The fields with a seed, and with the server's defaults, so that they mean the same after a restart."""
         defaults = {name: x for name, x in self._workers.defaults.given().items() if name in REQUEST_OPTIONS}
         overridden = {"size": ("width", "height") * (fields.get("size") != "auto"), "seconds": ("num_frames",)}

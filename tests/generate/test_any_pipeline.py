@@ -110,6 +110,23 @@ def test_sound_goes_into_the_mp4(folder_of, tmp_path):
     assert np.corrcoef(found[0, : expected.shape[1]], expected[0])[0, 1] > 0.5
 
 
+def test_a_dry_runs_error_is_judged_by_its_cause_and_not_by_its_words(folder_of, tmp_path, monkeypatch, capsys):
+    stock = FluxPipeline.__call__
+
+    @functools.wraps(stock)
+    def call(self, **arguments):
+        if arguments["prompt"] == "wrong":
+            raise ValueError("the metadata of this subclass is fake")
+        self.vae.decoder.conv_in.weight.untyped_storage().tolist()  # which needs a tensor with data
+        return stock(self, **arguments)
+
+    monkeypatch.setattr(FluxPipeline, "__call__", call)
+    assert main(words(folder_of("Flux"), tmp_path, "--prompt=wrong")) == 2
+    assert "loading" not in capsys.readouterr().out
+    assert main(words(folder_of("Flux"), tmp_path)) == 0
+    assert "cannot run without weights" in capsys.readouterr().out
+
+
 def test_a_size_that_cannot_be_known_in_advance_is_saved_and_named(folder_of, tmp_path, monkeypatch, capsys):
     stock = FluxPipeline.__call__
     narrower = functools.wraps(stock)(lambda self, **call: stock(self, **call | {"width": 16}))

@@ -96,11 +96,9 @@ class DryRun:
                 arrays, is_video = results.pixel_arrays(fields)
                 self._end_pipeline_code("decode")
         except Exception as error:
-            message = f"{type(error).__name__}: " * (type(error) is not ValueError) + " ".join(str(error).split())
-            blames_fakes = error is not run.shape_error and any(
-                x in message.lower() for x in ("fake", "subclass", "meta")
-            )
-            return (Untraceable if run.has_guessed or blames_fakes else Refusal)(f"{message:.500}")
+            kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
+            message = kind + " ".join(str(error).split())
+            return (Untraceable if run.may_have_caused(error) else Refusal)(f"{message:.500}")
         text, *stages = (self._stages.get(name, StageTrace()) for name in ("text", "encode", "denoise", "decode"))
         attention = self._attention_flop, self._attention_shape if all(self._attention_shape) else (64, 8, 8)
         trace = RequestTrace(
@@ -123,18 +121,20 @@ class DryRun:
             model, {key: dtype_of(key) if x.is_floating_point() else x.dtype for key, x in parameters.items()}
         )
         placement.cast_buffers(model, dtype)
-        for block in placement.repeated_blocks(model).values() if name != "vae" else ():
+        if name == "vae":
+            for method in ("encode", "decode"):
+                intercept(model, method, self._call_stage, method, name)
+            return model
+        for block in placement.repeated_blocks(model).values():
             weights = type(block), tuple(x.shape for x in block.parameters())
             intercept(block, "forward", self._call_once, weights)
         if name in checkpoint.denoisers:
             intercept(model, "forward", self._call_stage, "denoise", name)
-        for method in ("encode", "decode") if name == "vae" else ():
-            intercept(model, method, self._call_stage, method, name)
         return model
 
     def _generate(self, *args: Any, **kwargs: Any) -> Tensor:
         """Takes the place of a prompt rewriter's `generate`. It repeats the prompt and samples nothing."""
-        self._run.has_guessed = True
+        self._run.read_fake_values = True
         return (args[0] if args else kwargs["input_ids"]).repeat(1, 2)
 
     def _call_stage(self, stage: str, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

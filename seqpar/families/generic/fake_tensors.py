@@ -6,6 +6,7 @@ pipelines branch on their values. Every other tensor is fake: it has a shape and
 
 import contextlib
 import math
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -30,8 +31,8 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
         self.live_bytes = self.peak_bytes = 0
         self.flop = self.attention_flop = 0.0
         self.largest_attention = 0, 0, 0  # tokens, heads, head size
-        self.has_guessed = False  # whether code has asked for a fake tensor's values, and got zeros
-        self.shape_error: BaseException | None = None  # the last error that real tensors gave too
+        self.read_fake_values = False  # whether code has asked for a fake tensor's values, and got zeros
+        self.real_error: BaseException | None = None  # the last error that also occurred on real tensors
 
     def make_fake(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> None:
         """Replace the model's parameters, which are on the meta device. `dtypes` has each one's dtype by its name."""
@@ -48,11 +49,21 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        self.peak_bytes, self.flop, self.attention_flop = self.live_bytes, 0, 0
-        self.largest_attention, self.has_guessed, self.shape_error = (0, 0, 0), False, None
+        self.peak_bytes = self.live_bytes
+        self.flop = self.attention_flop = 0
+        self.largest_attention = 0, 0, 0
+        self.read_fake_values = False
+        self.real_error = None
         # Under a dispatch mode, torch.compile would mark each function that it meets as one never to compile.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), _StandIns(), self:
             yield
+
+    def may_have_caused(self, error: BaseException) -> bool:
+        """Whether an error that was raised under `active` might not have occurred with the real weights."""
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        module = frame.f_globals.get("__name__", "")
+        is_from_torch = module.partition(".")[0] == "torch" or module == __name__  # torch's C++ is called from here
+        return self.read_fake_values or (is_from_torch and error is not self.real_error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim":
@@ -88,9 +99,9 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self.shape_error = error
+            self.real_error = error
             raise
-        self.has_guessed |= has_fakes
+        self.read_fake_values |= has_fakes
         return result
 
     def _count_flop(self, name: str, args: Any, result: Any) -> None:

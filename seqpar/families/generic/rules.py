@@ -147,7 +147,8 @@ class PipelineRules:
     def _completed(self, request: Request) -> tuple[Request, list[str]]:
         """Fit the inputs to the pipeline, and turn a preset into a size. Also returns notes for the log."""
         kind, notes = self._kind, []
-        for option in ("image_path", "video_path") if not kind.quirks.reference_classes else ():
+        limited_inputs = () if kind.quirks.reference_classes else ("image_path", "video_path")
+        for option in limited_inputs:
             free = [name for name in arguments.names_for(kind, option) if name not in (request.pipeline_args or ())]
             if getattr(request, option) and not free:
                 raise OptionError(option, f"sets the same argument as {spell('pipeline_args')} does")
@@ -182,8 +183,8 @@ class PipelineRules:
             if (option := arguments.option_for(name)) not in self.options:
                 raise OptionError("pipeline_args", f"must give {name}, which {self._kind.name} requires")
             names = arguments.names_for(self._kind, str(option))
-            order = f", for its {name}" + f"; repeated, it sets {', '.join(names)} in that order" * (len(names) > 1)
-            raise OptionError(str(option), f"is required by {self._kind.name}{order}")
+            order = f"; repeated, it sets {', '.join(names)} in that order" if len(names) > 1 else ""
+            raise OptionError(str(option), f"is required by {self._kind.name}, for its {name}{order}")
 
     def _unused_inputs(self, request: Request) -> str:
         unused = [spell(name) for name in INPUT_OPTIONS if name in self.options and not getattr(request, name)]

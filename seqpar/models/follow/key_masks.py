@@ -22,6 +22,6 @@ def as_bool(mask: Tensor | None) -> Tensor | None:
     row = differentiable.full_tensor(mask[:, :1, :1], "attention's mask")
     if state[0] is None or base not in _answers or _answers[base][0] != state:
         hidden = row <= max(torch.finfo(row.dtype).min, -1e30)
-        # If the lowest float hides every key, it hides none, since it shifts all scores alike.
+        # A mask that is the lowest float everywhere gives uniform attention, so it cannot become all False.
         _answers[base] = state, bool((hidden | (row == 0)).all() & ~hidden.all(3).any())
     return row == 0 if _answers[base][1] else mask

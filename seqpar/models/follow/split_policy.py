@@ -17,7 +17,7 @@ _MAX_PROMPT_TOKENS = 1024  # a longer sequence is never taken for a prompt
 class SplitPolicy:
     """Remembers how each sequence length is split in one call.
 
-    An answer never changes, since a checkpoint asks again.
+    Splits are cached, so that a checkpoint's recomputation shards as the forward pass did.
     """
 
     def __init__(self, comm: Comm) -> None:
@@ -60,7 +60,8 @@ class SplitPolicy:
 
     def _choose(self, rows: tuple[int, ...]) -> TokenSplit | None:
         ranks = self._comm.size
-        start = 0 if rows[0] > math.prod(rows[1:]) else 1  # a shorter sequence is not worth sharding
+        # Dimension 0 is sharded if it is larger than the others together. Otherwise it is the batch.
+        start = 0 if rows[0] > math.prod(rows[1:]) else 1
         if start == len(rows):
             return None
         stop = start + 1

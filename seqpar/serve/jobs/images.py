@@ -29,7 +29,7 @@ class ImageJobs:
     def submit(self, fields: Mapping[str, Any]) -> list[QueueEntry]:
         """Check the request, and queue a job for each of its `n` images, with consecutive seeds."""
         self._queue.check_room(count := fields.get("n", 1))
-        fields, entries = self._parser.completed(fields), []
+        fields, entries = self._parser.with_defaults(fields), []
         for seed in range(fields["seed"], fields["seed"] + count):
             id = self._ids.new()
             entries.append(

@@ -39,7 +39,7 @@ class VideoJobs:
 
     def create(self, fields: Mapping[str, Any], served_name: str) -> Record:
         self._check_room()  # before the work of decoding an upload, and again after it
-        id, fields = self._ids.new(), self._parser.completed(fields)
+        id, fields = self._ids.new(), self._parser.with_defaults(fields)
         job = self._parser.video(fields, self._store.video(id))
         uploads: list[tuple[str, Upload]] = [
             (field, x) for field in VIDEO_UPLOADS.values() for x in fields.pop(field, ())
