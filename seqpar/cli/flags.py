@@ -25,7 +25,8 @@ def add_groups(parser: argparse.ArgumentParser, options: Iterable[Option]) -> di
 
 
 def add(group: Any, option: Option) -> None:
-    name, details = flag(option.name), {"help": option.help, "metavar": option.metavar}
+    name = flag(option.name)
+    details = {"help": option.help, "metavar": option.metavar}
     if option.name == "preset":  # each choice is a flag of its own
         for preset, (height, width) in PRESETS.items():
             text = f"{width}x{height}, or that area at the image's aspect ratio"

@@ -25,7 +25,8 @@ def main(arguments: argparse.Namespace) -> None:
     require_extra("video")
     from ..generate import batch
 
-    options, request = flags.read(arguments, LoadOptions), flags.read_request(arguments)
+    options = flags.read(arguments, LoadOptions)
+    request = flags.read_request(arguments)
     if arguments.prompt_path is not None and (request.prompt is not None or request.from_latents):
         raise UsageError("--prompt-path cannot be combined with --prompt or --from-latents")
     batch.generate(options, request, arguments.prompt_path, arguments.perf_dump_path, arguments.resume)

@@ -63,13 +63,15 @@ def main(arguments: argparse.Namespace) -> None:
     options = _read(arguments, LoadOptions, ("model_path", *_OF_THE_MODEL))
     request = _read(arguments, Request, (*_OF_THE_REQUEST, "num_inference_steps"))
     family, model, workload = _check(options, request)
-    (frames, height, width, steps, guided, *_), (tokens, heads, _) = workload, model.attention_shape(workload)
+    (frames, height, width, steps, guided, *_) = workload
+    tokens, heads, _ = model.attention_shape(workload)
     per_node = min(arguments.gpus_per_node, arguments.num_gpus)
     cluster = Cluster(GPUS[arguments.gpu], arguments.num_gpus, per_node, arguments.network_gbps * 1e9 / 8)
     memory = MemoryFlags.of(arguments)
     options, fast_notes = _with_fast_choices(options, family, model, workload, cluster)
     layer = quantization.by_name(options.quantization)
-    backend, wire = backends.our_name(options.attention_backend), options.wire
+    backend = backends.our_name(options.attention_backend)
+    wire = options.wire
     if backend == "sage" and cluster.gpu.sage_speedup is None:
         raise UsageError(f"--attention-backend sage: SageAttention 2 is not built for --gpu {arguments.gpu}")
     decoder_itemsize = 2 if options.vae_precision == "bf16" else 4
@@ -79,7 +81,8 @@ def main(arguments: argparse.Namespace) -> None:
     rows = best_first(deployment, workload, memory)
     default = (*topology.choose_degrees(cluster.gpus, per_node=per_node, heads=heads), 1)
 
-    first, cards = rows[0].memory, f"{cluster.gpus} x {arguments.gpu}"
+    first = rows[0].memory
+    cards = f"{cluster.gpus} x {arguments.gpu}"
     budget = memory.budget(rows[0].deployment)
     best = _generate_flags(rows[0], request, memory) if first.fits else None
     if arguments.json:

@@ -44,7 +44,8 @@ def main(arguments: argparse.Namespace) -> None:
     key = os.environ.get("SEQPAR_API_KEY") if arguments.api_key is None else arguments.api_key
     if key is not None and not (key := key.strip()):  # most likely an unset variable, where a key was meant
         raise UsageError("--api-key (or SEQPAR_API_KEY) is empty; give a key, or leave it out")
-    options, defaults = flags.read(arguments, LoadOptions), flags.read_request(arguments)
+    options = flags.read(arguments, LoadOptions)
+    defaults = flags.read_request(arguments)
     if arguments.root_path and not arguments.root_path.startswith("/"):
         raise UsageError(f"--root-path must start with /, got {arguments.root_path!r}")
     address = server.Address(arguments.host, arguments.port, arguments.root_path)

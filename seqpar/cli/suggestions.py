@@ -41,7 +41,8 @@ _WITHOUT_EQUIVALENT = {
 def advice(word: str, known: Collection[str]) -> str:
     """The message for an argument that is not among the `known` flags."""
     flag = word.partition("=")[0]
-    name, hyphenated = flag.lstrip("-").replace("-", "_"), flag.replace("_", "-")
+    name = flag.lstrip("-").replace("-", "_")
+    hyphenated = flag.replace("_", "-")
     if name in _WITHOUT_EQUIVALENT:
         return f"{flag} {_WITHOUT_EQUIVALENT[name]}"
     equivalents = [ours for ours, theirs in _OTHER_NAMES.items() if name in theirs.split() and ours.split()[0] in known]

@@ -19,7 +19,8 @@ def seeded_generator(scheduler: Any, seed: int) -> torch.Generator:
     some schedulers ignore a generator that they are given. So the scheduler's `step` is also made to follow the seed.
     The new `step` is a bound method, so a deep copy of the scheduler gets one that is bound to the copy.
     """
-    generator, step_seeds = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
+    step_seeds = torch.Generator().manual_seed(seed)
     if (step := getattr(type(scheduler), "step", None)) is None:
         return generator
     signature = inspect.signature(step)

@@ -42,7 +42,8 @@ class StepCache:
         self._states: list[Any] = []
         self._skipped: dict[str, list[int]] = {}
         self._named: str | None = None  # the pass that the pipeline says is running
-        self._running, self._context = "", contextlib.ExitStack()
+        self._running = ""
+        self._context = contextlib.ExitStack()
         self._step = self._calls = 0
         for model in denoisers:
             self._states.append(states := enable(model, threshold).state_manager)
@@ -53,16 +54,20 @@ class StepCache:
 
     def reset(self) -> None:
         """Call it before each request. A pipeline resets the cache only at its end, which cancelling skips."""
-        self._skipped, self._step, self._calls = {}, 0, 0
+        self._skipped = {}
+        self._step = 0
+        self._calls = 0
         for states in self._states:
             states.reset()
 
     def end_step(self) -> None:
-        self._step, self._calls = self._step + 1, 0
+        self._step = self._step + 1
+        self._calls = 0
 
     def report(self, world: Comm) -> list[str]:
         """Lines for the log. It gathers from all the ranks, since under CFG parallel each has seen only one pass."""
-        ranks, lines = all_gather_json(world, self._skipped), []
+        ranks = all_gather_json(world, self._skipped)
+        lines = []
         for name in dict.fromkeys(name for theirs in ranks for name in theirs):
             skipped = sorted({step for theirs in ranks for step in theirs.get(name, ())})
             which = _PASSES.get(name, f" in the pass {name!r}")

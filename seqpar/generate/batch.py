@@ -193,7 +193,8 @@ def _describe(job: Job, result: Result) -> dict[str, Any]:
 
 
 def _raise_for_failures(outcomes: Outcomes) -> None:
-    failures, mismatches = [], []
+    failures = []
+    mismatches = []
     for job, outcome in outcomes:
         if isinstance(outcome, str):
             failures.append((job.location or f"{job.output.target.name}: ") + outcome.partition("\n")[0])

@@ -82,7 +82,9 @@ class RankCoordinator(Coordinator):
         while self._store.add("arrivals", 0) < goal:
             time.sleep(min(0.1, 0.001 + (time.monotonic() - start) / 10))
             if time.monotonic() - checked > SILENCE_SECONDS:
-                before, counts, checked = counts, self._heartbeat_counts(), time.monotonic()
+                before = counts
+                counts = self._heartbeat_counts()
+                checked = time.monotonic()
                 if silent := [n for n in range(size) if counts[n] == before[n] and n != self._world.rank]:
                     raise RuntimeError(f"rank {silent[0]} has given no sign of life for {SILENCE_SECONDS:g} s")
 

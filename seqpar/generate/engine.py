@@ -48,7 +48,8 @@ class Engine:
         if config.device == "cuda":
             warm_up_links(mesh, config.family.follows_tokens)
         self.log = StageLog(self._world)
-        self._runs_many_jobs, self._jobs_started = config.stays_loaded or len(jobs) > 1, 0
+        self._runs_many_jobs = config.stays_loaded or len(jobs) > 1
+        self._jobs_started = 0
         self._name = all_gather_json(self._world, secrets.token_hex(8))[0]  # tells its keys in the store from another's
         with config.spelling.active():
             self._log_options()
@@ -85,7 +86,9 @@ class Engine:
             if any(votes[0] for votes in require_agreement(self._world, "a step", lambda: ({}, [vote]))):
                 raise Cancelled(f"cancelled after {done} of {steps} steps")
 
-        log, start, seed = self.log, self.log.now(), job.request.seed or 0
+        log = self.log
+        start = self.log.now()
+        seed = job.request.seed or 0
         log.timings = {}
         for note in [] if job.request.from_latents else [*job.notes, f"seed: {seed}"]:
             log(note)
@@ -101,7 +104,9 @@ class Engine:
         outcome = outcomes[0]
         if "error" in outcome:
             raise RequestFailed(outcome["error"])
-        paths, shape, mismatch = tuple(map(Path, outcome["paths"])), tuple(outcome["shape"]), None
+        paths = tuple(map(Path, outcome["paths"]))
+        shape = tuple(outcome["shape"])
+        mismatch = None
         if not job.request.from_latents and (unmet := sizes.unmet(job.request, shape)) is not None:
             mismatch = f"{spell(*unmet)} was not made: {paths[0].name} is {sizes.describe(shape)}"
         frames, sound = media.clips[0] if media is not None and job.returns_frames else (None, None)
@@ -122,7 +127,8 @@ class Engine:
         if self._world.size == 1:
             return True
         assert dist.group.WORLD is not None
-        store, deadline = dist.group.WORLD.get_group_store(), time.monotonic() + _FAILING_TOGETHER_SECONDS
+        store = dist.group.WORLD.get_group_store()
+        deadline = time.monotonic() + _FAILING_TOGETHER_SECONDS
         key = f"seqpar failure {self._name} {self._jobs_started} {zlib.crc32(repr(error).encode(errors='replace'))}"
         with contextlib.suppress(RuntimeError):  # the store has gone with the rank that held it
             store.add(key, 1)
@@ -134,7 +140,10 @@ class Engine:
 
     def _save(self, job: Job, media: Media, latents: Tensor | None) -> dict[str, Any]:
         """Returns the "paths" and the "shape" of the result, or an "error" for all the ranks to raise."""
-        output, request, text, entry = job.output, job.request, settings.as_text(self._config, job), job.resume_entry
+        output = job.output
+        request = job.request
+        text = settings.as_text(self._config, job)
+        entry = job.resume_entry
         try:
             with self.log.stage("writing"):
                 paths = output.write(media, request, text, lambda path: entry and entry.add(digest=digest_of(path)))
@@ -164,7 +173,8 @@ class Engine:
         if options.attention_backend == "fa":
             found = "no flash-attn can run here, so auto" if config.backend == "auto" else config.backend
             log(f"{spell('attention_backend', 'fa')}: {found}")
-        given, declared = options.given(), LoadOptions.options()
+        given = options.given()
+        declared = LoadOptions.options()
         lossy = {name: x for name, x in given.items() if declared[name].lossy and x != "fp32"}
         lossy |= {"lora_merge_mode": "merge"} if options.lora_merge_mode == "merge" else {}
         lossy |= {"attention_backend": config.backend} if config.backend in error_meter.BACKENDS else {}

@@ -69,10 +69,13 @@ def load_input(source: Any, kind: str, option: str | None = None) -> Any:
     if isinstance(source, Image.Image):
         return to_rgb(source)
     if isinstance(source, Upload):
-        data, formats, source = source.data, _UPLOAD_FORMATS, ""
+        data = source.data
+        formats = _UPLOAD_FORMATS
+        source = ""
     else:
         limit = MAX_FILE_BYTES if "image" in kind else MAX_VIDEO_BYTES
-        is_url, formats = source.lower().startswith(("http://", "https://")), None
+        is_url = source.lower().startswith(("http://", "https://"))
+        formats = None
         data = _download(source, option, limit) if is_url else _read(Path(source).expanduser(), option, limit)
     if kind in ("video_path", "audio_path") or (kind == "mask_path" and not _is_still_image(data)):
         return (SoundFile if kind == "audio_path" else VideoFile).read(data, option, f"{source!r} " if source else "")
@@ -143,14 +146,16 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if profile and image.mode in ("RGB", "CMYK"):
         # Viewers also ignore a profile that is broken or for another colour space.
         with contextlib.suppress(ImageCms.PyCMSError, OSError):
-            source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            srgb = ImageCms.createProfile("sRGB")
             if "srgb" not in ImageCms.getProfileDescription(source).lower():
                 image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
     return image.convert("RGB")
 
 
 def _download(url: str, option: str, limit: int) -> bytes:
-    deadline, data = time.monotonic() + DOWNLOAD_SECONDS, bytearray()
+    deadline = time.monotonic() + DOWNLOAD_SECONDS
+    data = bytearray()
     try:
         quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
         request = urllib.request.Request(quoted, headers={"User-Agent": "seqpar"})

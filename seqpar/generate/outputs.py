@@ -49,7 +49,8 @@ class Output:
 
     @staticmethod
     def of(request: Request, is_video: bool, frames: int, number: int | None) -> "Output":
-        folder, file_name = Path(request.output_path).expanduser(), request.output_file_name
+        folder = Path(request.output_path).expanduser()
+        file_name = request.output_file_name
         suffixes = _suffixes(request, is_video, frames)
         stem = "_".join(re.findall(r"\w+", request.prompt or ""))[:48] or ("video" if is_video else "image")
         suffix = suffixes[0]
@@ -57,7 +58,8 @@ class Output:
             target = folder / file_name
             folder, stem = target.parent, target.name
             if target.suffix and target.suffix.lower() in suffixes:
-                stem, suffix = target.stem, target.suffix.lower()
+                stem = target.stem
+                suffix = target.suffix.lower()
             elif target.suffix.lower() in _MEDIA:
                 rule = f"must end in {' or '.join(suffixes)}" if suffix else "must have no suffix, as it names a folder"
                 raise OptionError("output_file_name", f"{file_name!r} {rule}")
@@ -128,7 +130,8 @@ class Output:
 
         `before_naming` is given the main file once it is whole, while it still has its temporary name.
         """
-        output, paths = self._suited_to(media), list[Path]()
+        output = self._suited_to(media)
+        paths = list[Path]()
         for number, clip in enumerate(media.clips, 1):
             encode = functools.partial(
                 encoding.write, suffix=output.suffix, clip=clip, fps=request.fps or 16, crf=request.crf, text=text

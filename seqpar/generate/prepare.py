@@ -104,7 +104,8 @@ def choose_ranks(options: LoadOptions) -> tuple[int, str]:
 def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     """Check the options against the model's configs and this machine. No weights are downloaded."""
     ranks, device = choose_ranks(options)
-    left_to_fast, notes = fast.open_options(options), []
+    left_to_fast = fast.open_options(options)
+    notes = []
     if options.fast and device != "cuda":
         notes.append(f"{spell('fast')}: no effect on CPU")
     options = dataclasses.replace(options.without_none(), fast=options.fast and device == "cuda")
@@ -194,7 +195,8 @@ def _needed(config: LoadConfig, jobs: Sequence[Job]) -> tuple[list[str], list[We
 
 def without_unused_denoisers(config: LoadConfig, requests: Sequence[CheckedRequest]) -> LoadConfig:
     """A modular pipeline may have a denoiser for each kind of request. One that no request will run is not loaded."""
-    checkpoint, used = config.checkpoint, [request.denoisers_used for request in requests]
+    checkpoint = config.checkpoint
+    used = [request.denoisers_used for request in requests]
     if config.stays_loaded or not checkpoint.is_modular or not all(used):
         return config
     unused = tuple(name for name in checkpoint.denoisers if not any(name in (each or ()) for each in used))

@@ -34,7 +34,8 @@ class Resolver:
 
     def __init__(self, config: LoadConfig, saves_results: bool) -> None:
         """`saves_results` is whether this process, or the ranks that it starts, will write the files."""
-        self._config, self._saves_results = config, saves_results
+        self._config = config
+        self._saves_results = saves_results
         self.checker = preparing.request_checker(config)
         self._check_loras = functools.lru_cache(64)(self._check_and_fetch_loras)
 
@@ -49,7 +50,9 @@ class Resolver:
             return (read_once if isinstance(source, str) else inputs.load_input)(source, kind, option)
 
         names = [(x.request.output_path, x.request.output_file_name) for x in requests for _ in _offsets(x.request)]
-        uses, jobs, folders = collections.Counter(names), list[Job](), set[Path]()
+        uses = collections.Counter(names)
+        jobs = list[Job]()
+        folders = set[Path]()
         for each in requests:
             with each.errors_located():
                 checked = self._check(each.request, seed, load, self.checker.check)

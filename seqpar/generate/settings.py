@@ -72,7 +72,8 @@ def _settings(config: LoadConfig, job: Job, loras: LoraLists, arguments: dict[st
 
 def _by_suffix(loras: LoraLists) -> dict[str, tuple[Lora, ...]]:
     """The lists by the suffix of their options, without one that is empty or that repeats the first."""
-    first, second = next(iter(loras.values())), loras.get("transformer_2", ())
+    first = next(iter(loras.values()))
+    second = loras.get("transformer_2", ())
     return {suffix: each for suffix, each in {"": first, "_2": () if second == first else second}.items() if each}
 
 

@@ -28,7 +28,8 @@ def video_size(
     base = round_down(preset[0]), round_down(preset[1])
     if image_hw is None:
         return height or base[0], width or base[1]
-    aspect, area = image_hw[0] / image_hw[1], base[0] * base[1]
+    aspect = image_hw[0] / image_hw[1]
+    area = base[0] * base[1]
     if height or width:
         return height or round_down((width or 0) * aspect), width or round_down((height or 0) / aspect)
     return round_down(math.sqrt(area * aspect)), round_down(math.sqrt(area / aspect))

@@ -58,7 +58,8 @@ class OptionError(UsageError):
     """A mistake in the value of one option. The message is the option's name followed by `complaint`."""
 
     def __init__(self, option: str, complaint: str) -> None:
-        self.option, self.spelt = option, spell(option)
+        self.option = option
+        self.spelt = spell(option)
         super().__init__(self.spelt + ("" if complaint.startswith(":") else " ") + complaint)
 
     def __reduce__(self) -> tuple[type, tuple[str]]:

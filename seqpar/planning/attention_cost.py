@@ -42,11 +42,13 @@ class AttentionCost:
     @functools.cached_property
     def schedule(self) -> Schedule:
         grid = tuple(tuple(range(at * self.ulysses, (at + 1) * self.ulysses)) for at in range(self.ring))
-        lengths, sizes = tuple(self.lengths), (1, self.heads, self.heads, 2 * self.head_dim)
+        lengths = tuple(self.lengths)
+        sizes = (1, self.heads, self.heads, 2 * self.head_dim)
         return make_schedule(ScheduleSpec(grid, lengths, lengths, *sizes, self.device, self.overlap))
 
     def _tokens(self, which: TokenSubset, hop: int = 0) -> int:
-        block, own = sum(self.schedule.keys.lengths(-hop % self.ring)), self.lengths[0]
+        block = sum(self.schedule.keys.lengths(-hop % self.ring))
+        own = self.lengths[0]
         return {"all": block, "own": own, "others": block - own}[which]
 
     def _bytes(self, post: Post) -> int:
@@ -84,7 +86,8 @@ class AttentionCost:
         chunk = sum(self.lengths[:ulysses]) * len(rounds[0][0].q) * self.head_dim * self.itemsize
         gathered = 2 * (self.ring > 1) if ulysses == 1 else 3 if len(rounds) == 1 else 9
         sending = 3 * (ulysses - 1) / ulysses
-        chunks, codes = gathered + max(sending, min(self.ring, Merger.HELD) + 2 * (self.ring > 1)), 0.0
+        chunks = gathered + max(sending, min(self.ring, Merger.HELD) + 2 * (self.ring > 1))
+        codes = 0.0
         if self._rounds_inputs:  # the gathered tensors are half the size, and the kernel gets v or all three widened
             chunks += (1 if self.backend == "triton_int8" else 3) - gathered / 2
             codes = 3 * self.lengths[0] * self.heads * self._head_bytes("inputs")
@@ -105,7 +108,8 @@ class AttentionCost:
                     now = max(now, ends[posted])
                 case Post() | Return(_, "all" | "others"):
                     post = step if isinstance(step, Post) else Post("outputs", step.round)
-                    link, size = int(post.kind == "keys" and not one_link), self._bytes(post)
+                    link = int(post.kind == "keys" and not one_link)
+                    size = self._bytes(post)
                     free[link] = max(free[link], now) + size / (ring_link if post.kind == "keys" else ulysses_link)
                     ends[post] = free[link] if size else now
         return now

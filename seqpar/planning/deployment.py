@@ -194,6 +194,7 @@ class Deployment:
         return -(-self.block_bytes // (ALIGNMENT * self.cluster.gpus)) * ALIGNMENT
 
     def attention(self, workload: Workload) -> AttentionCost:
-        gpu, sizes = self.cluster.gpu, self.model.attention_shape(workload)
+        gpu = self.cluster.gpu
+        sizes = self.model.attention_shape(workload)
         overlap = not (gpu.nvlink and self.cluster.link(self.ulysses) == gpu.link)
         return AttentionCost(self.ulysses, self.ring, *sizes, overlap, backend=self.backend, wire=self.wire)

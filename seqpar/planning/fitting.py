@@ -166,12 +166,18 @@ def _plan(
     keeps_text_encoder: bool,
     keeps_transformers: bool,
 ) -> MemoryPlan:
-    model, cluster, denoises = deployment.model, deployment.cluster, workload.steps > 0
+    model = deployment.model
+    cluster = deployment.cluster
+    denoises = workload.steps > 0
     transformers = denoiser_memory.idle_weight_bytes(deployment, placement)
-    text_encoder, vae = model.text_encoder_bytes, model.vae_cost(workload).weight_bytes(deployment.decoder_itemsize)
+    text_encoder = model.text_encoder_bytes
+    vae = model.vae_cost(workload).weight_bytes(deployment.decoder_itemsize)
     idle_text_encoder = text_encoder if keeps_text_encoder and not offload_text else 0
     idle_vae = 0 if offload_vae else vae
-    stages, vae_needs, seconds, encode = {}, {}, 0.0, _VaeRun(1, 0, 0, 0.0)
+    stages = {}
+    vae_needs = {}
+    seconds = 0.0
+    encode = _VaeRun(1, 0, 0, 0.0)
 
     if denoises:
         stages["text"] = model.text_peak_bytes(workload, offload_text)
@@ -180,7 +186,8 @@ def _plan(
         if workload.from_image:
             held = idle + vae + model.pipeline_bytes(workload)
             encode = _run_vae(deployment, "encode", workload, flags, held)
-            stages["encode"], vae_needs["encode"] = encode.peak_bytes, encode.needed_bytes
+            stages["encode"] = encode.peak_bytes
+            vae_needs["encode"] = encode.needed_bytes
         stages["denoise"] = idle + idle_vae + denoiser_memory.working_bytes(deployment, placement, workload)
         seconds = workload.steps * step_cost(deployment, placement, workload).seconds
         if placement == "parked":
@@ -188,7 +195,8 @@ def _plan(
         seconds += ((text_encoder if offload_text else 0) + (2 * vae if offload_vae else 0)) / HOST_LINK
     held = vae + idle_text_encoder + (transformers if keeps_transformers else 0)
     decode = _run_vae(deployment, "decode", workload, flags, held)
-    stages["decode"], vae_needs["decode"] = decode.peak_bytes, decode.needed_bytes
+    stages["decode"] = decode.peak_bytes
+    vae_needs["decode"] = decode.needed_bytes
     needs = stages | vae_needs
 
     offloaded = denoiser_memory.host_weight_bytes(deployment, placement) if denoises or keeps_transformers else 0
@@ -219,9 +227,13 @@ def _run_vae(deployment: Deployment, stage: VaeStage, workload: Workload, flags:
     A budget that the user gives is for the tensors alone, so only the card's own limit allows for the allocator.
     """
     room = min(flags.budget(deployment) - held, (MemoryFlags().budget(deployment) - held) / _VAE_FRAGMENTATION)
-    model, cluster, encodes = deployment.model, deployment.cluster, stage == "encode"
-    vae, frames = model.vae_cost(workload), model.encoded_frames(workload) if encodes else workload.frames
-    video, itemsize = (frames, workload.height, workload.width), 4 if encodes else deployment.decoder_itemsize
+    model = deployment.model
+    cluster = deployment.cluster
+    encodes = stage == "encode"
+    vae = model.vae_cost(workload)
+    frames = model.encoded_frames(workload) if encodes else workload.frames
+    video = (frames, workload.height, workload.width)
+    itemsize = 4 if encodes else deployment.decoder_itemsize
     peaks = {}
     for bands in vae.band_choices(stage, workload.height, cluster.gpus):
         peaks[bands] = vae.peak_bytes(stage, video, cluster.gpus, bands, itemsize)

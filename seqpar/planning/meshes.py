@@ -22,7 +22,8 @@ def estimate(deployment: Deployment, workload: Workload, flags: MemoryFlags) -> 
 
 def best_first(deployment: Deployment, workload: Workload, flags: MemoryFlags) -> list[MeshEstimate]:
     """An estimate for each mesh of the deployment's GPUs, whatever degrees it has."""
-    gpus, rows = deployment.cluster.gpus, []
+    gpus = deployment.cluster.gpus
+    rows = []
     for cfg in (1, 2) if workload.guided and gpus % 2 == 0 else (1,):
         size = gpus // cfg
         for ulysses in (n for n in range(1, size + 1) if size % n == 0):

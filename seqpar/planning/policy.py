@@ -81,10 +81,12 @@ class MemoryPolicy:
         what = "an image of" if workload.frames == 1 else f"a video of {workload.frames} frames at"
         video = f"{what} {workload.width}x{workload.height}"
         if plan.fits_gpu:
-            need, limit = gigabytes(plan.host_bytes), gigabytes(cluster.host_memory)
+            need = gigabytes(plan.host_bytes)
+            limit = gigabytes(cluster.host_memory)
             return f"{video} needs {need} GB of host memory with the weights offloaded, and this machine has {limit}"
         stage = max(plan.needs, key=plan.needs.__getitem__)
-        need, limit = gigabytes(plan.needs[stage]), gigabytes(self.flags.budget(self.deployment))
+        need = gigabytes(plan.needs[stage])
+        limit = gigabytes(self.flags.budget(self.deployment))
         card = f"{gigabytes(self.deployment.free_bytes)} of the card's {gigabytes(cluster.gpu.memory)} GB are free"
         return f"{video} needs {need} GB on each GPU in the {stage} stage, and the budget is {limit} GB ({card})"
 

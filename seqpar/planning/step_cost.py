@@ -16,8 +16,10 @@ class StepCost(NamedTuple):
 
 def step_cost(deployment: Deployment, placement: WeightPlacement, workload: Workload) -> StepCost:
     model, cluster, ulysses, ring = deployment.model, deployment.cluster, deployment.ulysses, deployment.ring
-    gpu, links = cluster.gpu, (cluster.link(ulysses), cluster.link(ulysses * ring))
-    work, attention = model.step_work(deployment, workload), deployment.attention(workload)
+    gpu = cluster.gpu
+    links = (cluster.link(ulysses), cluster.link(ulysses * ring))
+    work = model.step_work(deployment, workload)
+    attention = deployment.attention(workload)
 
     attending = attention.seconds(gpu.attention_rate(deployment.backend), *links, one_link=links[0] == links[1])
     compute = work.matmul_flop / deployment.matmul_rate

@@ -66,8 +66,10 @@ class TracedModel:
         return _trace(workload).denoise.held_bytes
 
     def activation_bytes(self, deployment: Deployment, workload: Workload) -> int:
-        attention, ranks = deployment.attention(workload), deployment.ulysses * deployment.ring
-        own, (inputs, weight) = attention.lengths[0], self.widest_linear
+        attention = deployment.attention(workload)
+        ranks = deployment.ulysses * deployment.ring
+        own = attention.lengths[0]
+        inputs, weight = self.widest_linear
         size = _trace(workload).denoise.peak_bytes // ranks + (attention.buffer_bytes() if ranks > 1 else 0)
         size += deployment.linear_scratch_bytes(own, inputs, weight)
         if deployment.lora_bytes:
@@ -79,7 +81,8 @@ class TracedModel:
 
     def step_work(self, deployment: Deployment, workload: Workload) -> StepWork:
         trace = _trace(workload)
-        (tokens, heads, head_dim), ranks = trace.attention_shape, deployment.ulysses * deployment.ring
+        tokens, heads, head_dim = trace.attention_shape
+        ranks = deployment.ulysses * deployment.ring
         attentions = trace.attention_flop / trace.passes / (4 * tokens**2 * heads * head_dim)
         passes = trace.passes / workload.steps / deployment.cfg
         return StepWork(passes, trace.denoise.flop / trace.passes / ranks, attentions, output_bytes=0)

@@ -56,7 +56,9 @@ class AccessMiddleware:
 
     def __init__(self, app: ASGIApp, access: Access, static_paths: Collection[str]) -> None:
         """`static_paths` are the page's own files, which a browser must load before it can ask for the key."""
-        self._app, self._access, self._open_paths = app, access, {"/health", *static_paths}
+        self._app = app
+        self._access = access
+        self._open_paths = {"/health", *static_paths}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         guarded = scope["type"] == "http" and scope["path"] not in self._open_paths

@@ -93,7 +93,8 @@ def create(
 
     @app.get("/v1/videos/{id}/content", response_class=Response, openapi_extra=descriptions.query(ContentQuery))
     def video_content(id: str, request: Request) -> Response:
-        variant, path = query(request, ContentQuery).get("variant", "video"), videos.content(id)
+        variant = query(request, ContentQuery).get("variant", "video")
+        path = videos.content(id)
         return downloads.Download(path, "video/mp4", True) if variant == "video" else downloads.preview(path, variant)
 
     async def make_images(request: Request, model: type[Fields]) -> Response:
@@ -123,5 +124,6 @@ def create(
     if access.api_key is not None:
         document = app.openapi()
         document.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        document["security"], document["paths"]["/health"]["get"]["security"] = [{"key": []}], []
+        document["security"] = [{"key": []}]
+        document["paths"]["/health"]["get"]["security"] = []
     return app

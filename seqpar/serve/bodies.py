@@ -25,12 +25,14 @@ class BodyReader:
     """Only the event loop uses it, so its count needs no lock."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._uploads = limits, 0
+        self._limits = limits
+        self._uploads = 0
 
     @contextlib.asynccontextmanager
     async def fields(self, request: Request, model: type[Fields]) -> AsyncIterator[dict[str, Any]]:
         """The body's checked fields. A request with an upload counts towards `max_uploads` until the block ends."""
-        limits, is_counted = self._limits, False
+        limits = self._limits
+        is_counted = False
 
         def count_as_upload() -> None:
             nonlocal is_counted
@@ -38,7 +40,8 @@ class BodyReader:
                 raise ApiError(
                     429, "too_many_uploads", f"at most {limits.max_uploads} uploads are taken at once; try again"
                 )
-            self._uploads, is_counted = self._uploads + (not is_counted), True
+            self._uploads = self._uploads + (not is_counted)
+            is_counted = True
 
         field_values.checked(request.query_params.multi_items(), Fields, limits)
         try:
@@ -55,9 +58,12 @@ class BodyReader:
             self._uploads -= is_counted
 
     async def _pairs(self, request: Request, count_as_upload: Callable[[], None]) -> Pairs:
-        limits, kind = self._limits, request.headers.get("content-type", "").lower()
+        limits = self._limits
+        kind = request.headers.get("content-type", "").lower()
         is_multipart = kind.startswith("multipart/form-data")
-        upload_bytes, received, tail = limits.max_upload_mib * 2**20, 0, b""
+        upload_bytes = limits.max_upload_mib * 2**20
+        received = 0
+        tail = b""
 
         def check_size(size: int) -> None:
             if size > upload_bytes:
@@ -68,7 +74,8 @@ class BodyReader:
         async def receive() -> Message:  # a chunked body announces no length
             nonlocal received, tail
             message = await request.receive()
-            received, tail = received + len(message.get("body", b"")), (tail + message.get("body", b"")[-256:])[-256:]
+            received = received + len(message.get("body", b""))
+            tail = (tail + message.get("body", b"")[-256:])[-256:]
             check_size(received)
             return message
 

@@ -38,7 +38,8 @@ def query(model: type[Fields]) -> dict[str, Any]:
 
 def model_card(name: str, workers: Workers, allowed: Allowed) -> dict[str, Any]:
     """OpenAI's description of a model, with the fields that this one has and their defaults."""
-    checker, default_job = workers.checker, workers.jobs[0]
+    checker = workers.checker
+    default_job = workers.jobs[0]
     makes_video = checker.model.makes_video
     schemas = schemas_of(VideoBody if makes_video else EditBody)
     uploads = VIDEO_UPLOADS if makes_video else EDIT_UPLOADS

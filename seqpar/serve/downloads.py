@@ -50,13 +50,15 @@ def _open(path: Path) -> BinaryIO:
 def _picture(video: BinaryIO, variant: str) -> bytes:
     """The first frame, or a row of small frames from start to end, in the formats that OpenAI's API gives them."""
     with av.open(video, "r") as container:
-        frames, stride = container.decode(video=0), -(-container.streams.video[0].frames // _SPRITES)
+        frames = container.decode(video=0)
+        stride = -(-container.streams.video[0].frames // _SPRITES)
         chosen = itertools.islice(frames, 1) if variant == "thumbnail" else itertools.islice(frames, 0, None, stride)
         pictures = [frame.to_image() for frame in chosen]
     for picture in pictures if variant == "spritesheet" else ():
         picture.thumbnail((_SPRITE_SIDE, _SPRITE_SIDE))
     width, height = pictures[0].size
-    sheet, data = Image.new("RGB", (width * len(pictures), height)), io.BytesIO()
+    sheet = Image.new("RGB", (width * len(pictures), height))
+    data = io.BytesIO()
     for index, picture in enumerate(pictures):
         sheet.paste(picture, (index * width, 0))
     sheet.save(data, _PREVIEW_FORMATS[variant])

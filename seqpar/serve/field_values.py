@@ -87,7 +87,8 @@ def _nested(pairs: Iterable[tuple[str, Any]], known: Mapping[str, Schema]) -> li
         if match is None or match["field"] not in known:
             flat.append((name, value))
             continue
-        field, key = match["field"], match["key"]
+        field = match["field"]
+        key = match["key"]
         schema = known[field]
         if key and isinstance(value, str) and schema.get("items", schema)["type"] == "object":
             is_text = (field, key) == ("loras", "name")

@@ -45,7 +45,9 @@ class RequestParser:
     """`fields` have been checked by `BodyReader`, and `target` is the file that the result is to be saved as."""
 
     def __init__(self, workers: SpawnedWorkers, limits: Limits, allowed: Allowed) -> None:
-        self._workers, self._limits, self.allowed = workers, limits, allowed
+        self._workers = workers
+        self._limits = limits
+        self.allowed = allowed
         self._decoding = threading.Lock()  # one request's uploads are decoded at a time, which bounds their memory
         for name in allowed.pipeline_args:
             if inputs.kind_of_argument(name) and not isinstance(
@@ -76,7 +78,8 @@ class RequestParser:
             raise invalid("seconds", "must be over 0, and at most 3600")
         if "seconds" not in fields or "num_frames" in fields:
             return self._job(fields, VIDEO_UPLOADS, target)
-        fps, step = fields.get("fps") or checker.fps, checker.frames_per_token
+        fps = fields.get("fps") or checker.fps
+        step = checker.frames_per_token
         try:
             return self._job(
                 {"num_frames": round(fields["seconds"] * fps / step) * step + 1, **fields}, VIDEO_UPLOADS, target

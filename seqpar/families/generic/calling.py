@@ -40,7 +40,10 @@ class PipelineCaller:
         self._boundary_ratio = pipeline.config.get("boundary_ratio")
 
     def __call__(self, request: Request, arguments: dict[str, Any], end_step: Callable[[], object]) -> Returned:
-        kind, pipeline, seed, latents = self.kind, self.pipeline, request.seed or 0, None
+        kind = self.kind
+        pipeline = self.pipeline
+        seed = request.seed or 0
+        latents = None
 
         def after_step(running: Any, index: int, timestep: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             nonlocal latents
@@ -80,7 +83,8 @@ class _ProgressBar(contextlib.nullcontext):  # type: ignore[type-arg]
 
     def __init__(self, on_update: Callable[[], object], iterable: Iterable[Any] = (), total: int | None = None) -> None:
         super().__init__(self)
-        self._on_update, self._iterable = on_update, iterable
+        self._on_update = on_update
+        self._iterable = iterable
 
     def __iter__(self) -> Iterator[Any]:
         for item in self._iterable:

@@ -75,7 +75,9 @@ class DryRun:
         self._calls: dict[Any, _Call] = {}
         self._stages: dict[str, StageTrace] = {}
         self._denoiser_calls: list[str] = []
-        self._attention_flop, self._attention_shape, self._leftover_bytes = 0.0, (0, 0, 0), 0
+        self._attention_flop = 0.0
+        self._attention_shape = (0, 0, 0)
+        self._leftover_bytes = 0
         with suppress_warnings():
             self.pipeline = kind.build(self._component, _CPU)
         if tiled:
@@ -85,9 +87,13 @@ class DryRun:
 
     def __call__(self, request: Request, call: dict[str, Any]) -> Outcome | Refusal | Untraceable:
         """`call` is the result of `arguments.assign`."""
-        run, steps = self._run, list[None]()
-        self._calls, self._stages, self._denoiser_calls = {}, {}, []
-        self._attention_flop, self._attention_shape = 0.0, (0, 0, 0)
+        run = self._run
+        steps = list[None]()
+        self._calls = {}
+        self._stages = {}
+        self._denoiser_calls = []
+        self._attention_flop = 0.0
+        self._attention_shape = (0, 0, 0)
         try:
             with libraries.silenced(), run.active():
                 self._leftover_bytes = run.live_bytes  # an earlier run may have left tensors in a cache
@@ -111,7 +117,8 @@ class DryRun:
         checkpoint = self._kind.checkpoint
         if not checkpoint.has_weights(name):
             return components.load(checkpoint, name)
-        model, dtype = components.empty_model(checkpoint, name), self._dtypes(name)
+        model = components.empty_model(checkpoint, name)
+        dtype = self._dtypes(name)
         parameters = dict(model.named_parameters(remove_duplicate=False))
         dtype_of = functools.partial(placement.parameter_dtype, model, dtype=dtype)
         if components.is_from_transformers(checkpoint, name):  # it keeps layers in float32 only for float16
@@ -141,7 +148,10 @@ class DryRun:
         """Call a denoiser or the VAE, and add what it takes to its stage."""
         run = self._run
         self._end_pipeline_code("denoise" if self._denoiser_calls else "text")
-        held, flop, attention_flop, run.largest_attention = run.live_bytes, run.flop, run.attention_flop, (0, 0, 0)
+        held = run.live_bytes
+        flop = run.flop
+        attention_flop = run.attention_flop
+        run.largest_attention = (0, 0, 0)
         if stage == "denoise":
             self._denoiser_calls.append(name)
             result = self._call_once(name, function, *args, **kwargs)
@@ -151,12 +161,14 @@ class DryRun:
             result = function(*args, **kwargs)
         before = self._stages.get(stage, StageTrace())
         sizes = max(before.held_bytes, held - self._leftover_bytes), max(before.peak_bytes, run.peak_bytes - held)
-        self._stages[stage], run.peak_bytes = StageTrace(*sizes, before.flop + run.flop - flop), run.live_bytes
+        self._stages[stage] = StageTrace(*sizes, before.flop + run.flop - flop)
+        run.peak_bytes = run.live_bytes
         return result
 
     def _end_pipeline_code(self, stage: str) -> None:
         """Add to a stage the peak of what ran since the last call of a denoiser or the VAE. Every rank holds that."""
-        peak, before = self._run.peak_bytes - self._leftover_bytes, self._stages.get(stage, StageTrace())
+        peak = self._run.peak_bytes - self._leftover_bytes
+        before = self._stages.get(stage, StageTrace())
         if stage == "denoise":
             self._stages[stage] = before._replace(held_bytes=max(before.held_bytes, peak))
         else:
@@ -165,18 +177,23 @@ class DryRun:
 
     def _call_once(self, identity: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `function` only the first time that it gets these shapes. Later calls cost the same, and are not run."""
-        run, (leaves, structure) = self._run, pytree.tree_flatten((args, kwargs))
+        run = self._run
+        leaves, structure = pytree.tree_flatten((args, kwargs))
         if not all(isinstance(x, Tensor | int | float | str | None) for x in leaves):
             return function(*args, **kwargs)  # the object may be a cache that it fills
         shapes = tuple(
             (x.shape, x.dtype) if isinstance(x, Tensor) else type(x) if isinstance(x, float) else x for x in leaves
         )
-        key, held = (identity, str(structure), shapes), run.live_bytes
+        key = (identity, str(structure), shapes)
+        held = run.live_bytes
         if (known := self._calls.get(key)) is not None:
             run.peak_bytes = max(run.peak_bytes, held + known.peak_bytes)
             run.flop, run.attention_flop = run.flop + known.flop, run.attention_flop + known.attention_flop
             return pytree.tree_map_only(_Shape, lambda x: run.like(x.shape, x.dtype), known.output)
-        peak, flop, attention_flop, run.peak_bytes = run.peak_bytes, run.flop, run.attention_flop, held
+        peak = run.peak_bytes
+        flop = run.flop
+        attention_flop = run.attention_flop
+        run.peak_bytes = held
         result = function(*args, **kwargs)
         output = pytree.tree_map_only(FakeTensor, lambda x: _Shape(x.shape, x.dtype), result)
         self._calls[key] = _Call(output, run.peak_bytes - held, run.flop - flop, run.attention_flop - attention_flop)

@@ -110,7 +110,8 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
         elif name == "convolution":
             self.flop += 2 * result.numel() * math.prod(args[1].shape[1:])
         elif name.startswith("_scaled_dot_product"):
-            (_, heads, queries, head_dim), keys = args[0].shape, args[1].shape[2]
+            _, heads, queries, head_dim = args[0].shape
+            keys = args[1].shape[2]
             self.attention_flop += 4 * args[0].numel() * keys
             self.largest_attention = max(self.largest_attention, (min(queries, keys), heads, head_dim))
 

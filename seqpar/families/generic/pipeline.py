@@ -35,7 +35,8 @@ class PipelineClass:
 
     def build(self, load: Callable[[str], Any], device: torch.device) -> Any:
         """Construct the pipeline with `load(name)` for each component, and the index's other entries as they are."""
-        checkpoint, cls = self.checkpoint, diffusers_private.running_on(self._class, device)
+        checkpoint = self.checkpoint
+        cls = diffusers_private.running_on(self._class, device)
         for name in checkpoint.components:
             components.class_of(checkpoint, name)  # refuses a class that we do not load
         if checkpoint.is_modular:

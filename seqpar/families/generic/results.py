@@ -21,7 +21,8 @@ def pixel_arrays(fields: dict[str, Any]) -> tuple[list[Any], bool]:
     name = next((name for name in (*VIDEO_FIELDS, *PICTURE_FIELDS) if fields.get(name) is not None), None)
     if name is None:
         raise RequestFailed(f"the pipeline returned no image or video, only {', '.join(fields)}")
-    arrays, is_video = _arrays(fields[name]), name in VIDEO_FIELDS
+    arrays = _arrays(fields[name])
+    is_video = name in VIDEO_FIELDS
     if not is_video:
         return [picture[None] for array in arrays for picture in array.reshape(-1, *array.shape[-3:])], False
     if arrays[0].ndim == 3:  # a list of frames
@@ -40,7 +41,8 @@ def to_media(fields: dict[str, Any], pipeline: Any) -> tuple[Media, list[str]]:
         sounds = [Sound(each, int(rate)) for each in _finite(samples).reshape(len(arrays), -1, samples.shape[-1])]
     clips = [Clip(np.stack([_to_uint8(frame) for frame in array]), sound) for array, sound in zip(arrays, sounds)]
     known = {*VIDEO_FIELDS, *PICTURE_FIELDS, *_SOUND_FIELDS, "sampling_rate"}
-    extras, notes = dict[str, Tensor](), []
+    extras = dict[str, Tensor]()
+    notes = []
     for name, value in ((name, value) for name, value in fields.items() if name not in known and value is not None):
         parts = {f"{name}.{n}": x for n, x in enumerate(value)} if isinstance(value, list) else {name: value}
         if parts and all(isinstance(x, Tensor | np.ndarray) for x in parts.values()):

@@ -55,7 +55,8 @@ class PipelineRules:
         self._side_multiple = math.lcm(
             latent * patch, _first_int(getattr(processor, "config", None), "vae_scale_factor")
         )
-        self._guider, scheduler = getattr(empty, "guider", None), getattr(empty, "scheduler", None)
+        self._guider = getattr(empty, "guider", None)
+        scheduler = getattr(empty, "scheduler", None)
         has = {
             "fps": self.makes_video,
             "num_frames": "video_path" in self.options,  # it then cuts the video
@@ -146,7 +147,8 @@ class PipelineRules:
 
     def _completed(self, request: Request) -> tuple[Request, list[str]]:
         """Fit the inputs to the pipeline, and turn a preset into a size. Also returns notes for the log."""
-        kind, notes = self._kind, []
+        kind = self._kind
+        notes = []
         limited_inputs = () if kind.quirks.reference_classes else ("image_path", "video_path")
         for option in limited_inputs:
             free = [name for name in arguments.names_for(kind, option) if name not in (request.pipeline_args or ())]
@@ -164,7 +166,8 @@ class PipelineRules:
             )
         if request.preset is not None:
             first: Any = next(iter((*request.video_path, *request.image_path)), None)
-            shape, preset = first and (first.height, first.width), sizes.PRESETS[request.preset]
+            shape = first and (first.height, first.width)
+            preset = sizes.PRESETS[request.preset]
             height, width = sizes.video_size(request.height, request.width, preset, shape, self._side_multiple)
             request = dataclasses.replace(request, height=height, width=width)
         if self.makes_video:
@@ -195,7 +198,8 @@ class PipelineRules:
         values = {name: x for name, x in (self._kind.defaults | call).items() if type(x) is int}
         length = next((values[name] for name in arguments.names_for(self._kind, "num_frames") if name in values), 1)
         height, width = sizes.video_size(request.height, request.width, sizes.PRESETS["480p"], None, multiple=1)
-        height, width = values.get("height", height), values.get("width", width)
+        height = values.get("height", height)
+        width = values.get("width", width)
         sizes.token_grid(length if request.num_frames is None else request.num_frames, height, width, 1, 1)
         return RequestSize(height, width, length, values.get("num_inference_steps", 1))
 

@@ -272,7 +272,8 @@ class Runner:
     def _timing_the_steps(self, request: Request) -> Iterator[None]:
         """Around a call that encodes any image and then denoises: log the time of each, and the experts' shares."""
         assert self._components.denoisers is not None
-        log, experts = self._log, self._components.denoisers.models.values()
+        log = self._log
+        experts = self._components.denoisers.models.values()
         times = [log.now()]
 
         def note_the_first_step(*_: object) -> None:

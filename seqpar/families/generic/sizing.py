@@ -14,9 +14,14 @@ from ...weights.streaming import ALIGNMENT
 
 def traced_model(checkpoint: Checkpoint, vae_dtype: torch.dtype, banded_vae: VaeCost | None) -> TracedModel:
     fixed = vae = 0
-    blocks, block_counts, encoder_blocks, linears, is_mapped = [], [1], [0], [(0, 0)], True
+    blocks = []
+    block_counts = [1]
+    encoder_blocks = [0]
+    linears = [(0, 0)]
+    is_mapped = True
     for name in filter(checkpoint.has_weights, checkpoint.components):
-        model, is_encoder = components.empty_model(checkpoint, name), components.is_from_transformers(checkpoint, name)
+        model = components.empty_model(checkpoint, name)
+        is_encoder = components.is_from_transformers(checkpoint, name)
         sizes = _parameter_bytes(model, vae_dtype if name == "vae" else torch.bfloat16, is_encoder)
         movable = list(placement.repeated_blocks(model).values()) if is_encoder or name in checkpoint.denoisers else []
         each = [sum(sizes[parameter] for parameter in block.parameters()) for block in movable]

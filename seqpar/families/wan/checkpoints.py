@@ -55,7 +55,8 @@ class WanConfigs:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "WanConfigs":
-        vae, scheduler = checkpoint.config("vae"), checkpoint.config("scheduler")
+        vae = checkpoint.config("vae")
+        scheduler = checkpoint.config("scheduler")
         return WanConfigs(checkpoint.index, checkpoint.denoiser_config, vae, scheduler)
 
     @property

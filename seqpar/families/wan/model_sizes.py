@@ -79,7 +79,8 @@ class ModelSizes:
 
     def block_shapes(self, quantization: Quantization | None = None) -> list[ParameterSize]:
         """The parameters of one block. The modulation table and the affine norm stay float32."""
-        dim, projections = self.dim, 10 if self.image_dim else 8
+        dim = self.dim
+        projections = 10 if self.image_dim else 8
         sizes = [*projections * [(dim, dim)], (self.ffn_dim, dim), (dim, self.ffn_dim)]
         matrices = [(outputs, 2 * inputs) for outputs, inputs in sizes]
         if quantization is not None:
@@ -136,7 +137,8 @@ class ModelSizes:
     def activation_bytes(self, deployment: Deployment, workload: Workload) -> int:
         """One call of a transformer. Its peak is in the patch embedding, which sees all tokens, or in a block."""
         attention = deployment.attention(workload)
-        tokens, own = attention.tokens, attention.lengths[0]
+        tokens = attention.tokens
+        own = attention.lengths[0]
         shard = 2 * own * self.dim
         inputs = 8 * tokens * (self.in_channels + self.out_channels) + 2 * TEXT_TOKENS * (self.text_dim + self.dim)
         embedding = 2 * tokens * self.dim + shard + 8 * tokens * self.head_dim
@@ -153,7 +155,8 @@ class ModelSizes:
 
     def _feed_forward_bytes(self, deployment: Deployment, tokens: int) -> int:
         """The peak of a block's feed-forward, with the block's input. tests/cuda_build checks Inductor's code."""
-        shard, hidden = 2 * tokens * self.dim, 2 * tokens * self.ffn_dim
+        shard = 2 * tokens * self.dim
+        hidden = 2 * tokens * self.ffn_dim
         scratch = deployment.linear_scratch_bytes(tokens, self.ffn_dim, self.dim * self.ffn_dim)
         is_quantized = deployment.quantization is not None
         if deployment.compiled:  # it copies a layer's result to add a LoRA, and again for an 8-bit layer's input
@@ -166,7 +169,8 @@ class ModelSizes:
         return 4 * shard + hidden + scratch  # GELU is part of a matmul, or of the rounding before one
 
     def step_work(self, deployment: Deployment, workload: Workload) -> StepWork:
-        own, dim = deployment.attention(workload).lengths[0], self.dim
+        own = deployment.attention(workload).lengths[0]
+        dim = self.dim
         matmuls = 2 * own * (6 * dim**2 + 2 * dim * self.ffn_dim) + 4 * TEXT_TOKENS * dim * (dim + own)
         passes = 2 // deployment.cfg if workload.guided else 1
         return StepWork(passes, self.layers * matmuls, self.layers, 2 * own * 4 * self.out_channels)

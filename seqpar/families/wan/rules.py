@@ -105,11 +105,13 @@ class WanRules:
 
     def _read_latents_header(self, given: str) -> tuple[str, tuple[int, int, int]]:
         """The file's absolute path, and the height, width and frames of the video that it decodes to."""
-        path, configs = Path(given).expanduser().absolute(), self._configs
+        path = Path(given).expanduser().absolute()
+        configs = self._configs
         latents = Source("from_latents", path.parent).header(path.name).tensors.get("latents")
         if latents is None or len(latents.shape) != 5 or latents.shape[:2] != (1, configs.latent_channels):
             raise OptionError("from_latents", f"{given!r} holds no latents of this model's VAE")
-        (frames, rows, columns), scale = latents.shape[2:], configs.pixels_per_latent
+        frames, rows, columns = latents.shape[2:]
+        scale = configs.pixels_per_latent
         return str(path), (rows * scale, columns * scale, (frames - 1) * configs.frames_per_token + 1)
 
     def _check_images(self, request: Request) -> None:

@@ -90,7 +90,8 @@ def libraries_to_try(options: Mapping[str, list[str]]) -> list[str]:
 
 def choose(options: Mapping[str, list[str]], problems: Mapping[str, str]) -> Choice:
     """Take each option's first candidate whose library works. `problems` are what the libraries' checks have found."""
-    values, hints = {}, []
+    values = {}
+    hints = []
     for name, each in options.items():
         for value in each:
             if (obstacle := _obstacle(_LIBRARIES.get((name, value)), problems)) is None:

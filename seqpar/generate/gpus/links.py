@@ -51,7 +51,8 @@ def _all_to_all(comm: Comm) -> None:
 
 def _pass_on(comm: Comm, step: int) -> None:
     if comm.size > 1:
-        target, source = (comm.rank + step) % comm.size, (comm.rank - step) % comm.size
+        target = (comm.rank + step) % comm.size
+        source = (comm.rank - step) % comm.size
         received = _message(comm, -1)
         comm.send_recv({target: _message(comm, comm.rank)}, {source: received}).wait()
         _expect(received, _message(comm, source))

@@ -30,7 +30,8 @@ def trying_the_gpus(config: LoadConfig) -> Iterator[Callable[[], Findings]]:
 def adapt(config: LoadConfig, findings: Findings) -> LoadConfig:
     """The config as it will run. It no longer has `fast`, but the options that `fast` chose."""
     assert config.hardware is not None
-    options, notes = config.options, list(config.notes)
+    options = config.options
+    notes = list(config.notes)
     changes: dict[str, Any] = {}
     if (problem := findings.problems.get("triton")) is not None:
         _refuse_what_needs_triton(config, problem)
@@ -66,6 +67,7 @@ def _refuse_what_needs_triton(config: LoadConfig, problem: str) -> None:
 
 def _fast_candidates(config: LoadConfig) -> dict[str, list[str]]:
     assert config.hardware is not None
-    cluster, (ulysses, ring, _) = config.hardware.cluster(config.ranks), config.degrees
+    cluster = config.hardware.cluster(config.ranks)
+    ulysses, ring, _ = config.degrees
     job = fast.Job(cluster, ulysses * ring, config.checkpoint.head_dim, config.options.sparse_attention is not None)
     return fast.candidates(config.left_to_fast, config.family, job)

@@ -176,7 +176,8 @@ class TrialProcesses:
 
 def main() -> None:
     """The program of one of `TrialProcesses`. Its arguments are their folder and the trial."""
-    folder, trial = Path(sys.argv[1]), Trial(*json.loads(sys.argv[2]))
+    folder = Path(sys.argv[1])
+    trial = Trial(*json.loads(sys.argv[2]))
     faulthandler.dump_traceback_later(max(SECONDS, trial.timeout or 0), exit=True)  # a broken link may only hang
     try:
         if (ranks := int(os.environ["WORLD_SIZE"])) > 1:

@@ -100,7 +100,8 @@ class WorkerProcesses:
             except KeyboardInterrupt as error:
                 if interruption is not None or cancel is None:
                     raise
-                interruption, message = error, None
+                interruption = error
+                message = None
             if isinstance(message, Result | Exception):
                 return message, interruption
             if message is not None and interruption is None:

@@ -35,7 +35,9 @@ class Watchdog:
     """
 
     def __init__(self, launcher: int, heartbeats: Connection, timeout: float) -> None:
-        self._launcher, self._heartbeats, self._timeout = psutil.Process(launcher), heartbeats, timeout
+        self._launcher = psutil.Process(launcher)
+        self._heartbeats = heartbeats
+        self._timeout = timeout
         self._ranks: frozenset[int] = frozenset()  # the process ids that have sent a heartbeat
         self._last_signs: dict[int, tuple[float, float]] = {}  # when each process last showed life, and its CPU time
         self._longest_silence = 0.0
@@ -63,14 +65,16 @@ class Watchdog:
                     return
 
     def _measure_silence(self) -> float:
-        heard, signs = set(), {}
+        heard = set()
+        signs = {}
         while self._heartbeats.poll():
             heard.add(self._heartbeats.recv())
         self._ranks |= heard
         now = self._seconds_watched
         for process in (self._launcher, *self._launcher.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                pid, cpu_seconds = process.pid, sum(process.cpu_times()[:2])
+                pid = process.pid
+                cpu_seconds = sum(process.cpu_times()[:2])
                 when, earlier_seconds = self._last_signs.get(pid, (now, cpu_seconds))
                 is_active = pid in heard or cpu_seconds != earlier_seconds
                 is_alive = is_active or (pid not in self._ranks and process.status() not in _STOPPED)

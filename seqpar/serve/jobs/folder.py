@@ -20,7 +20,9 @@ class JobFolder:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._closed, self._checking = path, threading.Event(), threading.Lock()
+        self.path = path
+        self._closed = threading.Event()
+        self._checking = threading.Lock()
         self._descriptor: int | None = None
         self.problem: str | None = None
         self.when_writable: Callable[[], object] = lambda: None  # the thread calls it after each check that passes

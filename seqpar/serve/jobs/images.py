@@ -22,14 +22,18 @@ _POLL_SECONDS = 0.2
 
 class ImageJobs:
     def __init__(self, folder: Path, parser: RequestParser, queue: JobQueue) -> None:
-        self._folder, self._parser, self._queue, self._ids = folder, parser, queue, IdGenerator("image")
+        self._folder = folder
+        self._parser = parser
+        self._queue = queue
+        self._ids = IdGenerator("image")
         for path in folder.glob(".image_*.part"):  # left by a server that was killed
             path.unlink()
 
     def submit(self, fields: Mapping[str, Any]) -> list[QueueEntry]:
         """Check the request, and queue a job for each of its `n` images, with consecutive seeds."""
         self._queue.check_room(count := fields.get("n", 1))
-        fields, entries = self._parser.with_defaults(fields), []
+        fields = self._parser.with_defaults(fields)
+        entries = []
         for seed in range(fields["seed"], fields["seed"] + count):
             id = self._ids.new()
             entries.append(
@@ -80,7 +84,8 @@ class ImageJobs:
 
 
 async def _wait(entry: QueueEntry, is_disconnected: IsDisconnected) -> None:
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
     entry.outcome.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
     while not done.is_set():
         try:

@@ -48,10 +48,15 @@ class JobQueue:
     """Runs jobs one at a time, in order. Jobs wait while the ranks are down or the folder is full."""
 
     def __init__(self, workers: SpawnedWorkers, folder: JobFolder, limit: int) -> None:
-        self._workers, self._folder, self.limit, self.metrics = workers, folder, limit, Metrics()
+        self._workers = workers
+        self._folder = folder
+        self.limit = limit
+        self.metrics = Metrics()
         self._waiting: collections.deque[QueueEntry] = collections.deque()
-        self._changed, self._closed = threading.Condition(), threading.Event()
-        self._is_starting, self._failed_starts = False, 0
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._is_starting = False
+        self._failed_starts = 0
         self.metrics.queued.set_function(lambda: len(self))
         self.metrics.healthy.set_function(lambda: self.state == "ok")
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -102,7 +107,8 @@ class JobQueue:
         self._workers.close()
         self._thread.join()
         with self._changed:
-            waiting, self._waiting = self._waiting, collections.deque()
+            waiting = self._waiting
+            self._waiting = collections.deque()
         for entry in waiting:
             entry.outcome.set_exception(ServerStopped())
 

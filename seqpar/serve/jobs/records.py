@@ -31,7 +31,9 @@ class IdGenerator:
     """Makes ids that sort by age, so that a listing can continue after an id whose job has been deleted."""
 
     def __init__(self, prefix: str) -> None:
-        self._prefix, self._last, self._lock = prefix, 0, threading.Lock()
+        self._prefix = prefix
+        self._last = 0
+        self._lock = threading.Lock()
 
     def new(self) -> str:
         with self._lock:
@@ -112,7 +114,8 @@ class RecordStore:
             shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
     def _write(self, id: str, name: str, data: bytes) -> None:
-        partial, path = self.folder / f".{id}.{secrets.token_hex(4)}.part", self.folder / name
+        partial = self.folder / f".{id}.{secrets.token_hex(4)}.part"
+        path = self.folder / name
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:

@@ -27,8 +27,13 @@ class VideoJobs:
     """A job's record is replaced and never changed in place, so a record that a route is sending stays consistent."""
 
     def __init__(self, folder: JobFolder, parser: RequestParser, queue: JobQueue, limit: int) -> None:
-        self._folder, self._parser, self._queue, self._limit = folder, parser, queue, limit
-        self._store, self._ids, self._lock = RecordStore(folder.path), IdGenerator("video"), threading.RLock()
+        self._folder = folder
+        self._parser = parser
+        self._queue = queue
+        self._limit = limit
+        self._store = RecordStore(folder.path)
+        self._ids = IdGenerator("video")
+        self._lock = threading.RLock()
         self._records = self._store.read_all()
         self._entries: dict[str, QueueEntry] = {}
         self._unsaved: set[str] = set()  # the jobs whose last record has not reached the disk
@@ -39,13 +44,15 @@ class VideoJobs:
 
     def create(self, fields: Mapping[str, Any], served_name: str) -> Record:
         self._check_room()  # before the work of decoding an upload, and again after it
-        id, fields = self._ids.new(), self._parser.with_defaults(fields)
+        id = self._ids.new()
+        fields = self._parser.with_defaults(fields)
         job = self._parser.video(fields, self._store.video(id))
         uploads: list[tuple[str, Upload]] = [
             (field, x) for field in VIDEO_UPLOADS.values() for x in fields.pop(field, ())
         ]
         stored = StoredRequest(fields=fields, uploads=[(field, upload.name) for field, upload in uploads])
-        request, (height, width, frames, steps) = job.request, job.size
+        request = job.request
+        height, width, frames, steps = job.size
         record = {"version": VERSION, "id": id, "object": "video", "model": fields.get("model", served_name)}
         record |= {"status": "queued", "progress": 0, "created_at": int(time.time())}
         record |= dict.fromkeys(("completed_at", "expires_at", "error", "timings"))
@@ -58,7 +65,8 @@ class VideoJobs:
                 self._check_room()
                 self._store.write(record)
                 self._queue.add([entry := self._entry(id, stored)])
-                self._records[id], self._entries[id] = record, entry
+                self._records[id] = record
+                self._entries[id] = entry
         except (ApiError, OSError) as error:
             self._store.remove(id)
             raise error if isinstance(error, ApiError) else cannot_store(error.strerror) from None
