@@ -35,6 +35,7 @@ from seqpar.planning.meshes import estimate
 from seqpar.weights import placement, quantization
 from seqpar.weights.loras.unmerged import LoraLayer
 from seqpar.weights.placement import WeightPlacement
+from seqpar_kernels.backends import BUILT_IN
 
 CARDS = {16: "rtx4080", 24: "rtx4090", 32: "rtx5090", 48: "l40s", 80: "a100"}  # by their GB
 HOST_BYTES = 128e9
@@ -89,7 +90,9 @@ def fake_group(ranks: int) -> Iterator[None]:
 @contextlib.contextmanager
 def as_on_an_h100() -> Iterator[None]:
     """For fake CPU tensors: the GPU's schedules, backend and fused operators."""
+    without_flash = {name: backend for name, backend in BUILT_IN.items() if name not in ("fa2", "fa3", "fa4", "vllm")}
     with (
+        mock.patch.dict(BUILT_IN, without_flash, clear=True),  # where they are installed, they would ask for a GPU
         mock.patch("seqpar_kernels.contract.device_and_arch", lambda _: ("cuda", 90)),
         mock.patch("torch.backends.cudnn.version", lambda: 91900),
         mock.patch("seqpar_kernels.backends.self_test._passes_on", lambda *_: True),

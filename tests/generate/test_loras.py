@@ -119,7 +119,8 @@ def test_apart_from_16_bit_weights_a_small_change_survives_and_merged_it_is_roun
         model, changes = torch.nn.Sequential(layer), {"0.weight": edits.ParameterEdit(low_rank=[change])}
         model._no_split_modules = model._keep_in_fp32_modules = None
         if merge:
-            edits.merge(model, changes)
+            edits.merge(model, changes, torch.device("cpu"))
+            model.bfloat16()
         else:
             UnmergedLoras({model: changes}, "resident", torch.device("cpu"), torch.bfloat16, False)
         expected = x @ (up @ down * change.factor).T
@@ -190,7 +191,7 @@ def test_the_manuals_four_step_command_equals_stock_diffusers_with_that_schedule
     hub.repositories["lightx2v/Wan2.2-Distill-Loras"] = tmp_path / "repository"
     pipe = wan.built_in(boundary_ratio=0.9, scheduler=FlowMatchEulerDiscreteScheduler(shift=5.0))
     for seed, (path, expert) in enumerate(
-        {recipe.lora_path[0]: pipe.transformer, recipe.lora_path_2[0]: pipe.transformer_2}.items()
+        {recipe.base_lora_path[0]: pipe.transformer, recipe.base_lora_path_2[0]: pipe.transformer_2}.items()
     ):
         tensors, deltas = lora(comfy, **KOHYA, seed=seed)
         save(tmp_path / "repository" / path.rpartition("/")[2], tensors)

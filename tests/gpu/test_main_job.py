@@ -28,11 +28,12 @@ def assert_made_the_stock_video(folder, prompt, steps):
 
 def test_the_readmes_first_command_on_four_rtx_4090s_prints_no_warning(on_gpus, tmp_path):
     command = readme_command()
-    finished = on_gpus("-m", *command, "--seed=7", "--save-latents", gpus=4, arch=89, gigabytes=24, cwd=tmp_path)
+    flags = "--seed=7", "--save-latents", "--num-inference-steps=3"  # more steps would run no other code
+    finished = on_gpus("-m", *command, *flags, gpus=4, arch=89, gigabytes=24, cwd=tmp_path)
     assert "ulysses 2 x ring 2 x cfg 1, on cuda" in finished.stdout
     assert re.sub(r"denoising: +\d+%.*?\]", "", finished.stderr).strip() == ""  # nothing but the progress bar
     assert "warn" not in finished.stdout.lower()
-    assert_made_the_stock_video(tmp_path, command[command.index("--prompt") + 1], steps=12)
+    assert_made_the_stock_video(tmp_path, command[command.index("--prompt") + 1], steps=3)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,15 @@ def test_the_readmes_first_command_with_fast_follows_its_prompt(
     on_gpus, simulated_only, arch, gigabytes, chosen, tmp_path
 ):
     finished = on_gpus(
-        "-m", *readme_command(), "--fast", "--seed=7", gpus=4, arch=arch, gigabytes=gigabytes, cwd=tmp_path
+        "-m",
+        *readme_command(),
+        "--fast",
+        "--seed=7",
+        "--num-inference-steps=4",
+        gpus=4,
+        arch=arch,
+        gigabytes=gigabytes,
+        cwd=tmp_path,
     )
     assert f"--fast chose {chosen}\n" in finished.stdout and "failed its check" not in finished.stderr
     if "int8" in chosen:
