@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -48,3 +49,12 @@ def on_ranks():
 @pytest.fixture(autouse=True)
 def _no_backend_from_the_shell(monkeypatch):
     monkeypatch.delenv("SEQPAR_BACKEND", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _logger_as_new():
+    """The command line and `Generator` put the log on the console, which must not outlast the test."""
+    log = logging.getLogger("seqpar")
+    yield
+    log.handlers.clear()
+    log.setLevel(logging.NOTSET)

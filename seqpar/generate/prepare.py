@@ -60,8 +60,17 @@ class PreparedModel:
         return _resolve(self.resolver, make_jobs, coordinator)
 
 
-def prepare(options: LoadOptions, defaults: Request, coordinator: Coordinator, batch: Batch | None) -> PreparedModel:
-    """With no `batch`, the model is prepared to stay loaded, for requests that add to `defaults`."""
+def prepare(
+    options: LoadOptions,
+    defaults: Request,
+    coordinator: Coordinator,
+    batch: Batch | None,
+    on_accepted: Callable[[LoadConfig], None],
+) -> PreparedModel:
+    """With no `batch`, the model is prepared to stay loaded, for requests that add to `defaults`.
+
+    `on_accepted` is called once the options and the requests have passed, before the slower checks and the download.
+    """
     config = coordinator.run(lambda: configure(options, stays_loaded=batch is None), _config_fields)
     if config.hardware is not None:
         nodes = (Hardware(*node) for node in coordinator.all_gather(config.hardware))
@@ -86,6 +95,7 @@ def prepare(options: LoadOptions, defaults: Request, coordinator: Coordinator, b
             jobs = [dataclasses.replace(job, requests_after=len(jobs) - count) for count, job in enumerate(jobs, 1)]
         if not jobs:
             return PreparedModel(config, resolver, jobs)
+        on_accepted(config)
         config = without_unused_denoisers(config, jobs)
         lora_bytes = coordinator.run(lambda: check_weights(config, jobs))
         config = adapted(config)

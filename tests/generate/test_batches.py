@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from seqpar.cli.main import main
 from seqpar.families.base import RequestFailed
+from seqpar.families.generic.prompts import SharedPrompts
 from seqpar.generate.engine import Engine
 from seqpar.media import encoding
 from tests.generate.support import generate
@@ -91,6 +92,22 @@ def test_a_request_that_fails_is_listed_at_the_end_and_the_rest_are_made(error, 
     *_, heading, listed = capsys.readouterr().err.splitlines()
     assert "1 of 3 requests failed" in heading and "line 2" in listed and "no luck" in listed
     assert clips(tmp_path / "out").keys() == {"0.mp4", "2.mp4"}
+
+
+def test_a_long_batch_encodes_a_bounded_number_of_prompts_ahead(tmp_path, monkeypatch):
+    lines = [{"prompt": f"a {colour} circle moving up", "seed": 1} for colour in ("red", "green", "blue", "yellow")]
+    generate(words(tmp_path / "at once", lines))
+    encode_all, ahead = SharedPrompts.encode_all, []
+
+    def counting(self, requests):
+        ahead.append(len(requests))
+        encode_all(self, requests)
+
+    monkeypatch.setattr("seqpar.families.generic.runner.PROMPTS_AHEAD", 2)
+    monkeypatch.setattr(SharedPrompts, "encode_all", counting)
+    generate(words(tmp_path / "bounded", lines))
+    assert ahead == [2]
+    assert_same(clips(tmp_path / "bounded"), clips(tmp_path / "at once"))
 
 
 def test_several_outputs_of_a_prompt_have_consecutive_seeds(tmp_path):

@@ -1,5 +1,6 @@
 """`seqpar.Generator`, on real ranks of its own and on ranks that it joins."""
 
+import logging
 import os
 import signal
 import threading
@@ -109,3 +110,13 @@ def test_bad_options_start_nothing(options, monkeypatch):
     monkeypatch.setattr("subprocess.Popen", None)
     with pytest.raises(ValueError):
         seqpar.Generator(device="cpu", **options)
+
+
+def test_the_ranks_log_to_the_callers_logger_which_can_silence_them(tmp_path, capfd, caplog):
+    request = {"num_inference_steps": 1, "num_frames": 1, "height": 16, "width": 16}
+    with seqpar.Generator(device="cpu", output_path=tmp_path, **request) as model:
+        result = model.generate(wan.PROMPT)
+        assert f"seqpar: saved {result.path}" in caplog.messages and "seqpar: saved" in capfd.readouterr().out
+        logging.getLogger("seqpar").setLevel(logging.WARNING)
+        model.generate(wan.PROMPT)
+        assert capfd.readouterr() == ("", "")

@@ -55,7 +55,7 @@ def get_an_expert():
 
 
 @pytest.mark.parametrize("function", ["snapshot_download", "list_repo_files", HEADER])
-def test_every_request_outlasts_failures_that_pass(hub, waits, function, capsys):
+def test_every_request_outlasts_failures_that_pass(hub, waits, function, caplog):
     hub.failures[function] = [
         status(503),
         status(429, {"Retry-After": "7"}),
@@ -64,7 +64,7 @@ def test_every_request_outlasts_failures_that_pass(hub, waits, function, capsys)
         type("ReadTimeout", (Exception,), {})(),
     ]
     assert get_an_expert().map_tensors().keys() == load_file(BUILT_IN / EXPERT).keys()
-    assert waits == [1, 7, 41, 8, 16] and "again in 7 s" in capsys.readouterr().err
+    assert waits == [1, 7, 41, 8, 16] and "again in 7 s" in caplog.text
 
 
 @pytest.mark.parametrize(

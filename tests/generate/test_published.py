@@ -55,7 +55,8 @@ def test_each_repository_makes_the_stock_clip_without_a_warning(name, hub, tmp_p
         monkeypatch.setattr(logging.getLogger(library), "propagate", True)
     caplog.clear()
     generate(words)
-    assert not caplog.text and wan.frames(tmp_path / "out.mp4").shape == (5, 32, 32, 3)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert wan.frames(tmp_path / "out.mp4").shape == (5, 32, 32, 3)
 
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
     expected = pipe(**call, generator=torch.manual_seed(7), output_type="latent").frames

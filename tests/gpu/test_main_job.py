@@ -52,7 +52,7 @@ def test_the_readmes_first_command_with_fast_follows_its_prompt(
         *readme_command(),
         "--fast",
         "--seed=7",
-        "--num-inference-steps=4",
+        "--num-inference-steps=3",
         gpus=4,
         arch=arch,
         gigabytes=gigabytes,

@@ -162,7 +162,7 @@ class Runner:
             return
         with contextlib.nullcontext() if prompts.has_encoded_all else self._log.stage("text encoding"):
             later = self._to_denoise_after(checked)
-            if later is not None and len(later) < PROMPTS_AHEAD:
+            if not prompts.has_encoded_all and later is not None and len(later) < PROMPTS_AHEAD:
                 prompts.encode_all([each.request for each in (checked, *later)])
             prompts.give_to(self._pipeline, checked.request)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ... import launch
-from ...families.base import ProgressCallback, RequestFailed
+from ...families.base import LoadConfig, ProgressCallback, RequestFailed
 from ...logs import log
 from ...options.declarations import LoadOptions, Request
 from ..coordinator import Coordinator
@@ -28,7 +28,11 @@ class Workers(abc.ABC):
     def __init__(self, options: LoadOptions, defaults: Request, coordinator: Coordinator, batch: Batch | None) -> None:
         self.defaults = defaults
         self._coordinator = coordinator
-        self._model = prepare(options, defaults, coordinator, batch)
+        try:
+            self._model = prepare(options, defaults, coordinator, batch, self._start_early)
+        except BaseException:
+            self.close()
+            raise
         self.config = self._model.config
         self.checker = self._model.resolver.checker
         self.jobs = self._model.jobs
@@ -77,6 +81,9 @@ class Workers(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Free the model."""
+
+    def _start_early(self, config: LoadConfig) -> None:  # noqa: B027 (it is optional)
+        """Begin any part of the start that can go on while the weights are checked and downloaded."""
 
     @abc.abstractmethod
     def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None) -> Result: ...

@@ -28,24 +28,22 @@ class InProcessWorkers(Workers):
             _, device = choose_ranks(options)
             distributed.start(launch.duration(options.dist_timeout), device=device)
             coordinator = RankCoordinator(device)
-        try:
-            super().__init__(options, defaults, coordinator, batch)
-        except BaseException:
-            coordinator.close()
-            raise
+        super().__init__(options, defaults, coordinator, batch)
 
     def ensure_started(self) -> None:
         if self._engine is None:
-            gc.collect()  # an earlier failure's traceback may have held its model
+            if self.loading_timings:
+                gc.collect()  # the traceback of the failure held the earlier model
             self._engine = Engine(self.config, self._jobs_to_load_for)
             self.loading_timings = self._engine.log.timings
 
     def close(self) -> None:
         """torch.distributed is left running."""
         self._coordinator.close()
-        self._engine = None
-        gc.collect()
-        torch.cuda.empty_cache()
+        if self._engine is not None:
+            self._engine = None
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None) -> Result:
         """An exception in one rank's `progress` cancels the job on all the ranks, and is then raised on that one."""

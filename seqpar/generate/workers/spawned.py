@@ -4,8 +4,7 @@ import threading
 
 from seqpar_kernels.errors import UsageError
 
-from ... import launch
-from ...families.base import ProgressCallback
+from ...families.base import LoadConfig, ProgressCallback
 from ...options.declarations import LoadOptions, Request
 from ..coordinator import Coordinator
 from ..job import Job
@@ -27,22 +26,17 @@ class SpawnedWorkers(Workers):
         self._stall_timeout = stall_timeout
         self._lock = threading.Lock()
         self._closed = False
-        # The launcher starts now, so that it imports torch while the model is checked.
-        self._processes = WorkerProcesses(launch.world_size(options.num_gpus), stall_timeout)
+        self._processes: WorkerProcesses | None = None
         self._has_started = False
-        try:
-            super().__init__(options, defaults, Coordinator(), batch)
-        except BaseException:
-            self._processes.stop()
-            raise
+        super().__init__(options, defaults, Coordinator(), batch)
 
     @property
     def alive(self) -> bool:
-        return self._has_started and self._processes.alive
+        return self._has_started and self._processes is not None and self._processes.alive
 
     @property
     def is_responsive(self) -> bool:
-        return self._processes.is_responsive
+        return self._processes is not None and self._processes.is_responsive
 
     def ensure_started(self) -> None:
         with self._lock:
@@ -50,7 +44,8 @@ class SpawnedWorkers(Workers):
                 raise UsageError("this model has been closed")
             if self.alive:
                 return
-            if self._has_started or not self._processes.alive:
+            assert self._processes is not None
+            if not self._processes.alive:
                 self._processes.stop()
                 self._processes = WorkerProcesses(self.config.ranks, self._stall_timeout)
             self._has_started = True
@@ -59,7 +54,12 @@ class SpawnedWorkers(Workers):
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        self._processes.stop()
+        if self._processes is not None:
+            self._processes.stop()
+
+    def _start_early(self, config: LoadConfig) -> None:
+        self._processes = WorkerProcesses(config.ranks, self._stall_timeout)  # the launcher takes seconds to import
 
     def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None) -> Result:
+        assert self._processes is not None
         return self._processes.run(job, progress, cancel)
