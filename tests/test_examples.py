@@ -26,7 +26,7 @@ def _example(name, folder, *arguments):
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v", "ti2v"])
 def test_wan(kind, on_ranks, tmp_path):
-    wan.picture().save(tmp_path / "first.png")
+    wan.picture().resize((80, 80)).save(tmp_path / "first.png")
     on_ranks(2, _example, f"wan_{kind}.py", tmp_path, *["first.png"] * (kind != "t2v"))
     assert wan.frames(tmp_path / f"{kind}.mp4").shape == (17, 80, 80, 3)
 

@@ -49,7 +49,7 @@ def run_example(monkeypatch, tmp_path, capsys):
 @pytest.mark.parametrize("kind", ["t2v", "i2v", "ti2v"])
 def test_wan(kind, run_example, monkeypatch):
     monkeypatch.setattr(seqpar, "Generator", functools.partial(seqpar.Generator, num_inference_steps=2))
-    wan.picture().save("first.png")
+    wan.picture().resize((80, 80)).save("first.png")
     output = run_example(f"wan_{kind}.py", *([] if kind == "t2v" else ["first.png"]))
     if dist.get_rank() == 0:
         assert "on cuda" in output and wan.frames(f"{kind}.mp4").shape == (17, 80, 80, 3)
