@@ -12,7 +12,7 @@ from seqpar_kernels.errors import UsageError
 from ... import torch_private
 from ..scope import is_followed
 from . import rewrites, shard_ops, views
-from .propagation import USE_FULL, USE_LOCAL, LocalPlan, Operand, Reshard, propagate_sharding
+from .propagation import USE_FULL, USE_LOCAL, LocalCall, Operand, Reshard, propagate_sharding
 from .rules import rule_for
 from .spec import TensorMeta, make_spec
 from .tensor import ShardedTensor, apply_deferred_views, full_base, full_tensor, redistribute, split_of
@@ -130,8 +130,8 @@ def _runner(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Runner
     specs = [x.spec if isinstance(x, ShardedTensor) else None for x in tensors]
     names = list(_argument_of_each_tensor(func, args, kwargs))
     operands = [Operand(name, meta, spec, name in _written(func)) for name, meta, spec in zip(names, metas, specs)]
-    local_plan = propagate_sharding(rule, operands, results)
-    return gathering if local_plan is None else functools.partial(_run_on_shards, func, local_plan, _name(func))
+    local_call = propagate_sharding(rule, operands, results)
+    return gathering if local_call is None else functools.partial(_run_on_shards, func, local_call, _name(func))
 
 
 def _views(found: list[views.ViewResult], single: bool, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
@@ -144,21 +144,21 @@ def _views(found: list[views.ViewResult], single: bool, args: Args, kwargs: Kwar
     return results[0] if single else results
 
 
-def _run_on_shards(func: Any, local_plan: LocalPlan, name: str, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
-    local = [x.local if how is USE_LOCAL else _prepared(x, how, name) for x, how in zip(tensors, local_plan.inputs)]
-    if local_plan.sizes is not None and local_plan.outputs[0] is not None:
-        args, kwargs = (), _by_name(func, args, kwargs) | {local_plan.sizes: local_plan.outputs[0].local_shape}
+def _run_on_shards(func: Any, local_call: LocalCall, name: str, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+    local = [x.local if how is USE_LOCAL else _prepared(x, how, name) for x, how in zip(tensors, local_call.inputs)]
+    if local_call.sizes is not None and local_call.outputs[0] is not None:
+        args, kwargs = (), _by_name(func, args, kwargs) | {local_call.sizes: local_call.outputs[0].local_shape}
     result = _call(func, args, kwargs, local)
     if _written(func):
         return _as_given(result, local, tensors)
     results: list[Any] = []
-    for x, spec in zip((result,) if isinstance(result, Tensor) else result, local_plan.outputs):
+    for x, spec in zip((result,) if isinstance(result, Tensor) else result, local_call.outputs):
         if spec is not None and x is not None:
             if x.dtype is not spec.tensor_meta.dtype:  # the dtype of a norm's statistics depends on the device
                 spec = make_spec(spec.tensor_meta._replace(dtype=x.dtype), spec.split)
             results.append(ShardedTensor(shard_ops.with_strides(x, spec.local_stride), spec))
         else:
-            results.append(None if x is None else shard_ops.sum_over_ranks(x, local_plan.split, name))
+            results.append(None if x is None else shard_ops.sum_over_ranks(x, local_call.split, name))
     return results[0] if isinstance(result, Tensor) else tuple(results)
 
 

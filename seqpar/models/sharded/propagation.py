@@ -33,7 +33,7 @@ USE_LOCAL, USE_FULL = "own", "whole"
 
 
 @dataclass(frozen=True)
-class LocalPlan:
+class LocalCall:
     """How to prepare each input of an operator that runs on local shards, and the spec of each output."""
 
     split: TokenSplit
@@ -42,7 +42,7 @@ class LocalPlan:
     sizes: str | None
 
 
-def propagate_sharding(rule: ShardingRule, operands: list[Operand], results: Sequence[Any]) -> LocalPlan | None:
+def propagate_sharding(rule: ShardingRule, operands: list[Operand], results: Sequence[Any]) -> LocalCall | None:
     """Return how to run on local shards, or None if the operator must gather.
 
     The split is that of an operand that is written to, or else that of the largest operand whose split can be kept.
@@ -59,7 +59,7 @@ def propagate_sharding(rule: ShardingRule, operands: list[Operand], results: Seq
 
 def _with_split_of(
     rule: ShardingRule, lead: Operand, operands: list[Operand], results: Sequence[Any]
-) -> LocalPlan | None:
+) -> LocalCall | None:
     """Try to run the operator with the split of `lead`."""
     assert lead.spec is not None
     split = lead.spec.split
@@ -96,7 +96,7 @@ def _with_split_of(
         if not tokens_are_flattenable(result.shape, result.stride(), split.with_start_dim(start)):
             return None
         outputs.append(make_spec(TensorMeta.of(result), split.with_start_dim(start)))
-    return LocalPlan(split, inputs, outputs, rule.sizes)
+    return LocalCall(split, inputs, outputs, rule.sizes)
 
 
 def _find(labels: list[Any], among: Labels) -> int | None:
