@@ -23,10 +23,17 @@ def pytest_addoption(parser):
     parser.addoption("--backend", help="run the contract suite on this backend alone")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test that starts ranks, a GPU process or a server is slow. Other slow tests carry the mark themselves."""
+    """A test that starts ranks, a GPU process or a server is slow, and one that simulates a GPU is also exhaustive.
+
+    Other such tests carry the marks themselves.
+    """
     for item in items:
-        if {"on_ranks", "on_gpus", "started"} & set(getattr(item, "fixturenames", ())):
+        fixtures = set(getattr(item, "fixturenames", ()))
+        if "on_gpus" in fixtures and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.exhaustive)
+        if {"on_ranks", "on_gpus", "started"} & fixtures or item.get_closest_marker("exhaustive"):
             item.add_marker(pytest.mark.slow)
 
 

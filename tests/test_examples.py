@@ -54,6 +54,7 @@ def test_train_tiny_wan(tmp_path):
     assert registry.locate(str(tmp_path))[0].denoisers == registry.locate(None)[0].denoisers
 
 
+@pytest.mark.exhaustive
 def test_gpu_check(tmp_path):
     pytest.importorskip("triton")
     wan.run(SCRIPTS / "gpu_check.py", "ring", "linears", cwd=tmp_path)
@@ -62,6 +63,7 @@ def test_gpu_check(tmp_path):
     assert all(results["linears"][f"seqpar, {name}"]["a block's ms"] > 0 for name in ("bfloat16", "fp8", "int8"))
 
 
+@pytest.mark.exhaustive
 def test_every_triton_tile_compiles_for_every_architecture():
     pytest.importorskip("triton")
     assert re.search(r"^[1-9]\d* compiled, 0 with faults$", wan.run(SCRIPTS / "compile_kernels.py"), re.M)

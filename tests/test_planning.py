@@ -30,6 +30,7 @@ def planned_memory(job):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_bytes_equal_the_trace_and_memory_is_within_a_tenth(job, limit):
     traced = trace_real_size.trace(job)
     planned = step_cost(trace_real_size.deployment(job), job.weights, trace_real_size.workload(job.model))
@@ -53,6 +54,7 @@ def test_bytes_equal_the_trace_and_memory_is_within_a_tenth(job, limit):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_activations_are_within_a_tenth_for_each_kind_of_block(model, options):
     job = Job(1, 1, "streamed", model=model, layers=2, **options)
     assert planned_memory(job) == pytest.approx(trace_real_size.trace(job).memory, rel=0.1)
@@ -65,6 +67,7 @@ def test_the_text_encoder_is_within_a_fiftieth(offloaded):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_whole_request_fits_a_card_of_16_gb_and_the_plan_is_within_a_tenth_in_every_stage():
     job, plan = trace_real_size.planned_request("TI2V-5B", 1, 16)
     stages = trace_real_size.trace_request(job, plan)

@@ -9,7 +9,7 @@ import torch
 
 from tests.support import wan
 
-pytestmark = [pytest.mark.slow, pytest.mark.on_each_torch]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.on_each_torch]
 
 
 def require(condition, reason):

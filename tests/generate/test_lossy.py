@@ -59,6 +59,7 @@ def _fused_launches(words):
     return sum(call.args[0].module == "norms" for call in launch.call_args_list)
 
 
+@pytest.mark.exhaustive
 def test_fused_blocks_take_a_lora_fp8_and_the_step_cache(adapted, on_ranks, tmp_path):
     pytest.importorskip("triton")
     flags = *adapted, "--step-cache=0.2", "--use-fsdp-inference", "--height=32", "--width=32", "--num-frames=1"

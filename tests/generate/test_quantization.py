@@ -163,6 +163,7 @@ def small_wan(name, with_lora):
         ("a hook on k", {"round_to_fp8": 6, "residual_norm_fp8": 2}),
     ],
 )
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_the_fused_block_rounds_each_of_its_seven_inputs_once(change, roundings):
     model, inputs = small_wan("fp8", with_lora=change == "a LoRA")

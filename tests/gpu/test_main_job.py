@@ -53,6 +53,7 @@ def test_the_readmes_first_command_with_fast_follows_its_prompt(
         "--fast",
         "--seed=7",
         "--num-inference-steps=3",
+        "--guidance-scale=1",  # as in the four-step recipes, and it halves the time
         gpus=4,
         arch=arch,
         gigabytes=gigabytes,

@@ -109,6 +109,7 @@ def _in_8_bits():
         assert oracle.relative_l2(both - rounded, effect_of_sparsity) < 0.25
 
 
+@pytest.mark.exhaustive
 def test_it_combines_with_8_bit_attention_eager_and_compiled(on_ranks):
     pytest.importorskip("triton")
     on_ranks(2, _in_8_bits)

@@ -40,6 +40,7 @@ def check(name, stage, frames, ranks, bands, dtype=torch.float32):
 )
 @pytest.mark.parametrize("stage", ["encode", "decode"])
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.exhaustive
 def test_peak_and_arithmetic_match_a_trace(name, stage, frames, ranks, bands):
     check(name, stage, frames, ranks, bands)
 
