@@ -43,7 +43,7 @@ def show_on_console(is_the_command_line: bool = False) -> None:
 
 @contextlib.contextmanager
 def suppress_warnings() -> Iterator[None]:
-    """Hide the warnings that this thread logs, for a library that would warn about something we do on purpose.
+    """Hide what other libraries warn of in this thread, since they would warn about something we do on purpose.
 
     Setting the libraries' levels would not do, because they set their own when they are first imported.
     """
@@ -53,7 +53,7 @@ def suppress_warnings() -> Iterator[None]:
 
         def make_hidden_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
             record = make_record(*args, **kwargs)
-            if threading.get_ident() == thread and record.levelno <= logging.WARNING:
+            if threading.get_ident() == thread and record.levelno <= logging.WARNING and record.name != log.name:
                 record.levelno = logging.NOTSET - 1  # below the level of any handler
             return record
 

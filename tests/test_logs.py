@@ -11,8 +11,9 @@ def test_only_this_threads_warnings_are_hidden_and_only_inside(caplog):
     with suppress_warnings():
         library.warning("hidden")
         library.error("an error")
+        logging.getLogger("seqpar").warning("our own")
         other = threading.Thread(target=server.warning, args=["from another thread"])
         other.start()
         other.join()
     library.warning("afterwards")
-    assert caplog.messages == ["an error", "from another thread", "afterwards"]
+    assert caplog.messages == ["an error", "our own", "from another thread", "afterwards"]

@@ -89,7 +89,7 @@ def test_values_are_taken_as_numpy_pandas_and_pathlib_give_them():
     ids=str,
 )
 def test_python_callers_get_errors_in_keywords(options, message, monkeypatch):
-    monkeypatch.setattr("subprocess.Popen", None)
+    monkeypatch.setattr("seqpar.generate.workers.processes.WorkerProcesses.load", None)
     with pytest.raises(ValueError, match=message):
         seqpar.Generator(device="cpu", **options)
 
