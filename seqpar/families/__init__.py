@@ -1,1 +1,1 @@
-"""Families of models. `base.py` defines what generation needs of one, and `registry.py` finds a checkpoint's."""
+"""What generation knows about models. `base.py` defines a `Family`, and `registry.py` finds a checkpoint's."""

@@ -1,1 +1,1 @@
-"""The family of every diffusers image or video pipeline that has no family of its own. It is called as it is."""
+"""Load, check and run any diffusers image or video pipeline. A `Family` adds only what it knows beyond that."""
