@@ -33,7 +33,7 @@ def policy(gpu="rtx4090", gpus=1, name="I2V-A14B", workload=AT_720P, stays=False
 
 
 @pytest.mark.parametrize("name", OFFICIAL_SIZES)
-def test_every_official_model_fits_every_card_and_takes_the_placement_that_plan_prints(name, capsys):
+def test_every_official_model_fits_every_card_and_takes_the_placement_that_plan_prints(name, capsys, caplog):
     for gpu, gpus in itertools.product(trace_real_size.CARDS.values(), (1, 2, 4, 8)):
         assert main(["plan", f"--model-path={name}", "--720p", f"--gpu={gpu}", f"--num-gpus={gpus}", "--json"]) == 0
         printed = capsys.readouterr()
@@ -41,7 +41,7 @@ def test_every_official_model_fits_every_card_and_takes_the_placement_that_plan_
         assert row["fits"] and row["host_memory"] < 128e9 and row["memory"] == max(row["stages"].values())
         for stays in (False, True):
             assert policy(gpu, gpus, name, trace_real_size.workload(name), stays).placement == row["weights"]
-        assert not capsys.readouterr().err
+        assert not caplog.text
 
 
 @pytest.mark.parametrize(("gpu", "expected"), [("rtx4090", "sharded"), ("rtx5090", "sharded"), ("h100", "resident")])
@@ -57,11 +57,11 @@ def test_flags_that_are_given_are_kept_and_one_that_is_false_is_never_chosen():
     assert plan.offload_text_encoder and plan.offload_vae and plan.placement == "resident"
 
 
-def test_with_memory_flags_a_request_over_the_budget_is_only_warned_of(capsys):
+def test_with_memory_flags_a_request_over_the_budget_is_only_warned_of(caplog):
     assert policy("rtx5090", dit_cpu_offload=True).placement == "parked"
-    assert re.search("warning: .* needs 3.* GB .* leave out --dit-cpu-offload", capsys.readouterr().err)
+    assert re.search("warning: .* needs 3.* GB .* leave out --dit-cpu-offload", caplog.text)
     assert policy("rtx4090", stays=True, use_fsdp_inference=True).placement == "streamed"
-    assert "the weights are streamed" in capsys.readouterr().err
+    assert "the weights are streamed" in caplog.text
 
 
 @pytest.mark.parametrize(
