@@ -64,6 +64,7 @@ def test_gpu_check(tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.core
 def test_every_triton_tile_compiles_for_every_architecture():
     pytest.importorskip("triton")
     assert re.search(r"^[1-9]\d* compiled, 0 with faults$", wan.run(SCRIPTS / "compile_kernels.py"), re.M)

@@ -68,6 +68,7 @@ def test_the_text_encoder_is_within_a_fiftieth(offloaded):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.core
 def test_a_whole_request_fits_a_card_of_16_gb_and_the_plan_is_within_a_tenth_in_every_stage():
     job, plan = trace_real_size.planned_request("TI2V-5B", 1, 16)
     stages = trace_real_size.trace_request(job, plan)

@@ -22,6 +22,8 @@ def pytest_generate_tests(metafunc):
             explanation = seqpar_kernels.explain(x, x, x, backend=backend)
             if explanation.backend:
                 marks = [pytest.mark.slow] if backend == "triton" else []  # in the interpreter, or being compiled
+                if backend == "triton" and DEVICE == "cpu" and dtype != torch.float16 and not named:
+                    marks.append(pytest.mark.exhaustive)
                 pairs.append(pytest.param(backend, dtype, id=f"{backend}-{str(dtype)[6:]}", marks=marks))
     assert pairs, explanation
     metafunc.parametrize(("backend", "dtype"), pairs)

@@ -164,6 +164,7 @@ def small_wan(name, with_lora):
     ],
 )
 @pytest.mark.exhaustive
+@pytest.mark.core
 @torch.no_grad()
 def test_the_fused_block_rounds_each_of_its_seven_inputs_once(change, roundings):
     model, inputs = small_wan("fp8", with_lora=change == "a LoRA")

@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
+
 from tests.support import wan
 
 QUICK = "generate", "--num-inference-steps=1", "--guidance-scale=1", "--height=32", "--width=32", "--num-frames=1"
 
 
+@pytest.mark.core
 def test_doctor_runs_the_checks_on_all_the_gpus(on_gpus, up_to):
     report = on_gpus("-m", "seqpar", "doctor", gpus=up_to(2), arch=89).stdout
     assert "ProcessGroupNCCL" in report and "Triton's kernels: ok" in report and "the int8 matmul: ok" in report
@@ -32,6 +35,7 @@ distributed.TorchComm.all_to_all = lambda *_: Transfer(lambda: None)
 """
 
 
+@pytest.mark.core
 def test_an_all_to_all_that_delivers_nothing_ends_the_run_before_any_rank_loads(on_gpus, simulated_only, tmp_path):
     script = f"""
 from seqpar.cli.main import main
@@ -68,6 +72,7 @@ assert roomy is None or abs(roomy.astype(int) - tight).max() <= 1
 """
 
 
+@pytest.mark.core
 def test_a_decode_that_runs_out_on_one_gpu_is_run_again_and_the_request_succeeds(on_gpus, simulated_only, tmp_path):
     (tmp_path / "script.py").write_text(SHRINKING)
     torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"

@@ -17,6 +17,7 @@ def modelled_bytes(run):
     return 1e9 * float(re.search(r"modelled to take (\S+) GB", run["plan"])[1])
 
 
+@pytest.mark.core
 def test_the_built_in_model_makes_the_same_video_in_half_its_peak(on_gpus, tmp_path):
     run = findings(on_gpus, tmp_path, "half_the_peak")
     assert run["peak"] <= run["unconstrained peak"] / 2 and "bands" in run["plan"]

@@ -26,6 +26,7 @@ def assert_made_the_stock_video(folder, prompt, steps):
     references.closeness_to_stock(request | {"guidance_scale": 3.0}, seed=7)(load_file(latents)["latents"])
 
 
+@pytest.mark.core
 def test_the_readmes_first_command_on_four_rtx_4090s_prints_no_warning(on_gpus, tmp_path):
     command = readme_command()
     flags = "--seed=7", "--save-latents", "--num-inference-steps=3"  # more steps would run no other code

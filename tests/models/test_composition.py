@@ -115,7 +115,12 @@ def _compiled(name, backend, before):
 
 @pytest.mark.parametrize(
     ("name", "backend", "before"),
-    [(WAN, "inductor", False), (FLUX, "aot_eager", True), ("SD3Transformer2DModel", "aot_eager", False)],
+    [
+        pytest.param(WAN, "inductor", False, marks=pytest.mark.exhaustive),
+        (WAN, "aot_eager", False),
+        (FLUX, "aot_eager", True),
+        ("SD3Transformer2DModel", "aot_eager", False),
+    ],
 )
 def test_compiled_blocks_do_not_recompile(on_ranks, name, backend, before):
     on_ranks(2, _compiled, name, backend, before)

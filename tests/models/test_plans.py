@@ -166,5 +166,6 @@ def _real_width():
     return models.wrap(model, mesh_of(2, 1)).verify(**inputs)
 
 
+@pytest.mark.exhaustive
 def test_two_blocks_of_the_real_width(on_ranks):
     assert all(report.ok and report.max_abs_error < 1e-4 for report in on_ranks(2, _real_width))
