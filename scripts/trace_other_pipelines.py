@@ -17,6 +17,7 @@ from unittest import mock
 import accelerate
 import diffusers
 import transformers
+from diffusers.pipelines.ltx2 import LTX2TextConnectors, LTX2Vocoder
 
 from seqpar.cli.main import main as seqpar_command
 
@@ -47,11 +48,11 @@ def ltx2() -> Parts:
     config = transformers.Gemma3Config(text_config=words, vision_config=sight)
     return {
         "text_encoder": transformers.Gemma3ForConditionalGeneration(config),
-        "connectors": diffusers.LTX2TextConnectors(rope_type="split"),
+        "connectors": LTX2TextConnectors(rope_type="split"),
         "transformer": diffusers.LTX2VideoTransformer3DModel(rope_type="split"),
         "vae": diffusers.AutoencoderKLLTX2Video(spatial_compression_ratio=32, temporal_compression_ratio=8),
         "audio_vae": diffusers.AutoencoderKLLTX2Audio(),
-        "vocoder": diffusers.LTX2Vocoder(),
+        "vocoder": LTX2Vocoder(),
     }
 
 
