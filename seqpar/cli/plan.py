@@ -63,7 +63,7 @@ def main(arguments: argparse.Namespace) -> None:
     options = _read(arguments, LoadOptions, ("model_path", *_OF_THE_MODEL))
     request = _read(arguments, Request, (*_OF_THE_REQUEST, "num_inference_steps"))
     family, model, workload = _check(options, request)
-    (frames, height, width, steps, guided, *_) = workload
+    frames, height, width, steps, guided, *_ = workload
     tokens, heads, _ = model.attention_shape(workload)
     per_node = min(arguments.gpus_per_node, arguments.num_gpus)
     cluster = Cluster(GPUS[arguments.gpu], arguments.num_gpus, per_node, arguments.network_gbps * 1e9 / 8)
