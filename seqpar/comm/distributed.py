@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
+from .. import torch_private
 from .base import Comm, SingleRankComm, Transfer
 
 _NATIVE_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
@@ -166,7 +168,7 @@ def split(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta |
         return parent
     made, key = _group_cache(dist.group.WORLD), (name, tuple(map(tuple, groups)), timeout, parent.device)
     if key not in made:
-        made[key] = _new_groups(parent, groups, timeout)
+        made[key] = _new_groups(parent, name, groups, timeout)
     return made[key]
 
 
@@ -178,10 +180,14 @@ def _group_cache(world_group: Any) -> dict[Any, Comm]:
     return {}
 
 
-def _new_groups(parent: Comm, groups: list[list[int]], timeout: timedelta | None) -> Comm:
+def _new_groups(parent: Comm, name: str, groups: list[list[int]], timeout: timedelta | None) -> Comm:
     # new_group needs the whole world to take part, unless told that only the members do.
     members_only = sum(map(len, groups)) < parent.size
-    with _unbound() if members_only else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if members_only:
+            stack.enter_context(_unbound())
+            salt = zlib.crc32(repr((name, groups, timeout, parent.device.type)).encode())
+            stack.enter_context(torch_private.uncounted_group(salt))
         for ranks in groups:
             if parent.rank in ranks:
                 comm = TorchComm(dist.new_group(ranks, timeout, use_local_synchronization=members_only), parent.device)

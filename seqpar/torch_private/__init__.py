@@ -330,3 +330,19 @@ def hook_first(x: Tensor, hook: Callable[..., Any]) -> Any:
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
     return handle
+
+
+@contextlib.contextmanager
+def uncounted_group(salt: int) -> Iterator[None]:
+    """Keep a process group that only its members make out of the count from which torch names groups.
+
+    From torch 2.14 it is counted, so the other ranks fall behind, and the next group that all of them make hangs.
+    There the count also tells groups with the same members apart, which `salt` does meanwhile.
+    """
+    world = torch.distributed.distributed_c10d._world
+    count = world.group_count
+    world.group_count = salt
+    try:
+        yield
+    finally:
+        world.group_count = count

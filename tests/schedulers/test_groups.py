@@ -59,8 +59,15 @@ def _some_ranks():
     oracle.assert_matches(oracle.over_mesh(mesh)(*qkv), oracle.exact(*qkv))
 
 
-def test_a_mesh_over_some_ranks_does_not_split_the_worlds_communicator(on_ranks):
+def _a_group_of_all():
+    dist.all_reduce(count := torch.ones(()), group=dist.new_group())
+    return count.item()
+
+
+@pytest.mark.on_each_torch
+def test_a_mesh_over_some_ranks_neither_splits_the_worlds_communicator_nor_stops_later_groups(on_ranks):
     on_ranks(4, _some_ranks)
+    assert on_ranks(4, _a_group_of_all) == [4] * 4
 
 
 def _again_and_again():
