@@ -6,11 +6,7 @@ from .wan import checkpoints as wan
 from .wan import family as wan_family
 
 ANY_PIPELINE = Family(
-    refused_options={
-        "sparse_attention": "it is built for Wan's main pipelines",
-        "vae_precision": "the VAE runs in the denoiser's dtype",
-        "fuse_norms": "compiling the model fuses its norms instead",
-    }
+    refused_options=wan_family.ONLY_FOR_MAIN_PIPELINES | {"vae_precision": "the VAE runs in the denoiser's dtype"}
 )
 
 

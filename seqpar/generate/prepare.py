@@ -183,7 +183,7 @@ def fit(config: LoadConfig, jobs: Sequence[Job], lora_bytes: int) -> LoadConfig:
     if config.hardware is not None:
         config = dataclasses.replace(config, memory=_choose_memory(config, config.hardware, jobs, lora_bytes))
     components, loras = _needed(config, jobs)
-    check_disk_space([*loras, *map(config.checkpoint.weights, filter(config.checkpoint.has_weights, components))])
+    check_disk_space([*loras, *_weight_files(config, components)])
     return config
 
 
@@ -192,8 +192,13 @@ def download(config: LoadConfig, jobs: Sequence[Job]) -> None:
     components, loras = _needed(config, jobs)
     for files in loras:
         lists.fetch(files)
-    for files in dict.fromkeys(map(config.checkpoint.weights, filter(config.checkpoint.has_weights, components))):
+    for files in dict.fromkeys(_weight_files(config, components)):
         files.fetch()
+
+
+def _weight_files(config: LoadConfig, components: Sequence[str]) -> list[WeightFiles]:
+    checkpoint = config.checkpoint
+    return [checkpoint.weights(name) for name in components if checkpoint.has_weights(name)]
 
 
 def _needed(config: LoadConfig, jobs: Sequence[Job]) -> tuple[list[str], list[WeightFiles]]:

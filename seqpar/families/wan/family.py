@@ -16,6 +16,10 @@ from .rules import WanRules
 
 _MAIN_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
 _ENCODE_PROMPTS_ALIKE = ("WanVACEPipeline", "WanVideoToVideoPipeline", "WanAnimatePipeline")
+ONLY_FOR_MAIN_PIPELINES = {  # load options that every other family refuses, each with the reason
+    "sparse_attention": "it is built for Wan's main pipelines",
+    "fuse_norms": "compiling the model fuses its norms instead",
+}
 _NO_TILING = {"vae_tiling": "Wan's VAE runs in exact bands when memory is short"}
 
 
@@ -68,11 +72,7 @@ def _wrap_vae(vae: nn.Module, options: LoadOptions, ranks: Comm) -> WrappedVae:
 
 
 VARIANT = Family(
-    refused_options={
-        "sparse_attention": "it is built for Wan's main pipelines",
-        "fuse_norms": "compiling the model fuses its norms instead",
-        **_NO_TILING,
-    },
+    refused_options=ONLY_FOR_MAIN_PIPELINES | _NO_TILING,
     more_request_options=("scheduler",),
     float32_components=("vae",),  # as Wan's makers and diffusers run it
     with_key_names=_with_key_names,
