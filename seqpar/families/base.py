@@ -146,7 +146,7 @@ class ModelRules(Protocol):
     fps: float
     known_prompts: tuple[str, ...]  # if the model knows only a few
     options: set[str]  # the request's options that this model has, beside those that every model has
-    refusals: Mapping[str, str]  # for some of the other options, a message that says more than that it lacks them
+    refusals: Mapping[str, str]  # for some of the options that it lacks, a more helpful error message
     argument_defaults: Mapping[str, Any]  # of what `pipeline_args` can set
     needs_prompt: bool
 

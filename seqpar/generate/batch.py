@@ -132,7 +132,7 @@ def _starting_point(job: Job, earlier: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _run(workers: Workers, job: Job) -> Result | str:
-    """A failure ends the run only if the job is the only one, or if no ranks can be had for the next."""
+    """Returns the result, or why the job failed. Raises if it is the only job, or if the ranks cannot be restarted."""
     workers.ensure_started()
     try:
         with _progress_bar() as progress:

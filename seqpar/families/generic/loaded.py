@@ -18,13 +18,13 @@ from .calling import intercept
 
 
 class LoadedComponents:
-    """They outlive the pipeline, which is built again if a request needs another class."""
+    """A model's components on one rank. They are kept when the pipeline is rebuilt as another class."""
 
     def __init__(self, config: LoadConfig, mesh: Mesh) -> None:
         self._config = config
         self._mesh = mesh
         self._others: dict[str, Any] = {}  # by name: all but the denoisers
-        self._encoders: list[nn.Module] = []  # that are not streamed. They wait on the host for the first plan
+        self._encoders: list[nn.Module] = []  # those not yet streamed; each waits on the host for a memory plan
         self._offloads_vae = False
         self._loads_vae_late = config.family.decodes_latents  # such a pipeline only ever calls the VAE's `encode`
         self.denoisers: Denoisers | None = None
@@ -88,7 +88,7 @@ class LoadedComponents:
         return component
 
     def _run_vae(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """While the VAE runs, the denoisers' gathered blocks leave the GPU. If it is offloaded, it leaves for them."""
+        """Free the denoisers' gathered blocks and run the VAE on the GPU. An offloaded VAE then goes to the host."""
         self.free_gathered_blocks()
         self._move_vae(to_host=False)
         try:

@@ -1,4 +1,4 @@
-"""What is decided about a model before it loads. diffusers is imported only where the family leaves a need for it."""
+"""What is decided about a model before it loads. Only the checks that need diffusers import it."""
 
 import torch
 

@@ -26,7 +26,7 @@ class SharedPrompts:
         self._defaults = argument_defaults
         self._encoder: nn.Module | None = None
         self._is_offloaded = False
-        self._embedding_of: Callable[[Prompt], Tensor] = self._room_for
+        self._embedding_of: Callable[[Prompt], Tensor] = self._receive_buffer
         self.has_encoded_all = False
         if world.rank == 0:
             self._encoder = components.load(config.checkpoint, "text_encoder", config.dtype)
@@ -77,6 +77,6 @@ class SharedPrompts:
         assert encode is not None and self._encoder is not None
         return encode(self._encoder, self._tokenizer, prompt, self._world.device).cpu()
 
-    def _room_for(self, prompt: Prompt) -> Tensor:
+    def _receive_buffer(self, prompt: Prompt) -> Tensor:
         """A tensor for another rank to receive the embedding in."""
         return torch.empty(1, prompt.tokens, self._config.checkpoint.denoiser_config.get("text_dim", 4096))

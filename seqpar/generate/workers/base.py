@@ -17,7 +17,7 @@ from ..results import Cancelled, Result
 
 
 class Workers(abc.ABC):
-    """Making one checks the options and downloads the model. The ranks load it at `ensure_started`, or the first job.
+    """The constructor checks the options and downloads the model. The ranks load it in `ensure_started` or `run`.
 
     With a `batch`, all of `jobs` are run, in order, and each component is freed after its last use. Without one, the
     model stays loaded for any request, `defaults` apply to each, and `jobs` holds only the job that they describe.
