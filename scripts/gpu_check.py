@@ -45,6 +45,10 @@ MEASUREMENTS = {
 def run_section(name: str, folder: Path) -> None:
     module, function, *args = (CHECKS | MEASUREMENTS)[name]
     try:
+        from triton.runtime import Autotuner
+
+        # The sections share the GPU while they warm up, so the tiles that they choose must not be kept on disk.
+        Autotuner.check_disk_cache = lambda _, key, configs, tune: tune()
         result = getattr(importlib.import_module(f"scripts.gpu.{module}"), function)(*args)
         if name in MEASUREMENTS:
             next(result)

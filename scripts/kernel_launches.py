@@ -85,9 +85,7 @@ class Attention(NamedTuple):
         arguments = q, k, v, *masks, 0.1
 
         def run_this_tile(tuner: Autotuner, **keywords: Any) -> None:
-            config = tiles.config(self.tile)
-            config.pre_hook(keywords | config.kwargs)
-            tuner.fn.run(**keywords, **config.all_kwargs())
+            tuner.fn.run(**keywords, **tiles.config(self.tile).all_kwargs())
 
         with _compiling(self.arch, self._is_wanted) as compiled, mock.patch.object(Autotuner, "run", run_this_tile):
             if self.kernel == "forward":

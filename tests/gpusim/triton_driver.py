@@ -7,6 +7,7 @@ import types
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime import Autotuner
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -66,5 +67,6 @@ def install():
         get_benchmarker=lambda: _benchmark,
     )
     triton.runtime.driver.set_active(driver)
+    Autotuner.check_disk_cache = lambda _, key, configs, tune: tune()  # a real GPU must not inherit these choices
     JITFunction.run = _launch
     JITFunction.__call__ = triton_interpreter.call_from_kernel

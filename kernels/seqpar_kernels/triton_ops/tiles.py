@@ -1,5 +1,7 @@
 """Tile shapes for the attention kernels, their autotuner, and the arguments that the kernels share."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -114,13 +116,14 @@ def family_of(device: torch.device) -> int:
 
 def config(tile: TileConfig) -> triton.Config:
     constants = {"ROWS": tile.rows, "KEYS": tile.keys, "SPECIALIZE": tile.specialize}
-    return triton.Config(constants, num_warps=tile.warps, num_stages=tile.stages, pre_hook=_set_blocks)
+    return triton.Config(constants, num_warps=tile.warps, num_stages=tile.stages)
 
 
 def autotune(dense: Table, listed: Table, **options: Any) -> Callable[..., Any]:
     """Return an autotuner that tunes once for each GPU family, head size, dtype, kind of mask and length class.
 
-    Lengths are in one class if they have the same number of bits.
+    Lengths are in one class if they have the same number of bits. Triton keeps the choices in its cache on disk, so
+    later runs do not tune again. It would not do so for a config that has a `pre_hook`.
     """
     configs = {tile: config(tile) for tiles in (*dense.values(), *listed.values()) for tile in tiles}
 
@@ -137,15 +140,25 @@ def autotune(dense: Table, listed: Table, **options: Any) -> Callable[..., Any]:
     if interpreted():  # there is one candidate, which Triton 3.6 would try to time on a GPU
         options["do_bench"] = lambda *_, **__: [0.0]
     key = ["DIM", "VALUE_DIM", "SIZE", "size_class"]
-    return triton.autotune(list(configs.values()), key, prune_configs_by={"early_config_prune": candidates}, **options)
+    pruning = {"early_config_prune": candidates}
+    tune = triton.autotune(list(configs.values()), key, prune_configs_by=pruning, cache_results=True, **options)
+
+    def decorate(kernel: triton.JITFunction) -> Any:
+        shaping = {name: functools.partial(_with_block, name) for name in _BLOCKS if name in kernel.arg_names}
+        return tune(triton.heuristics(shaping)(kernel))
+
+    return decorate
 
 
-def _set_blocks(arguments: dict[str, Any]) -> None:
-    """Give each tensor descriptor the shape of the tile that the autotuner chose."""
-    blocks = {"q": ("ROWS", "DIM"), "k": ("KEYS", "DIM"), "v": ("KEYS", "VALUE_DIM"), "dout": ("ROWS", "VALUE_DIM")}
-    for name, (tokens, dim) in blocks.items():
-        if isinstance(arguments.get(name), TensorDescriptor):
-            arguments[name].block_shape = [1, arguments[tokens], 1, arguments[dim]]
+_BLOCKS = {"q": ("ROWS", "DIM"), "k": ("KEYS", "DIM"), "v": ("KEYS", "VALUE_DIM"), "dout": ("ROWS", "VALUE_DIM")}
+
+
+def _with_block(name: str, arguments: dict[str, Any]) -> Any:
+    """Return the argument `name`. A tensor descriptor gets the shape of the tile that the autotuner chose."""
+    if not isinstance(arguments[name], TensorDescriptor):
+        return arguments[name]
+    tokens, dim = _BLOCKS[name]
+    return dataclasses.replace(arguments[name], block_shape=[1, arguments[tokens], 1, arguments[dim]])
 
 
 def shared_arguments(
