@@ -106,9 +106,9 @@ def build(model: ModelSizes) -> Any:
     return WanTransformer3DModel(num_attention_heads=model.heads, num_layers=model.layers, **sizes).eval()
 
 
-def convert(job: Job, model: Any, path: str) -> None:
+def convert(job: Job, model: Any, path: str, block: torch.nn.Module) -> None:
     """Give a block the job's quantisation and its unmerged LoRA."""
-    block, quantized = model.get_submodule(path), quantization.by_name(job.quantization)
+    quantized = quantization.by_name(job.quantization)
     for name, linear in quantization.eligible_layers(block).items():
         layer: torch.nn.Module = linear
         if quantized is not None:

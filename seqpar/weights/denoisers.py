@@ -16,6 +16,7 @@ from .loras import reading
 from .loras.lists import LoraLists
 from .loras.model_loras import ModelLoras
 from .loras.unmerged import UnmergedLoras
+from .streaming import Residency
 
 
 def map_denoiser(checkpoint: Checkpoint, name: str) -> tuple[Any, dict[str, ParameterEdit]]:
@@ -87,8 +88,14 @@ class Denoisers:
             self._unmerged = UnmergedLoras(changes, where, self._device, self._dtype, self._options.pin_cpu_memory)
         self._applied = loras
 
+    def set_residency(self, residency: Residency) -> None:
+        """Keep these blocks whole on the device, with their LoRAs. Blocks that no longer belong there leave at once."""
+        placement.set_residency(list(self.models.values()), residency)
+        if self._unmerged is not None:
+            self._unmerged.set_residency(residency)
+
     def free_gathered_blocks(self) -> None:
-        """Make room for another stage. The blocks are gathered again when a denoiser next runs."""
+        """Make room for another stage. Blocks that are not to last are gathered again when a denoiser next runs."""
         placement.free_gathered_blocks(list(self.models.values()))
         if self._unmerged is not None:
             self._unmerged.free_gathered_blocks()
@@ -120,15 +127,17 @@ class Denoisers:
                 pending[block] = {key.removeprefix(f"{path}."): changes.pop(key) for key in inside}
             edits.merge(model, changes, self._device)
 
-        def convert(model: Any, path: str) -> None:
-            self._convert_block(model, path, pending.pop(model.get_submodule(path)))  # which unmaps the edits' pages
+        def convert(model: Any, path: str, block: nn.Module) -> None:
+            self._convert_block(model, path, block, dict(pending[model.get_submodule(path)]))
+            pending.pop(block, None)  # this unmaps the edits' pages, unless the block is a copy without data
 
+        converts = self._quantization is not None or any(pending.values())
         models, pin_memory = list(self.models.values()), self._options.pin_cpu_memory
-        placement.place(models, self.placement, self._device, self._dtype, pin_memory, convert)
+        placement.place(models, self.placement, self._device, self._dtype, pin_memory, convert if converts else None)
 
-    def _convert_block(self, model: Any, path: str, changes: dict[str, ParameterEdit]) -> None:
+    def _convert_block(self, model: Any, path: str, block: nn.Module, changes: dict[str, ParameterEdit]) -> None:
         """Make the edits in float32 and round each weight once, to 8 bits here or to 16 when the block is cast."""
-        block, device = model.get_submodule(path), self._device
+        device = self._device
         if self._quantization is not None:
             for name, layer in quantization.eligible_layers(block).items():
                 weight = edits.edited(layer.weight, changes.pop(f"{name}.weight", None), device)

@@ -43,7 +43,11 @@ class ParameterEdit:
 
 
 def edited(parameter: Tensor, edit: ParameterEdit | None, device: torch.device) -> Tensor:
-    """The parameter on `device`, in float32, with the edit made. It may be the parameter itself if there is none."""
+    """The parameter on `device`, in float32, with the edit made. It may be the parameter itself if there is none.
+
+    A parameter on the meta device stays there, and nothing of its edit is read.
+    """
+    device = parameter.device if parameter.is_meta else device
     value = parameter.detach().to(device)
     if edit is None:
         return value.float()

@@ -13,7 +13,7 @@ from seqpar_kernels.fused.linear import Fp8Input
 from .. import placement
 from ..edits import LowRankDelta, ParameterEdit
 from ..quantization import QuantizedLinear
-from ..streaming import ActionHook
+from ..streaming import ActionHook, Residency
 
 
 class LoraLayer(nn.Module):
@@ -77,23 +77,28 @@ class UnmergedLoras:
         pin_memory: bool,
     ) -> None:
         self._device, self._dtype, self._undo = device, dtype, contextlib.ExitStack()
-        self._fetcher = placement.make_fetcher(list(edits), where, device, pin_memory)
+        self._fetcher = placement.make_fetcher(where, device, pin_memory)
         for model, own in edits.items():
             blocks, remaining, shards = placement.repeated_blocks(model), dict(own), list[Any]()
             for path, block in blocks.items() if self._fetcher is not None else ():
                 inside = {name: remaining.pop(name) for name in own if name.startswith(f"{path}.")}
                 if inside and self._fetcher is not None:
                     parameters = self._attach(model, inside, block)
-                    shards.append((block, self._fetcher.shard_block(parameters, len(shards))))
+                    shards.append((block, self._fetcher.shard_block(parameters)))
             self._attach(model, remaining, None)
             for hook in self._fetcher.attach(model, shards) if self._fetcher is not None else ():
                 self._undo.callback(hook.remove)
+
+    def set_residency(self, residency: Residency) -> None:
+        if self._fetcher is not None:
+            self._fetcher.set_residency(residency)
 
     def free_gathered_blocks(self) -> None:
         if self._fetcher is not None:
             self._fetcher.release()
 
     def remove(self) -> None:
+        self.set_residency(Residency())
         self.free_gathered_blocks()
         self._undo.close()
 
