@@ -7,59 +7,30 @@ non-zero if the fp8 block with that LoRA is over its target.
 
 import collections
 import functools
-import math
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import seqpar
 from scripts import trace_real_size
+from scripts.support.traffic import Traffic
 from scripts.trace_real_size import Job
 from seqpar.options.declarations import LoadOptions
-from seqpar.torch_private import TorchDispatchMode, pytree
 from seqpar.weights import placement
 from seqpar.weights.loras import model_loras
 
 TARGET_BYTES, TARGET_LAUNCHES = 4.5e9, 45
 RANKS, LORA_RANK = 8, 64
 _MAIN_WORK = {"addmm", "linear_gelu", "fp8_linear", "int8_linear", "alltoall_base_"}
-_NO_KERNEL = {"device", "detach", "_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}
 
 
 class Count(NamedTuple):
     moved_bytes: int
     launches: collections.Counter[str]
-
-
-class Traffic(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.is_counting = False
-        self.moved_bytes = 0
-        self.launches: collections.Counter[str] = collections.Counter()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        name = func.overloadpacket.__name__
-        if not self.is_counting or func.is_view or name in _NO_KERNEL:
-            return result
-        self.launches[name] += 1
-        if name == "int8_linear":  # the library first launches a kernel that reads the input and writes its codes
-            self.launches["its rounding"] += 1
-            self.moved_bytes += 3 * args[0].numel()
-        if name not in _MAIN_WORK and "attention" not in name:
-            tensors = [x for x in pytree.tree_leaves((args, result)) if isinstance(x, Tensor)]
-            self.moved_bytes += sum(map(_distinct_bytes, tensors[1:] if name == "copy_" else tensors))
-        return result
-
-
-def _distinct_bytes(x: Tensor) -> int:
-    return x.itemsize * math.prod(size for size, stride in zip(x.shape, x.stride()) if stride)
 
 
 @torch.no_grad()
@@ -68,7 +39,7 @@ def count(quantization: str | None, lora: str | None) -> Count:
     is_merged = lora == "recipe" and model_loras.merges_base(LoadOptions(quantization=quantization), False)
     lora_rank = 0 if lora is None or is_merged else LORA_RANK
     job = Job(RANKS, 1, "resident", quantization=quantization, lora_rank=lora_rank, layers=2)
-    traffic = Traffic()
+    traffic = Traffic(is_counting=False)
 
     def start_counting(*_: object) -> None:
         traffic.is_counting = True
@@ -89,7 +60,7 @@ def count(quantization: str | None, lora: str | None) -> Count:
             latents, text = (torch.empty(x, dtype=torch.bfloat16) for x in ((1, 36, 21, 90, 160), (1, 512, 4096)))
             with traffic:
                 model(latents, torch.ones(1), text)
-    return Count(traffic.moved_bytes, traffic.launches)
+    return Count(traffic.bytes_outside(_MAIN_WORK), traffic.launches)
 
 
 def main() -> int:

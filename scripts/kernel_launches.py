@@ -17,7 +17,18 @@ from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction
 
 from seqpar_kernels.contract import BackwardInputs
-from seqpar_kernels.triton_ops import backward, forward, int8, int8_forward, merge, norms, tiles, traversal, wire
+from seqpar_kernels.triton_ops import (
+    backward,
+    conv_input,
+    forward,
+    int8,
+    int8_forward,
+    merge,
+    norms,
+    tiles,
+    traversal,
+    wire,
+)
 
 TOKENS, HEADS, DIM = 75600, 40, 128
 MAP_TILE = 128  # the size of a tile in the map of sparse attention
@@ -115,6 +126,8 @@ def _other_kernels() -> dict[str, Callable[[], object]]:
     rounded = _empty(*heads.shape, dtype=torch.int8), _empty(1, tokens, HEADS, 1)
     mean = _empty(1, HEADS, DIM, dtype=torch.float32)
 
+    pixels = _empty(1, 6, 96, 1280, 96)
+
     def pack(x: Tensor) -> None:
         size = 3 * x.numel() // 8
         wire.pack_heads([x] * 3, x.new_empty(7 * size), x.new_empty(size), 0, HEADS // 8, 8, 0)
@@ -131,6 +144,9 @@ def _other_kernels() -> dict[str, Callable[[], object]]:
         "rms_norm_rope": lambda: norms.rms_norm_rope(x, _empty(width), 1e-6, angles, angles),
         "residual_norm": lambda: norms.residual_norm(x, x, modulation, modulation, modulation, 1e-6),
         "residual_norm_fp8": lambda: norms.residual_norm_fp8(x, x, modulation, modulation, modulation, 1e-6),
+        "conv_input": lambda: conv_input.conv_input(
+            pixels[:, :4], _empty(96), pixels[:, :4], _empty(96), pixels[:, :2], pixels, True
+        ),
         "gelu_fp8": lambda: norms.round_to_fp8(_empty(1, tokens, 13824), True),
     }
 

@@ -116,6 +116,11 @@ def restore_vae_stages(vae: nn.Module) -> None:
     vars(vae).pop("_decode", None)
 
 
+def has_vae_stages_of(vae: nn.Module, cls: Any) -> bool:
+    """Whether the VAE's class has the methods of `cls` beneath `encode` and `decode`."""
+    return all(getattr(type(vae), name) is getattr(cls, name) for name in ("_encode", "_decode"))
+
+
 def stock_encode(vae: Any, video: Tensor) -> Tensor:
     return type(vae)._encode(vae, video)
 

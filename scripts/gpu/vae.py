@@ -81,7 +81,7 @@ def at_720p(wrapped: WrappedVae, name: str, stage: Stage) -> dict[str, Any]:
         run(wrapped, stage, x[:, :, : 5 if stage == "encode" else 2], count)  # two chunks show cuDNN every shape
         result, row = measure(functools.partial(run, wrapped, stage, x, count))
         row["modelled GB"] = round(vae_cost.peak_bytes(config, stage, *size, 1, count, itemsize) / 1e9, 2)
-        row["TFLOP"] = round(vae_cost.flop(config, stage, *size, 1, count) / 1e12, 1)
+        row["TFLOP"] = round(vae_cost.work(config, stage, *size, 1, count).flop / 1e12, 1)
         if whole is None:
             whole, rows["whole"] = result, row
         else:

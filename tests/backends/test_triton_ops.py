@@ -11,7 +11,7 @@ import seqpar_kernels
 from scripts.support import oracle
 from scripts.support.threads import run_in_threads
 from seqpar_kernels import contract, merging, patterns
-from seqpar_kernels.fused import linear, norms, operators, wire
+from seqpar_kernels.fused import conv_input, linear, norms, operators, wire
 
 pytest.importorskip("triton")
 from seqpar_kernels.triton_ops import loading, tiles
@@ -255,6 +255,21 @@ def test_rounding_to_fp8_keeps_each_value_within_half_a_step():
         ):
             assert torch.allclose(448 * scales, exact.abs().amax(-1, keepdim=True), rtol=1e-5, atol=1e-7)
             assert ((codes.float() * scales - exact).abs() <= exact.abs() / 16 + scales / 256).all()
+
+
+@pytest.mark.parametrize(("frames", "channels", "terms"), [(1, 96, "bsg"), (4, 16, "g"), (2, 24, "b"), (3, 384, "sg")])
+def test_a_causal_convolutions_input(frames, channels, terms):
+    def results(function):
+        torch.manual_seed(0)
+        x, shortcut, cache, padded = (randn(2, n, 7, 5, channels) for n in (frames, frames, 2, frames + 2))
+        x[0, 0, 1, 0] = shortcut[0, 0, 1, 0] = 0
+        optional = {"b": randn(channels), "s": shortcut[:, :, 1:-1], "g": randn(channels)}
+        given = (term if name in terms else None for name, term in optional.items())
+        function(x[:, :, 1:-1], *given, cache[:, :, 1:-1], padded[:, :, 1:-1], "s" in terms)
+        return x, cache, padded  # with the rows beside those that it may write
+
+    for found, expected in zip(results(kernels("conv_input").conv_input), results(conv_input.conv_input)):
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
 
 
 def broken(fault, right):

@@ -10,6 +10,7 @@ from torch import nn
 import seqpar
 from scripts import model_zoo
 from scripts.support import oracle
+from seqpar.wan.vae import bands
 from seqpar.wan.vae.parallel import WrappedVae, set_decoder_dtype
 from tests.support import wan
 from tests.support.ranks import mesh_of
@@ -24,16 +25,17 @@ def _vae(variant, rows):
     mesh = mesh_of()
     seqpar.parallelize(vae, mesh)
     assert oracle.max_error(vae.encode(video).latent_dist.parameters, latents) < 1e-4
+    assert oracle.max_error(vae.decode(latents[:, :4]).sample, decoded) < 1e-4
     with mock.patch.object(vae.decoder.conv_in, "forward", wraps=vae.decoder.conv_in.forward) as spy:
         assert oracle.max_error(vae.decode(latents[:, :4]).sample, decoded) < 1e-4
     return spy.call_args.args[0].shape[3]
 
 
-@pytest.mark.parametrize(("ranks", "bands"), [(4, [2, 1, 1, 1]), (3, [3, 2, 2]), (3, [2, 2, 2])])
+@pytest.mark.parametrize(("ranks", "shares"), [(4, [2, 1, 1, 1]), (3, [3, 2, 2]), (3, [2, 2, 2])])
 @pytest.mark.parametrize("variant", ["T2V", "TI2V"])
-def test_both_vaes_equal_one_rank(on_ranks, variant, ranks, bands):
-    rows = 2 if bands == [2, 2, 2] else sum(bands)  # fewer rows than ranks: each does all
-    assert on_ranks(ranks, _vae, variant, rows) == bands
+def test_both_vaes_equal_one_rank(on_ranks, variant, ranks, shares):
+    rows = 2 if shares == [2, 2, 2] else sum(shares)  # fewer rows than ranks: each does all
+    assert on_ranks(ranks, _vae, variant, rows) == shares
 
 
 def small():
@@ -97,10 +99,10 @@ def _frames(variant, rows, dtype):
     latents = torch.randn(1, 4, 2, rows, 2, generator=torch.Generator().manual_seed(0))
     expected = (vae.decode(latents * 1.5 + 0.1).sample[0].permute(1, 2, 3, 0) / 2 + 0.5) * 255
     set_decoder_dtype(vae, dtype)
-    wrapped, heights = WrappedVae(vae, mesh.groups.replica), []
+    wrapped = WrappedVae(vae, mesh.groups.replica)
     wrapped.attach()
-    vae.post_quant_conv.register_forward_pre_hook(lambda _, args: heights.append(args[0].shape[3]))
-    frames = wrapped.decode_frames(latents)
+    with mock.patch.object(bands, "decode", wraps=bands.decode) as decode:
+        frames = wrapped.decode_frames(latents)
     assert vae.encoder.conv_in.weight.dtype == torch.float32 and (frames is None) == (mesh.rank > 0)
     if frames is not None and dtype == torch.float32:
         assert frames.dtype == torch.uint8 and oracle.max_error(frames, expected) < 0.51
@@ -108,13 +110,13 @@ def _frames(variant, rows, dtype):
         assert 0.003 < oracle.relative_l2(frames, expected) < 0.1
     with pytest.raises(RuntimeError, match="NaN"):
         wrapped.decode_frames(latents * torch.nan)
-    return heights[0]
+    return decode.call_args.args[1].shape[3]
 
 
 @pytest.mark.parametrize(
-    ("variant", "rows", "dtype", "bands"),
+    ("variant", "rows", "dtype", "shares"),
     [("T2V", 4, torch.float32, [2, 1, 1]), ("TI2V", 5, torch.bfloat16, [2, 2, 1]), ("TI2V", 2, torch.float32, [2] * 3)],
     ids=str,
 )
-def test_frames_reach_rank_0_and_each_rank_decodes_only_its_band(on_ranks, variant, rows, dtype, bands):
-    assert on_ranks(3, _frames, variant, rows, dtype) == bands
+def test_frames_reach_rank_0_and_each_rank_decodes_only_its_band(on_ranks, variant, rows, dtype, shares):
+    assert on_ranks(3, _frames, variant, rows, dtype) == shares

@@ -12,7 +12,7 @@ from scripts.model_zoo import randomise
 from scripts.support import oracle
 from seqpar.comm.base import SingleRankComm
 from seqpar.families.wan.checkpoints import BUILT_IN
-from seqpar.wan.vae import parallel as vae_module
+from seqpar.wan.vae import frames as vae_frames
 from seqpar.wan.vae.cost import CONFIGS
 from seqpar.wan.vae.parallel import WrappedVae, set_decoder_dtype
 from tests.support.ranks import mesh_of
@@ -51,22 +51,24 @@ def check_encode(name, rows, bands, frames=9):
 
 
 @torch.no_grad()
-def check_decode(name, rows, bands, chunks=4):
+def check_decode(name, rows, bands, chunks=4, is_fused=True):
     vae, latents = narrow_vae(name), randn(1, 4, chunks, rows, 1)
     comm = mesh_of().groups.replica if torch.distributed.is_initialized() else ALONE
     mean, std = (torch.tensor(x).view(1, -1, 1, 1, 1) for x in (vae.config.latents_mean, vae.config.latents_std))
-    for module in vae.modules():
-        if isinstance(module, nn.Upsample):  # diffusers' own forward rounds to float32
-            module.forward = functools.partial(nn.Upsample.forward, module)
+    upsamplers = [module for module in vae.modules() if isinstance(module, nn.Upsample)]
+    for module in upsamplers:  # diffusers' own forward rounds to float32
+        module.forward = functools.partial(nn.Upsample.forward, module)
     expected = vae.decode((latents * std + mean).double()).sample
+    for module in upsamplers if is_fused else ():  # a decoder that has been modified is not fused
+        del module.forward
     assert (expected.abs() < 1).double().mean() > 0.3  # clamping must not hide the differences
-    with mock.patch.object(vae_module, "_to_pixels", wraps=vae_module._to_pixels) as to_pixels:
+    with mock.patch.object(vae_frames, "to_bytes", wraps=vae_frames.to_bytes) as to_pixels:
         frames = wrap(vae, comm, bands).decode_frames(latents)
     assert (frames is None) == (comm.rank > 0)
     if frames is not None:
         assert frames.dtype == torch.uint8
         assert oracle.max_error(frames, (expected[0].permute(1, 2, 3, 0) / 2 + 0.5) * 255) < 0.501
-    # Before it is rounded to 8 bits, the video leaves the device a chunk of a band at a time.
+    # Before it is rounded to 8 bits, the video comes a chunk of a band at a time.
     pieces = [call.args[0] for call in to_pixels.call_args_list]
     own = torch.cat([torch.cat(pieces[i : i + chunks], 2) for i in range(0, len(pieces), chunks)], 3)
     parts = expected.unflatten(3, (rows, -1)).tensor_split(comm.size if rows >= comm.size else 1, 3)
@@ -81,10 +83,12 @@ def test_an_encode_in_bands_equals_the_whole(name, rows, bands, frames):
 
 
 # With 44 rows, the middle band's extra rows reach neither edge of the picture.
-@pytest.mark.parametrize(("rows", "bands", "chunks"), [(44, 3, 4), (5, 9, 1)])
+@pytest.mark.parametrize(
+    ("rows", "bands", "chunks", "is_fused"), [(44, 3, 4, True), (5, 9, 1, True), (3, 1, 4, True), (44, 3, 2, False)]
+)
 @pytest.mark.parametrize("name", ["A14B", "5B", "tiny"])
-def test_a_decode_in_bands_equals_the_whole(name, rows, bands, chunks):
-    assert check_decode(name, rows, bands, chunks) == min(rows, bands)
+def test_a_decode_in_bands_equals_the_whole(name, rows, bands, chunks, is_fused):
+    assert check_decode(name, rows, bands, chunks, is_fused) == min(rows, bands)
 
 
 def _on_each_rank(name, rows, bands):
@@ -94,7 +98,12 @@ def _on_each_rank(name, rows, bands):
 
 @pytest.mark.parametrize(
     ("name", "rows", "bands", "ran"),
-    [("5B", 23, 2, [2, 2, 2]), ("A14B", 7, 3, [3, 2, 2]), ("tiny", 2, 2, [2, 2, 2])],  # the last: fewer rows than ranks
+    [
+        ("5B", 23, 2, [2, 2, 2]),
+        ("A14B", 7, 3, [3, 2, 2]),
+        ("5B", 4, 1, [1, 1, 1]),
+        ("tiny", 2, 2, [2, 2, 2]),
+    ],  # the last: fewer rows than ranks
     ids=str,
 )
 def test_bands_compose_with_uneven_rows_over_ranks(on_ranks, name, rows, bands, ran):
@@ -115,6 +124,7 @@ def test_a_bfloat16_decoder_is_as_accurate_in_bands(name):
 @pytest.mark.parametrize("bands", [1, 2])
 def test_a_failure_leaves_no_frame_cache(bands):
     vae = narrow_vae("tiny").float()
+    vae.clear_cache()
     wrapped = wrap(vae, ALONE, bands)
     with pytest.raises(RuntimeError, match="NaN"):
         wrapped.decode_frames(randn(1, 4, 2, 4, 2) * torch.nan)

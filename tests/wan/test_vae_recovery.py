@@ -1,6 +1,7 @@
 """The VAE when a rank runs out of memory, and when diffusers no longer does what the split restates."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from diffusers.models.autoencoders import autoencoder_kl_wan
 
 from scripts.support import oracle
 from seqpar.wan.vae.parallel import WrappedVae
-from seqpar_kernels.fused import operators
+from seqpar_kernels.fused import conv_input, operators
 from tests.support.ranks import mesh_of
 from tests.wan.test_vae_bands import ALONE, narrow_vae, randn
 
@@ -28,7 +29,10 @@ def run(vae, wrapped, what):
 
 @torch.no_grad()
 def _running_out(name, what, layer, failures):
-    """`failures` gives, for some ranks, the calls of `layer` in which each runs out of memory."""
+    """`failures` gives, for some ranks, the calls of `layer` in which each runs out of memory.
+
+    A hook on a layer keeps the decoder from being fused, so "fused" stands for the fused decoder's own kernel.
+    """
     comm = mesh_of().groups.replica if torch.distributed.is_initialized() else ALONE
     vae = narrow_vae(name).float()
     wrapped = WrappedVae(vae, comm, recovers=True)
@@ -39,8 +43,15 @@ def _running_out(name, what, layer, failures):
         if next(calls) in failures.get(comm.rank, ()):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    vae.get_submodule(layer).register_forward_pre_hook(allocate)
-    found = run(vae, wrapped, what)
+    def prepare(x, *rest, stock=conv_input.prepare):
+        if not x.is_meta:
+            allocate()
+        stock(x, *rest)
+
+    if layer != "fused":
+        vae.get_submodule(layer).register_forward_pre_hook(allocate)
+    with mock.patch.object(conv_input, "prepare", prepare):
+        found = run(vae, wrapped, what)
     assert (found is None) == (expected is None)
     if found is not None:
         assert oracle.max_error(found, expected) <= (1 if what == "frames" else 1e-4)
@@ -60,6 +71,7 @@ def test_one_rank_runs_a_stage_again_in_more_bands(what, caplog):
         ("A14B", "frames", "decoder.conv_in", {0: (0,)}),  # before any exchange
         ("A14B", "frames", "decoder.conv_out", {1: (1, 3)}),  # and again in bands, after their exchanges
         ("5B", "decode", "decoder.mid_block.attentions.0", {0: (2,), 2: (0, 1)}),  # at different places
+        ("A14B", "frames", "fused", {1: (40,), 0: (70,)}),  # after rank 0 has been given the first chunk
         ("5B", "encode", "encoder.conv_out", {2: (1, 3)}),
     ],
     ids=str,

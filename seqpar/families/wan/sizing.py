@@ -27,7 +27,7 @@ class WanVaeCost:
         return cost.peak_bytes(self.config, stage, *video, ranks, bands, itemsize)
 
     def flop(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int) -> float:
-        return cost.flop(self.config, stage, *video, ranks, bands)
+        return cost.work(self.config, stage, *video, ranks, bands).flop
 
 
 OFFICIAL_SIZES = {

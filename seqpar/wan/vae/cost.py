@@ -1,17 +1,17 @@
-"""The memory and the arithmetic of Wan's VAE, worked out from its config, for a split over ranks and into bands.
+"""The memory and the work of Wan's VAE, worked out from its config, for a split over ranks and into bands.
 
-The VAE runs a video in chunks: the first frame, and then four frames at a time. Each causal convolution keeps the last
-two frames of its input for the next chunk. The model below follows the tensors that diffusers' layers make for a chunk,
-and tests/wan/test_vae_cost.py holds it to traces. cuDNN's workspace is not counted.
+tests/wan/test_vae_cost.py holds the model to traces. cuDNN's workspace is not counted.
 """
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
-from .layout import DEFAULTS, Block, Layer, Stage, VaeLayout, Window, layout, output_rows, split_rows, windows
+from . import repeats
+from .chunk_cost import BlocksCost, DecoderCost, EncoderCost, Video, Work
+from .layout import DEFAULTS, Layer, Stage, VaeLayout, layout, split_rows, windows
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "A14B": DEFAULTS | {"scale_factor_spatial": 8},
@@ -21,6 +21,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
+_CHECKSUM_BYTES = 165  # moved for each value of the input, as traced. Looking for repeats moves 10
 _MARGIN = 1.01  # for small tensors that the model leaves out, such as a norm's divisors and the ranks' edge rows
 
 
@@ -49,16 +50,24 @@ def peak_bytes(
     """The most GPU memory that the fullest rank's tensors take beside the weights, with the stage's input and output.
 
     `frames`, `height` and `width` are the video's. `bands` is how many bands each rank runs one after another, and
-    `itemsize` is that of the stage's dtype (always 4 for an encode).
+    `itemsize` is that of the stage's dtype (always 4 for an encode). An encode's peak allows for frames that repeat.
     """
-    return _cost(_key(config), stage, frames, height, width, ranks, bands, itemsize).peak
+    return _cost(_key(config), stage, frames, height, width, ranks, bands, itemsize, is_still=True).peak
 
 
-def flop(
-    config: Mapping[str, Any], stage: Stage, frames: int, height: int, width: int, ranks: int = 1, bands: int = 1
-) -> float:
-    """Return the floating-point operations of the convolutions and the attention, on the busiest rank."""
-    return _cost(_key(config), stage, frames, height, width, ranks, bands, 4).flop
+def work(
+    config: Mapping[str, Any],
+    stage: Stage,
+    frames: int,
+    height: int,
+    width: int,
+    ranks: int = 1,
+    bands: int = 1,
+    itemsize: int = 4,
+    is_still: bool = False,
+) -> Work:
+    """The work of the busiest rank. `is_still` says that the video to encode is a picture followed by zeros."""
+    return _cost(_key(config), stage, frames, height, width, ranks, bands, itemsize, is_still=is_still).work
 
 
 def band_choices(config: Mapping[str, Any], stage: Stage, height: int, ranks: int = 1) -> list[int]:
@@ -85,7 +94,7 @@ def _parameters(layer: Layer) -> int:
 
 class _Cost(NamedTuple):
     peak: int
-    flop: float
+    work: Work
 
 
 def _key(config: Mapping[str, Any]) -> str:
@@ -93,221 +102,82 @@ def _key(config: Mapping[str, Any]) -> str:
 
 
 @lru_cache(maxsize=1024)  # the planner asks the same question for many placements
-def _cost(key: str, stage: Stage, frames: int, height: int, width: int, ranks: int, bands: int, itemsize: int) -> _Cost:
-    config = json.loads(key)
-    parts = layout(config, stage)
-    frames = 1 + (frames - 1) // 4 * 4 if stage == "decode" else frames
+def _cost(
+    key: str, stage: Stage, frames: int, height: int, width: int, ranks: int, bands: int, itemsize: int, is_still: bool
+) -> _Cost:
+    parts = layout(json.loads(key), stage)
     rows, columns = height // parts.pixels_per_latent, width // parts.pixels_per_latent
     ranks = ranks if rows >= ranks else 1  # with fewer rows than ranks, every rank runs all of them
-    job = _StageCost(stage, parts, config["is_residual"], frames, rows, columns, ranks, itemsize)
+    video = Video(1 + (frames - 1) // repeats.CHUNK_FRAMES, rows, columns, ranks, itemsize)
+    job = _StageCost(parts, video, in_bands=bands > 1)
     shares = split_rows(rows, ranks, bands)
-    if bands > 1:
-        costs = list(map(job.encode_in_bands if stage == "encode" else job.decode_in_bands, shares))
-    else:  # the first rank has the most rows
-        costs = [(job.encode_at_once if stage == "encode" else job.decode_at_once)(shares[0][0])]
-    return _Cost(round(_MARGIN * max(cost.peak for cost in costs)), max(cost.flop for cost in costs))
+    shares = shares if bands > 1 else shares[:1]  # at once, the first rank has the most rows
+    costs = [job.encode(own, frames, is_still) if stage == "encode" else job.decode(own) for own in shares]
+    return _Cost(round(_MARGIN * max(cost.peak for cost in costs)), max(cost.work for cost in costs))
 
 
 @dataclass(frozen=True)
 class _StageCost:
-    """The cost model of one encode or decode. `rows` and `columns` are those of the latents."""
+    """The cost of `bands.encode` or `bands.decode` on one rank's bands."""
 
-    stage: Stage
     parts: VaeLayout
-    is_residual: bool
-    frames: int
-    rows: int
-    columns: int
-    ranks: int
-    itemsize: int
+    video: Video
+    in_bands: bool
 
-    @property
-    def chunks(self) -> int:
-        return 1 + (self.frames - 1) // 4
-
-    def _video_values(self, rows: int, frames: int) -> int:
-        return 3 * frames * rows * self.columns * self.parts.pixels_per_latent**2
+    def _pixel_values(self, rows: int, frames: int) -> int:
+        return 3 * frames * rows * self.video.columns * self.parts.pixels_per_latent**2
 
     def _latent_bytes(self, channels: int, rows: int) -> int:
-        return channels * self.chunks * rows * self.columns * self.itemsize
+        return channels * self.video.chunks * rows * self.video.columns * self.video.itemsize
 
-    def _checksum_bytes(self, values: int) -> int:
-        """Ranks compare a checksum of their input, for which they make two int64 tensors of up to 2**22 values."""
-        return 16 * min(values, 2**22) if self.ranks > 1 else 0
-
-    def encode_at_once(self, own: range) -> _Cost:
-        """Model diffusers' own encoding loop on a rank's rows."""
-        whole, banded, patch, _ = self.parts
-        run = _ChunkSimulator(self, banded + whole, own, stock=True).over_chunks(4)
-        video = self._video_values(self.rows, self.frames) * self.itemsize
-        if patch > 1:  # patchifying copies the video
-            video *= 2
-        chunk = self._video_values(self.rows, min(self.frames, 4))
-        checking = self._checksum_bytes(chunk)
-        if self.ranks > 1 and self.chunks > 1:
-            checking += run.cached + chunk * self.itemsize
-        latents = self._latent_bytes(whole[-1].layers[0].channels_out, self.rows)
-        return _Cost(video + latents + max(run.peak, run.cached + latents, checking), run.flop)
-
-    def decode_at_once(self, own: range) -> _Cost:
-        """Model diffusers' own decoding loop on a rank's rows."""
-        whole, banded, *_ = self.parts
-        run = _ChunkSimulator(self, whole + banded, own, stock=True).over_chunks(1)
-        latents = self._latent_bytes(whole[0].layers[0].channels_in, self.rows + len(own))
-        frame = self._video_values(len(own), 1)
-        video, last_chunk = frame * self.frames, frame * min(self.frames - 1, 4)
-        # While a chunk runs, the video so far is held, and from the third chunk on, the chunk before it too.
-        running = run.peak + {1: 0, 2: frame}.get(self.chunks, video) * self.itemsize
-        joining = run.cached + (2 * video + last_chunk) * self.itemsize
-        to_uint8 = video * (11 if self.itemsize == 4 else 7)  # bytes a value, with the check for NaN or a float32 copy
-        return _Cost(latents + max(running, joining, to_uint8), run.flop)
-
-    def encode_in_bands(self, bands: list[range]) -> _Cost:
-        """Model `bands.encode_in_bands` on a rank's bands."""
-        whole, banded, *_ = self.parts
+    def encode(self, bands: list[range], frames: int, is_still: bool) -> _Cost:
+        (whole, banded, patch, unit), video = self.parts, self.video
         own = range(bands[0].start, bands[-1].stop)
-        runs = [_ChunkSimulator(self, banded, band, windows(banded, band, self.rows)).over_chunks(4) for band in bands]
-        rest = _ChunkSimulator(self, whole, own).over_chunks(1)
-        video = self._video_values(self.rows, self.frames)
-        features = self._latent_bytes(whole[0].layers[0].channels_in, len(own))
-        latents = self._latent_bytes(whole[-1].layers[0].channels_out, self.rows)
-        running = features + max(rest.peak + latents, 3 * latents, *(run.peak for run in runs))
-        peak = video * self.itemsize + max(running, self._checksum_bytes(video))
-        return _Cost(peak, rest.flop + sum(run.flop for run in runs))
-
-    def decode_in_bands(self, bands: list[range]) -> _Cost:
-        """Model `bands.decode_in_bands` on a rank's bands."""
-        whole, banded, *_ = self.parts
-        own, first = range(bands[0].start, bands[-1].stop), banded[0].layers[0]
-        start = _ChunkSimulator(self, whole, own).over_chunks(1)
-        runs = [_ChunkSimulator(self, banded, band, windows(banded, band, self.rows)).over_chunks(1) for band in bands]
-        latents = self._latent_bytes(whole[0].layers[0].channels_in, self.rows)
-        features = self._latent_bytes(first.channels_in, len(windows(banded, own, self.rows)[first].reads))
-        last_piece = self._video_values(len(bands[0]), min(self.frames, 4)) * self.itemsize
-        peak = latents + features + max(start.peak, last_piece + max(run.peak for run in runs))
-        return _Cost(peak, start.flop + sum(run.flop for run in runs))
-
-
-@dataclass
-class _ChunkSimulator:
-    """Follows the chunks of a video through some blocks, and counts their peak memory and their arithmetic."""
-
-    job: _StageCost
-    blocks: Sequence[Block]
-    band: range  # of latent rows
-    windows: Mapping[Layer, Window] | None = None  # None where the ranks exchange their edges, and need no extra rows
-    stock: bool = False  # diffusers' blocks keep their input, and the residual ones a copy of it too
-    peak: int = 0
-    flop: float = 0.0
-    caches: dict[tuple[Layer, int], tuple[int, int]] = field(default_factory=dict)  # frames, and the bytes of one
-    cached: int = 0
-
-    def over_chunks(self, frames: int) -> "_ChunkSimulator":
-        """Simulate the video.
-
-        Each chunk after the first has `frames` input frames, and all from the third cost the same.
-        """
-        for chunk in range(min(self.job.chunks, 3)):
-            before = self.flop
-            self._chunk(frames if chunk else 1, first=chunk == 0)
-        self.flop += (self.flop - before) * max(self.job.chunks - 3, 0)
-        return self
-
-    def _window(self, layer: Layer) -> Window:
-        if self.windows is not None:
-            return self.windows[layer]
-        rows = range(self.band.start * layer.scale, self.band.stop * layer.scale)
-        return Window(rows, output_rows(layer, rows))
-
-    def _chunk(self, frames: int, first: bool) -> None:
-        job, layer = self.job, self.blocks[0].layers[0]
-        chunk = 0  # the input is a view of what the caller holds, unless a band of it has been patchified
-        if job.stage == "encode" and self.windows is not None and job.parts.patch > 1:
-            chunk = self._bytes(layer, layer.channels_in, frames, len(self._window(layer).reads))
-        x = 0  # the bytes of the tensor that passes from layer to layer
-        for block in self.blocks:
-            block_input, held = x, chunk
-            if self.stock or block.shortcut:  # the block's input is kept until the block ends
-                held, x = held + block_input, 0
-            if self.stock and job.is_residual and block.layers[0].path.startswith(("up_blocks", "down_blocks")):
-                held += block_input
-            for layer in block.layers:
-                rows = self._window(layer).reads
-                frames = self._layer(layer, held + x, frames, len(rows), first)
-                x = self._bytes(layer, layer.channels_out, frames, len(output_rows(layer, rows)))
-                x = {"up": 2 * x, "down": x // 2}.get(layer.kind, x)  # the columns change as the rows do
-            if block.shortcut:
-                # A shortcut makes two tensors at the higher resolution, where a first chunk is padded to two frames.
-                larger = x if job.stage == "decode" else block_input
-                self._note(held + x + larger * (4 if first and layer.temporal else 2))
-
-    def _bytes(self, layer: Layer, channels: int, frames: int, rows: int) -> int:
-        return channels * frames * rows * self.job.columns * layer.scale * self.job.itemsize
-
-    def _note(self, alive: int) -> None:
-        self.peak = max(self.peak, self.cached + alive)
-
-    def _cache(self, key: tuple[Layer, int], frames: int, frame_bytes: int) -> None:
-        self.cached += (frames - self.caches.get(key, (0, 0))[0]) * frame_bytes
-        self.caches[key] = frames, frame_bytes
-
-    def _layer(self, layer: Layer, held: int, frames: int, rows: int, first: bool) -> int:
-        """Count one layer, whose input is among the `held` bytes. Returns the frames of its output."""
-        a, b, itemsize = layer.channels_in, layer.channels_out, self.job.itemsize
-        channel = self._bytes(layer, 1, frames, rows)  # one channel of the input
-        positions = channel // itemsize
-        norm = 3 if itemsize == 4 else 4  # copies of its input. A 16-bit norm works in float32
-        if layer.kind == "norm":
-            self._note(held + norm * a * channel)
-        elif layer.kind == "conv":
-            self._causal_conv((layer, 0), held, a, b, frames, rows)
-        elif layer.kind == "residual":
-            if a != b:
-                held += b * channel
-                self.flop += 2 * a * b * positions
-            self._note(held + norm * a * channel)
-            self._causal_conv((layer, 0), held + a * channel, a, b, frames, rows)
-            self._note(held + (1 + norm) * b * channel)
-            self._causal_conv((layer, 1), held + b * channel, b, b, frames, rows)
-        elif layer.kind == "attention":
-            keys = self.job.rows * self.job.columns
-            gathered = 4 * a * keys * itemsize if self.job.ranks > 1 else 0
-            self._note(held + 7 * a * channel + gathered)
-            self.flop += (8 * a * a + 4 * a * keys) * positions
-        elif layer.kind == "up":
-            if layer.temporal and not first:
-                self._causal_conv((layer, 0), held, a, 2 * a, frames, rows, side=1)
-                frames, channel, positions = 2 * frames, 2 * channel, 2 * positions
-                held += a * channel
-            upsampled = 4 * a * channel
-            if itemsize == 2:  # it is upsampled in float32, and then rounded
-                self._note(held + 3 * upsampled)
-            # The convolution copies its input (padded, or channels-last) and its weight.
-            self._note(held + 2 * upsampled + 4 * b * channel + 9 * a * b * itemsize)
-            self.flop += 2 * 9 * a * b * 4 * positions
+        found = repeats.repeats_of_a_still(video.chunks) if is_still else [False] * video.chunks
+        settled = repeats.settled_blocks(banded + whole, found)
+        latents = self._latent_bytes(whole[-1].layers[0].channels_out, video.rows)
+        if self.in_bands:
+            band_windows = [windows(banded, band, video.rows) for band in bands]
+            first = [min(count, len(banded)) for count in settled]
+            runs = [EncoderCost(video, banded, *each).run(4, first) for each in zip(bands, band_windows)]
+            runs.append(EncoderCost(video, whole, own).run(1, [max(count - len(banded), 0) for count in settled]))
+            rows = max(len(each[banded[0].layers[0]].reads) for each in band_windows) * patch / unit
+            features = self._latent_bytes(whole[0].layers[0].channels_in, len(own))
         else:
-            made = self._bytes(layer, b, frames, rows // 2) // 2
-            self._note(held + a * channel + made)
-            self.flop += 2 * 9 * a * made / itemsize
-            if layer.temporal:
-                self._cache((layer, 0), 1, made // frames)
-            if layer.temporal and not first:
-                self.flop += 3 * a * made / itemsize
-                frames //= 2
-        return frames
+            runs = [EncoderCost(video, banded + whole, own).run(4, settled)]
+            rows, features = len(own), 0
+        patchified = self._pixel_values(1, min(frames, 4)) * rows * video.itemsize if patch > 1 else 0
+        running = features + max(latents + patchified + max(run.peak for run in runs), 3 * latents)
+        values = self._pixel_values(video.rows, frames)
+        # Ranks compare a checksum of their input, for which they make two int64 tensors of up to 2**22 values.
+        checksum = 16 * min(values, 2**22) if video.ranks > 1 else 0
+        checking = Work(moved_bytes=values * (_CHECKSUM_BYTES * (video.ranks > 1) + 10 * (video.chunks > 2)))
+        return _Cost(int(values * video.itemsize + max(running, checksum)), _total(runs).plus(checking))
 
-    def _causal_conv(
-        self, key: tuple[Layer, int], held: int, a: int, b: int, frames: int, rows: int, side: int = 3
-    ) -> None:
-        """A convolution of 3 x `side` x `side`, from `a` channels to `b`, with the frame cache named `key`."""
-        layer, itemsize = key[0], self.job.itemsize
-        plane = self._bytes(layer, 1, 1, rows)
-        cached_frames = self.caches.get(key, (0, 0))[0]
-        next_frames = min(2, frames + cached_frames)
-        joined = a * (frames + cached_frames) * plane if cached_frames else 0
-        padded = a * (frames + 2) * (rows + side - 1) * (self.job.columns * layer.scale + side - 1) * itemsize
-        weight = 3 * side * side * a * b
-        weight_copy = weight * itemsize if self.job.stage == "decode" else 0  # in channels-last layout
-        self._note(held + a * next_frames * plane + padded + max(joined, b * frames * plane + weight_copy))
-        self._cache(key, next_frames, a * plane)
-        self.flop += 2 * weight * frames * plane / itemsize
+    def decode(self, bands: list[range]) -> _Cost:
+        (whole, banded, *_), video = self.parts, self.video
+        own, first = range(bands[0].start, bands[-1].stop), banded[0].layers[0]
+        never_settled = [0] * video.chunks
+        frames = 4 * video.chunks - 3
+        held = 2 * self._latent_bytes(whole[0].layers[0].channels_in, video.rows)
+        chunk_before = self._pixel_values(video.rows + len(own), min(frames, 4))  # as bytes: this rank's, and gathered
+        if self.in_bands:
+            runs = [DecoderCost(video, banded, band, windows(banded, band, video.rows)) for band in bands]
+            finished = (self._pixel_values(band.stop - own.start, frames) for band in bands)
+            peaks = [run.run(1, never_settled).peak + size for run, size in zip(runs, finished)]
+            # The last band's frames leave as they are made.
+            peaks[-1] += chunk_before - self._pixel_values(len(bands[-1]), frames)
+            runs.append(DecoderCost(video, whole, own))
+            peaks.append(runs[-1].run(1, never_settled).peak)
+            held += self._latent_bytes(first.channels_in, len(windows(banded, own, video.rows)[first].reads))
+        else:
+            runs = [DecoderCost(video, whole + banded, own)]
+            peaks = [runs[0].run(1, never_settled).peak + chunk_before]
+        to_bytes = Work(
+            moved_bytes=64 * self._pixel_values(len(own), frames), exchanges=video.chunks * (video.ranks > 1)
+        )
+        return _Cost(held + max(peaks), _total(runs).plus(to_bytes))
+
+
+def _total(runs: Sequence[BlocksCost]) -> Work:
+    return reduce(Work.plus, (run.work for run in runs))

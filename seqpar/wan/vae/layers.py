@@ -131,14 +131,14 @@ def _convolve(
     if channels_last and not x.is_cpu:  # the result, and so the next input, has this layout too
         weight = weight.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
     if ranks.lengths is not None and (rows := conv.padding[-2]):
-        x = _with_halo(F.pad(x, (0, 0, rows, rows)), rows, rows, ranks.comm)
+        x = with_halo(F.pad(x, (0, 0, rows, rows)), rows, rows, ranks.comm)
         return F.conv2d(x, weight, bias, conv.stride, (0, conv.padding[-1]), conv.dilation, conv.groups)
     if ranks.lengths is not None and any(zero_rows):
-        x = _with_halo(x, *zero_rows, ranks.comm)
+        x = with_halo(x, *zero_rows, ranks.comm)
     return type(conv)._conv_forward(conv, x, weight, bias)
 
 
-def _with_halo(padded: Tensor, top: int, bottom: int, comm: Comm) -> Tensor:
+def with_halo(padded: Tensor, top: int, bottom: int, comm: Comm) -> Tensor:
     """Overwrite the padding rows with the edge rows of the neighbouring ranks."""
     end = padded.shape[-2] - bottom
     exchange = _exchange_halo_op if torch.compiler.is_compiling() else _exchange_halo

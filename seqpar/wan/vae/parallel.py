@@ -4,13 +4,12 @@ To use less memory, a rank can also run its rows in several bands, one after ano
 that runs out of memory can be run again in more of them (see `recovery.py`).
 """
 
-import collections
 import contextlib
-import functools
+import dataclasses
 import gc
 import logging
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,18 +24,19 @@ from ...models.adapters import diffusers_compat, swap
 from ...models.checks import devices
 from ...models.modules import ModuleIndex
 from ...torch_private import eager
-from . import cost, self_test
-from .bands import decode_in_bands, encode_in_bands
+from . import bands, cost, frames, repeats, self_test, stock
+from .bands import RankShare
 from .layers import RankRows, attach_layers, detach_layers, unknown_layer
 from .layout import Stage, layout, split_rows
 from .recovery import ExchangeCounter, StandIn
 
 T = TypeVar("T")
-Pieces = Generator[tuple[slice, slice, Tensor], None, None]
+Path = Literal["fast", "layers", "stock"]
+"""How a stage runs: skipping and fusing layers, calling each of the layers, or in diffusers' own loop."""
 
 log = logging.getLogger("seqpar")
 
-_FRAMES_PER_MESSAGE = 4  # finished pixels pass through the GPUs on their way to rank 0, so few travel at a time
+_CALL = "the call of the VAE"
 _INEXACT = "this release of diffusers gives another result when its rows are split"
 
 
@@ -47,7 +47,11 @@ def set_decoder_dtype(vae: Any, dtype: torch.dtype) -> None:
 
 
 class WrappedVae:
-    """Wraps the VAE's encoder and decoder, which the VAE calls once for each chunk of frames."""
+    """Runs the VAE's layers itself, a whole stage at a time (see `bands.py`).
+
+    If the user has changed the encoder or the decoder, the VAE's own loop calls it for each chunk of frames, and this
+    splits each such call.
+    """
 
     def __init__(self, vae: Any, comm: Comm, recovers: bool = False) -> None:
         """With `recovers`, a stage that runs out of memory on any rank is run again in more bands, on all of them.
@@ -60,9 +64,10 @@ class WrappedVae:
         self._ranks = RankRows(self._exchanges)
         self._recovers = recovers
         self._splits_exactly = True
-        self._is_in_stage = False  # whether this rank's rows have been cut for all the chunks
         # Take the modules inside any torch.compile wrapper, which the user may remove later.
         self._coders = [getattr(coder, "_orig_mod", coder) for coder in (vae.encoder, vae.decoder)]
+        empty = stock.without_data(vae)
+        self._stock_outlines = {"encode": stock.outline(empty.encoder), "decode": stock.outline(empty.decoder)}
         self._warned = False
         self.enabled = True
         # How many bands of its rows each rank runs one after another, when it encodes and when it decodes.
@@ -100,8 +105,6 @@ class WrappedVae:
     def __call__(
         self, coder: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self._is_in_stage:
-            return forward(*args, **kwargs)
         x, *rest = args
         if (own := self._shard_rows(coder, x)) is None:
             return forward(*args, **kwargs)
@@ -120,21 +123,18 @@ class WrappedVae:
         if not self.enabled or comm.size == 1:
             return None
         obstacle = self._obstacle(coder)
-        bands = self.encode_bands if coder is self._coders[0] else self.decode_bands
-        # The halo exchange has no backward pass.
-        training = torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in coder.parameters()))
+        in_bands = self._band_count("encode" if coder is self._coders[0] else "decode") > 1
+        training = _needs_gradients(coder, x)  # the halo exchange has no backward pass
 
         def report() -> RankReport:
             devices.check_own_gpu("the VAE", comm.device, ModuleIndex(coder), x)
-            fields = {"a layer of your own": obstacle, "grad mode": training, "running in bands": bands > 1}
+            fields = {"a layer of your own": obstacle, "grad mode": training, "running in bands": in_bands}
             fields |= fingerprint.describe_inputs((x,), {})
             if not diffusers_compat.hooks_of(list(coder.modules())):  # offloading to disk leaves weights uninitialised
                 fields["the weights' checksum"] = fingerprint.weights_checksum(coder)
             return fields, ()
 
-        require_agreement(
-            comm, "the call of the VAE", report, "Every rank must hold the same weights and pass the same input"
-        )
+        require_agreement(comm, _CALL, report, "Every rank must hold the same weights and pass the same input")
         if obstacle is not None and not self._warned and comm.rank == 0:
             log.warning("seqpar: the VAE runs whole on every rank, as %s", obstacle)
             self._warned = True
@@ -152,206 +152,210 @@ class WrappedVae:
             return _INEXACT
         return None if (path := unknown_layer(coder)) is None else f"its layer {path} may mix rows"
 
-    def _own_bands(self, stage: Stage, latent_rows: int, bands: int) -> list[range]:
-        """Return this rank's bands of latent rows. Call it after `_shard_rows`."""
-        if obstacle := self._obstacle(self._coder(stage)):
-            raise UsageError(f"the VAE cannot {stage} in {bands} bands, as {obstacle}")
-        if self.model.use_tiling:
-            raise UsageError(f"the VAE cannot {stage} in {bands} bands with tiling on. Call vae.disable_tiling()")
-        if self._ranks.lengths is None:
-            return split_rows(latent_rows, 1, bands)[0]
-        return split_rows(latent_rows, self._comm.size, bands)[self._comm.rank]
+    def _band_count(self, stage: Stage) -> int:
+        return self.encode_bands if stage == "encode" else self.decode_bands
+
+    @eager
+    def _choose_path(self, stage: Stage, x: Tensor) -> Path:
+        """Every rank makes the same choice, even if only one of them has a hook."""
+        vae, coder, in_bands = self.model, self._coder(stage), self._band_count(stage) > 1
+        if not in_bands and not (self.enabled and self._splits_exactly and not vae.use_tiling):
+            return "stock"
+        is_plain = (
+            coder is (vae.encoder if stage == "encode" else vae.decoder)
+            and stock.is_unmodified(vae, coder, self._stock_outlines[stage])
+            and not _needs_gradients(coder, x)
+            and not (x.device.type != "meta" and torch.is_autocast_enabled(x.device.type))
+        )
+        if all(vote for (vote,) in require_agreement(self._comm, _CALL, lambda: ({}, [int(is_plain)]))):
+            return "fast"
+        return "layers" if in_bands or (self._recovers and self._obstacle(coder) is None) else "stock"
 
     def _encode(self, video: Tensor) -> Tensor:
         """Takes the place of the VAE's `_encode`: the mean and log-variance of the latents, whole on every rank."""
-        vae = self.model
-        if self.encode_bands == 1 and not self._recovers:
-            try:
-                return diffusers_private.stock_encode(vae, video)
-            finally:
-                vae.clear_cache()  # diffusers leaves it full after an error, such as running out of memory
+        path = "stock" if torch.compiler.is_compiling() else self._choose_path("encode", video)
+        if path != "stock":
+            return self.model.quant_conv(self._encode_by_layer(video, path))
+        return self._in_stock_loop(diffusers_private.stock_encode, video)
 
-        def rehearse(twin: WrappedVae, bands: int) -> None:
-            twin._encode_own_rows(video.to("meta"), own.to("meta"), bands)
+    def _in_stock_loop(self, stage: Callable[..., T], *args: Any) -> T:
+        try:
+            return stage(self.model, *args)
+        finally:
+            self.model.clear_cache()  # diffusers leaves it full after an error, such as running out of memory
 
-        *_, patch, unit = layout(vae.config, "encode")
-        with self._stage("encode", video, patch) as own:
-            work = functools.partial(self._encode_own_rows, video, own)
-            return self._ranks.gather(self._run("encode", video.shape[3] // unit, work, rehearse), 3)
-
-    def _encode_own_rows(self, video: Tensor, own: Tensor, bands: int) -> Tensor:
-        """A band reaches past this rank's rows, `own`, so it reads from the whole `video`."""
-        vae = self.model
-        if bands == 1:
-            return diffusers_private.stock_encode(vae, own)
-        unit = layout(vae.config, "encode").pixels_per_latent
+    @eager
+    def _encode_by_layer(self, video: Tensor, path: Path) -> Tensor:
+        *_, patch, unit = layout(self.model.config, "encode")
         rows, odd = divmod(video.shape[3], unit)
-        if odd:
+        if odd and self.encode_bands > 1:
             raise UsageError(f"to encode in bands, the height must be a multiple of {unit}, not {video.shape[3]}")
-        own_bands = self._own_bands("encode", rows, bands)
-        return vae.quant_conv(encode_in_bands(vae, self._coders[0], video, own_bands, self._ranks))
+        with self._stage("encode", video, patch) as own:
+            # They come from the whole video, because every rank must skip the same exchanges.
+            found = [is_repeat and path == "fast" for is_repeat in repeats.find_repeats(video)]
+
+            def work(share: RankShare, device: torch.device) -> Tensor:
+                return bands.encode(share, video.to(device), own.to(device), found)
+
+            return self._ranks.gather(self._run("encode", path, own.device, rows, work), 3)
 
     def _decode(self, latents: Tensor, return_dict: bool = True) -> Any:
         """Takes the place of the VAE's `_decode`: the video from -1 to 1, whole on every rank."""
         vae = self.model
         if vae.post_quant_conv.weight.dtype != vae.quant_conv.weight.dtype:  # by `set_decoder_dtype`
             latents = latents.to(vae.post_quant_conv.weight.dtype)
-        if self.decode_bands == 1 and not self._recovers:
-            return diffusers_private.stock_decode(vae, latents, return_dict)
+        path = "stock" if torch.compiler.is_compiling() else self._choose_path("decode", latents)
+        if path == "stock":
+            return self._in_stock_loop(diffusers_private.stock_decode, latents, return_dict)
         from diffusers.models.autoencoders.vae import DecoderOutput
 
-        def assemble(own: Tensor, pieces: Pieces) -> Tensor:
-            video = None
-            for frames, rows, piece in pieces:
-                if frames == slice(None):
-                    return piece
-                video = own.new_empty(len(own), 3, *self._decoded_size(own)) if video is None else video
-                video[:, :, frames, rows] = piece
-            assert video is not None
-            return video
-
-        with self._stage("decode", latents) as own:
-            video = self._ranks.gather(self._decode_own_rows(own, latents.shape[3], assemble), 3)
+        video = self._decode_by_layer(vae.post_quant_conv(latents), path)
         return DecoderOutput(video) if return_dict else (video,)
 
-    def _decode_own_rows(self, own: Tensor, latent_rows: int, consume: Callable[[Tensor, Pieces], T]) -> T:
-        def work(bands: int) -> T:
-            with contextlib.closing(self._decoded_pieces(own, latent_rows, bands)) as pieces:
-                return consume(own, pieces)
+    @eager
+    def _decode_by_layer(self, x: Tensor, path: Path) -> Tensor:
+        with self._stage("decode", x) as own:
 
-        def rehearse(twin: WrappedVae, bands: int) -> None:
-            collections.deque(twin._decoded_pieces(own.to("meta"), latent_rows, bands), maxlen=0)
+            def work(share: RankShare, device: torch.device) -> Tensor:
+                return torch.cat(list(bands.decode(share, own.to(device), finish=Tensor.contiguous)), 2)
 
-        return self._run("decode", latent_rows, work, rehearse)
+            return self._ranks.gather(self._run("decode", path, own.device, x.shape[3], work), 3)
 
-    def _decoded_pieces(self, own: Tensor, latent_rows: int, bands: int) -> Pieces:
-        """Yield this rank's rows of the video, each piece with its frames and rows. In one band it is one piece."""
-        vae = self.model
-        if bands == 1:
-            yield slice(None), slice(None), diffusers_private.stock_decode(vae, own).sample
+    @torch.no_grad()
+    def decode_frames(self, latents: Tensor, sink: frames.FrameSink | None = None) -> Tensor | None:
+        """Decode a pipeline's latents, and give rank 0's `sink` each chunk of 8-bit frames as soon as it is made.
+
+        With no `sink`, rank 0 returns the video on the host. The VAE must be attached, and its tiling must be off.
+        """
+        if sink is None:
+            self.decode_frames(latents, collected := frames.CollectedFrames())
+            return collected.video
+        vae, comm = self.model, self._comm
+        mean, std = (torch.tensor(x).view(1, -1, 1, 1, 1) for x in (vae.config.latents_mean, vae.config.latents_std))
+        z = (latents.cpu().float() * std + mean).to(comm.device, vae.post_quant_conv.weight.dtype)
+        if (path := self._choose_path("decode", z)) != "stock":
+            is_finite = self._stream_frames(vae.post_quant_conv(z), path, sink)
         else:
-            own_bands = self._own_bands("decode", latent_rows, bands)
-            yield from decode_in_bands(vae, self._coders[1], own, own_bands, self._ranks)
+            video = self._in_stock_loop(diffusers_private.stock_decode, z).sample
+            is_finite = video.isfinite().all()
+            if (whole := frames.gather_on_rank_0(frames.to_bytes(video), None, comm)) is not None:
+                sink.start(self._decoded_shape(z))
+                sink.add(whole)
+        if not all(all_gather_json(comm, bool(is_finite))):
+            raise RuntimeError("the decoded video holds NaN or infinity")
+        return None
+
+    def _stream_frames(self, x: Tensor, path: Path, sink: frames.FrameSink) -> Tensor:
+        """Returns whether this rank's rows were finite."""
+        with self._stage("decode", x) as own:
+
+            def work(share: RankShare, device: torch.device) -> Tensor:
+                is_finite = torch.ones((), dtype=torch.bool, device=device)
+                delivers = self._comm.rank == 0 and share.ranks is self._ranks  # a stand-in has no frames
+
+                def finish(piece: Tensor) -> Tensor:
+                    is_finite.logical_and_(piece.isfinite().all())
+                    return frames.to_bytes(piece)
+
+                if delivers:
+                    sink.start(self._decoded_shape(x))
+                for chunk in bands.decode(share, own.to(device), finish):
+                    whole = frames.gather_on_rank_0(chunk, share.ranks.lengths, share.ranks.comm)
+                    if delivers and whole is not None:
+                        sink.add(whole)
+                return is_finite
+
+            return self._run("decode", path, own.device, x.shape[3], work)
+
+    def _decoded_shape(self, latents: Tensor) -> tuple[int, int, int, int]:
+        """The frames, height, width and channels that these latents decode to."""
+        (*_, chunks, rows, columns), (_, banded, patch, unit) = latents.shape, layout(self.model.config, "decode")
+        count = 1 + (chunks - 1) * 2 ** sum(layer.temporal for block in banded for layer in block.layers)
+        return count, rows * unit, columns * unit, banded[-1].layers[-1].channels_out // patch**2
 
     @contextlib.contextmanager
     def _stage(self, stage: Stage, x: Tensor, patch: int = 1) -> Generator[Tensor, None, None]:
         """Cut this rank's rows of `x` once for all the chunks, and yield them."""
         own = self._shard_rows(self._coder(stage), x, patch)
-        self._is_in_stage = True
         try:
             yield x if own is None else own
         finally:
-            self._is_in_stage = False
             self._ranks.lengths = None
-            self.model.clear_cache()  # diffusers leaves it full after an error, such as running out of memory
+
+    def _share(self, stage: Stage, path: Path, latent_rows: int, count: int) -> RankShare:
+        """This rank's part in a run with `count` bands. Call it inside `_stage`."""
+        own_bands = None
+        if count > 1:
+            if obstacle := self._obstacle(self._coder(stage)):
+                raise UsageError(f"the VAE cannot {stage} in {count} bands, as {obstacle}")
+            if self.model.use_tiling:
+                raise UsageError(f"the VAE cannot {stage} in {count} bands with tiling on. Call vae.disable_tiling()")
+            rank, size = (0, 1) if self._ranks.lengths is None else (self._comm.rank, self._comm.size)
+            own_bands = split_rows(latent_rows, size, count)[rank]
+        is_fused = path == "fast" and stage == "decode"
+        return RankShare(self.model.config, self._coder(stage), self._ranks, own_bands, is_fused)
 
     def _run(
-        self, stage: Stage, latent_rows: int, work: Callable[[int], T], rehearse: Callable[["WrappedVae", int], None]
+        self,
+        stage: Stage,
+        path: Path,
+        device: torch.device,
+        latent_rows: int,
+        work: Callable[[RankShare, torch.device], T],
     ) -> T:
-        """Return `work(bands)`. `rehearse` makes the same exchanges on a VAE without data."""
-        bands = self.encode_bands if stage == "encode" else self.decode_bands
-        if not self._recovers or self._obstacle(self._coder(stage)) is not None:
-            return work(bands)
+        """Return the result of `work`, which is run again in more bands if it may be and must be."""
+        count = self._band_count(stage)
+        if not self._recovers:
+            return work(self._share(stage, path, latent_rows, count), device)
         height = latent_rows * layout(self.model.config, stage).pixels_per_latent
         choices = cost.band_choices(self.model.config, stage, height, self._comm.size)
         _release_large_cache(self._comm.device)
         while True:
+            share = self._share(stage, path, latent_rows, count)
             results, reason = [], None
             self._exchanges.posted = 0
             try:
-                results.append(work(bands))
+                results.append(work(share, device))
             except torch.OutOfMemoryError as error:
                 reason = str(error)
             if reason is not None:
-                self._free_memory()
+                _free_memory()
                 if self._ranks.lengths is not None:
-                    rehearse(self._stand_in(), bands)
+                    work(self._stand_in(stage, share), torch.device("meta"))
             reasons = all_gather_json(self._comm, reason)
             if reasons == [None] * len(reasons):
                 return results[0]
             results.clear()
-            self._free_memory()
-            if bands >= choices[-1]:
+            _free_memory()
+            if count >= choices[-1]:
                 first = next(each for each in reasons if each is not None)
-                raise torch.OutOfMemoryError(f"the VAE cannot {stage} even in {bands} bands: {first}")
-            bands = next((more for more in choices if more >= 2 * bands), choices[-1])
+                raise torch.OutOfMemoryError(f"the VAE cannot {stage} even in {count} bands: {first}")
+            count = next((more for more in choices if more >= 2 * count), choices[-1])
             if self._comm.rank == 0:
-                log.warning("seqpar: the VAE ran out of memory, so it %ss again in %d bands", stage, bands)
+                log.warning("seqpar: the VAE ran out of memory, so it %ss again in %d bands", stage, count)
 
-    def _free_memory(self) -> None:
-        self.model.clear_cache()
-        gc.collect()  # the error's traceback holds the layers' tensors, in cycles
-        torch.cuda.empty_cache()
-
-    def _stand_in(self) -> "WrappedVae":
-        """This VAE without data. It posts the exchanges that this rank has not reached."""
-        vae = self.model
-        with torch.device("meta"):
-            empty = self_test.stock_class(vae).from_config(vae.config).eval()
-        for name, module in empty.named_children():
-            module.to(next(vae.get_submodule(name).parameters()).dtype)
-        twin = WrappedVae(empty, StandIn(self._comm, skipped=self._exchanges.posted))
-        twin._attach()
-        twin._is_in_stage = True
-        twin._ranks.lengths = self._ranks.lengths
-        return twin
-
-    def _decoded_size(self, latents: Tensor) -> tuple[int, int, int]:
-        """The frames, height and width that these latents decode to."""
-        (*_, chunks, rows, columns), (_, banded, _, unit) = latents.shape, layout(self.model.config, "decode")
-        frames = 1 + (chunks - 1) * 2 ** sum(layer.temporal for block in banded for layer in block.layers)
-        return frames, rows * unit, columns * unit
-
-    @torch.no_grad()
-    def decode_frames(self, latents: Tensor) -> Tensor | None:
-        """Decode a pipeline's latents to uint8 (frames, height, width, 3) on rank 0's host. Other ranks return None.
-
-        Each GPU holds only its own rows of the video, or with `decode_bands` over 1, only the piece that it has just
-        made. The VAE must be attached, and its tiling must be off.
-        """
-        vae, comm = self.model, self._comm
-        mean, std = (torch.tensor(x).view(1, -1, 1, 1, 1) for x in (vae.config.latents_mean, vae.config.latents_std))
-        z = (latents.cpu().float() * std + mean).to(comm.device, vae.post_quant_conv.weight.dtype)
-        with self._stage("decode", z) as own:
-            lengths = self._ranks.lengths
-            pixels, finite = self._decode_own_rows(own, z.shape[3], self._collect_pixels)
-        if not all(all_gather_json(comm, bool(finite))):
-            raise RuntimeError("the decoded video holds NaN or infinity")
-        if lengths is None:
-            return pixels if comm.rank == 0 else None
-        return self._join_on_rank_0(pixels, lengths)
-
-    def _collect_pixels(self, own: Tensor, pieces: Pieces) -> tuple[Tensor, Tensor]:
-        """Return what `_to_pixels` would return for this rank's rows of the video."""
-        pixels = torch.empty(*self._decoded_size(own), 3, dtype=torch.uint8, device="cpu")
-        all_finite = own.new_ones((), dtype=torch.bool)
-        for which_frames, which_rows, piece in pieces:
-            pixels[which_frames, which_rows], finite = _to_pixels(piece)
-            all_finite &= finite
-        return pixels, all_finite
-
-    def _join_on_rank_0(self, pixels: Tensor, lengths: list[int]) -> Tensor | None:
-        """Collect every rank's rows of `pixels` on rank 0's host. `lengths` are the ranks' counts of latent rows."""
-        comm, (frames, height, width, _) = self._comm, pixels.shape
-        if comm.rank > 0:
-            for piece in pixels.split(_FRAMES_PER_MESSAGE):
-                comm.send_recv({0: piece.to(comm.device)}, {}).wait()
-            return None
-        heights = [height // lengths[0] * rows for rows in lengths]
-        video = pixels.new_empty(frames, sum(heights), width, 3)
-        video[:, :height] = pixels
-        for peer, part in enumerate(video.split(heights, 1)[1:], 1):
-            for piece in part.split(_FRAMES_PER_MESSAGE):
-                received = torch.empty(piece.shape, dtype=piece.dtype, device=comm.device)
-                comm.send_recv({}, {peer: received}).wait()
-                piece.copy_(received)
-        return video
+    def _stand_in(self, stage: Stage, share: RankShare) -> RankShare:
+        """The same share of a VAE without data. It posts the exchanges that this rank has not reached."""
+        empty = stock.without_data(self.model)
+        coder = empty.encoder if stage == "encode" else empty.decoder
+        ranks = RankRows(StandIn(self._comm, skipped=self._exchanges.posted), self._ranks.lengths)
+        attach_layers(coder, ranks, channels_last=stage == "decode")
+        return dataclasses.replace(share, coder=coder, ranks=ranks)
 
 
-def _split_unchecked(vae: Any, comm: Comm, bands: int) -> None:
+def _needs_gradients(coder: nn.Module, x: Tensor) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in coder.parameters()))
+
+
+def _free_memory() -> None:
+    gc.collect()  # the error's traceback holds the layers' tensors, in cycles
+    torch.cuda.empty_cache()
+
+
+def _split_unchecked(vae: Any, comm: Comm, count: int) -> None:
     wrapped = WrappedVae(vae, comm, recovers=True)
     wrapped._attach()
-    wrapped.set_bands(bands, bands)
+    wrapped.set_bands(count, count)
 
 
 def _release_large_cache(device: torch.device) -> None:
@@ -360,10 +364,3 @@ def _release_large_cache(device: torch.device) -> None:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         if cached > torch.cuda.mem_get_info(device)[0]:
             torch.cuda.empty_cache()
-
-
-def _to_pixels(video: Tensor) -> tuple[Tensor, Tensor]:
-    """Convert one video in [-1, 1] to uint8 (frames, height, width, 3) on the host, and say whether it was finite."""
-    finite = video.isfinite().all()
-    pixels = video[0].float().div_(2).add_(0.5).mul_(255).round_().byte()
-    return pixels.permute(1, 2, 3, 0).contiguous().cpu(), finite

@@ -19,16 +19,13 @@ from seqpar_kernels.fused import operators
 
 from ...comm import Comm, Transfer
 from .layout import DEFAULTS, layout
+from .stock import stock_class
 
 _LATENT_ROWS = 16  # enough that a band's extra rows do not reach across the whole picture
 _NARROW = {"base_dim": 4, "decoder_base_dim": 4, "z_dim": 4}
 
 Split = Callable[[Any, Comm, int], object]
 """Makes a VAE run on its rank's rows, in this many bands."""
-
-
-def stock_class(vae: Any) -> Any:
-    return next(cls for cls in type(vae).__mro__ if cls.__name__ == "AutoencoderKLWan")
 
 
 def splits_exactly(vae: Any, split: Split) -> bool:

@@ -1,0 +1,45 @@
+"""Whether a VAE is still as diffusers built it, so that seqpar may run its layers itself, or skip them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import diffusers_private, torch_private
+from ...models import origins
+from ...models.adapters import swap
+
+_LIBRARIES = ("diffusers.models", "torch.nn.modules")
+
+
+def stock_class(vae: Any) -> Any:
+    return next(cls for cls in type(vae).__mro__ if cls.__name__ == "AutoencoderKLWan")
+
+
+def without_data(vae: Any) -> Any:
+    """A VAE with the same config and dtypes, as diffusers builds it, on the meta device."""
+    with torch.device("meta"):
+        empty = stock_class(vae).from_config(vae.config).eval()
+    for name, module in empty.named_children():
+        module.to(next(getattr(vae, name).parameters(), torch.empty(0)).dtype)
+    return empty
+
+
+def outline(coder: nn.Module) -> list[tuple[object, ...]]:
+    """The name, class and settings of each layer of an encoder or decoder."""
+    return [(path, swap.original(type(layer)), layer.extra_repr()) for path, layer in coder.named_modules()]
+
+
+def is_unmodified(vae: Any, coder: nn.Module, stock_outline: list[tuple[object, ...]]) -> bool:
+    """A hook, an offloaded or compiled layer, or code of the user's own needs every layer to be called, every time."""
+    if any(torch_private.global_hooks()) or not diffusers_private.has_vae_stages_of(vae, stock_class(vae)):
+        return False
+    return outline(coder) == stock_outline and all(map(_is_called_plainly, coder.modules()))
+
+
+def _is_called_plainly(layer: nn.Module) -> bool:
+    if "forward" in vars(layer) or any(torch_private.hooks_of(layer)) or torch_private.is_compiled(layer):
+        return False
+    if isinstance(layer, nn.Dropout) and layer.training and layer.p:
+        return False
+    return origins.is_library(swap.original(type(layer)).forward, _LIBRARIES)  # type: ignore[attr-defined]
