@@ -15,6 +15,7 @@ from ..options.spelling import OptionError, Spelling, current, spell
 from ..planning.deployment import ModelCost, RequestTrace, VaeCost, Workload
 from ..planning.hardware import Hardware
 from ..planning.policy import MemoryPolicy
+from ..wan.vae.frames import FrameSink
 from ..weights.checkpoint import Checkpoint
 from ..weights.loras.lists import LoraLists
 from ..weights.loras.model_loras import ModelLoras
@@ -162,8 +163,8 @@ class BandedVae(Protocol):
 
     def set_bands(self, encode_bands: int, decode_bands: int) -> None: ...
 
-    def decode_frames(self, latents: Tensor) -> Tensor | None:
-        """The video as uint8 on rank 0's host, and None on the other ranks."""
+    def decode_frames(self, latents: Tensor, sink: FrameSink) -> object:
+        """Give rank 0's `sink` the video, a few frames at a time."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import itertools
 import json
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,8 @@ def generate(
             stack.enter_context(launch.distributed_context(options.dist_timeout, device))
         kind = InProcessWorkers if ranks == 1 or launch.already_started() else SpawnedWorkers
         workers = stack.enter_context(contextlib.closing(kind(options, request, batch)))
-        outcomes = [(job, _run(workers, job)) for job in workers.jobs]
+        started = [_start(workers, job) for job in workers.jobs]
+        outcomes = [(job, _outcome(workers, saving)) for job, saving in zip(workers.jobs, started)]
     _report(workers, outcomes, dump)
     _raise_for_failures(outcomes)
 
@@ -131,19 +133,34 @@ def _starting_point(job: Job, earlier: dict[str, Any]) -> dict[str, Any] | None:
     return start | {"stem": stem, "digest": earlier.get("digest"), "is_done": False}
 
 
-def _run(workers: Workers, job: Job) -> Result | str:
-    """Returns the result, or why the job failed. Raises if it is the only job, or if the ranks cannot be restarted."""
+def _start(workers: Workers, job: Job) -> "Future[Result] | str":
+    """Returns its saving, or why the job failed. Raises if it is the only job, or if the ranks cannot be restarted."""
     workers.ensure_started()
     try:
         with _progress_bar() as progress:
-            return workers.run(job, progress)
+            saving = workers.start(job, progress)
     except Exception as error:
         if len(workers.jobs) == 1 or not (workers.can_restart or isinstance(error, RequestFailed)):
             raise
-        reason = launch.describe_error(error)
-    if launch.is_rank_zero():
-        log.warning("seqpar: this request failed, and the batch goes on: %s", reason)
-    return reason
+        _warn_of_failure(error)
+        return launch.describe_error(error)
+    if len(workers.jobs) > 1:
+        saving.add_done_callback(lambda done: _warn_of_failure(done.exception()))
+    return saving
+
+
+def _warn_of_failure(error: BaseException | None) -> None:
+    if error is not None and launch.is_rank_zero():
+        log.warning("seqpar: this request failed, and the batch goes on: %s", launch.describe_error(error))
+
+
+def _outcome(workers: Workers, saving: "Future[Result] | str") -> Result | str:
+    try:
+        return saving if isinstance(saving, str) else workers.result(saving)
+    except RequestFailed as error:
+        if len(workers.jobs) == 1:
+            raise
+        return str(error)
 
 
 @contextlib.contextmanager

@@ -7,29 +7,23 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from .. import launch
 from ..comm import distributed
 from ..comm.agreement import all_gather_json, require_agreement
 from ..families.base import LoadConfig, RequestFailed
 from ..logs import StageLog
-from ..media.values import Media
 from ..mesh import init
-from ..options import sizes
 from ..options.declarations import LoadOptions
 from ..options.spelling import spell
 from ..schedulers import error_meter
-from . import settings
 from .gpus.links import warm_up_links
 from .job import Job
-from .results import Cancelled, Result
-from .resume import digest_of
+from .results import Cancelled, Made
+from .to_host import FrameReader, passing_frames_to
 
 _FAILING_TOGETHER_SECONDS = 3  # how long a rank that has failed waits for the others to fail in the same way
 
@@ -59,15 +53,16 @@ class Engine:
                 self._runner.warm_up(jobs[0])
 
     @torch.no_grad()
-    def run(self, job: Job, should_cancel: Callable[[int, int], bool] = lambda *_: False) -> Result:
+    def run(self, job: Job, should_cancel: Callable[[int, int], bool], reader: FrameReader) -> Made:
         """`should_cancel` is told the progress. If it is true on any rank after a step, all raise `Cancelled`.
 
+        Where seqpar runs the decoder itself, rank 0 gives `reader` the frames as they are made.
         After `Cancelled` or `RequestFailed` the engine can run further jobs. After any other error it cannot.
         """
         self._jobs_started += 1
         try:
             with self._config.spelling.active():
-                return self._run(job, should_cancel)
+                return self._run(job, should_cancel, reader)
         except (Cancelled, RequestFailed, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError, dist.DistError):
             raise
         except Exception as error:
@@ -78,7 +73,7 @@ class Engine:
     def barrier(self) -> None:
         all_gather_json(self._world, None)
 
-    def _run(self, job: Job, should_cancel: Callable[[int, int], bool]) -> Result:
+    def _run(self, job: Job, should_cancel: Callable[[int, int], bool], reader: FrameReader) -> Made:
         def progress(done: int, steps: int) -> None:
             vote = int(should_cancel(done, steps))
             if done == 0 or not self._config.stays_loaded:  # a batch cannot be cancelled, and is spared the collective
@@ -94,24 +89,13 @@ class Engine:
             log(note)
         save_latents = job.output.save_recovery_latents if self._world.rank == 0 else lambda _: None
         meter = error_meter.ErrorMeter()
-        with meter.measuring(self._mesh):
-            media, latents = self._runner.run(job, progress, save_latents)
+        with meter.measuring(self._mesh), passing_frames_to(reader) as sink:
+            media, latents = self._runner.run(job, progress, save_latents, sink)
         if (error := meter.result()) is not None:
             log(str(error))
-        outcome = {} if media is None else self._save(job, media, latents)
-        outcome |= {"timings": log.timings | {"total": log.now() - start}, "peak": self._peak_memory()}
-        outcomes = all_gather_json(self._world, outcome)
-        outcome = outcomes[0]
-        if "error" in outcome:
-            raise RequestFailed(outcome["error"])
-        paths = tuple(map(Path, outcome["paths"]))
-        shape = tuple(outcome["shape"])
-        mismatch = None
-        if not job.request.from_latents and (unmet := sizes.unmet(job.request, shape)) is not None:
-            mismatch = f"{spell(*unmet)} was not made: {paths[0].name} is {sizes.describe(shape)}"
-        frames, sound = media.clips[0] if media is not None and job.returns_frames else (None, None)
-        peak = max(each["peak"] for each in outcomes)
-        return Result(paths[0], seed, outcome["timings"], paths, shape, mismatch, frames, sound, peak)
+        peak = max(all_gather_json(self._world, self._peak_memory()))
+        latents = None if latents is None else latents.cpu()
+        return Made(media, latents, log.timings | {"total": log.now() - start}, peak)
 
     def _peak_memory(self) -> int:
         """In bytes: of this rank's GPU, or for a CPU rank of the host."""
@@ -137,31 +121,6 @@ class Engine:
                     return True
                 time.sleep(0.01)
         return False
-
-    def _save(self, job: Job, media: Media, latents: Tensor | None) -> dict[str, Any]:
-        """Returns the "paths" and the "shape" of the result, or an "error" for all the ranks to raise."""
-        output = job.output
-        request = job.request
-        text = settings.as_text(self._config, job)
-        entry = job.resume_entry
-        try:
-            with self.log.stage("writing"):
-                paths = output.write(media, request, text, lambda path: entry and entry.add(digest=digest_of(path)))
-            if request.save_latents and latents is not None:
-                self.log(f"saved {output.write_tensors({'latents': latents}, paths[0], 'latents')}")
-        except OSError as error:
-            message = f"{output.folder} cannot be written to: {error.strerror}"
-            if self._config.family.decodes_latents and latents is not None:  # they are far smaller than the result
-                output.save_recovery_latents(latents)
-            elif (elsewhere := output.write_to_fallback(media, request, text)) is not None:
-                message += f"; the result is at {elsewhere}"
-            return {"error": message}
-        output.remove_recovery_latents()
-        if entry is not None:
-            entry.add(is_done=True)
-        for path in paths:
-            self.log(f"saved {path}")
-        return {"paths": list(map(str, paths)), "shape": media.clips[0].frames.shape[:3]}
 
     def _log_options(self) -> None:
         config, options, log = self._config, self._config.options, self.log

@@ -75,9 +75,11 @@ class Generator:
             jobs = [dataclasses.replace(job, returns_frames=return_frames) for job in jobs]
             self._running = True
             try:
-                results = [self._workers.run(job, after_step, cancel or threading.Event()) for job in jobs]
+                started = [self._workers.start(job, after_step, cancel or threading.Event()) for job in jobs]
+                results = list(map(self._workers.result, started))
             finally:
                 self._running = False
+                self._workers.wait_for_files()
         if results[0].mismatch is not None:
             raise UsageError(f"{results[0].mismatch}, and is saved in {results[0].path.parent}")
         wants_list = request.get("num_outputs_per_prompt") or self._workers.defaults.num_outputs_per_prompt

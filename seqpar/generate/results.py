@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from ..media.values import Frames, Sound
+from torch import Tensor
+
+from ..media.values import Frames, Media, Sound
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,25 @@ class Result:
     frames: Frames | None = field(default=None, repr=False, compare=False)  # these two only if they were asked for
     sound: Sound | None = field(default=None, repr=False, compare=False)
     peak_memory_bytes: int = field(default=0, compare=False)  # of the fullest rank so far: on its GPU, or on CPU
+
+    def as_json(self) -> dict[str, Any]:
+        """All but the frames and the sound."""
+        return vars(self) | {"path": str(self.path), "paths": list(map(str, self.paths)), "frames": None, "sound": None}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Result":
+        paths = tuple(map(Path, fields["paths"]))
+        return Result(**fields | {"path": paths[0], "paths": paths, "shape": tuple(fields["shape"])})
+
+
+@dataclass(frozen=True)
+class Made:
+    """What rank 0 hands to the writer once the ranks have finished a job."""
+
+    media: Media | None  # None if the frames were handed over as they were decoded
+    latents: Tensor | None
+    timings: dict[str, float]
+    peak_memory_bytes: int
 
 
 class Cancelled(Exception):

@@ -27,8 +27,9 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
+    # The preset takes under half the time of x264's default, for nearly the same quality (see docs/performance.md).
     # With AVX-512, x264's macroblock tree makes the same frames come out differently from run to run.
-    ".mp4": _Format("mp4", "libx264", "yuv420p", None, "aac", {"x264-params": "mbtree=0"}),
+    ".mp4": _Format("mp4", "libx264", "yuv420p", None, "aac", {"preset": "veryfast", "x264-params": "mbtree=0"}),
     ".mov": _Format("mov", "prores_ks", "yuv444p10le", "yuva444p10le", "pcm_s24le", {"profile": "4444"}),
     ".mkv": _Format("matroska", "ffv1", "bgr0", "bgra", "pcm_f32le", {"level": "3"}),
 }
@@ -39,7 +40,8 @@ SUFFIXES = {"h264": ".mp4", "prores": ".mov", "ffv1": ".mkv", "png": ""}
 def write(path: Path, suffix: str, clip: Clip, fps: float, crf: int | None = None, text: str | None = None) -> None:
     """`suffix` says which kind of file `path` is to be: one of `SUFFIXES`, or ".png" for a single picture."""
     if suffix == ".png":
-        _write_png(path, clip.frames[0], text)
+        (frame,) = clip.frames
+        _write_png(path, frame, text)
     elif suffix:
         _write_video(path, _FORMATS[suffix], clip, fps, DEFAULT_CRF if crf is None else crf, text)
     else:

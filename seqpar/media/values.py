@@ -28,7 +28,7 @@ class Sound(NamedTuple):
 class Clip(NamedTuple):
     """One video, or one picture as a single frame."""
 
-    frames: Frames
+    frames: Frames  # or `ArrivingFrames`
     sound: Sound | None = None
 
 

@@ -22,7 +22,7 @@ def watching():
     seen, write = {}, Output.write
 
     def keep_frames(output, media, *rest):
-        seen["frames"] = media.clips[0].frames.astype(np.int16)
+        seen["frames"] = np.stack(list(media.clips[0].frames)).astype(np.int16)
         return write(output, media, *rest)
 
     torch.cuda.reset_peak_memory_stats()

@@ -56,14 +56,13 @@ from seqpar.wan.vae.parallel import WrappedVae
 request = {"height": 256, "width": 256, "num_inference_steps": 1, "guidance_scale": 1, "seed": 0, "return_frames": True}
 decode, peaks = WrappedVae.decode_frames, []
 
-def decode_in_less(self, latents):
+def decode_in_less(self, latents, sink):
     held = torch.cuda.memory_allocated()
     if peaks and os.environ["RANK"] == "1":  # another program has taken some of this card since the plan was made
         torch.cuda.set_per_process_memory_fraction((held + 0.7 * peaks[0]) / torch.cuda.mem_get_info()[1])
     torch.cuda.reset_peak_memory_stats()
-    frames = decode(self, latents)
+    decode(self, latents, sink)
     peaks.append(torch.cuda.max_memory_allocated() - held)
-    return frames
 
 WrappedVae.decode_frames = decode_in_less
 with seqpar.Generator(fuse_norms=False) as model:

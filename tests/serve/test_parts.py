@@ -5,7 +5,9 @@ import errno
 import multiprocessing
 import signal
 import subprocess
+import threading
 import types
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -65,11 +67,14 @@ class Workers:
             raise RuntimeError("out of memory")
         self.alive = True
 
-    def run(self, job, progress, cancel):
-        if isinstance(outcome := job.outcomes.pop(0)(), Exception):
+    def start(self, job, progress, cancel):
+        if isinstance(outcome := job.outcomes.pop(0)(), Future):
+            return outcome
+        if isinstance(outcome, Exception):
             self.alive = isinstance(outcome, RequestFailed)
             raise outcome
-        return outcome
+        (saving := Future()).set_result(outcome)
+        return saving
 
     def close(self):
         pass
@@ -106,13 +111,23 @@ def test_a_requests_own_failure_is_neither_tried_again_nor_restarts_the_ranks(fo
         assert workers.starts == 0
 
 
+def test_the_next_job_starts_while_a_file_is_written(folder):
+    saving, second_started = Future(), threading.Event()
+    with contextlib.closing(JobQueue(Workers(), folder, limit=2)) as queue:
+        queue.add(entries := [entry_of(lambda: saving), entry_of(lambda: second_started.set() or MADE)])
+        is_overlapped = second_started.wait(60) and not entries[0].outcome.done()
+        saving.set_result(MADE)
+        assert is_overlapped and [entry.outcome.result(60) for entry in entries] == [MADE, MADE]
+
+
 def test_a_job_that_meets_a_full_disk_waits_for_room_and_loses_no_attempt(folder, monkeypatch):
     def no_space(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def fill_the_disk():
         monkeypatch.setattr("tempfile.TemporaryFile", no_space)
-        return RequestFailed("it cannot be written")
+        (saving := Future()).set_exception(RequestFailed("it cannot be written"))
+        return saving
 
     with contextlib.closing(JobQueue(Workers(), folder, limit=2)) as queue:
         queue.add([entry := entry_of(fill_the_disk, lambda: MADE)])

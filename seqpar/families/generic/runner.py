@@ -21,12 +21,13 @@ from ...comm import distributed
 from ...comm.agreement import all_gather_json
 from ...logs import StageLog, suppress_warnings
 from ...media.decoding import SoundFile, VideoFile
-from ...media.values import Clip, Frames, Media
+from ...media.values import Media
 from ...mesh import Mesh
 from ...models import parallelize
 from ...models.api import Handle
 from ...options.declarations import Request
 from ...wan.sparse import Sparse
+from ...wan.vae.frames import FrameSink
 from ..base import PROMPTS_AHEAD, CheckedRequest, LoadConfig, ProgressCallback, RequestFailed
 from . import arguments, results
 from .calling import PipelineCaller, Returned
@@ -64,11 +65,16 @@ class Runner:
                 self._components.get("vae")
 
     def run(
-        self, checked: CheckedRequest, progress: ProgressCallback, save_latents: Callable[[Tensor], object]
+        self,
+        checked: CheckedRequest,
+        progress: ProgressCallback,
+        save_latents: Callable[[Tensor], object],
+        sink: FrameSink,
     ) -> tuple[Media | None, Tensor | None]:
         """The result on rank 0, and the final latents if the pipeline shows them.
 
-        Where the family `decodes_latents`, they are given to `save_latents` first, in case the decoding fails.
+        Where the family `decodes_latents`, they are given to `save_latents` first, in case the decoding fails. The
+        frames then go to `sink` as they are decoded, and are not returned.
         """
         self._prepare(checked, logs_plan=True)
         if not self._family.decodes_latents:
@@ -79,11 +85,11 @@ class Runner:
         save_latents(latents)  # before decoding, since a process that runs out of memory may get no chance afterwards
         try:
             with self._log.stage("decoding"):
-                frames = self.decode(latents)
+                self.decode(latents, sink)
         except BaseException:
             save_latents(latents)  # again, in case their folder has been removed meanwhile
             raise
-        return None if frames is None else Media([Clip(frames)]), latents
+        return None, latents
 
     def denoise(self, checked: CheckedRequest, progress: ProgressCallback) -> Tensor:
         request = checked.request
@@ -99,12 +105,10 @@ class Runner:
             gc.collect()
         return latents
 
-    def decode(self, latents: Tensor) -> Frames | None:
-        """The frames on rank 0, and None on the other ranks."""
+    def decode(self, latents: Tensor, sink: FrameSink) -> None:
         assert self._components.banded_vae is not None
         self._components.fetch_vae()
-        frames = self._components.banded_vae.decode_frames(latents)
-        return None if frames is None else frames.numpy()
+        self._components.banded_vae.decode_frames(latents, sink)
 
     def warm_up(self, checked: CheckedRequest) -> None:
         """Run two steps at the request's size."""

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from concurrent.futures import Future
 
 import torch
 
@@ -14,6 +15,7 @@ from ..engine import Engine
 from ..job import Job
 from ..prepare import Batch, choose_ranks
 from ..results import Cancelled, Result
+from ..writer import Writing
 from .base import Workers
 
 
@@ -37,7 +39,20 @@ class InProcessWorkers(Workers):
             self._engine = Engine(self.config, self._jobs_to_load_for)
             self.loading_timings = self._engine.log.timings
 
-    def close(self) -> None:
+    def result(self, saving: "Future[Result]") -> Result:
+        """Rank 0 writes the files, and tells the other ranks how that went."""
+        if not launch.already_started():
+            return saving.result()
+        if launch.is_rank_zero():
+            error = saving.exception()
+            self._coordinator.all_gather({"error": str(error)} if error else saving.result().as_json())
+            return saving.result()
+        outcome = self._coordinator.all_gather(None)[0]
+        if "error" in outcome:
+            raise RequestFailed(outcome["error"])
+        return Result.from_json(outcome)
+
+    def _free_the_model(self) -> None:
         """torch.distributed is left running."""
         self._coordinator.close()
         if self._engine is not None:
@@ -45,7 +60,7 @@ class InProcessWorkers(Workers):
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None) -> Result:
+    def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None, writing: Writing) -> None:
         """An exception in one rank's `progress` cancels the job on all the ranks, and is then raised on that one."""
         errors: list[Exception] = []
 
@@ -58,7 +73,7 @@ class InProcessWorkers(Workers):
 
         assert self._engine is not None
         try:
-            return self._engine.run(job, should_cancel)
+            writing.finish(self._engine.run(job, should_cancel, writing))
         except Cancelled as cancelled:
             raise (errors[0] if errors else cancelled) from None
         except Exception as error:

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import logging.handlers
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -22,6 +23,7 @@ from seqpar_kernels.errors import UsageError
 from ... import launch
 from ...families.base import LoadConfig, RequestFailed
 from ...logs import log
+from ...media.values import Frames
 from ..engine import Engine
 from ..job import Job
 from ..results import Cancelled
@@ -39,6 +41,14 @@ class Loaded(NamedTuple):
 class StepDone(NamedTuple):
     done: int
     steps: int
+
+
+class VideoStarts(NamedTuple):
+    shape: tuple[int, int, int, int]
+
+
+class NextFrames(NamedTuple):
+    frames: Frames
 
 
 def main() -> None:
@@ -72,21 +82,31 @@ def _exit_when_orphaned(caller: int) -> None:
 
 
 class _ToCaller(logging.handlers.QueueHandler):
-    """A rank's connection to the caller. As the rank's log handler, it leaves the caller to decide what is shown."""
+    """A rank's connection to the caller. It is the rank's log handler and its `FrameReader`.
+
+    So the caller decides what is shown, and a video that has been decoded is saved even if the ranks then die.
+    """
 
     def __init__(self, connection: Connection) -> None:
         logging.Handler.__init__(self)
         self._connection = connection
 
     def send(self, message: object) -> None:
+        data = pickle.dumps(message, 5)  # the connection's own pickler would put a tensor in shared memory
         self.acquire()  # any thread may log
         try:
-            self._connection.send(message)
+            self._connection.send_bytes(data)
         finally:
             self.release()
 
     def enqueue(self, record: logging.LogRecord) -> None:
         self.send(record)
+
+    def start(self, shape: tuple[int, int, int, int]) -> None:
+        self.send(VideoStarts(shape))
+
+    def add(self, frames: Frames) -> None:
+        self.send(NextFrames(frames))
 
 
 def _serve(config: LoadConfig, jobs: list[Job], connections: list[Connection], heartbeats: Connection) -> None:
@@ -113,6 +133,6 @@ def _serve(config: LoadConfig, jobs: list[Job], connections: list[Connection], h
     while True:
         if (job := caller.recv()) != CANCEL:  # a cancellation can arrive after its job has ended
             try:
-                reply(engine.run(job, should_cancel))
+                reply(engine.run(job, should_cancel, to_caller))
             except (Cancelled, RequestFailed) as error:
                 reply(error)

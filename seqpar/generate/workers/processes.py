@@ -16,7 +16,8 @@ from ... import launch
 from ...families.base import LoadConfig, ProgressCallback
 from ...logs import log
 from ..job import Job
-from ..results import Result
+from ..results import Made
+from ..writer import Writing
 from . import launcher
 from .watchdog import Watchdog
 
@@ -61,33 +62,31 @@ class WorkerProcesses:
         """Start the ranks, and wait until they have loaded the model. Returns the seconds of each stage of that."""
         try:
             self._send(self._launcher, (config, jobs))
-            while not isinstance(message := self._receive(), launcher.Loaded):
+            while not isinstance(message := self._receive(self._ready()), launcher.Loaded):
                 pass
             return message.timings
         except BaseException:
             self.stop()
             raise
 
-    def run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None) -> Result:
+    def run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None, writing: Writing) -> None:
         try:
             for rank in self._ranks:
                 self._send(rank, job)
-            outcome, interruption = self._wait_for_result(progress, cancel)
+            failure = self._follow(progress, cancel, writing)
         except BaseException:  # the ranks have failed, or their state is unknown
             self.stop()
             raise
-        if interruption is not None:
-            raise interruption
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        if failure is not None:
+            raise failure
 
-    def _wait_for_result(
-        self, progress: ProgressCallback, cancel: threading.Event | None
-    ) -> tuple[Result | Exception, BaseException | None]:
-        """Returns the outcome, and any Ctrl-C or error in `progress` that cancelled the job.
+    def _follow(
+        self, progress: ProgressCallback, cancel: threading.Event | None, writing: Writing
+    ) -> BaseException | None:
+        """Pass on what rank 0 sends until the job ends. Returns the error that ended it, if any.
 
-        Ctrl-C is raised at once if it is the second, or if the job cannot be cancelled.
+        That may be a Ctrl-C or an error in `progress`, which cancel the job. Ctrl-C is raised at once if it is the
+        second, if the job cannot be cancelled, or if it cuts a message short.
         """
         interruption: BaseException | None = None
         cancel_sent = False
@@ -96,32 +95,43 @@ class WorkerProcesses:
                 if cancel is not None and not cancel_sent and (cancel.is_set() or interruption is not None):
                     self._send(self._ranks[0], launcher.CANCEL)
                     cancel_sent = True
-                message = self._receive()
+                ready = self._ready()
             except KeyboardInterrupt as error:
                 if interruption is not None or cancel is None:
                     raise
                 interruption = error
-                message = None
-            if isinstance(message, Result | Exception):
-                return message, interruption
-            if message is not None and interruption is None:
-                try:
-                    progress(*message)
-                except BaseException as error:
-                    if cancel is None:
-                        raise
-                    interruption = error
+                continue
+            match message := self._receive(ready):
+                case launcher.VideoStarts(shape):
+                    writing.start(shape)
+                case launcher.NextFrames(frames):
+                    writing.add(frames)
+                case Made():
+                    writing.finish(message)
+                    return interruption
+                case Exception():
+                    return interruption or message
+                case launcher.StepDone(done, steps) if interruption is None:
+                    try:
+                        progress(done, steps)
+                    except BaseException as error:
+                        if cancel is None:
+                            raise
+                        interruption = error
 
     def _send(self, connection: Any, message: object) -> None:
         with contextlib.suppress(OSError):  # the process has ended, and the launcher will say why
             connection.send(message)
 
-    def _receive(self) -> Any:
+    def _ready(self) -> list[Any]:
+        """The connections that can be read, after a short wait for one."""
+        return multiprocessing.connection.wait([*self._ranks, self._launcher], _POLL_SECONDS)
+
+    def _receive(self, ready: list[Any]) -> Any:
         """Rank 0's next message, or None if there is none for now. Raises the cause if the ranks have ended.
 
         What any rank has logged is logged here meanwhile.
         """
-        ready = multiprocessing.connection.wait([*self._ranks, self._launcher], _POLL_SECONDS)
         if not ready:
             return None
         for rank in (rank for rank in self._ranks if rank in ready):

@@ -9,7 +9,7 @@ from ...options.declarations import LoadOptions, Request
 from ..coordinator import Coordinator
 from ..job import Job
 from ..prepare import Batch
-from ..results import Result
+from ..writer import Writing
 from .base import Workers
 from .processes import WorkerProcesses
 
@@ -51,7 +51,7 @@ class SpawnedWorkers(Workers):
             self._has_started = True
         self.loading_timings = self._processes.load(self.config, self._jobs_to_load_for)
 
-    def close(self) -> None:
+    def _free_the_model(self) -> None:
         with self._lock:
             self._closed = True
         if self._processes is not None:
@@ -60,6 +60,6 @@ class SpawnedWorkers(Workers):
     def _start_early(self, config: LoadConfig) -> None:
         self._processes = WorkerProcesses(config.ranks, self._stall_timeout)  # the launcher takes seconds to import
 
-    def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None) -> Result:
+    def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None, writing: Writing) -> None:
         assert self._processes is not None
-        return self._processes.run(job, progress, cancel)
+        self._processes.run(job, progress, cancel, writing)

@@ -4,7 +4,7 @@ import collections
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ...families.base import ProgressCallback, RequestFailed
@@ -45,7 +45,10 @@ class QueueEntry:
 
 
 class JobQueue:
-    """Runs jobs one at a time, in order. Jobs wait while the ranks are down or the folder is full."""
+    """Runs jobs in order, each while the file of the one before is finished.
+
+    Jobs wait while the ranks are down or the folder is full.
+    """
 
     def __init__(self, workers: SpawnedWorkers, folder: JobFolder, limit: int) -> None:
         self._workers = workers
@@ -59,6 +62,7 @@ class JobQueue:
         self._failed_starts = 0
         self.metrics.queued.set_function(lambda: len(self))
         self.metrics.healthy.set_function(lambda: self.state == "ok")
+        self._finishing = ThreadPoolExecutor(1)  # it waits for each job's file
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -106,6 +110,7 @@ class JobQueue:
             self._changed.notify()
         self._workers.close()
         self._thread.join()
+        self._finishing.shutdown()
         with self._changed:
             waiting = self._waiting
             self._waiting = collections.deque()
@@ -122,38 +127,53 @@ class JobQueue:
                     self._changed.wait(_POLL_SECONDS)
                     continue
                 entry = self._waiting.popleft()
-            with self.metrics.running.track_inprogress():
-                outcome = self._attempt(entry)
-            if outcome is not None:
-                self._end(entry, outcome)
-            else:
-                with self._changed:
-                    self._waiting.appendleft(entry)
-            del entry, outcome  # so that its uploads are freed while the server is idle
+            self.metrics.running.inc()
+            self._attempt(entry)
+            del entry  # so that its uploads are freed while the server is idle
 
-    def _attempt(self, entry: QueueEntry) -> Result | Exception | None:
-        """Returns None if the job is to run again."""
+    def _attempt(self, entry: QueueEntry) -> None:
         try:
             job = entry.make_job()
         except Exception as error:
-            return error if self._folder.check() else None
+            return self._settle(entry, error if self._folder.check() else None)
         entry.count_attempt(+1)
         entry.progress(0, job.size.steps)
         try:
-            return self._workers.run(job, entry.progress, entry.cancel_requested)
-        except Cancelled as error:
-            return error
+            saving = self._workers.start(job, entry.progress, entry.cancel_requested)
         except Exception as error:
-            is_own_fault = isinstance(error, RequestFailed)
-            if entry.cancel_requested.is_set():
-                return Cancelled("cancelled while it failed")
-            if not self._folder.check() or (not is_own_fault and self._closed.wait(_SIGNAL_SECONDS)):
-                entry.count_attempt(-1)
-            elif is_own_fault or entry.attempts >= MAX_ATTEMPTS:
-                return error
-            else:
-                log.warning("seqpar: %s was cut short, and will be tried once more: %s", entry.name, error)
-            return None
+            return self._settle(entry, self._outcome_of(entry, error))
+        self._finishing.submit(self._finish, entry, saving)
+
+    def _finish(self, entry: QueueEntry, saving: "Future[Result]") -> None:
+        try:
+            outcome: Result | Exception | None = saving.result()
+        except Exception as error:
+            outcome = self._outcome_of(entry, error)
+        self._settle(entry, outcome)
+
+    def _outcome_of(self, entry: QueueEntry, error: Exception) -> Exception | None:
+        """Of an attempt that has failed. Returns None if the job is to run again."""
+        if isinstance(error, Cancelled):
+            return error
+        is_own_fault = isinstance(error, RequestFailed)
+        if entry.cancel_requested.is_set():
+            return Cancelled("cancelled while it failed")
+        if not self._folder.check() or (not is_own_fault and self._closed.wait(_SIGNAL_SECONDS)):
+            entry.count_attempt(-1)
+        elif is_own_fault or entry.attempts >= MAX_ATTEMPTS:
+            return error
+        else:
+            log.warning("seqpar: %s was cut short, and will be tried once more: %s", entry.name, error)
+        return None
+
+    def _settle(self, entry: QueueEntry, outcome: Result | Exception | None) -> None:
+        """End the job, or with None put it back at the head of the queue."""
+        self.metrics.running.dec()
+        if outcome is not None:
+            return self._end(entry, outcome)
+        with self._changed:
+            self._waiting.appendleft(entry)
+            self._changed.notify()
 
     def _end(self, entry: QueueEntry, outcome: Result | Exception) -> None:
         if isinstance(outcome, Result):
