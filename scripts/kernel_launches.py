@@ -25,6 +25,7 @@ from seqpar_kernels.triton_ops import (
     int8_forward,
     merge,
     norms,
+    tile_means,
     tiles,
     traversal,
     wire,
@@ -128,6 +129,12 @@ def _other_kernels() -> dict[str, Callable[[], object]]:
 
     pixels = _empty(1, 6, 96, 1280, 96)
 
+    order, tile_sums = _empty(tokens, dtype=torch.int64), _empty(1, count, HEADS, DIM, dtype=torch.float32)
+
+    def attend_to_means(q: Tensor, scales: Tensor | None) -> None:
+        means = _empty(1, count, HEADS, DIM)
+        tile_means.attend_to_means(q, scales, means, means, keep, heads, lse, order, heads, TOKENS, 0.1)
+
     def pack(x: Tensor) -> None:
         size = 3 * x.numel() // 8
         wire.pack_heads([x] * 3, x.new_empty(7 * size), x.new_empty(size), 0, HEADS // 8, 8, 0)
@@ -144,6 +151,10 @@ def _other_kernels() -> dict[str, Callable[[], object]]:
         "rms_norm_rope": lambda: norms.rms_norm_rope(x, _empty(width), 1e-6, angles, angles),
         "residual_norm": lambda: norms.residual_norm(x, x, modulation, modulation, modulation, 1e-6),
         "residual_norm_fp8": lambda: norms.residual_norm_fp8(x, x, modulation, modulation, modulation, 1e-6),
+        "average_tiles": lambda: tile_means.average_tiles(heads, None, order, heads, tile_sums),
+        "average_codes": lambda: tile_means.average_tiles(*rounded, order, rounded[0], tile_sums),
+        "attend_to_means": lambda: attend_to_means(heads, None),
+        "attend_codes_to_means": lambda: attend_to_means(*rounded),
         "conv_input": lambda: conv_input.conv_input(
             pixels[:, :4], _empty(96), pixels[:, :4], _empty(96), pixels[:, :2], pixels, True
         ),

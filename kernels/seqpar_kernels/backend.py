@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from .contract import FLOATS, Case, Grads, Part
+from .contract import FLOATS, NATIVE_TILE, Case, Grads, Part
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +78,7 @@ class Backend:
     # A numerical check that must pass before `auto` picks the backend, and before a lossy one runs at all.
     self_test: Callable[[Kernels, Case], bool] = lambda kernels, case: True
     last_resort: bool = False  # whether `auto` may pick it for a pattern that must be split into many calls
+    takes_any_tiles: bool = False  # whether its kernel takes tile maps that are not `whole_tiles`
     lossy: bool = False  # a lossy backend runs only when it is named
 
     def auto_skip_reason(self, case: Case) -> str | None:
@@ -87,6 +88,16 @@ class Backend:
         native = case.pattern in self.capabilities.patterns and (self.capabilities.causal_with_mask or not case.masked)
         if case.pattern and case.device == "cuda" and not (native or self.last_resort):
             return f"it has no native {case.pattern} pattern, and would need many kernel calls"
+        return None if self.last_resort else self.tiles_refusal(case)
+
+    def tiles_refusal(self, case: Case) -> str | None:
+        """Return why a GPU would have to call the kernel once for each head and row of tiles, or None."""
+        if case.pattern != "tiles" or case.device != "cuda" or self.takes_any_tiles:
+            return None
+        if "tiles" not in self.capabilities.patterns:
+            return "it takes no tile map"
+        if not case.whole_tiles:
+            return f"it takes only tiles of {NATIVE_TILE} that no ring cuts through, without causal or key_mask"
         return None
 
     def refusal(self, case: Case) -> str | None:

@@ -24,6 +24,7 @@ Grads = tuple[Tensor, Tensor, Tensor]
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
+NATIVE_TILE = 128  # the only tile size that third-party kernels are given
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,12 +91,16 @@ class Case(NamedTuple):
     masked: bool = False
     backward: bool = False
     pattern: str | None = None  # the kind of pattern, such as "window"
+    # Whether the pattern is whole tiles of `NATIVE_TILE` tokens, with no other mask, and no ring cuts through them.
+    whole_tiles: bool = False
 
 
-def case_of(inputs: AttentionInputs, options: AttentionOptions) -> Case:
+def case_of(inputs: AttentionInputs, options: AttentionOptions, cuts_tiles: bool = False) -> Case:
     q, dims, masked = inputs.q, (inputs.q.shape[3], inputs.v.shape[3]), inputs.key_mask is not None
+    rule = options.rule
+    whole_tiles = rule.kind == "tiles" and rule.tile_size == NATIVE_TILE and not (rule.causal or masked or cuts_tiles)
     return Case(
-        *device_and_arch(q.device), q.dtype, *dims, options.rule.causal, masked, options.training, options.rule.kind
+        *device_and_arch(q.device), q.dtype, *dims, rule.causal, masked, options.training, rule.kind, whole_tiles
     )
 
 

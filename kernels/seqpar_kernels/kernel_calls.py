@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .backend import Capabilities
+from .contract import NATIVE_TILE
 from .regions import ALL, Band, MaskRect, Region, TileMap, clipped
 
-NATIVE_TILE = 128  # the only tile size that third-party kernels are given
 _STRIP_ROWS = 128  # a window is computed in strips of this many queries, which bounds the size of its edge masks
 
 

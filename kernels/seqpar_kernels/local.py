@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import Capabilities, Kernels
-from .contract import BackwardInputs, Case, Grads, Part, Scales, accumulation_dtype
+from .contract import NATIVE_TILE, BackwardInputs, Case, Grads, Part, Scales, accumulation_dtype
 from .errors import UsageError
-from .kernel_calls import NATIVE_TILE, CallSplitter, KernelCall, edge_mask
+from .kernel_calls import CallSplitter, KernelCall, edge_mask
 from .merging import Merger, accumulate, to_out_layout
 from .regions import ALL, Region
 

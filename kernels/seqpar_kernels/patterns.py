@@ -56,7 +56,7 @@ def tiles(keep: Tensor, size: int = 128) -> Pattern:
         raise UsageError(
             f"keep must be a bool tensor of (batch or 1, heads or 1, q tiles, k tiles), got {describe_value(keep)}"
         )
-    return Pattern("tiles", (_count("size", size, 1), 1), keep)
+    return Pattern("tiles", (_count("size", size, 1),), keep)
 
 
 def _is_integer(value: object) -> bool:

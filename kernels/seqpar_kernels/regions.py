@@ -113,8 +113,7 @@ class Region(NamedTuple):
 class MaskRule(NamedTuple):
     """The hashable description of a call's mask: `causal` and the pattern, without any tile map.
 
-    `numbers` holds the pattern's arguments. For tiles, it holds the tile size and then a flag, which is 1 if a ring may
-    read the map on the host.
+    `numbers` holds the pattern's arguments. For tiles, that is the tile size.
     """
 
     causal: bool = False
@@ -126,18 +125,12 @@ class MaskRule(NamedTuple):
         return self.numbers[0]
 
     @property
-    def map_may_be_read_on_host(self) -> bool:
-        return bool(self.numbers[1])
-
-    @property
     def depends_on_position(self) -> bool:
         """Whether the result depends on the tokens' positions in the sequence."""
         return self.causal or self.kind is not None
 
     def describe(self) -> str:
-        numbers = ", ".join(
-            str(None if n == NO_LIMIT else n) for n in self.numbers[: 1 if self.kind == "tiles" else None]
-        )
+        numbers = ", ".join(str(None if n == NO_LIMIT else n) for n in self.numbers)
         return "absent" if self.kind is None else f"{self.kind}({numbers})"
 
 

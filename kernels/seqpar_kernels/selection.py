@@ -69,6 +69,8 @@ def _candidates(name: str, case: Case, self_test: bool = True) -> Iterator[tuple
         outcome: Kernels | str | None = backend.refusal(case)
         if outcome is None and name == "auto":
             outcome = backend.auto_skip_reason(case)
+        elif outcome is None and name != "reference":  # that one is for checking results, at any cost
+            outcome = backend.tiles_refusal(case)
         if outcome is None:
             try:
                 outcome = backend.load()
@@ -80,8 +82,30 @@ def _candidates(name: str, case: Case, self_test: bool = True) -> Iterator[tuple
         yield backend, outcome
 
 
-def kernel_for(inputs: AttentionInputs, options: AttentionOptions, beside_transfers: bool = False) -> LocalKernel:
-    return choose(options.backend, contract.case_of(inputs, options), options.scale, beside_transfers)
+def kernel_for(
+    inputs: AttentionInputs, options: AttentionOptions, beside_transfers: bool = False, cuts_tiles: bool = False
+) -> LocalKernel:
+    return choose(options.backend, contract.case_of(inputs, options, cuts_tiles), options.scale, beside_transfers)
+
+
+def backend_for_tiles(backend: str, case: Case) -> str:
+    """Return the backend for the sparse calls of a model whose dense calls run on `backend`.
+
+    That is the same backend, unless it takes no tiles here. It is then the fastest that does, and lossy only if
+    `backend` is too.
+    """
+    name = resolve_backend(backend)
+    if name == "auto":
+        return name
+    dense = backends()[name]
+    takes_tiles = dense.refusal(case) is None and dense.tiles_refusal(case) is None
+    if takes_tiles or dense.refusal(case._replace(pattern=None)) is not None:  # the caller then gets the refusal
+        return name
+    is_int8_faster = not 90 <= (case.arch or 90) < 120
+    names = ("triton_int8", "auto") if dense.lossy and is_int8_faster else ("auto",)
+    candidates = (candidate for each in names for candidate in _candidates(each, case))
+    found = next(candidate for candidate, outcome in candidates if isinstance(outcome, Kernels))
+    return name if found.last_resort else found.name
 
 
 def choose(backend: str, case: Case, scale: float, beside_transfers: bool = False) -> LocalKernel:
@@ -123,7 +147,7 @@ def _edge_kernel(case: Case, scale: float, warn: bool) -> LocalKernel:
     reason = BUILT_IN["sdpa"].refusal(case)
     if reason and warn and case.device == "cuda":
         _log_reference_fallback(case.dtype, reason)
-    return choose("reference" if reason else "sdpa", case, scale)
+    return choose("reference" if reason else "sdpa", case._replace(pattern=None), scale)
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ def _with_fast_choices(
     """The options, and notes on what `--fast` chose. A library counts as working if it is installed here."""
     if not options.fast:
         return options.without_none(), []
-    job = fast.Job(cluster, cluster.gpus, model.attention_shape(workload)[2], is_sparse=False)
+    job = fast.Job(cluster, cluster.gpus, model.attention_shape(workload)[2])
     choice = fast.choose(fast.candidates(fast.open_options(options), family, job), problems={})
     chosen: dict[str, Any] = choice.values
     return dataclasses.replace(options.without_none(), **chosen), choice.notes

@@ -35,16 +35,13 @@ class RankContext:
         device = contract.device_and_arch(q.device)[0]
         grid, q_lengths, k_lengths = tuple(map(tuple, mesh.grid)), tuple(lengths[0]), tuple(lengths[1])
         problem = ScheduleSpec(grid, q_lengths, k_lengths, *sizes, device, mesh.overlap, rule, options.training)
+        problem = problem._replace(chooses_tiles=rule.kind == "tiles" and tile_map is None)
         # A ring that can read the tile map on the host sends only the keys that each position needs.
-        uses_map = (
-            tile_map is not None
-            and mesh.ring > 1
-            and rule.map_may_be_read_on_host
-            and not (tile_map.is_meta or is_fake(tile_map))
-        )
+        uses_map = tile_map is not None and mesh.ring > 1 and not (tile_map.is_meta or is_fake(tile_map))
         self.schedule = schedule = make_schedule(problem, tile_map if uses_map else None)
         self.rounds, self.hops = schedule.rounds, len(schedule.ring_offsets)
-        self.kernel = kernel_for(inputs, options, beside_transfers=schedule.overlaps)
+        cuts_tiles = rule.kind == "tiles" and any(x.cuts(rule.tile_size) for x in (schedule.queries, schedule.keys))
+        self.kernel = kernel_for(inputs, options, schedule.overlaps and mesh.size > 1, cuts_tiles)
 
         ulysses, ring = mesh.groups.ulysses, mesh.groups.ring
         queries, keys = schedule.queries, schedule.keys
@@ -69,6 +66,10 @@ class RankContext:
         """Return this rank's heads in round `index`."""
         return self.rounds[index][self.ulysses.comm.rank]
 
+    def source_of(self, hop: int) -> int:
+        """Return the ring position whose keys this rank attends to in `hop`."""
+        return (self.ring.comm.rank - self.schedule.ring_offsets[hop]) % self.ring.comm.size
+
     def redistributed(self, inputs: AttentionInputs, comm: Comm) -> AttentionInputs:
         """Exchange this rank's shards of q, k and v for the tokens that the schedule assigns to it."""
         queries, keys = self.schedule.queries, self.schedule.keys
@@ -81,7 +82,7 @@ class RankContext:
     def kernel_input(self, step: Attend, q: Tensor, k: Tensor, v: Tensor, scales: Scales | None = None) -> KernelInput:
         """Build the kernel's input for `step`, from the round's queries and the hop's keys."""
         schedule, position, rank = self.schedule, self.ring.comm.rank, self.ulysses.comm.rank
-        source = (position - schedule.ring_offsets[step.hop]) % self.ring.comm.size
+        source = self.source_of(step.hop)
         needed = range(k.shape[1]) if schedule.needs is None else schedule.needs[position][source]
         mask = None if self._masks is None else self._masks[source][:, needed.start : needed.stop]
         if self._rule.depends_on_position:

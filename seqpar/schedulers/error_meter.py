@@ -75,9 +75,7 @@ class ErrorMeter:
         lengths: tuple[list[int], list[int]],
     ) -> None:
         """Count an 8-bit call, and measure it if it is its turn."""
-        # Under sparse attention a rank knows only its own heads' tiles. That report includes the rounding.
-        is_sparse = options.rule.kind == "tiles" and not options.rule.numbers[1]
-        if is_sparse or not (sum(lengths[0]) and inputs.q.shape[0] and inputs.q.shape[2]):
+        if not (sum(lengths[0]) and inputs.q.shape[0] and inputs.q.shape[2]):
             return
         if self._calls % PERIOD == 0:
             (found,), (exact, _) = sample_rows(inputs, options, [out], mesh, lengths, self._samples)

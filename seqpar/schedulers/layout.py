@@ -34,7 +34,8 @@ def choose_layout(grid: Grid, q_lengths: tuple[int, ...], k_lengths: tuple[int, 
     if not rule.depends_on_position:
         return RingLayout(TokenPlacement.unordered(grid, q_lengths), TokenPlacement.unordered(grid, k_lengths))
     totals, ranks, ring = (sum(q_lengths), sum(k_lengths)), list(itertools.chain(*grid)), range(len(grid))
-    for place in (TokenPlacement.in_place, TokenPlacement.even) if ranks == sorted(ranks) else (TokenPlacement.even,):
+    even = functools.partial(TokenPlacement.even, unit=rule.tile_size if rule.kind == "tiles" else 1)
+    for place in (TokenPlacement.in_place, even) if ranks == sorted(ranks) else (even,):
         queries, keys = place(grid, q_lengths), place(grid, k_lengths)
         found = [[bands(rule, totals, queries.block(at), keys.block(source)) for source in ring] for at in ring]
         work = [sum(map(area, row)) for row in found]

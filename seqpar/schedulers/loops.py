@@ -136,6 +136,13 @@ class ForwardLoop(ScheduleLoop):
         """Return the output for the tokens that the caller passed on this rank."""
         return self.context.schedule.queries.restore_shard(self.out, comm)
 
+    def shard_of_lse(self, comm: Comm) -> Tensor | None:
+        """Return lse for the same tokens, as (batch, heads, tokens), if it was wanted."""
+        if self.lse is None:
+            return None
+        lse = self.context.schedule.queries.restore_shard(self.lse, comm)
+        return lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
 
 class BackwardLoop(ScheduleLoop):
     """The backward pass. Unless the forward kept what it received (`keeping.py`), it exchanges q, k and v again."""

@@ -39,11 +39,10 @@ class TokenPlacement:
         )
 
     @staticmethod
-    def even(grid: Grid, lengths: Sequence[int]) -> "TokenPlacement":
-        """Give each ring position an equal, contiguous range of the sequence."""
-        return TokenPlacement._from_blocks(
-            grid, lengths, _cut(range(sum(lengths)), shard_lengths(sum(lengths), len(grid)))
-        )
+    def even(grid: Grid, lengths: Sequence[int], unit: int = 1) -> "TokenPlacement":
+        """Give each ring position an equal, contiguous range of the sequence, in whole tiles of `unit` tokens."""
+        sizes = whole_tile_lengths(sum(lengths), len(grid), unit)
+        return TokenPlacement._from_blocks(grid, lengths, _cut(range(sum(lengths)), sizes))
 
     @staticmethod
     def striped(grid: Grid, lengths: Sequence[int]) -> "TokenPlacement":
@@ -63,6 +62,10 @@ class TokenPlacement:
     @property
     def ordered(self) -> bool:
         return self.blocks is not None
+
+    def cuts(self, tile: int) -> bool:
+        """Return whether some ring position starts inside a tile of this many tokens."""
+        return any(block.start % tile for block in self.blocks or () if block)
 
     def block(self, position: int) -> range:
         assert self.blocks is not None
@@ -110,6 +113,12 @@ class TokenPlacement:
 
         sends = [overlap(self.shards[rank], wanted) for wanted in self.assigned]
         return sends, [len(overlap(shard, self.assigned[rank])) for shard in self.shards]
+
+
+def whole_tile_lengths(tokens: int, parts: int, tile: int) -> list[int]:
+    """Divide the tokens as evenly as whole tiles allow."""
+    ends = itertools.accumulate(shard_lengths(-(-tokens // tile), parts), initial=0)
+    return [min(stop * tile, tokens) - min(start * tile, tokens) for start, stop in itertools.pairwise(ends)]
 
 
 def _cut(tokens: range, lengths: Sequence[int]) -> tuple[range, ...]:

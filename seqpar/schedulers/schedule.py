@@ -32,6 +32,9 @@ class ScheduleSpec(NamedTuple):
     overlap: bool = True
     rule: MaskRule = MaskRule()
     training: bool = False
+    chooses_tiles: bool = (
+        False  # whether this is sparse attention, which copies each round's tensors into its own order
+    )
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,12 @@ def make_schedule(problem: ScheduleSpec, keep: Tensor | None = None) -> Schedule
     """Build the schedule. If a tile map `keep` is given, keys outside its kept tiles are not sent."""
     ring, ulysses = len(problem.grid), len(problem.grid[0])
     tokens = sum(problem.q_lengths) // ring, sum(problem.k_lengths) // ring
-    chunks = (
-        chunk_count(problem.device, ulysses, problem.batch, -(-problem.heads // ulysses), *tokens, problem.dims)
-        if problem.overlap
-        else 0
-    )
-    # A pattern leaves less work to split, and each round repeats all of its kernel calls.
-    if problem.rule.kind is not None:
+    sizes = problem.batch, -(-problem.heads // ulysses), *tokens, problem.dims
+    chunks = chunk_count(problem.device, ulysses, *sizes) if problem.overlap else 0
+    if problem.chooses_tiles and ring == ulysses == 1:  # rounds keep those copies small
+        chunks = chunk_count(problem.device, 2, *sizes)
+    # A pattern leaves less work to split, and each round repeats all of its kernel calls. Tiles take only one call.
+    if problem.rule.kind not in (None, "tiles"):
         chunks = min(chunks, 2)
     layout = choose_layout(problem.grid, problem.q_lengths, problem.k_lengths, problem.rule)
     return _cached_schedule(

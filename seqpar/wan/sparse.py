@@ -16,7 +16,8 @@ from seqpar_kernels.fused.operators import OUTSIDE_CUDA_GRAPHS, define_op
 from .. import schedulers
 from ..comm.base import KeyedObject
 from ..mesh import Mesh
-from ..schedulers import sparse as tiles
+from ..schedulers.sparse import api as sparse
+from ..schedulers.sparse.order import TokenGrid
 
 log = logging.getLogger("seqpar")
 
@@ -25,9 +26,11 @@ _LAST_TIMESTEP = 1000
 
 @dataclass(frozen=True)
 class Sparse:
-    """Settings for lossy sparse attention: each tile of 128 queries attends only to its most important tiles of keys.
+    """Settings for lossy sparse attention: each tile of 128 queries attends in full only to its best tiles of keys.
 
-    keep: the fraction of key tiles to keep. A tile's neighbours and the first frame count towards it, and are kept even
+    A tile is a small cube of the video. The other tiles count by their mean key and their mean value.
+
+    keep: the fraction of key tiles to keep. A tile's own keys and the first frame count towards it, and are kept even
         if they exceed it.
     dense_steps: the fraction of a pipeline's steps, from the first, that stay exact. A model that is wrapped on its own
         has no steps, so it stays exact over that fraction of the timesteps from 1000 down.
@@ -76,7 +79,8 @@ class Sparsifier(KeyedObject):
         super().__init__()
         self.settings, self.mesh, self._pipeline = settings, mesh, pipeline
         self.tokens = 0  # the video's token count in the current call, which identifies self-attention
-        self._frame = self._layer = self._first_sparse = self._measured_layer = self._calls = 0
+        self._grid = TokenGrid(0, 0, 0)
+        self._layer = self._first_sparse = self._measured_layer = self._calls = 0
         self._samples: list[Tensor] = []
         self._logged = False
 
@@ -87,10 +91,11 @@ class Sparsifier(KeyedObject):
         """
         latents, text, layers = given["hidden_states"], given["encoder_hidden_states"], len(model.blocks)
         frames, rows, columns = (n // patch for n, patch in zip(latents.shape[2:], model.config.patch_size))
-        self._frame, self._layer = rows * columns, 0
+        self._grid, self._layer = TokenGrid(frames, rows, columns), 0
         # Without a plan, cross-attention to a text as long as the video would look like self-attention. Such a video is
         # only a few tiles, so it runs dense.
-        self.tokens = frames * self._frame if by_plan or text.shape[1] != frames * self._frame else 0
+        tokens = frames * rows * columns
+        self.tokens = tokens if by_plan or text.shape[1] != tokens else 0
         early = self._progress(given["timestep"]) < self.settings.dense_steps
         self._first_sparse = layers if early else self.settings.dense_layers
         if self._first_sparse < layers:
@@ -128,15 +133,15 @@ class Sparsifier(KeyedObject):
         """The body of the custom operator. It is called once for each block, in order."""
         layer, mesh = self._layer, self.mesh
         self._layer += 1
-        options |= {"mesh": mesh, "lengths": lengths}
         if layer < self._first_sparse:
-            return schedulers.attention(q, k, v, **options)
-        pattern = tiles.select_tiles(q, k, mesh, lengths, self.settings.keep, always=self._frame)
-        if layer != self._measured_layer:
-            return schedulers.attention(q, k, v, pattern=pattern, **options)
-        part = schedulers.attention(q, k, v, pattern=pattern, return_lse=True, **options)
-        self._samples.append(tiles.estimate_loss((q, k, v), part, mesh, lengths, options["scale"]))
-        return part[0]
+            return schedulers.attention(q, k, v, mesh=mesh, lengths=lengths, **options)
+        qkv, is_measured = (q, k, v), layer == self._measured_layer
+        out, lse = sparse.attention(
+            qkv, mesh, lengths, self._grid, self.settings.keep, return_lse=is_measured, **options
+        )
+        if lse is not None:
+            self._samples.append(sparse.estimate_loss(qkv, (out, lse), mesh, lengths, options["scale"]))
+        return out
 
 
 def _run(

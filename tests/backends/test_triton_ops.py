@@ -11,7 +11,7 @@ import seqpar_kernels
 from scripts.support import oracle
 from scripts.support.threads import run_in_threads
 from seqpar_kernels import contract, merging, patterns
-from seqpar_kernels.fused import conv_input, linear, norms, operators, wire
+from seqpar_kernels.fused import conv_input, linear, norms, operators, tile_means, wire
 
 pytest.importorskip("triton")
 from seqpar_kernels.triton_ops import loading, tiles
@@ -270,6 +270,28 @@ def test_a_causal_convolutions_input(frames, channels, terms):
 
     for found, expected in zip(results(kernels("conv_input").conv_input), results(conv_input.conv_input)):
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "is_ordered"), [(torch.float32, True), (torch.float16, False), (torch.int8, True)])
+def test_the_means_of_tiles_and_attention_to_them(dtype, is_ordered):
+    def results(module):
+        torch.manual_seed(0)
+        floats = dtype if dtype.is_floating_point else torch.float16
+        q = (randn(300, 2, 3, 24) * (1 if dtype.is_floating_point else 30)).to(dtype).transpose(0, 1)[:, :, 1:]
+        scales = None if dtype.is_floating_point else randn(2, 300, 2, 1).abs() / 30
+        order = torch.randperm(300).to(DEVICE) if is_ordered else None
+        ordered, means = torch.zeros_like(q) if is_ordered else None, randn(2, 3, 2, 24)
+        module.average_tiles(q, scales, order, ordered, means)
+        keep = randn(2, 2, 3, 70) > 0
+        keep[0, 0, 0] = True  # a tile of queries that drops nothing
+        k, v, out = (randn(2, n, 2, dim, dtype=floats) for n, dim in ((70, 24), (70, 40), (300, 40)))
+        result = torch.zeros_like(out)
+        module.attend_to_means(q, scales, k, v, keep, out, randn(2, 2, 300) + 8, order, result, 69 * 128 + 5, 0.2)
+        return means, result, *([ordered] if is_ordered else [])
+
+    operators.assert_close(
+        results(kernels("tile_means")), results(tile_means), torch.float32 if dtype == torch.float32 else torch.float16
+    )
 
 
 def broken(fault, right):

@@ -134,7 +134,7 @@ def _failing_to_write(folder):
     with seqpar.Generator(device="cpu", output_path=folder, height=32, width=32, num_inference_steps=1) as model:
         with (
             mock.patch.object(encoding, "write", no_room),
-            pytest.raises(RuntimeError, match="No space.*\n.*from_latents"),
+            pytest.raises(RuntimeError, match=r"No space.*\n.*from_latents"),
         ):
             model.generate("a")
         with mock.patch.object(Runner, "__init__", None):  # the model is still loaded

@@ -1,5 +1,6 @@
 """`seqpar.Sparse`: what it keeps, that the mesh makes no difference, and that it reports its loss truly."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -10,47 +11,82 @@ import seqpar
 from scripts.model_zoo import randomise
 from scripts.support import oracle
 from scripts.support.threads import run_in_threads
-from seqpar.schedulers import sparse
+from seqpar.schedulers import rounds
+from seqpar.schedulers.sparse import api as sparse
+from seqpar.schedulers.sparse import loops
+from seqpar.schedulers.sparse.order import TokenGrid, cube_order
 from tests.support import wan
 from tests.support.ranks import mesh_of
 
-TOKENS = 1200  # ten tiles, the last of 48
+GRID, TOKENS = TokenGrid(6, 10, 20), 1200  # ten tiles, the last of 48. The first frame lies in two
+ORDER = cube_order(GRID, torch.device("cpu"))
+TILE_OF = ORDER.argsort() // 128
 
 
-def clustered():
+def clustered(heads=3):
     """Each tile of queries looks for the keys five tiles on."""
-    (q, k, v), _ = oracle.inputs(TOKENS, batch=1, heads=3, dim=16)
-    tile = torch.arange(TOKENS) // 128
-    return q + 4 * torch.eye(16)[(tile + 5) % 10, None], k + 4 * torch.eye(16)[tile, None], v
+    (q, k, v), _ = oracle.inputs(TOKENS, batch=2, heads=heads, dim=16)
+    return q + 4 * torch.eye(16)[(TILE_OF + 5) % 10, None], k + 4 * torch.eye(16)[TILE_OF, None], v
 
 
-def chosen_and_measured(mesh, keep):
-    lengths, qkv = seqpar.shards.shard_lengths(TOKENS, mesh.size), [mesh.shard(x) for x in clustered()]
-    pattern = sparse.select_tiles(*qkv[:2], mesh, lengths, keep, always=130)
-    part = seqpar.attention(*qkv, mesh=mesh, pattern=pattern, lengths=lengths, return_lse=True)
-    return pattern.keep, mesh.gather(part[0]), sparse.estimate_loss(qkv, part, mesh, lengths, None)
+def by_definition(qkv, keep):
+    """In float64: dense attention, in which each key of a dropped tile is replaced by that tile's mean."""
+    q, k, v = (x.double().transpose(1, 2) for x in qkv)
+    averaging = torch.nn.functional.one_hot(TILE_OF).T.double()
+    q_means, k_means, v_means = (averaging / averaging.sum(1, keepdim=True) @ x for x in (q, k, v))
+    ranking = (q_means @ k_means.mT).masked_fill(torch.eye(10).bool() | (torch.arange(10) < 2), torch.inf)
+    kept = ranking >= ranking.topk(math.ceil(10 * keep)).values[..., -1:]
+    pairs = kept[:, :, TILE_OF][..., TILE_OF]
+    own, stand_in = q @ k.mT / 4, q @ k_means[:, :, TILE_OF].mT / 4
+    weights = own.where(pairs, stand_in).softmax(3)
+    out = (weights * pairs) @ v + (weights * ~pairs) @ v_means[:, :, TILE_OF]
+    return out.transpose(1, 2), own.masked_fill(~pairs, -torch.inf).logsumexp(3), kept
 
 
-def test_the_best_tiles_the_neighbours_and_the_first_frame_stay():
-    kept, _, _ = run_in_threads(lambda mesh: chosen_and_measured(mesh, 0.6))[0]
-    assert (kept.sum(3) == 6).all()
-    for row in range(10):
-        assert kept[0, :, row, [0, 1, max(row - 1, 0), row, min(row + 1, 9), (row + 5) % 10]].all()
-    fewest, _, _ = run_in_threads(lambda mesh: chosen_and_measured(mesh, 0.01))[0]
-    assert fewest[0, 0, 5].nonzero().flatten().tolist() == [0, 1, 4, 5, 6]
+def found_and_measured(mesh, keep, heads=3, **options):
+    lengths, qkv = seqpar.shards.shard_lengths(TOKENS, mesh.size), [mesh.shard(x) for x in clustered(heads)]
+    out, lse = part = sparse.attention(qkv, mesh, lengths, GRID, keep, return_lse=True, **options)
+    return mesh.gather(out), mesh.gather(lse.mT).mT, sparse.estimate_loss(qkv, part, mesh, lengths, None)
 
 
-@pytest.mark.parametrize("degrees", [(1, 1), (2, 1), (1, 3), (2, 6)], ids=str)
-def test_any_mesh_gives_one_result_and_measures_it_truly(degrees):
-    alone, _, _ = run_in_threads(lambda mesh: chosen_and_measured(mesh, 0.6))[0]
-    (out, lse), (dense, dense_lse) = (
-        oracle.exact(*clustered(), pattern=p) for p in (seqpar.patterns.tiles(alone), None)
-    )
+@pytest.mark.parametrize("grid", [(21, 45, 80), (21, 30, 52), (31, 22, 40), (2, 9, 9), (1, 3, 5)], ids=str)
+def test_tiles_are_small_cubes_and_the_first_frame_comes_first(grid):
+    (frames, rows, columns), grid = grid, TokenGrid(*grid)
+    order = cube_order(grid, torch.device("cpu"))
+    assert torch.equal(order.sort().values, torch.arange(frames * rows * columns))
+    assert (order[128 * grid.kept_tiles :] >= rows * columns).all()
+    for tile in filter(len, order[128 * grid.kept_tiles :].split(128)):
+        places = tile // (rows * columns), tile // columns % rows, tile % columns
+        spans = [int(x.max() - x.min() + 1) for x in places]
+        assert spans[0] <= 6 and max(spans[1:]) <= 14
+
+
+def test_the_best_tiles_a_tiles_own_and_the_first_frame_stay():
+    *_, kept = by_definition(clustered(), 0.6)
+    assert (kept.sum(3) == 6).all() and all(kept[:, :, row, [0, 1, row, (row + 5) % 10]].all() for row in range(10))
+    out, _, fewest = by_definition(clustered(), 0.01)
+    assert fewest[0, 0, 5].nonzero().flatten().tolist() == [0, 1, 5]
+    assert oracle.max_error(run_in_threads(lambda mesh: found_and_measured(mesh, 0.01))[0][0], out) < 1e-5
+
+
+@pytest.mark.parametrize("degrees", [(1, 1), (2, 1), (4, 1), (1, 3), (2, 6)], ids=str)
+def test_any_mesh_gives_the_defined_result_and_measures_it_truly(degrees):
+    (out, lse, _), (dense, dense_lse) = by_definition(clustered(), 0.4), oracle.exact(*clustered())
     rows = slice(18, None, 37)
     mass, error = (lse - dense_lse)[..., rows].exp().mean(), oracle.relative_l2(out[:, rows], dense[:, rows])
-    for _, found, measured in run_in_threads(lambda mesh: chosen_and_measured(mesh, 0.6), *degrees):
-        assert oracle.max_error(found, out) < 1e-5
+    for found, found_lse, measured in run_in_threads(lambda mesh: found_and_measured(mesh, 0.4), *degrees):
+        assert oracle.max_error(found, out) < 1e-5 and oracle.max_error(found_lse, lse) < 1e-5
         assert measured.tolist() == pytest.approx([mass.item(), error], rel=1e-4) and 0.5 < mass < 0.99
+
+
+@pytest.mark.parametrize(("degrees", "wire"), [((1, 1), None), ((2, 1), None), ((2, 1), "int8"), ((2, 2), "int8")])
+def test_in_several_rounds_and_on_the_int8_wire(degrees, wire, monkeypatch):
+    monkeypatch.setattr(rounds, "CPU_FLOPS", 1)
+    out, lse, _ = by_definition(clustered(6), 0.4)
+    with mock.patch.object(loops, "select_tiles", wraps=loops.select_tiles) as choices:
+        found, found_lse, _ = run_in_threads(lambda mesh: found_and_measured(mesh, 0.4, 6, wire=wire), *degrees)[0]
+    assert choices.call_count == 6 * degrees[1]
+    assert oracle.relative_l2(found, out) < (0.03 if wire else 1e-5) > oracle.relative_l2(found_lse, lse)
 
 
 @torch.no_grad()
@@ -63,7 +99,7 @@ def _wrapped():
     def run(mesh, timestep=500.0, compiled=False, **options):
         handle = seqpar.parallelize(model, mesh, **{"sparse": seqpar.Sparse(0.5)} | options)
         try:
-            with mock.patch.object(sparse, "select_tiles", wraps=sparse.select_tiles) as choices:
+            with mock.patch.object(sparse, "attention", wraps=sparse.attention) as choices:
                 call = torch.compile(model, backend="aot_eager") if compiled else model
                 return call(x, torch.tensor([timestep]), text).sample, choices.call_count, handle.sparse_loss()
         finally:
@@ -118,7 +154,7 @@ def test_it_combines_with_8_bit_attention_eager_and_compiled(on_ranks):
 def test_a_pipelines_early_steps_and_first_layer_are_dense(caplog):
     pipe = wan.pipeline("T2V")
     handle = seqpar.parallelize(pipe, seqpar.init(device="cpu"), sparse=seqpar.Sparse(dense_steps=0.4))
-    with mock.patch.object(sparse, "select_tiles", wraps=sparse.select_tiles) as choices:
+    with mock.patch.object(sparse, "attention", wraps=sparse.attention) as choices:
         pipe(**wan.arguments("T2V", num_inference_steps=5, guidance_scale=1.0, output_type="latent"))
     assert choices.call_count == 3 * (len(pipe.transformer.blocks) - 1) > 0 and handle.sparse_loss().samples == 3
     assert "of the softmax mass" in handle.explain() and caplog.text.count("of the softmax mass") == 1

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Backend, Kernels
-from ..contract import Case
-from ..kernel_calls import NATIVE_TILE
+from ..contract import NATIVE_TILE, Case
 from ..optional import require
 from . import self_test
 from .flash import BACKWARD, FLASH_CAPABILITIES, FORWARD, VARLEN, FlashFunctions, bind
@@ -73,8 +72,7 @@ BACKEND = Backend(
         native_dims=tuple((arch, 192, 128) for arch in (90, 100, 103, 110)),
     ),
     lambda: _kernels(require("flash_attn.cute.interface")),
-    # A ring cuts tiles where FA4 cannot, and our own kernel can.
-    auto=lambda case: 90 <= (case.arch or 90) < 120 and case.pattern != "tiles",
+    auto=lambda case: 90 <= (case.arch or 90) < 120,
     limit=_limit,
     self_test=functools.partial(self_test.library_is_correct, "fa4"),
 )

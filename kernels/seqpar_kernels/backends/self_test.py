@@ -28,10 +28,13 @@ def attention_is_correct(name: str, kernels: Kernels, case: Case) -> bool:
 def library_is_correct(name: str, kernels: Kernels, case: Case) -> bool:
     """Return whether a flash-attn library runs on this GPU. One that imports may still fail to compile or to launch.
 
-    That shows in any call, so the check leaves out the case's pattern, and uses one head size.
+    That shows in any call, so the check uses one head size, and no pattern but tiles, which have kernels of their own.
     """
     dim = min(case.head_dim, case.value_dim)
-    return attention_is_correct(name, kernels, case._replace(pattern=None, head_dim=dim, value_dim=dim))
+    case = case._replace(head_dim=dim, value_dim=dim)
+    if case.whole_tiles:
+        return attention_is_correct(f"{name} tiled", kernels, case)
+    return attention_is_correct(name, kernels, case._replace(pattern=None))
 
 
 def _passes_on(name: str, kernels: Kernels, case: Case, device: torch.device) -> bool:
@@ -56,7 +59,7 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
     q, k, v = (x.unflatten(2, (_HEADS, -1)) for x in rows.split(widths, 2))
     key_mask = (torch.arange(_TOKENS, device=device) % 3 != 1).repeat(len(rows), 1) if case.masked else None
     keywords = {"scale": dims[0] ** -0.5, "causal": case.causal, "key_mask": key_mask}
-    pattern, pairs = _pattern(case, device)
+    pattern, pairs = _pattern(case, device, kernels.fused)
     plain = keywords | {"key_mask": pairs if key_mask is None else pairs & key_mask[:, None]}
 
     # The reference runs in float64, so that the user's TF32 settings cannot affect it.
@@ -80,12 +83,13 @@ def _check(kernels: Kernels, case: Case, device: torch.device) -> None:
         operators.assert_close(grads, reference.backward(*(x.double() for x in saved), **plain), case.dtype)  # type: ignore[arg-type]
 
 
-def _pattern(case: Case, device: torch.device) -> tuple[dict[str, object], Tensor]:
+def _pattern(case: Case, device: torch.device, is_ours: bool) -> tuple[dict[str, object], Tensor]:
     """Return the kernel's keywords for a pattern like the case's, and the equivalent mask. Every row keeps a key."""
     tokens, banded = range(_TOKENS), case.pattern not in (None, "tiles")
     rect = MaskRect(tokens, tokens, -40 if banded else -_TOKENS, 0 if case.causal else _TOKENS)
     pairs = edge_mask(rect, device)
     if case.pattern == "tiles":
         pairs[:, :_TILE, _TILE:] = False
-        return {"tiles": TileMap(torch.ones(1, 1, 2, 2, dtype=torch.bool, device=device).tril(), _TILE)}, pairs
+        keep = torch.ones(1, 1, 2, 2, dtype=torch.bool, device=device).tril()
+        return {"tiles": TileMap(keep, _TILE)} if is_ours else {"keep": keep}, pairs
     return {"band": (rect,)} if banded else {}, pairs

@@ -52,5 +52,6 @@ BACKEND = Backend(
     _load,
     auto=_preferred,
     limit=_limit,
+    takes_any_tiles=True,
     self_test=functools.partial(self_test.attention_is_correct, "triton"),
 )

@@ -31,6 +31,7 @@ BACKEND = Backend(
     _load,
     backward=False,
     limit=_limit,
+    takes_any_tiles=True,
     self_test=functools.partial(self_test.attention_is_correct, "triton_int8"),
     lossy=True,
 )

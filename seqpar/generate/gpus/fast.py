@@ -50,7 +50,6 @@ class Job(NamedTuple):
     cluster: Cluster
     sequence_ranks: int
     head_dim: int
-    is_sparse: bool
 
 
 class Choice(NamedTuple):
@@ -70,7 +69,7 @@ def candidates(names: Collection[str], family: Family, job: Job) -> dict[str, li
     cluster = job.cluster
     row = _TABLE[max(lowest for lowest in _TABLE if lowest <= cluster.gpu.arch)]
     attention = [name for name in row.attention_backend if backends.takes(name, cluster.gpu.arch, job.head_dim)]
-    if family.follows_tokens or job.is_sparse:  # SageAttention takes no tiles, nor a mask, which such a model may pass
+    if family.follows_tokens:  # SageAttention takes no mask, which such a model may pass
         attention = [name for name in attention if name != "sage"]
     # Over NVLink, attention's transfers are too short to be worth rounding.
     has_slow_link = job.sequence_ranks > 1 and not (cluster.gpu.nvlink and job.sequence_ranks <= cluster.per_node)

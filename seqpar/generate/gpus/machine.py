@@ -61,7 +61,7 @@ def _refuse_what_needs_triton(config: LoadConfig, problem: str) -> None:
             raise OptionError(name, f"cannot run here: {problem}")
     if config.backend in _NEED_TRITON:
         raise OptionError("attention_backend", f"{config.backend} cannot run here: {problem}")
-    if config.options.sparse_attention is not None and config.backend == "auto":
+    if config.options.sparse_attention is not None and config.backend != "fa4":
         raise OptionError("sparse_attention", f"needs Triton, or {spell('attention_backend', 'fa4')}: {problem}")
 
 
@@ -69,5 +69,5 @@ def _fast_candidates(config: LoadConfig) -> dict[str, list[str]]:
     assert config.hardware is not None
     cluster = config.hardware.cluster(config.ranks)
     ulysses, ring, _ = config.degrees
-    job = fast.Job(cluster, ulysses * ring, config.checkpoint.head_dim, config.options.sparse_attention is not None)
+    job = fast.Job(cluster, ulysses * ring, config.checkpoint.head_dim)
     return fast.candidates(config.left_to_fast, config.family, job)
