@@ -20,7 +20,9 @@ from .chunks import ChunkRunner, crop
 from .fused import FusedRunner
 from .layers import RankRows
 from .layout import Block, Layer, Window, layout, windows
-from .repeats import chunks_of, settled_blocks
+from .repeats import SettlingRunner, chunks_of, settled_steps, split_counts
+
+Windows = dict[Layer, Window]
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,17 @@ class RankShare:
     coder: nn.Module
     ranks: RankRows
     bands: Sequence[range] | None  # of this rank's latent rows, or None to run them at once
-    is_fused: bool  # only a decoder can be
+    is_unmodified: bool  # only then are the encoder's layers skipped, and the decoder's fused
 
-    def runner(self, blocks: Sequence[Block], band_windows: dict[Layer, Window] | None = None) -> ChunkRunner:
-        if self.is_fused:
+    def encoded(
+        self, chunks: Iterable[Tensor], settled: list[int], blocks: Sequence[Block], band_windows: Windows | None = None
+    ) -> list[Tensor]:
+        if self.is_unmodified:
+            return SettlingRunner(self.coder, blocks, band_windows).run_all(chunks, settled)
+        return list(map(ChunkRunner(self.coder, blocks, band_windows), chunks))
+
+    def decoder(self, blocks: Sequence[Block], band_windows: Windows | None = None) -> ChunkRunner:
+        if self.is_unmodified:
             return FusedRunner(self.coder, blocks, band_windows, self.ranks)
         return ChunkRunner(self.coder, blocks, band_windows)
 
@@ -44,24 +53,21 @@ def encode(share: RankShare, video: Tensor, own: Tensor, repeats: Sequence[bool]
     from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
 
     whole, banded, patch, pixels_per_latent = layout(share.config, "encode")
-    settled = settled_blocks(banded + whole, repeats)
+    settled = settled_steps(banded + whole, repeats)
     if share.bands is None:
-        chunks = (patchify(chunk, patch) for chunk in chunks_of(own))
-        return torch.cat(_run_chunks(share.runner(banded + whole), chunks, settled), 2)
+        return torch.cat(
+            share.encoded((patchify(chunk, patch) for chunk in chunks_of(own)), settled, banded + whole), 2
+        )
+    settled_in_bands, settled_after = split_counts(settled, len(banded))
     by_band = []
     with share.ranks.suspended():
         for band in share.bands:
-            run = share.runner(banded, windows(banded, band, video.shape[3] // pixels_per_latent))
-            rows = video[:, :, :, run.reads.start * patch : run.reads.stop * patch]
+            band_windows = windows(banded, band, video.shape[3] // pixels_per_latent)
+            reads = band_windows[banded[0].layers[0]].reads
+            rows = video[:, :, :, reads.start * patch : reads.stop * patch]
             chunks = (patchify(chunk, patch) for chunk in chunks_of(rows))
-            by_band.append(_run_chunks(run, chunks, [min(count, len(banded)) for count in settled]))
-    del run
-    chunks = (torch.cat(parts, 3) for parts in zip(*by_band))
-    return torch.cat(_run_chunks(share.runner(whole), chunks, [max(count - len(banded), 0) for count in settled]), 2)
-
-
-def _run_chunks(run: ChunkRunner, chunks: Iterable[Tensor], settled: list[int]) -> list[Tensor]:
-    return list(map(run, chunks, settled, [*settled[1:], 0]))
+            by_band.append(share.encoded(chunks, settled_in_bands, banded, band_windows))
+    return torch.cat(share.encoded((torch.cat(parts, 3) for parts in zip(*by_band)), settled_after, whole), 2)
 
 
 def decode(share: RankShare, own: Tensor, finish: Callable[[Tensor], Tensor]) -> Generator[Tensor, None, None]:
@@ -73,7 +79,7 @@ def decode(share: RankShare, own: Tensor, finish: Callable[[Tensor], Tensor]) ->
 
     whole, banded, patch, _ = layout(share.config, "decode")
     if share.bands is None:
-        run = share.runner(whole + banded)
+        run = share.decoder(whole + banded)
         for chunk in own.split(1, 2):
             yield finish(unpatchify(run(chunk), patch).clamp(-1, 1))
         return
@@ -82,12 +88,12 @@ def decode(share: RankShare, own: Tensor, finish: Callable[[Tensor], Tensor]) ->
     own_rows = range(share.bands[0].start, share.bands[-1].stop)
     latent_rows = len(own_rows) if ranks.lengths is None else sum(ranks.lengths)
     stored = windows(banded, own_rows, latent_rows)[banded[0].layers[0]].reads
-    outputs = map(share.runner(whole), own.split(1, 2))
+    outputs = map(share.decoder(whole), own.split(1, 2))
     features = [crop(ranks.gather(output, 3), range(latent_rows), stored).clone() for output in outputs]
     del outputs
 
     def pieces_of(band: range) -> Iterator[Tensor]:
-        run = share.runner(banded, windows(banded, band, latent_rows))
+        run = share.decoder(banded, windows(banded, band, latent_rows))
         for chunk in features:
             with ranks.suspended():
                 piece = finish(unpatchify(run(crop(chunk, stored, run.reads)), patch).clamp(-1, 1))

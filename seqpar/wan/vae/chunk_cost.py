@@ -47,16 +47,16 @@ class BlocksCost(abc.ABC):
         self._video, self._blocks, self._band, self._windows = video, blocks, band, windows
         self._exchanges_edges = windows is None and video.ranks > 1
         self._caches: dict[tuple[Layer, int], int] = {}  # the bytes of each convolution's cached frames
-        self._works = [Work()] * len(blocks)  # of each block, in the chunk that is being counted
-        self._block = 0
+        self._works = [Work()] * 2 * len(blocks)  # of each step (see `repeats.py`), in the chunk that is being counted
+        self._step = 0
         self.peak = 0
         self.work = Work()
 
     def run(self, frames: int, settled: Sequence[int]) -> "BlocksCost":
-        """Each chunk after the first has `frames` input frames, and skips its count of `settled` blocks."""
+        """Each chunk after the first has `frames` input frames, and skips its count of `settled` steps."""
         for chunk, skipped in enumerate(settled):
             if chunk < 3:  # the later ones cost what the third does
-                self._works = [Work()] * len(self._blocks)
+                self._works = [Work()] * len(self._works)
                 self._chunk(frames if chunk else 1, is_first=chunk == 0, most_settled=max(settled) * (chunk == 2))
             for work in self._works[skipped:]:
                 self.work = self.work.plus(work)
@@ -79,7 +79,7 @@ class BlocksCost(abc.ABC):
 
     def _count(self, flop: float = 0, moved_bytes: float = 0, has_halo: bool = False) -> None:
         work = Work(flop, moved_bytes, int(has_halo and self._exchanges_edges))
-        self._works[self._block] = self._works[self._block].plus(work)
+        self._works[self._step] = self._works[self._step].plus(work)
 
     def _attention(self, layer: Layer, held: int) -> None:
         video, size = self._video, layer.channels_in * self._plane(layer)
@@ -93,10 +93,11 @@ class BlocksCost(abc.ABC):
 class EncoderCost(BlocksCost):
     def _chunk(self, frames: int, is_first: bool, most_settled: int) -> None:
         x = 0  # the bytes of the tensor that passes from layer to layer; the first is the caller's
-        settled_output = 0  # the largest earlier output that may be kept for the next chunk
+        settled_output = 0  # the most of the earlier blocks' tensors that may be kept for the next chunk
         for number, block in enumerate(self._blocks):
-            self._block = number
-            block_input = x
+            self._step = 2 * number
+            block_input, first = x, block.layers[0]
+            inner = first.channels_out * frames * self._plane(first) if 2 * number < most_settled else 0
             for index, layer in enumerate(block.layers):
                 held = settled_output + x + (block_input if block.shortcut and index else 0)
                 frames = self._layer(layer, held, frames, is_first)
@@ -106,8 +107,8 @@ class EncoderCost(BlocksCost):
             if block.shortcut:  # it pads a first chunk to two frames, and makes two copies of its input
                 self._note(settled_output + block_input + x + block_input * (4 if is_first and layer.temporal else 2))
                 self._count(moved_bytes=5 * block_input + 4 * x)
-            if 0 < number <= most_settled:
-                settled_output = max(settled_output, block_input)
+            if 0 < 2 * number <= most_settled:
+                settled_output = max(settled_output, block_input + inner * (first.kind == "residual"))
 
     def _layer(self, layer: Layer, held: int, frames: int, is_first: bool) -> int:
         """Count one layer, whose input is among the `held` bytes. Returns the frames of its output."""
@@ -120,12 +121,14 @@ class EncoderCost(BlocksCost):
         elif layer.kind == "residual":
             if a != b:
                 held += b * channel
-                self._count(2 * a * b * channel / itemsize, (3 * a + b) * channel)
             self._normalise(held, a * channel)
             self._causal_conv((layer, 0), held + a * channel, a, b, frames)
             self._normalise(held + b * channel, b * channel)
+            self._step |= 1
             self._causal_conv((layer, 1), held + b * channel, b, b, frames)
             self._count(moved_bytes=3 * b * channel)
+            if a != b:
+                self._count(2 * a * b * channel / itemsize, (3 * a + b) * channel)
         elif layer.kind == "attention":
             self._attention(layer, held)
         else:
@@ -161,7 +164,7 @@ class DecoderCost(BlocksCost):
     def _chunk(self, frames: int, is_first: bool, most_settled: int) -> None:
         x = shortcut = 0  # the bytes of an `Activation`'s two tensors; the first input is the caller's
         for number, block in enumerate(self._blocks):
-            self._block = number
+            self._step = 2 * number
             if block.shortcut:
                 self._add_up(x, shortcut)
                 shortcut = 0

@@ -33,6 +33,9 @@ class Activation:
         self.bias = self.shortcut = None
         return self.values
 
+    def become(self, other: "Activation") -> None:
+        vars(self).update(vars(other))
+
     def cropped(self, has: range, wanted: range) -> "Activation":
         shortcut = None if self.shortcut is None else crop(self.shortcut, has, wanted)
         return Activation(crop(self.values, has, wanted), self.bias, shortcut, self.gamma)
@@ -48,31 +51,29 @@ class ChunkRunner:
         self._coder, self._blocks, self._windows = coder, blocks, windows
         self._caches: dict[Layer, list[Any]] = {layer: [None, None] for block in blocks for layer in block.layers}
         self._first_chunk = True
-        self._settled_output: Tensor | None = None
 
     @property
     def reads(self) -> range:
         assert self._windows is not None
         return self._windows[self._blocks[0].layers[0]].reads
 
-    def __call__(self, chunk: Tensor, settled: int = 0, settled_next: int = 0) -> Tensor:
-        """The first `settled` blocks are skipped (see `repeats.py`). The next chunk will skip `settled_next`."""
-        x = Activation(chunk if self._settled_output is None else self._settled_output)
-        if settled_next != settled:
-            self._settled_output = None
-        for count, block in enumerate(self._blocks[settled:], settled + 1):
-            block_input = x.total() if block.shortcut else None
-            for layer in block.layers:
-                x = self._layer(layer, x)
-                if self._windows is not None:
-                    reads, keeps = self._windows[layer]
-                    x = x.cropped(output_rows(layer, reads), keeps)
-            if block_input is not None:
-                x = self._add_shortcut(x, self._shortcut(block, block_input))
-            if count == settled_next:
-                self._settled_output = x.total()
+    def __call__(self, chunk: Tensor) -> Tensor:
+        x = Activation(chunk)
+        for block in self._blocks:
+            self._run_block(block, x)
         self._first_chunk = False
         return x.total()
+
+    def _run_block(self, block: Block, x: Activation) -> None:
+        """Each layer's output replaces the contents of `x`, so that the caller does not keep the first input alive."""
+        block_input = x.total() if block.shortcut else None
+        for layer in block.layers:
+            x.become(self._layer(layer, x))
+            if self._windows is not None:
+                reads, keeps = self._windows[layer]
+                x.become(x.cropped(output_rows(layer, reads), keeps))
+        if block_input is not None:
+            x.become(self._add_shortcut(x, self._shortcut(block, block_input)))
 
     def _layer(self, layer: Layer, given: Activation) -> Activation:
         module, cache, x = self._coder.get_submodule(layer.path), self._caches[layer], given.total()
@@ -82,11 +83,7 @@ class ChunkRunner:
             return Activation(self._coder.get_submodule("nonlinearity")(module(x)))
         if layer.kind != "conv":
             return Activation(module(x, feat_cache=cache, feat_idx=[0]))
-        # A convolution outside diffusers' blocks leaves its cache to the caller.
-        before, cache[0] = cache[0], x[:, :, -CACHED_FRAMES:].clone()
-        if before is not None and x.shape[2] < CACHED_FRAMES:
-            cache[0] = torch.cat([before[:, :, -1:], cache[0]], 2)
-        return Activation(module(x, before))
+        return Activation(causal_conv(module, x, cache, 0))
 
     def _add_shortcut(self, x: Activation, shortcut: Tensor) -> Activation:
         return Activation(x.total() + shortcut)
@@ -102,6 +99,14 @@ class ChunkRunner:
             return module(crop(x, rows, range(2 * keeps.start, 2 * keeps.stop)))
         reads = range(keeps.start // 2, (keeps.stop + 1) // 2)
         return crop(module(crop(x, rows, reads), **options), output_rows(last, reads), keeps)
+
+
+def causal_conv(conv: nn.Module, x: Tensor, caches: list[Any], index: int) -> Tensor:
+    """Call one of diffusers' causal convolutions, which leave their frame cache to the caller."""
+    before, caches[index] = caches[index], x[:, :, -CACHED_FRAMES:].clone()
+    if before is not None and x.shape[2] < CACHED_FRAMES:
+        caches[index] = torch.cat([before[:, :, -1:], caches[index]], 2)
+    return conv(x, before)
 
 
 def crop(x: Tensor, has: range, wanted: range) -> Tensor:

@@ -134,13 +134,13 @@ class _StageCost:
         (whole, banded, patch, unit), video = self.parts, self.video
         own = range(bands[0].start, bands[-1].stop)
         found = repeats.repeats_of_a_still(video.chunks) if is_still else [False] * video.chunks
-        settled = repeats.settled_blocks(banded + whole, found)
+        settled = repeats.settled_steps(banded + whole, found)
         latents = self._latent_bytes(whole[-1].layers[0].channels_out, video.rows)
         if self.in_bands:
             band_windows = [windows(banded, band, video.rows) for band in bands]
-            first = [min(count, len(banded)) for count in settled]
+            first, rest = repeats.split_counts(settled, len(banded))
             runs = [EncoderCost(video, banded, *each).run(4, first) for each in zip(bands, band_windows)]
-            runs.append(EncoderCost(video, whole, own).run(1, [max(count - len(banded), 0) for count in settled]))
+            runs.append(EncoderCost(video, whole, own).run(1, rest))
             rows = max(len(each[banded[0].layers[0]].reads) for each in band_windows) * patch / unit
             features = self._latent_bytes(whole[0].layers[0].channels_in, len(own))
         else:

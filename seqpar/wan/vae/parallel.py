@@ -192,7 +192,7 @@ class WrappedVae:
             raise UsageError(f"to encode in bands, the height must be a multiple of {unit}, not {video.shape[3]}")
         with self._stage("encode", video, patch) as own:
             # They come from the whole video, because every rank must skip the same exchanges.
-            found = [is_repeat and path == "fast" for is_repeat in repeats.find_repeats(video)]
+            found = repeats.find_repeats(video)
 
             def work(share: RankShare, device: torch.device) -> Tensor:
                 return bands.encode(share, video.to(device), own.to(device), found)
@@ -292,8 +292,7 @@ class WrappedVae:
                 raise UsageError(f"the VAE cannot {stage} in {count} bands with tiling on. Call vae.disable_tiling()")
             rank, size = (0, 1) if self._ranks.lengths is None else (self._comm.rank, self._comm.size)
             own_bands = split_rows(latent_rows, size, count)[rank]
-        is_fused = path == "fast" and stage == "decode"
-        return RankShare(self.model.config, self._coder(stage), self._ranks, own_bands, is_fused)
+        return RankShare(self.model.config, self._coder(stage), self._ranks, own_bands, is_unmodified=path == "fast")
 
     def _run(
         self,

@@ -10,6 +10,7 @@ from ...models import origins
 from ...models.adapters import swap
 
 _LIBRARIES = ("diffusers.models", "torch.nn.modules")
+_PROFILERS = ("torch.utils.module_tracker",)  # their hooks only watch, and should see what would run without them
 
 
 def stock_class(vae: Any) -> Any:
@@ -32,7 +33,10 @@ def outline(coder: nn.Module) -> list[tuple[object, ...]]:
 
 def is_unmodified(vae: Any, coder: nn.Module, stock_outline: list[tuple[object, ...]]) -> bool:
     """A hook, an offloaded or compiled layer, or code of the user's own needs every layer to be called, every time."""
-    if any(torch_private.global_hooks()) or not diffusers_private.has_vae_stages_of(vae, stock_class(vae)):
+    global_hooks = (hook for hooks in torch_private.global_hooks() for hook in hooks.values())
+    if not all(origins.is_library(hook, _PROFILERS) for hook in global_hooks):
+        return False
+    if not diffusers_private.has_vae_stages_of(vae, stock_class(vae)):
         return False
     return outline(coder) == stock_outline and all(map(_is_called_plainly, coder.modules()))
 
