@@ -34,11 +34,11 @@ class Count(NamedTuple):
 
 
 @torch.no_grad()
-def count(quantization: str | None, lora: str | None) -> Count:
+def count(quantization: str | None, lora: str | None, model_name: str = "I2V-A14B", fused: bool = True) -> Count:
     """`lora` is "recipe", "added" or None. It counts the second block, since the first also prepares the call."""
     is_merged = lora == "recipe" and model_loras.merges_base(LoadOptions(quantization=quantization), False)
     lora_rank = 0 if lora is None or is_merged else LORA_RANK
-    job = Job(RANKS, 1, "resident", quantization=quantization, lora_rank=lora_rank, layers=2)
+    job = Job(RANKS, 1, "resident", "h100", model_name, quantization, fused, lora_rank, layers=2)
     traffic = Traffic(is_counting=False)
 
     def start_counting(*_: object) -> None:
@@ -54,12 +54,12 @@ def count(quantization: str | None, lora: str | None) -> Count:
             model = trace_real_size.build(trace_real_size.deployment(job).model)
             convert = functools.partial(trace_real_size.convert, job)
             placement.place([model], "resident", mesh.device, torch.bfloat16, convert=convert)
-            seqpar.parallelize(model, mesh, fuse_norms=True)
+            seqpar.parallelize(model, mesh, fuse_norms=fused)
             model.blocks[1].register_forward_pre_hook(start_counting)
             model.blocks[1].register_forward_hook(stop_counting)
-            latents, text = (torch.empty(x, dtype=torch.bfloat16) for x in ((1, 36, 21, 90, 160), (1, 512, 4096)))
+            inputs = trace_real_size.inputs(model_name)
             with traffic:
-                model(latents, torch.ones(1), text)
+                model(*inputs)
     return Count(traffic.bytes_outside(_MAIN_WORK), traffic.launches)
 
 

@@ -28,13 +28,17 @@ from scripts.support.metering import Meter
 from seqpar.families.wan.model_sizes import TEXT_TOKENS, ModelSizes, TextEncoderSizes
 from seqpar.families.wan.recipes import RECIPES
 from seqpar.families.wan.sizing import OFFICIAL_SIZES
+from seqpar.planning import denoiser_memory
 from seqpar.planning.deployment import Cluster, Deployment, Workload
 from seqpar.planning.fitting import MemoryFlags, MemoryPlan
 from seqpar.planning.gpus import GPUS
 from seqpar.planning.meshes import estimate
+from seqpar.wan import sparse as wan_sparse
+from seqpar.wan.sparse import Sparse, Sparsifier
 from seqpar.weights import placement, quantization
 from seqpar.weights.loras.unmerged import LoraLayer
 from seqpar.weights.placement import WeightPlacement
+from seqpar.weights.streaming import Residency
 from seqpar_kernels.backends import BUILT_IN
 
 CARDS = {16: "rtx4080", 24: "rtx4090", 32: "rtx5090", 48: "l40s", 80: "a100"}  # by their GB
@@ -53,6 +57,8 @@ class Job(NamedTuple):
     fused: bool = True
     lora_rank: int = 0
     layers: int | None = None  # fewer than the model has, for a quicker trace
+    residency: Residency | None = None
+    sparse: Sparse | None = None
 
 
 class Trace(NamedTuple):
@@ -75,7 +81,9 @@ def deployment(job: Job) -> Deployment:
     cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), host_memory=HOST_BYTES)
     loras = 2 * job.lora_rank * model.layers * (18 * model.dim + 2 * model.ffn_dim)
     layer = quantization.by_name(job.quantization)
-    return Deployment(model, cluster, job.ulysses, job.ring, quantization=layer, fused=job.fused, lora_bytes=loras)
+    return Deployment(
+        model, cluster, job.ulysses, job.ring, quantization=layer, fused=job.fused, lora_bytes=loras, sparse=job.sparse
+    )
 
 
 @contextlib.contextmanager
@@ -97,6 +105,10 @@ def as_on_an_h100() -> Iterator[None]:
         mock.patch("torch.backends.cudnn.version", lambda: 91900),
         mock.patch("seqpar_kernels.backends.self_test._passes_on", lambda *_: True),
         mock.patch("seqpar_kernels.fused.operators.interpreted", lambda: True),
+        mock.patch.object(Sparsifier, "_progress", lambda *_: 1.0),  # a late step, as a fake timestep has no value
+        mock.patch.object(Sparsifier, "end", lambda _: None),
+        mock.patch("seqpar.wan.sparse._attention", wan_sparse._run),  # the operator would hide its body from a trace
+        mock.patch("seqpar_kernels.backends.triton.interpreted", lambda: False),
     ):
         yield
 
@@ -119,26 +131,35 @@ def convert(job: Job, model: Any, path: str, block: torch.nn.Module) -> None:
         block.set_submodule(name, layer)
 
 
+def inputs(name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The latents, the timestep and the prompt of one pass at 720p."""
+    model, (frames, height, width, *_) = OFFICIAL_SIZES[name], workload(name)
+    grid = 1 + frames // 4, 2 * height // model.pixels_per_token, 2 * width // model.pixels_per_token
+    latents = torch.empty(1, model.in_channels, *grid, dtype=torch.bfloat16)
+    timestep = torch.ones((1, model.tokens(frames, height, width)) if model.per_token_timesteps else 1)
+    return latents, timestep, torch.empty(1, TEXT_TOKENS, model.text_dim, dtype=torch.bfloat16)
+
+
 @functools.cache
 @torch.no_grad()
 def trace(job: Job) -> Trace:
     """One pass of one expert, with the other loaded, and with the latents that a pipeline holds in a later step."""
-    model, (frames, height, width, *_) = deployment(job).model, workload(job.model)
-    grid = 1 + frames // 4, 2 * height // model.pixels_per_token, 2 * width // model.pixels_per_token
+    model = deployment(job).model
     with fake_group(job.ulysses * job.ring), as_on_an_h100():
         mesh = seqpar.init(job.ulysses, job.ring, overlap=not GPUS[job.gpu].nvlink, device="cpu")
         with FakeTensorMode(allow_non_fake_inputs=True):
             experts = [build(model) for _ in range(model.experts)]
             placement.place(experts, job.weights, mesh.device, torch.bfloat16, convert=functools.partial(convert, job))
-            seqpar.parallelize(experts[0], mesh, fuse_norms=job.fused)
+            if job.residency is not None:
+                placement.set_residency(experts, job.residency)
+            seqpar.parallelize(experts[0], mesh, fuse_norms=job.fused, sparse=job.sparse)
             stored = [p for expert in experts for p in expert.parameters() if not p.is_meta]
             stored += [block.local for block in experts[0].streamer.blocks] if job.weights == "sharded" else []
             with Meter(stored) as meter:
-                latents = torch.empty(1, model.in_channels, *grid)
-                held = torch.empty(4, model.out_channels, *grid)  # UniPC's history, and the other guidance pass
-                prompts = torch.empty(2, 1, TEXT_TOKENS, model.text_dim, dtype=torch.bfloat16)
-                timestep = torch.ones((1, model.tokens(frames, height, width)) if model.per_token_timesteps else 1)
-                experts[0](latents.bfloat16(), timestep, prompts[0])
+                latents, timestep, prompt = inputs(job.model)
+                # The pipeline's own latents, UniPC's history, the other guidance pass and its prompt.
+                held = latents.float(), torch.empty(4, model.out_channels, *latents.shape[2:]), prompt.clone()
+                experts[0](latents, timestep, prompt)
                 del held
     sent = (2 * meter.sent[kind] for kind in ("all-to-all", "point-to-point", "all-gather"))
     return Trace(meter.peak, *sent, sum(x.nbytes for x in stored))
@@ -175,6 +196,11 @@ def trace_request(job: Job, plan: MemoryPlan) -> dict[str, int]:
         encoded = trace_vae(name, "encode", 1 if name == "5B" else frames, height, width, ranks, plan.encode_bands)
         stages["encode"] = denoiser.stored_bytes + vae + encoded.peak
     stages["denoise"] = denoiser.memory + (vae if from_image and not plan.offload_vae else 0)
+    # Spare memory holds further blocks. They are added by their size, so that cards of any size can share a trace.
+    least, filled = (
+        denoiser_memory.working_bytes(deployment(job), job.weights, request, x) for x in (None, plan.residency)
+    )
+    stages["denoise"] += filled - least
     return stages | {"decode": vae + trace_vae(name, "decode", frames, height, width, ranks, plan.decode_bands).peak}
 
 
@@ -199,7 +225,8 @@ def main() -> int:
             worst = max(worst, error := abs(plan.gpu_bytes / peak - 1))
             if error > 0.1 or not plan.fits or peak > MemoryFlags().budget(deployment(job._replace(gpu=CARDS[card]))):
                 faults.append(f"{model} on {gpus} x {card} GB: traced {stages}, planned {plan.stages}")
-            cells.append(f"{plan.placement} {peak / 1e9:.1f}, {plan.host_bytes / 1e9:.0f}")
+            kept = f" ({plan.residency.blocks})" if plan.placement in ("sharded", "streamed") else ""
+            cells.append(f"{plan.placement}{kept} {peak / 1e9:.1f}, {plan.host_bytes / 1e9:.0f}")
         print(f"| {model} | {gpus} | {' | '.join(cells)} |", flush=True)
     print(f"\nThe plan is within {worst:.1%} of each trace.", *faults, sep="\n")
     return 1 if faults else 0

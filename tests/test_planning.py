@@ -1,22 +1,25 @@
 """`seqpar plan` against traces of the real models at 720p."""
 
+import dataclasses
 import json
 
 import pytest
 
-from scripts import trace_real_size
+from scripts import bench_block, bench_request, trace_real_size
 from scripts.trace_real_size import Job
 from seqpar.cli.main import main
 from seqpar.families.wan.model_sizes import TextEncoderSizes
 from seqpar.planning import denoiser_memory
 from seqpar.planning.step_cost import step_cost
 from seqpar.topology import choose_degrees
+from seqpar.wan.sparse import Sparse
+from seqpar.weights.streaming import Residency
 
 
 def planned_memory(job):
     deployment, workload = trace_real_size.deployment(job), trace_real_size.workload(job.model)
     weights = denoiser_memory.idle_weight_bytes(deployment, job.weights)
-    return weights + denoiser_memory.working_bytes(deployment, job.weights, workload)
+    return weights + denoiser_memory.working_bytes(deployment, job.weights, workload, job.residency)
 
 
 @pytest.mark.slow
@@ -58,6 +61,68 @@ def test_bytes_equal_the_trace_and_memory_is_within_a_tenth(job, limit):
 def test_activations_are_within_a_tenth_for_each_kind_of_block(model, options):
     job = Job(1, 1, "streamed", model=model, layers=2, **options)
     assert planned_memory(job) == pytest.approx(trace_real_size.trace(job).memory, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job(2, 1, "sharded", "rtx5090", layers=6, residency=Residency(2, 6)),
+        Job(1, 1, "streamed", "rtx4090", layers=2, sparse=Sparse(0.125)),
+        Job(2, 2, "resident", layers=2, sparse=Sparse(0.125)),
+    ],
+    ids=["resident blocks", "sparse", "sparse on a ring"],
+)
+def test_memory_is_within_a_twentieth_with_resident_blocks_and_with_sparse_attention(job):
+    assert planned_memory(job) == pytest.approx(trace_real_size.trace(job).memory, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("quantization", "lora", "model", "fused"),
+    [(None, None, "I2V-A14B", False), (None, "added", "TI2V-5B", True), ("int8", None, "I2V-A14B", True)],
+)
+def test_the_element_wise_work_that_is_priced_is_the_traced_one(quantization, lora, model, fused):
+    deployment = trace_real_size.deployment(Job(8, 1, "resident", "h100", model, quantization, fused, 64 * bool(lora)))
+    attention = deployment.attention(trace_real_size.workload(model))
+    modelled = deployment.model.block_moved_bytes(deployment, attention.lengths[0]) + attention.copied_bytes()
+    assert modelled == pytest.approx(bench_block.count(quantization, lora, model, fused).moved_bytes, rel=0.06)
+
+
+def test_sparse_attention_at_720p_has_dense_attentions_rounds_one_kernel_call_in_each_and_no_gather():
+    dense, sparse = (bench_request.attention_counts(keep) for keep in (None, 0.125))
+    assert dense.rounds == sparse.rounds == sparse.kernel_calls == 5 and sparse.gathers == 0
+    assert sparse.exposed_share <= 0.2 + 1e-6
+
+
+def test_weights_and_attention_share_a_link_and_resident_blocks_relieve_it():
+    deployment = trace_real_size.deployment(Job(8, 1, "sharded", "rtx4090"))
+    slow_link = dataclasses.replace(deployment.cluster, gpu=dataclasses.replace(deployment.cluster.gpu, link=4e9))
+    deployment = dataclasses.replace(deployment, cluster=slow_link)
+    workload = trace_real_size.workload("I2V-A14B")
+    none, half, whole = (step_cost(deployment, "sharded", workload, Residency(n, 40)) for n in (0, 20, 40))
+    busy = (none.weight_bytes + none.all_to_all_bytes) / deployment.cluster.gpu.link
+    assert none.seconds == pytest.approx(busy, rel=0.01) and none.parts["weights"] > half.parts["weights"]
+    # Each of the two experts gathers all its blocks in the first of its 40 passes.
+    assert [half.weight_bytes, whole.weight_bytes] == pytest.approx([none.weight_bytes * x for x in (41 / 80, 2 / 80)])
+
+
+def test_plan_prices_every_stage_of_a_request(capsys):
+    def best(*flags):
+        assert (
+            main(["plan", "--720p", "--num-gpus=8", "--num-inference-steps=4", "--guidance-scale=1", "--json", *flags])
+            == 0
+        )
+        report = json.loads(capsys.readouterr().out)
+        return report["meshes"][0], report["best"]
+
+    (dense, _), (sparse, flags) = best(), best("--sparse-attention=0.125")
+    seconds = dense["stage_seconds"]
+    assert sum(seconds.values()) == pytest.approx(dense["video_seconds"]) and seconds.pop("weights") == 0
+    assert min(seconds.values()) > 0 and {"text", "encode", "element-wise", "decode", "file"} < seconds.keys()
+    # The first step, and the first block of each other step, are dense.
+    assert 43 / 160 + 117 / 160 * 0.125 < sparse["stage_seconds"]["attention"] / seconds["attention"] < 0.4
+    assert "--sparse-attention 0.125" in flags and main(["plan", "--sparse-attention=2"]) == 2
 
 
 @pytest.mark.parametrize("offloaded", [False, True])
@@ -103,7 +168,7 @@ def test_a_whole_videos_seconds_follow_the_steps_the_guidance_and_fp8(capsys):
     denoisers = [planned_memory(Job(1, 1, "resident", quantization=x)) / 1e9 for x in (None, "fp8")]  # as traced above
     assert [guided[0] - 0.51, halved[0] - 0.51] == pytest.approx(denoisers, abs=0.01)  # the VAE's weights take 0.51 GB
     assert 0.85 < halved[1] / guided[1] < 1
-    assert best("--gpu=a100", "--quantization=fp8")[1] == best("--gpu=a100")[1]  # it has no fp8 matmul
+    assert 1 < best("--gpu=a100", "--quantization=fp8")[1] / best("--gpu=a100")[1] < 1.01  # it has no fp8 matmul
 
 
 @pytest.mark.parametrize(
@@ -141,9 +206,7 @@ def test_8_bit_attention_changes_the_bytes_the_seconds_the_memory_and_the_flags(
     assert sage["seconds"] < both["seconds"] < exact["seconds"]
     assert flags.endswith("--attention-backend triton_int8 --wire int8 --vae-precision bf16")
     assert sage_flags.endswith("--attention-backend sage --wire int8")
-    assert (
-        plan("--attention-backend=triton_int8", gpus=1)[0]["stages"]["denoise"] > plan(gpus=1)[0]["stages"]["denoise"]
-    )
+    assert plan("--attention-backend=triton_int8", gpus=1)[0]["resident_blocks"] < plan(gpus=1)[0]["resident_blocks"]
 
 
 @pytest.mark.parametrize(

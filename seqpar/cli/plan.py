@@ -27,6 +27,7 @@ from ..planning.deployment import Cluster, Deployment, ModelCost, Workload
 from ..planning.fitting import PLACEMENT_OPTIONS, MemoryFlags
 from ..planning.gpus import GPUS
 from ..planning.meshes import MeshEstimate, best_first
+from ..wan.sparse import Sparse
 from ..weights import quantization
 from . import flags
 
@@ -35,7 +36,7 @@ _OF_THE_REQUEST = (
     *("pipeline_args", *INPUT_OPTIONS),
 )
 _SIZES = ("height", "width", "num_frames")
-_OF_THE_MODEL = ("fast", "quantization", "attention_backend", "wire", "vae_precision", "vae_tiling")
+_OF_THE_MODEL = ("fast", "quantization", "attention_backend", "wire", "sparse_attention", "vae_precision", "vae_tiling")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if not (arguments.sparse_attention is None or 0 < arguments.sparse_attention <= 1):
+        raise UsageError(f"--sparse-attention must be above 0 and at most 1, got {arguments.sparse_attention}")
     for name, value in (("--network-gbps", arguments.network_gbps), ("--max-gpu-memory", arguments.max_gpu_memory)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"{name} must be positive, got {value}")
@@ -75,8 +78,9 @@ def main(arguments: argparse.Namespace) -> None:
     if backend == "sage" and cluster.gpu.sage_speedup is None:
         raise UsageError(f"--attention-backend sage: SageAttention 2 is not built for --gpu {arguments.gpu}")
     decoder_itemsize = 2 if options.vae_precision == "bf16" else 4
+    sparse = None if options.sparse_attention is None else Sparse(options.sparse_attention)
     deployment = Deployment(
-        model, cluster, quantization=layer, decoder_itemsize=decoder_itemsize, backend=backend, wire=wire
+        model, cluster, quantization=layer, decoder_itemsize=decoder_itemsize, backend=backend, wire=wire, sparse=sparse
     )
     rows = best_first(deployment, workload, memory)
     default = (*topology.choose_degrees(cluster.gpus, per_node=per_node, heads=heads), 1)
@@ -97,7 +101,7 @@ def main(arguments: argparse.Namespace) -> None:
         print(f"{note}.")
     kind = f"{'guided' if guided else 'unguided'} step in {options.quantization or 'bf16'}"
     print(f"All figures are modelled. Traffic is what one GPU sends in one {kind}.")
-    print(f"A video is {steps} steps and {first.vae_seconds:.1f} s in the VAE, once the model is loaded.")
+    print(f"A video is a whole request of {steps} steps, from its prompt to its file, once the model is loaded.")
     print(f"Memory is the peak of a whole request, and the budget is {budget / 1e9:.3g} GB on each GPU.\n")
     print("ulysses  ring  cfg  weights   GPU GB  host GB all-to-all GB  ring GB  weights GB   s/step  s/video")
     for mesh, plan, step in rows:
@@ -110,6 +114,7 @@ def main(arguments: argparse.Namespace) -> None:
             *(f" {note}" for note, applies in notes.items() if applies),
         )
     print(f"\nThe first row: {first.describe()}.\nIt takes {first.describe_memory()}.")
+    print(f"Its seconds: {', '.join(f'{name} {seconds:.2f}' for name, seconds in first.stage_seconds.items())}.")
     print(f"\nbest: {best}" if best else "\nNothing fits: use more GPUs, or a smaller video.")
 
 
@@ -163,7 +168,9 @@ def _as_json(row: MeshEstimate) -> dict[str, Any]:
         **{"ulysses": mesh.ulysses, "ring": mesh.ring, "cfg": mesh.cfg, "weights": plan.placement},
         **{name: getattr(plan, name) for name in choices},
         **{"memory": plan.gpu_bytes, "stages": plan.stages, "host_memory": plan.host_bytes, "fits": plan.fits},
-        **step._asdict(),
+        **{name: getattr(step, name) for name in ("all_to_all_bytes", "ring_bytes", "weight_bytes", "seconds")},
+        "resident_blocks": plan.residency.blocks,
+        "stage_seconds": plan.stage_seconds,
         "video_seconds": plan.seconds,
     }
 
@@ -178,6 +185,7 @@ def _generate_flags(row: MeshEstimate, request: Request, memory: MemoryFlags) ->
     words += [] if mesh.quantization is None else [f"--quantization {mesh.quantization.name}"]
     words += [] if mesh.backend == "auto" else [f"--attention-backend {mesh.backend}"]
     words += [] if mesh.wire is None else [f"--wire {mesh.wire}"]
+    words += [] if mesh.sparse is None else [f"--sparse-attention {mesh.sparse.keep:g}"]
     words += ["--vae-precision bf16"] if mesh.decoder_itemsize == 2 else []
     words += [] if memory.max_gpu_memory is None else [f"--max-gpu-memory {memory.max_gpu_memory:g}"]
     return " ".join(words)

@@ -19,6 +19,7 @@ from ..planning.deployment import Deployment, ModelCost, Workload
 from ..planning.fitting import MemoryFlags
 from ..planning.hardware import Hardware
 from ..planning.policy import MemoryPolicy
+from ..wan.sparse import Sparse
 from ..weights import quantization
 from ..weights.files import WeightFiles, check_disk_space
 from ..weights.loras import lists
@@ -232,6 +233,8 @@ def _choose_memory(config: LoadConfig, hardware: Hardware, jobs: Sequence[Job], 
         decoder_itemsize=2 if options.vae_precision == "bf16" else 4,
         backend=config.backend,
         wire=options.wire,
+        pins_memory=options.pin_cpu_memory,
+        sparse=None if options.sparse_attention is None else Sparse(options.sparse_attention),
     )
     keeps_text_encoder = config.stays_loaded or len(jobs) > PROMPTS_AHEAD
     return MemoryPolicy.choose(deployment, MemoryFlags.of(options), [job.workload for job in jobs], keeps_text_encoder)

@@ -3,8 +3,10 @@
 import functools
 from dataclasses import dataclass
 
+from seqpar_kernels.contract import NATIVE_TILE
 from seqpar_kernels.fused import int8
 from seqpar_kernels.merging import Merger
+from seqpar_kernels.regions import MaskRule
 
 from ..schedulers.schedule import Schedule, ScheduleSpec, make_schedule
 from ..schedulers.steps import Attend, Post, Return, TokenSubset, Wait
@@ -23,6 +25,7 @@ class AttentionCost:
     device: str = "cuda"
     backend: str = "auto"
     wire: str | None = None
+    keep: float | None = None  # the share of the tiles that sparse attention keeps
 
     @property
     def _rounds_inputs(self) -> bool:
@@ -44,7 +47,18 @@ class AttentionCost:
         grid = tuple(tuple(range(at * self.ulysses, (at + 1) * self.ulysses)) for at in range(self.ring))
         lengths = tuple(self.lengths)
         sizes = (1, self.heads, self.heads, 2 * self.head_dim)
-        return make_schedule(ScheduleSpec(grid, lengths, lengths, *sizes, self.device, self.overlap))
+        spec = ScheduleSpec(grid, lengths, lengths, *sizes, self.device, self.overlap)
+        if self.keep is not None:
+            spec = spec._replace(rule=MaskRule(kind="tiles", numbers=(NATIVE_TILE,)), chooses_tiles=True)
+        return make_schedule(spec)
+
+    @property
+    def _reordered_bytes(self) -> int:
+        """What sparse attention on a ring sends to put q, k and v in cube order, and the output back."""
+        if self.keep is None or self.ring == 1:
+            return 0
+        ranks = self.ulysses * self.ring
+        return 4 * self._shard_bytes * (ranks - 1) // ranks
 
     def _tokens(self, which: TokenSubset, hop: int = 0) -> int:
         block = sum(self.schedule.keys.lengths(-hop % self.ring))
@@ -64,7 +78,7 @@ class AttentionCost:
         """The bytes that Ulysses sends, and those that the ring sends."""
         posts = [step.posted for step in self.schedule.forward if isinstance(step, Wait)]
         ring = sum(self._bytes(post) for post in posts if post.kind == "keys")
-        return sum(map(self._bytes, posts)) - ring, ring
+        return sum(map(self._bytes, posts)) - ring + self._reordered_bytes, ring
 
     def copied_bytes(self) -> int:
         """The bytes that packing, unpacking and the ring's merge read and write. No transfer overlaps these."""
@@ -74,6 +88,8 @@ class AttentionCost:
         if self._rounds_inputs:  # the keys' mean, rounding three tensors, packing half the bytes, and widening
             widened = self.ring if self.backend == "triton_int8" else 1 + 2 * self.ring
             passes += 1 + 1.5 * 3 - packing / 2 + 1.5 * widened
+        if self.keep is not None:  # ordering and averaging q, k and v, and then attending to the means
+            passes += (6.5 if self.backend == "triton_int8" else 9) + 13 * (self.ring > 1)
         return int(self._shard_bytes * passes)
 
     @property
@@ -93,17 +109,21 @@ class AttentionCost:
             codes = 3 * self.lengths[0] * self.heads * self._head_bytes("inputs")
         if self.backend == "sage":  # our centred keys, and its own 8-bit copies and transposed v
             chunks += 3.5
+        if self.keep is not None:  # q, k, v and the output in cube order: a round's, or on a ring the whole shard's
+            return int(chunk * chunks + codes + (4 * chunk if self.ring == 1 else chunk + 2 * self._shard_bytes))
         return int(chunk * chunks + codes)
 
     def seconds(self, flops: float, ulysses_link: float, ring_link: float, one_link: bool) -> float:
         """Simulate the schedule, given FLOP/s and each link's bytes/s. With `one_link`, the transfers share a link."""
-        now, free = 0.0, [0.0, 0.0]  # when each link is free
+        now, free = self._reordered_bytes / ulysses_link, [0.0, 0.0]  # when each link is free
+        # Attending to the means takes one key for each tile, in a kernel that is taken to be half as fast.
+        share = 1.0 if self.keep is None else self.keep + 2 / NATIVE_TILE
         ends: dict[Post, float] = {}
         for step in self.schedule.forward:
             match step:
                 case Attend(index, hop, queries, keys):
                     scores = self._tokens(queries) * self._tokens(keys, hop) * len(self.schedule.rounds[index][0].q)
-                    now += 4 * scores * self.head_dim / flops
+                    now += 4 * share * scores * self.head_dim / flops
                 case Wait(posted):
                     now = max(now, ends[posted])
                 case Post() | Return(_, "all" | "others"):

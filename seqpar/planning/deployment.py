@@ -1,9 +1,12 @@
 """What the planner is asked about: a model on some GPUs, and the size of a request."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from ..wan.sparse import Sparse
+from ..wan.vae.chunk_cost import Work
 from ..weights.quantization import Quantization
 from ..weights.streaming import ALIGNMENT
 from .attention_cost import AttentionCost
@@ -38,6 +41,7 @@ class StageTrace(NamedTuple):
     held_bytes: int = 0  # the most that the pipeline held when it made a call
     peak_bytes: int = 0  # the most that a call added to that
     flop: float = 0  # of all the calls, without attention
+    moved_bytes: float = 0  # by all their other operators
 
 
 class RequestTrace(NamedTuple):
@@ -79,8 +83,8 @@ class VaeCost(Protocol):
     def peak_bytes(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> int:
         """The most memory that any rank needs beside the weights."""
 
-    def flop(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int) -> float:
-        """The arithmetic of the rank that has the most."""
+    def work(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> Work:
+        """That of the rank that has the most."""
 
 
 class StepWork(NamedTuple):
@@ -88,6 +92,7 @@ class StepWork(NamedTuple):
 
     passes: float  # calls of a denoiser in a step. The other fields are for one call
     matmul_flop: float
+    moved_bytes: float  # by norms, activations, rounding and LoRAs: all but attention and those matmuls
     attentions: float
     output_bytes: int
 
@@ -105,6 +110,10 @@ class ModelCost(Protocol):
     @property
     def frees_components_after_use(self) -> bool:
         """Whether `seqpar generate` frees the text encoder and the denoisers after their last use."""
+
+    @property
+    def streams_frames(self) -> bool:
+        """Whether the file is encoded while the video is decoded."""
 
     @property
     def fixed_bytes(self) -> int:
@@ -155,6 +164,8 @@ class Deployment:
     decoder_itemsize: int = 4
     backend: str = "auto"
     wire: str | None = None
+    sparse: Sparse | None = None
+    pins_memory: bool = False  # whether the denoisers' weights on the host are pinned
 
     @property
     def free_bytes(self) -> float:
@@ -198,3 +209,10 @@ class Deployment:
         sizes = self.model.attention_shape(workload)
         overlap = not (gpu.nvlink and self.cluster.link(self.ulysses) == gpu.link)
         return AttentionCost(self.ulysses, self.ring, *sizes, overlap, backend=self.backend, wire=self.wire)
+
+    def sparse_attention(self, workload: Workload) -> AttentionCost | None:
+        """The calls that skip tiles, if any do."""
+        if self.sparse is None:
+            return None
+        backend = self.cluster.gpu.backend_for_tiles(self.backend)
+        return dataclasses.replace(self.attention(workload), backend=backend, keep=self.sparse.keep)

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, get_args
 
 from ..weights.placement import WeightPlacement
-from . import denoiser_memory
+from ..weights.streaming import Residency
+from . import denoiser_memory, stage_cost
 from .deployment import Deployment, VaeStage, Workload
-from .gpus import HOST_LINK
-from .step_cost import fetch_seconds, step_cost
+from .gpus import UNPINNED_LINK
+from .step_cost import step_cost
 
 T = TypeVar("T")
 
@@ -24,11 +25,14 @@ PLACEMENT_OPTIONS: dict[WeightPlacement, str] = {  # the switch that forces each
     "streamed": "dit_layerwise_offload",
 }
 TIE = 1.03  # modelled times within this ratio count as equal, and the simpler choice is taken
-_VAE_SHARE = 0.06  # of the bf16 matmul rate, in float32: SGLang reports 3.67 s for 81 frames of 720p on 4 H100s
+_PLACEMENT_TIE = 1.05  # the later placements take tens of GB of the host, so they must win clearly
 # What torch's allocator needs beyond the tensors, by a model of it that was run on traces at the real size. Wan's
 # blocks need up to 0.8 GB more. The VAE's tensors have many sizes, and it needs up to 1.36 times their sum.
 _SLACK_BYTES = 1e9
 _VAE_FRAGMENTATION = 1.4
+# Spare memory is filled only up to this many times the activations below the budget, in case they are underestimated.
+# A trace on one device is less certain than a family's formulas.
+_FORMULAS_MARGIN, _TRACES_MARGIN = 0.25, 1.0
 _PROCESS_BYTES = 2e9  # of host memory for each rank: Python, torch and CUDA's libraries
 
 
@@ -70,6 +74,7 @@ class MemoryPlan:
     """Where everything is during one request, and what that is modelled to take."""
 
     placement: WeightPlacement
+    residency: Residency
     offload_text_encoder: bool
     offload_vae: bool
     encode_bands: int
@@ -77,8 +82,7 @@ class MemoryPlan:
     stages: dict[str, int]  # the peak bytes of the tensors on the fullest GPU, for each stage that runs
     needs: dict[str, int]  # what each stage is held against the budget with, which for the VAE allows for the allocator
     host_bytes: int  # on one node
-    vae_seconds: float
-    seconds: float  # of the whole request
+    stage_seconds: dict[str, float]  # of the whole request, in order, with the denoising by kind of work
     fits_gpu: bool
     fits_host: bool
 
@@ -87,12 +91,21 @@ class MemoryPlan:
         return max(self.stages.values())
 
     @property
+    def seconds(self) -> float:
+        return sum(self.stage_seconds.values())
+
+    @property
+    def vae_seconds(self) -> float:
+        return self.stage_seconds.get("encode", 0) + self.stage_seconds["decode"]
+
+    @property
     def fits(self) -> bool:
         return self.fits_gpu and self.fits_host
 
     def describe(self) -> str:
         """The choices, in words."""
         parts = [f"transformer weights {self.placement}"] if "denoise" in self.stages else []
+        parts += [f"{self.residency.blocks} blocks kept whole on the GPU"] if parts and self.residency.blocks else []
         parts += ["text encoder on the host"] if self.offload_text_encoder else []
         parts += ["VAE on the host while idle"] if self.offload_vae else []
         for verb, bands in (("encodes", self.encode_bands), ("decodes", self.decode_bands)):
@@ -120,7 +133,8 @@ def choose_placement(deployment: Deployment, workloads: Collection[Workload], fl
             for placement in flags.placements
         }
         if fitting := [placement for placement in plans if all(plan.fits for plan in plans[placement])]:
-            return simplest_of_the_fastest(fitting, lambda x: sum(plan.seconds for plan in plans[x]))  # noqa: B023
+            seconds = {placement: sum(plan.seconds for plan in plans[placement]) for placement in fitting}
+            return simplest_of_the_fastest(fitting, seconds.__getitem__, _PLACEMENT_TIE)
     return min(plans, key=lambda placement: max(plan.gpu_bytes for plan in plans[placement]))
 
 
@@ -150,10 +164,10 @@ def plan_request(
     return min(plans, key=lambda plan: plan.gpu_bytes)
 
 
-def simplest_of_the_fastest(choices: Sequence[T], seconds: Callable[[T], float]) -> T:
+def simplest_of_the_fastest(choices: Sequence[T], seconds: Callable[[T], float], tie: float = TIE) -> T:
     """`choices` are in order of simplicity."""
     least = min(map(seconds, choices))
-    return next(choice for choice in choices if seconds(choice) <= TIE * least)
+    return next(choice for choice in choices if seconds(choice) <= tie * least)
 
 
 def _plan(
@@ -176,7 +190,7 @@ def _plan(
     idle_vae = 0 if offload_vae else vae
     stages = {}
     vae_needs = {}
-    seconds = 0.0
+    seconds = {}
     encode = _VaeRun(1, 0, 0, 0.0)
 
     if denoises:
@@ -189,29 +203,58 @@ def _plan(
             stages["encode"] = encode.peak_bytes
             vae_needs["encode"] = encode.needed_bytes
         stages["denoise"] = idle + idle_vae + denoiser_memory.working_bytes(deployment, placement, workload)
-        seconds = workload.steps * step_cost(deployment, placement, workload).seconds
-        if placement == "parked":
-            seconds += model.experts * model.layers * fetch_seconds(deployment, from_host=True)
-        seconds += ((text_encoder if offload_text else 0) + (2 * vae if offload_vae else 0)) / HOST_LINK
     held = vae + idle_text_encoder + (transformers if keeps_transformers else 0)
     decode = _run_vae(deployment, "decode", workload, flags, held)
     stages["decode"] = decode.peak_bytes
     vae_needs["decode"] = decode.needed_bytes
     needs = stages | vae_needs
 
+    residency = denoiser_memory.least_residency(deployment, placement)
+    if denoises:
+        if max(needs.values()) <= flags.budget(deployment):
+            residency = _residency(deployment, placement, workload, flags, needs, may_last=keeps_transformers)
+        added = dict.fromkeys(stages, residency.is_lasting * residency.blocks * denoiser_memory.slot_bytes(deployment))
+        added["denoise"] = denoiser_memory.working_bytes(deployment, placement, workload, residency)
+        added["denoise"] -= denoiser_memory.working_bytes(deployment, placement, workload)
+        stages, needs = ({name: size + added[name] for name, size in each.items()} for each in (stages, needs))
+        seconds["text"] = stage_cost.text_seconds(deployment, offload_text)
+        seconds |= {"encode": encode.seconds} if workload.from_image else {}
+        step = step_cost(deployment, placement, workload, residency)
+        seconds |= {name: workload.steps * part for name, part in step.parts.items()}
+    seconds["decode"] = decode.seconds + (2 * vae / UNPINNED_LINK if offload_vae else 0)
+    seconds["file"] = stage_cost.file_seconds(deployment, workload, decode.seconds / decode.bands)
+
     offloaded = denoiser_memory.host_weight_bytes(deployment, placement) if denoises or keeps_transformers else 0
-    pixels = 2 * 3 * workload.frames * workload.height * workload.width  # in bands, and joined
+    pixels = 2 * 3 * workload.frames * workload.height * workload.width  # of this video, and of the one before it
     text_on_host = model.text_encoder_host_bytes(cluster.per_node)
     host = offloaded + (text_on_host if keeps_text_encoder and offload_text else 0)
     host = max(host, text_on_host if denoises else 0)  # while it loads
     host += int(cluster.per_node * (_PROCESS_BYTES + vae - idle_vae)) + pixels
-    vae_seconds = encode.seconds + decode.seconds
     return MemoryPlan(
-        *(placement, offload_text and (denoises or keeps_text_encoder), offload_vae, encode.bands, decode.bands),
-        *(stages, needs, host, vae_seconds, seconds + vae_seconds),
+        *(placement, residency, offload_text and (denoises or keeps_text_encoder), offload_vae),
+        *(encode.bands, decode.bands, stages, needs, host, seconds),
         fits_gpu=max(needs.values()) <= flags.budget(deployment),
         fits_host=not offloaded or host <= cluster.host_memory,  # without offloading there is no leaner choice
     )
+
+
+def _residency(
+    deployment: Deployment,
+    placement: WeightPlacement,
+    workload: Workload,
+    flags: MemoryFlags,
+    needs: dict[str, int],
+    may_last: bool,
+) -> Residency:
+    """The blocks that fit in the memory that these stages leave."""
+    activations = deployment.model.activation_bytes(deployment, workload)
+    margin = activations * (_FORMULAS_MARGIN if workload.trace is None else _TRACES_MARGIN)
+    limit = min(flags.budget(deployment), MemoryFlags().budget(deployment) - margin)
+    others = max(size for name, size in needs.items() if name != "denoise")
+    beside_others = limit - others
+    if flags.max_gpu_memory is not None:  # `needs` then leaves out the VAE's fragmentation, which the card must hold
+        beside_others = min(beside_others, MemoryFlags().budget(deployment) - _VAE_FRAGMENTATION * others)
+    return denoiser_memory.fill_spare_memory(deployment, placement, limit - needs["denoise"], beside_others * may_last)
 
 
 class _VaeRun(NamedTuple):
@@ -240,6 +283,6 @@ def _run_vae(deployment: Deployment, stage: VaeStage, workload: Workload, flags:
         if peaks[bands] <= room:
             break
     bands = min(peaks, key=peaks.__getitem__)
-    rate = _VAE_SHARE * cluster.gpu.matmul * 4 / itemsize  # tensor cores run bfloat16 at twice the rate of TF32
+    seconds = stage_cost.vae_seconds(deployment, vae.work(stage, video, cluster.gpus, bands, itemsize), itemsize)
     needed = int(peaks[bands] * _VAE_FRAGMENTATION) if flags.max_gpu_memory is None else peaks[bands]
-    return _VaeRun(bands, held + peaks[bands], held + needed, vae.flop(stage, video, cluster.gpus, bands) / rate)
+    return _VaeRun(bands, held + peaks[bands], held + needed, seconds)

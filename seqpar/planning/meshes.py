@@ -17,7 +17,7 @@ class MeshEstimate(NamedTuple):
 def estimate(deployment: Deployment, workload: Workload, flags: MemoryFlags) -> MeshEstimate:
     placement = choose_placement(deployment, [workload], flags)
     memory = plan_request(deployment, placement, workload, flags)
-    return MeshEstimate(deployment, memory, step_cost(deployment, placement, workload))
+    return MeshEstimate(deployment, memory, step_cost(deployment, placement, workload, memory.residency))
 
 
 def best_first(deployment: Deployment, workload: Workload, flags: MemoryFlags) -> list[MeshEstimate]:

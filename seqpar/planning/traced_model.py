@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..wan.vae.chunk_cost import Work
 from ..weights.quantization import Quantization
 from .deployment import Deployment, RequestTrace, StageTrace, StepWork, VaeCost, VaeStage, Workload
 
@@ -42,6 +43,7 @@ class TracedModel:
     vae_bytes: int
     banded_vae: VaeCost | None = None  # if the VAE is one that runs over ranks and in bands
     frees_components_after_use: bool = False
+    streams_frames: bool = False
 
     def text_encoder_host_bytes(self, ranks_per_node: int) -> int:
         return self.text_encoder_bytes * (1 if self.is_text_encoder_mapped else ranks_per_node)
@@ -85,7 +87,8 @@ class TracedModel:
         ranks = deployment.ulysses * deployment.ring
         attentions = trace.attention_flop / trace.passes / (4 * tokens**2 * heads * head_dim)
         passes = trace.passes / workload.steps / deployment.cfg
-        return StepWork(passes, trace.denoise.flop / trace.passes / ranks, attentions, output_bytes=0)
+        flop, moved_bytes = (total / trace.passes / ranks for total in (trace.denoise.flop, trace.denoise.moved_bytes))
+        return StepWork(passes, flop, moved_bytes, attentions, output_bytes=0)
 
 
 @dataclass(frozen=True)
@@ -103,17 +106,18 @@ class _TracedVae:
         return [1] if self.banded is None else self.banded.band_choices(stage, height, ranks)
 
     def peak_bytes(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> int:
-        held, peak, _ = getattr(self.trace, stage)
+        held, peak, *_ = getattr(self.trace, stage)
         if self.banded is not None:  # the pipeline gets the whole video in float32, and converts it in a copy or two
             pixels = 3 * 4 * video[0] * video[1] * video[2] if stage == "decode" else 0
             peak = max(self.banded.peak_bytes(stage, video, ranks, bands, itemsize) + pixels, 3 * pixels)
         # The planner adds `pipeline_bytes` to the encoding stage by itself.
         return int(peak + (held if stage == "decode" else max(0, held - self.trace.denoise.held_bytes)))
 
-    def flop(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int) -> float:
+    def work(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> Work:
         if self.banded is not None:
-            return self.banded.flop(stage, video, ranks, bands)
-        return float(getattr(self.trace, stage).flop)
+            return self.banded.work(stage, video, ranks, bands, itemsize)
+        traced: StageTrace = getattr(self.trace, stage)
+        return Work(traced.flop, traced.moved_bytes)
 
 
 def _trace(workload: Workload) -> RequestTrace:

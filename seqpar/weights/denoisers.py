@@ -57,6 +57,7 @@ class Denoisers:
         self._unmerged: UnmergedLoras | None = None
         self._no_loras: LoraLists = dict.fromkeys(checkpoint.denoisers, ())
         self._loras = loras
+        self._residency: Residency | None = None  # as the latest memory plan has it
         self._applied: LoraLists = self._no_loras
         self._quantization = quantization.by_name(options.quantization)
         if self._quantization is not None and not self._quantization.matmul_works(device, dtype):
@@ -87,9 +88,12 @@ class Denoisers:
         if changes:
             self._unmerged = UnmergedLoras(changes, where, self._device, self._dtype, self._options.pin_cpu_memory)
         self._applied = loras
+        if self._residency is not None:
+            self.set_residency(self._residency)
 
     def set_residency(self, residency: Residency) -> None:
         """Keep these blocks whole on the device, with their LoRAs. Blocks that no longer belong there leave at once."""
+        self._residency = residency
         placement.set_residency(list(self.models.values()), residency)
         if self._unmerged is not None:
             self._unmerged.set_residency(residency)

@@ -90,7 +90,7 @@ def test_the_budget_that_a_refusal_names_is_enough():
 
 
 def test_the_vae_leaves_the_allocator_room_and_a_desktop_counts():
-    """A model of the allocator needs 24.5 GB for A14B's decode in one band, whose tensors take 18.9."""
+    """A model of the allocator needs up to 1.36 times the VAE's tensors. A14B's decode in one band has 13.7 GB."""
 
     def plan(free_bytes, **flags):
         cluster = Hardware(25.4e9, "RTX 4090", 89, False, 128e9, 1).cluster(1, free_bytes)
@@ -98,9 +98,9 @@ def test_the_vae_leaves_the_allocator_room_and_a_desktop_counts():
             Deployment(OFFICIAL_SIZES["I2V-A14B"], cluster), MemoryFlags(**flags), [AT_720P], False
         ).plan(AT_720P)
 
-    assert plan(30e9).decode_bands == 1 and plan(25e9).decode_bands == plan(25e9, max_gpu_memory=25).decode_bands == 2
+    assert plan(22e9).decode_bands == 1 and plan(19e9).decode_bands == plan(19e9, max_gpu_memory=19).decode_bands == 2
     beside_a_desktop = plan(13e9)
-    assert beside_a_desktop.decode_bands > 2 and 1.36 * beside_a_desktop.stages["decode"] < 13e9
+    assert beside_a_desktop.decode_bands > 1 and 1.36 * beside_a_desktop.stages["decode"] < 13e9
     with pytest.raises(ValueError, match=r"the budget is 7.0 GB \(8.0 of the card's 25.4 GB are free\)"):
         plan(8e9)
 
@@ -150,3 +150,17 @@ def test_saved_latents_are_planned_at_their_own_size(tmp_path):
     safetensors.torch.save_file({"latents": torch.zeros(1, 4, 3, 100, 200)}, path := tmp_path / "latents.safetensors")
     with pytest.raises(ValueError, match=r"9 frames at 1600x800 needs .* decode stage"):
         on_a_4090(LoadOptions(max_gpu_memory=1e-2), Request(from_latents=str(path)))
+
+
+@pytest.mark.parametrize(("gpu", "gpus"), [("rtx5090", 1), ("rtx5090", 8), ("rtx4080", 2), ("l40s", 4)])
+@pytest.mark.parametrize("stays", [False, True])
+def test_spare_memory_holds_as_many_blocks_as_fit(gpu, gpus, stays):
+    memory = policy(gpu, gpus, stays=stays)
+    plan, deployment = memory.plan(AT_720P), memory.deployment
+    spare = memory.flags.budget(deployment) - max(plan.needs.values())
+    margin = deployment.model.activation_bytes(deployment, AT_720P) / 4
+    assert plan.fits and plan.residency.blocks > 0 and (stays or not plan.residency.is_lasting)
+    spare_while_denoising = memory.flags.budget(deployment) - plan.needs["denoise"]
+    assert spare >= 0 and (plan.residency.blocks >= 40 or 0 <= spare_while_denoising - margin < deployment.block_bytes)
+    tighter = policy(gpu, gpus, stays=stays, max_gpu_memory=(plan.stages["denoise"] - 2 * deployment.block_bytes) / 1e9)
+    assert tighter.plan(AT_720P).stages["denoise"] < plan.stages["denoise"]

@@ -57,6 +57,7 @@ class _Call(NamedTuple):
     peak_bytes: int
     flop: float
     attention_flop: float
+    moved_bytes: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,8 +150,7 @@ class DryRun:
         run = self._run
         self._end_pipeline_code("denoise" if self._denoiser_calls else "text")
         held = run.live_bytes
-        flop = run.flop
-        attention_flop = run.attention_flop
+        flop, attention_flop, moved_bytes = run.flop, run.attention_flop, run.moved_bytes
         run.largest_attention = (0, 0, 0)
         if stage == "denoise":
             self._denoiser_calls.append(name)
@@ -161,7 +161,9 @@ class DryRun:
             result = function(*args, **kwargs)
         before = self._stages.get(stage, StageTrace())
         sizes = max(before.held_bytes, held - self._leftover_bytes), max(before.peak_bytes, run.peak_bytes - held)
-        self._stages[stage] = StageTrace(*sizes, before.flop + run.flop - flop)
+        self._stages[stage] = StageTrace(
+            *sizes, before.flop + run.flop - flop, before.moved_bytes + run.moved_bytes - moved_bytes
+        )
         run.peak_bytes = run.live_bytes
         return result
 
@@ -189,14 +191,15 @@ class DryRun:
         if (known := self._calls.get(key)) is not None:
             run.peak_bytes = max(run.peak_bytes, held + known.peak_bytes)
             run.flop, run.attention_flop = run.flop + known.flop, run.attention_flop + known.attention_flop
+            run.moved_bytes += known.moved_bytes
             return pytree.tree_map_only(_Shape, lambda x: run.like(x.shape, x.dtype), known.output)
         peak = run.peak_bytes
-        flop = run.flop
-        attention_flop = run.attention_flop
+        flop, attention_flop, moved_bytes = run.flop, run.attention_flop, run.moved_bytes
         run.peak_bytes = held
         result = function(*args, **kwargs)
         output = pytree.tree_map_only(FakeTensor, lambda x: _Shape(x.shape, x.dtype), result)
-        self._calls[key] = _Call(output, run.peak_bytes - held, run.flop - flop, run.attention_flop - attention_flop)
+        work = run.flop - flop, run.attention_flop - attention_flop, run.moved_bytes - moved_bytes
+        self._calls[key] = _Call(output, run.peak_bytes - held, *work)
         run.peak_bytes = max(peak, run.peak_bytes)
         return result
 

@@ -30,6 +30,7 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
         self._storages: set[int] = set()
         self.live_bytes = self.peak_bytes = 0
         self.flop = self.attention_flop = 0.0
+        self.moved_bytes = 0.0  # read and written by the operators that have no arithmetic counted
         self.largest_attention = 0, 0, 0  # tokens, heads, head size
         self.read_fake_values = False  # whether code has asked for a fake tensor's values, and got zeros
         self.real_error: BaseException | None = None  # the last error that also occurred on real tensors
@@ -50,7 +51,7 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         self.peak_bytes = self.live_bytes
-        self.flop = self.attention_flop = 0
+        self.flop = self.attention_flop = self.moved_bytes = 0
         self.largest_attention = 0, 0, 0
         self.read_fake_values = False
         self.real_error = None
@@ -70,7 +71,9 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
             return func(*args, **kwargs or {})
         inputs = _tensors((args, kwargs))
         result = self._run(func, args, kwargs or {}, has_fakes=any(isinstance(x, FakeTensor) for x in inputs))
-        self._count_flop(func.__name__.partition(".")[0], args, result)
+        name = func.__name__.partition(".")[0]
+        if not (self._count_flop(name, args, result) or func.is_view or "empty" in name or name == "_unsafe_view"):
+            self.moved_bytes += sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in inputs + _tensors(result))
         given = {id(x.untyped_storage()) for x in inputs}
         for storage in (x.untyped_storage() for x in _tensors(result)):
             if id(storage) not in given and id(storage) not in self._storages:
@@ -104,7 +107,8 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
         self.read_fake_values |= has_fakes
         return result
 
-    def _count_flop(self, name: str, args: Any, result: Any) -> None:
+    def _count_flop(self, name: str, args: Any, result: Any) -> bool:
+        """Returns whether the operator is a matmul, a convolution or an attention."""
         if name in ("mm", "addmm", "bmm", "baddbmm"):
             self.flop += 2 * result.numel() * args[-1].shape[-2]
         elif name == "convolution":
@@ -114,6 +118,9 @@ class FakeRun(TorchDispatchMode):  # type: ignore[misc,valid-type]
             keys = args[1].shape[2]
             self.attention_flop += 4 * args[0].numel() * keys
             self.largest_attention = max(self.largest_attention, (min(queries, keys), heads, head_dim))
+        else:
+            return False
+        return True
 
     def _free(self, key: int, size: int) -> None:
         self._storages.discard(key)

@@ -181,6 +181,8 @@ class Runner:
         if self._config.memory is not None:
             is_last = denoisers is None or (is_denoised and self._is_last_to_denoise(checked))
             plan = self._config.memory.plan(checked.workload, is_last, placement)
+            if denoisers is not None:
+                denoisers.set_residency(plan.residency)  # first, since it may free the room that the rest needs
             components.make_room(plan)
             if logs_plan:
                 self._log(f"memory: {plan.describe()}; modelled to take {plan.describe_memory()}")

@@ -62,6 +62,7 @@ class ModelSizes:
     image_encoder_bytes: int = 0
     text_encoder: TextEncoderSizes = field(default_factory=TextEncoderSizes)
     frees_components_after_use: bool = True
+    streams_frames: bool = True
 
     @staticmethod
     def from_config(config: dict[str, Any], **rest: Any) -> "ModelSizes":
@@ -144,7 +145,8 @@ class ModelSizes:
         embedding = 2 * tokens * self.dim + shard + 8 * tokens * self.head_dim
 
         feed_forward = self._feed_forward_bytes(deployment, own)
-        self_attention = 6 * shard + attention.buffer_bytes()
+        sparse = deployment.sparse_attention(workload) or attention
+        self_attention = 6 * shard + max(attention.buffer_bytes(), sparse.buffer_bytes())
         if not (deployment.fused or deployment.compiled) or self.image_dim:
             self_attention = max(self_attention, 11 * shard)  # diffusers' own code computes in float32 copies
         modulation = 19 * shard if self.per_token_timesteps else 0  # six vectors a token, in bfloat16 and in float32
@@ -173,7 +175,25 @@ class ModelSizes:
         dim = self.dim
         matmuls = 2 * own * (6 * dim**2 + 2 * dim * self.ffn_dim) + 4 * TEXT_TOKENS * dim * (dim + own)
         passes = 2 // deployment.cfg if workload.guided else 1
-        return StepWork(passes, self.layers * matmuls, self.layers, 2 * own * 4 * self.out_channels)
+        moved = self.layers * self.block_moved_bytes(deployment, own)
+        return StepWork(passes, self.layers * matmuls, moved, self.layers, 2 * own * 4 * self.out_channels)
+
+    def block_moved_bytes(self, deployment: Deployment, tokens: int) -> float:
+        """What a block reads and writes outside attention and its main matmuls. `scripts/bench_block.py` traces it."""
+        shard, hidden = 2 * tokens * self.dim, 2 * tokens * self.ffn_dim
+        is_fused = deployment.fused or deployment.compiled
+        moved: float = 22 * shard if is_fused else 177 * shard + 2 * hidden
+        if self.per_token_timesteps:  # six vectors a token, in bfloat16 and then in float32
+            moved += (38 if is_fused else 64) * shard
+        if deployment.lora_bytes:  # each reads its layer's input and adds to its output, and GELU is then on its own
+            moved += 21 * shard + (5 if is_fused else 3) * hidden
+        if deployment.quantization is None:
+            return moved
+        if not deployment.has_8_bit_matmuls:  # each weight is expanded, through float32
+            return moved + 19 * self.dim * (8 * self.dim + 2 * self.ffn_dim)
+        if not (is_fused and deployment.quantization.code_dtype.is_floating_point):  # each layer rounds its input
+            return moved + 1.5 * (7 * shard + hidden)
+        return moved + 1.5 * ((5 if deployment.lora_bytes else 1) * shard + hidden)  # the norms may write codes
 
 
 def _linear(outputs: int, inputs: int, itemsize: int = 2) -> list[ParameterSize]:

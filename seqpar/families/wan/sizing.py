@@ -6,6 +6,7 @@ from typing import Any
 
 from ...planning.deployment import VaeStage
 from ...wan.vae import cost
+from ...wan.vae.chunk_cost import Work
 from ...weights.checkpoint import Checkpoint
 from .checkpoints import WanConfigs
 from .model_sizes import ModelSizes, TextEncoderSizes
@@ -16,6 +17,7 @@ class WanVaeCost:
     """The planner's `VaeCost`, for the VAE with this config."""
 
     config: Mapping[str, Any]
+    encodes_stills: bool = True  # whether what it encodes is a picture that is followed by zeros
 
     def weight_bytes(self, decoder_itemsize: int) -> int:
         return cost.weight_bytes(self.config, decoder_itemsize)
@@ -26,8 +28,8 @@ class WanVaeCost:
     def peak_bytes(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> int:
         return cost.peak_bytes(self.config, stage, *video, ranks, bands, itemsize)
 
-    def flop(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int) -> float:
-        return cost.work(self.config, stage, *video, ranks, bands).flop
+    def work(self, stage: VaeStage, video: tuple[int, int, int], ranks: int, bands: int, itemsize: int) -> Work:
+        return cost.work(self.config, stage, *video, ranks, bands, itemsize, is_still=self.encodes_stills)
 
 
 OFFICIAL_SIZES = {
@@ -48,7 +50,7 @@ OFFICIAL_SIZES = {
 
 
 def vae_cost(checkpoint: Checkpoint) -> WanVaeCost:
-    return WanVaeCost(checkpoint.config("vae"))
+    return WanVaeCost(checkpoint.config("vae"), encodes_stills=False)
 
 
 def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
@@ -62,6 +64,6 @@ def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
         frames_per_token=configs.frames_per_token,
         per_token_timesteps=configs.per_token_timesteps,
         image_encoder_bytes=4 * layers * width * (4 * width + 2 * inner),  # Wan2.1's CLIP, in float32
-        vae=vae_cost(checkpoint),
+        vae=WanVaeCost(checkpoint.config("vae")),
         text_encoder=TextEncoderSizes.from_config(checkpoint.config("text_encoder")),
     )
