@@ -38,6 +38,7 @@ MEASUREMENTS = {
     "block8": ("wan", "block", 8),
     "linears": ("linears", "linears"),
     "vae": ("vae", "vae"),
+    "stages": ("stages", "stages"),
     "streaming": ("wan", "streaming"),
 }
 

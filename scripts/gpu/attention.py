@@ -12,8 +12,10 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 import seqpar
 import seqpar_kernels
-from seqpar.schedulers import sparse
+from seqpar.schedulers.sparse import api as sparse
+from seqpar.schedulers.sparse.order import TokenGrid
 from seqpar_kernels import regions, selection
+from seqpar_kernels.contract import NATIVE_TILE
 from seqpar_kernels.fused import operators
 
 from . import DEVICE, DTYPE, GPU
@@ -90,7 +92,7 @@ def _packed(batch: int, tokens: int, heads: int, dim: int) -> tuple[torch.Tensor
     return randn(tokens, batch, 3 * heads, dim).transpose(0, 1).chunk(3, dim=2)
 
 
-def random_tiles(q: torch.Tensor, share: float, size: int = sparse.TILE) -> Any:
+def random_tiles(q: torch.Tensor, share: float, size: int = NATIVE_TILE) -> Any:
     count = -(-q.shape[1] // size)
     keep = torch.rand(1, q.shape[2], count, count, device=DEVICE) < share
     return seqpar.patterns.tiles(keep | torch.eye(count, dtype=torch.bool, device=DEVICE), size)
@@ -154,7 +156,7 @@ def ring() -> Section:
 
 
 def patterns() -> Section:
-    qkv, tiles, chunk = randn(3, 1, TOKENS, HEADS // 8, DIM), -(-TOKENS // sparse.TILE), 3 * FRAME
+    qkv, tiles, chunk = randn(3, 1, TOKENS, HEADS // 8, DIM), -(-TOKENS // NATIVE_TILE), 3 * FRAME
     keep = torch.rand(1, HEADS // 8, tiles, tiles, device=DEVICE) < 0.25
     cases = {
         "window": (seqpar.patterns.window(chunk, chunk), lambda b, h, i, j: (i - j).abs() <= chunk),
@@ -180,7 +182,9 @@ def patterns() -> Section:
     mesh = share_of(1)
 
     def chosen() -> object:
-        return seqpar_kernels.attention(*qkv, pattern=sparse.select_tiles(qkv[0], qkv[1], mesh, [TOKENS], 0.25, FRAME))
+        return sparse.attention(
+            qkv, mesh, [TOKENS], TokenGrid(TOKENS // FRAME, *((45, 80) if GPU else (1, FRAME))), 0.25
+        )
 
     jobs["Sparse(keep=0.25), choosing included"] = chosen
     yield warm_up(jobs)

@@ -20,7 +20,7 @@ from .wan import DTYPE, LAYERS, Blocks, transformer, with_context_parallelism
 RANKS, LORA_RANK = 8, 64
 
 
-def ours(stock: Any, name: str | None) -> Any:
+def with_linears(stock: Any, name: str | None) -> Any:
     """The loader merges a recipe's LoRA into weights that it quantises, and runs it beside those in bfloat16."""
     model, quantized = copy.deepcopy(stock), quantization.by_name(name)
     for path, linear in quantization.eligible_layers(model.blocks).items():
@@ -30,7 +30,6 @@ def ours(stock: Any, name: str | None) -> Any:
         else:
             layer = quantized(linear.weight, linear.bias, DTYPE, quantized.matmul_works(linear.weight.device, DTYPE))
         model.blocks.set_submodule(path, layer)
-    seqpar.parallelize(model, share_of(RANKS))
     return model
 
 
@@ -47,7 +46,11 @@ def with_torchao(stock: Any, compiled: bool) -> Any:
 def linears() -> Section:
     dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
     stock = transformer(LAYERS)
-    models = {f"seqpar, {name or 'bfloat16'}": ours(stock, name) for name in (None, *quantization.QUANTIZATIONS)}
+    models = {
+        f"seqpar, {name or 'bfloat16'}": with_linears(stock, name) for name in (None, *quantization.QUANTIZATIONS)
+    }
+    for model in models.values():
+        seqpar.parallelize(model, share_of(RANKS))
     if GPU and torch.cuda.get_device_capability() >= (8, 9):
         models["diffusers, torchao fp8"] = with_torchao(stock, compiled=False)
         models["diffusers, torchao fp8, compiled"] = with_torchao(stock, compiled=True)
