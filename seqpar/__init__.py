@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from seqpar_kernels import patterns
 
 from .mesh import Mesh, init
-from .models import Cut, Join, Keys, Plan, parallelize
+from .models import Cut, Join, Keys, Plan, handle_of, parallelize
 from .models.follow.caches import shard_cache
 from .models.follow.mesh_shim import attention
 from .models.follow.tokenwise import register_tokenwise
@@ -30,6 +30,7 @@ __all__ = [
     "Plan",
     "Sparse",
     "attention",
+    "handle_of",
     "init",
     "parallelize",
     "patterns",

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,10 +15,11 @@ from seqpar_kernels.contract import describe_value, needs_grad
 from seqpar_kernels.errors import UsageError
 
 from . import shards, topology
-from .comm import Comm, Transfer, distributed
+from .comm import Comm, Transfer, distributed, generators
 from .comm.agreement import RankReport, require_agreement
 from .comm.base import KeyedObject
 from .comm.duplex import DuplexComm
+from .comm.values import broadcast_value
 from .torch_private import unset_fake_temporarily
 
 if TYPE_CHECKING:
@@ -127,6 +128,7 @@ class Mesh(KeyedObject):
         self.dp_rank, half, _, _ = (ranks == rank).nonzero()[0].tolist()
         self.overlap = overlap
         self.sharding = PLAIN_SHARDING
+        self.pauses = 0  # how many `Handle.paused` blocks this rank is in. In one, it must not wait for the others
         comms: dict[str, Comm] = {}
         for name, axes in _GROUPS.items():
             dims = [_AXES.index(axis) for axis in axes]
@@ -184,6 +186,18 @@ class Mesh(KeyedObject):
         shapes.
         """
         return self.sharding.gather(self, x, dim, lengths)
+
+    def broadcast(self, value: Any) -> Any:
+        """Return the `value` of this replica's first rank. Every rank of the replica must call this.
+
+        It may hold tensors, NumPy arrays, numbers, strings, bytes and paths, in containers and dataclasses. The other
+        ranks may pass anything, such as None. A tensor that is on a GPU arrives on this rank's own, with no history.
+        """
+        return broadcast_value(self.groups.replica, value)
+
+    def sync_rng(self) -> None:
+        """Give every rank of this replica its first rank's state of torch's, Python's and NumPy's global generators."""
+        generators.synchronize(self.groups.replica)
 
     def check_lengths(self, lengths: Sequence[int], own: int) -> list[int]:
         """Validate a caller's list of every rank's token count against this rank's `own`, and return it as a list."""

@@ -1,7 +1,5 @@
-"""`seqpar.parallelize`, and the handle that it returns."""
+"""`seqpar.parallelize`."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,121 +10,17 @@ from seqpar_kernels import contract
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.selection import resolve_backend
 
-from .. import diffusers_private
-from ..comm.agreement import all_gather_json
 from ..mesh import Mesh, check_mesh
 from ..schedulers.api import check_wire
-from . import extensions, verify
+from . import extensions
 from .adapters import swap
 from .extensions import Component, Extension, SparseAttention, SparseConfig
 from .guidance import CfgParallel
+from .handle import Handle
 from .modes.base import Settings
 from .modules import WRAPPED_ATTRIBUTES
 from .plan import Plan
 from .wrapped import WrappedModel
-
-
-class Handle:
-    """Returned by `parallelize`. Use it to inspect, verify or undo the parallelization."""
-
-    def __init__(
-        self,
-        target: Any,
-        mesh: Mesh,
-        components: list[Component],
-        guidance: CfgParallel | None,
-        sparse: SparseAttention | None = None,
-    ) -> None:
-        self._sparse = sparse
-        self._target, self._mesh, self._components, self._guidance = target, mesh, components, guidance
-        for component in components:
-            component.attach()
-        if guidance is not None:
-            swap.attach(target, guidance)
-
-    def remove(self) -> None:
-        """Restore the model to exactly what it was before `parallelize`. A second call does nothing."""
-        for component in self._components:
-            component.detach()
-        if self._guidance is not None:
-            swap.detach(self._target)
-        self._components, self._guidance = [], None
-
-    def explain(self) -> str:
-        """Print and return how each model's last call ran: the share of its work on shards, and where it gathered."""
-        if not self._components:
-            raise UsageError("explain: this handle has been removed")
-        models = [component for component in self._components if isinstance(component, WrappedModel)]
-        text = "\n".join(component.explain() for component in models or self._components)
-        if self._sparse is not None:
-            text += f"\n{self.sparse_loss() or 'sparse attention has not yet applied'}"
-        if models and (error := models[0].settings.error_meter.result()) is not None:  # the models share one meter
-            text += f"\n{error}"
-        print(text)
-        return text
-
-    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return `function` in a form that runs as one call of the model, for code that drives the layers itself.
-
-        It takes and returns full tensors, and its tokens are followed, through any other module that it runs too.
-        After `remove`, it just calls `function`.
-        """
-        models = [component for component in self._components if isinstance(component, WrappedModel)]
-        if not callable(function) or isinstance(function, nn.Module):
-            raise UsageError(f"wrap takes a function, got {contract.describe_value(function)}")
-        if not models:
-            raise UsageError("wrap: this handle has been removed, or holds only a VAE")
-        if models[0].settings.plan is not None or self._sparse is not None or self._guidance is not None:
-            raise UsageError("wrap excludes plan, sparse and cfg=2, which rely on calls of the model's own forward")
-
-        @functools.wraps(function)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if not self._components:
-                return function(*args, **kwargs)
-            given = [*args, *kwargs.values()]
-            model = next((x for x in models if any(x.model is value for value in given)), models[0])
-            return model.call_function(function, args, kwargs)
-
-        return wrapped
-
-    def sparse_loss(self, reset: bool = False) -> Any:
-        """Return the measured error of sparse attention on this rank, or None if no call has been sparse yet.
-
-        The result has the fields `mass_kept`, `relative_error` and `samples`. `reset` starts a new measurement.
-        """
-        return self._sparse.loss(reset) if self._sparse else None
-
-    def verify(self, *args: Any, **kwargs: Any) -> verify.VerifyReport:
-        """Run this call over the mesh, run it again on each device alone, and compare the results.
-
-        For a pipeline, each call of a model is compared on the same inputs, and then the final result is compared. TF32
-        is off meanwhile. Every rank gets the same report.
-        """
-        if not self._components:
-            raise UsageError("verify: this handle has been removed")
-        dtypes = {parameter.dtype for component in self._components for parameter in component.model.parameters()}
-        if torch.is_autocast_enabled(self._mesh.device.type):
-            dtypes.add(torch.get_autocast_dtype(self._mesh.device.type))
-        results, replay = [], verify.Replay(dtypes)
-        models = [component for component in self._components if isinstance(component, WrappedModel)]
-        try:
-            for model in models:
-                model.replay = None if isinstance(self._target, nn.Module) else replay
-            for parallel in (True, False):
-                for component in self._components:
-                    component.enabled = parallel
-                    if (hooks := diffusers_private.hook_registry(component.model)) is not None:
-                        hooks.reset_stateful_hooks()  # step caches
-                with torch.no_grad(), verify.without_tf32(), verify.same_noise((args, kwargs), self._mesh.device):
-                    results.append(self._target(*args, **kwargs))
-        finally:
-            for component in self._components:
-                component.enabled = True
-            for model in models:
-                model.replay = None
-        report = verify.worst([verify.compare(results[0], results[1], dtypes), *replay.reports()])
-        reports = all_gather_json(self._mesh.groups.replica, [report.ok, report.max_abs_error])
-        return verify.worst(verify.VerifyReport(*fields) for fields in reports)
 
 
 def parallelize(
@@ -186,6 +80,10 @@ def parallelize(
             raise UsageError("plan, backend, wire and fuse_norms do not apply to a VAE")
         else:
             components.append(extension.wrap_vae(module, mesh))
+    for component in components:
+        component.attach()
+    if guidance is not None:
+        swap.attach(target, guidance)
     return Handle(target, mesh, components, guidance, sparse_attention)
 
 

@@ -16,7 +16,7 @@ class Component(Protocol):
     """A change that `parallelize` makes to one module, and that `Handle.remove` undoes."""
 
     model: Any
-    enabled: bool  # `verify` turns this off to get the one-device result
+    enabled: bool  # `verify` and `paused` turn this off, and the module then runs as on one device
 
     def attach(self) -> None: ...
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
+from ..comm import generators
 from ..torch_private import eager, pytree
 from .guidance import PendingPass
 
@@ -122,16 +123,16 @@ def _tensors(output: Any) -> Iterator[Tensor]:
 @contextlib.contextmanager
 def same_noise(inputs: Any, device: torch.device) -> Iterator[None]:
     """Draw the same random numbers in every such block and on every rank, and then restore the caller's generators."""
-    generators = [(x, x.get_state()) for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Generator)]
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(0)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(0)
-        try:
-            yield
-        finally:
-            for generator, state in generators:
-                generator.set_state(state)
+    given: list[Any] = [x for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Generator)]
+    defaults = generators.all_of(device)
+    before = [(generator, generator.get_state()) for generator in given + defaults]
+    for default in defaults:
+        default.seed(0)
+    try:
+        yield
+    finally:
+        for generator, state in before:
+            generator.set_state(state)
 
 
 @contextlib.contextmanager

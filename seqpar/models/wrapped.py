@@ -93,15 +93,26 @@ class WrappedModel:
         if self.replay is not None and not self.replay.in_call:
             return self.replay.run(lambda: self(model, forward, args, kwargs), on_mesh=self.enabled)
         # `_running` means that `__call__` has already come through here, and that this is its call of `forward`.
-        if self._running or not self.enabled:
+        if self._running:
+            return forward(*args, **kwargs)
+        if not self.enabled:
+            self._prepare_to_run_alone()
             return forward(*args, **kwargs)
         return self._dispatch(forward, args, kwargs)
 
     def call_function(self, function: Forward, args: Args, kwargs: Kwargs) -> Any:
         """Run a function that drives the model's layers as if it were the model's `forward`."""
-        if self._running or not self.enabled:
+        if self._running:
+            return function(*args, **kwargs)
+        if not self.enabled:
+            self._prepare_to_run_alone()
             return function(*args, **kwargs)
         return self._dispatch(function, args, kwargs, is_function=True)
+
+    @eager
+    def _prepare_to_run_alone(self) -> None:
+        self._bypass.stop()
+        self._gradients.suspend()
 
     @eager(recursive=False)
     def _dispatch(self, forward: Forward, args: Args, kwargs: Kwargs, is_function: bool = False) -> Any:
@@ -111,7 +122,7 @@ class WrappedModel:
         modules = self._modules(args, kwargs) if is_function else self._modules((), {})
 
         def check(comm: Comm) -> ranks.AgreedState:
-            return self._check(comm, modules, args, kwargs)
+            return self._check(comm, modules, args, kwargs, is_function)
 
         @eager(recursive=False)
         def run(agreed: ranks.AgreedState, args: Args, kwargs: Kwargs) -> Any:
@@ -133,7 +144,9 @@ class WrappedModel:
         return ModuleIndex(self.model, {name: x for name, x in named.items() if isinstance(x, nn.Module)})
 
     @eager
-    def _check(self, comm: Comm, modules: ModuleIndex, args: Args, kwargs: Kwargs) -> ranks.AgreedState:
+    def _check(
+        self, comm: Comm, modules: ModuleIndex, args: Args, kwargs: Kwargs, is_function: bool
+    ) -> ranks.AgreedState:
         """Compare the ranks. This takes one exchange, and one more if they differ in a way that is allowed."""
         settings = self.settings
 
@@ -155,9 +168,10 @@ class WrappedModel:
             }
             matters = self._built_in is not None or self.guidance is not None
             non_stock_reason = self._stock_checker.non_stock_reason(modules) if matters else "it has no built-in plan"
-            return fields, ranks.RankState(
-                non_stock_reason, hooks.seen_by_hooks(modules.customized), hooks.any_global()
-            )
+            # A stock model draws only in training, where some drop a class's label or a whole layer.
+            may_draw = non_stock_reason is not None or is_function or self.model.training
+            hooked = hooks.seen_by_hooks(modules.customized)
+            return fields, ranks.RankState(non_stock_reason, hooked, hooks.any_global(), may_draw)
 
         return ranks.check_ranks_agree(comm, self._name, describe_rank, self._weights, modules, args, kwargs)
 

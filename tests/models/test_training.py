@@ -266,7 +266,7 @@ def _accelerate_recipe():
         accelerator, model, data = scope["accelerator"], scope["model"], scope["data"]
         assert isinstance(model, DistributedDataParallel) and scope["mesh"].dp == 2
         latents, _, text = next(iter(accelerator.prepare(torch.utils.data.DataLoader(data))))
-        with pytest.raises(ValueError, match=r"shard a dataloader by mesh\.dp_rank"), torch.no_grad():
+        with pytest.raises(ValueError, match=r"Shard a dataloader by mesh\.dp_rank"), torch.no_grad():
             model.module(latents, torch.ones(1), text)
     accelerate.state.AcceleratorState._reset_state(True)
 

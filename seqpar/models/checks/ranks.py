@@ -5,13 +5,13 @@ import json
 import math
 import operator
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ... import torch_private
-from ...comm import Comm
+from ...comm import Comm, generators
 from ...comm.agreement import RankReport, all_gather_json, require_agreement
 from .. import fingerprint
 from ..adapters import diffusers_compat
@@ -20,10 +20,11 @@ from . import devices, rng
 from .inputs import InputChecksums
 
 _SAMPLED_TENSORS = 128
+_PYTHON_CHECKSUMS = 2**31  # that of Python's and NumPy's generators shares one int64 with a checksum of 32 bits
 
 SAME_INPUTS = (
     "Every rank must hold the same weights and pass the same whole tensors: seed the model and the noise alike, "
-    "and shard a dataloader by mesh.dp_rank, not over all ranks as accelerate's prepare() does"
+    "or use mesh.broadcast(batch) and mesh.sync_rng(). Shard a dataloader by mesh.dp_rank, not over all ranks"
 )
 
 
@@ -33,6 +34,7 @@ class RankState(NamedTuple):
     non_stock_reason: str | None  # None if the model is stock
     hooks: dict[str, int]  # for each module that has a user's hook, `hooks.INPUTS` or `hooks.OUTPUT_TOO`
     global_hooks: bool
+    may_draw: bool  # whether the call may draw random numbers
 
 
 class AgreedState(NamedTuple):
@@ -42,8 +44,10 @@ class AgreedState(NamedTuple):
     hooks: dict[str, int]
     global_hooks: bool
     hooks_differ: bool = False
-    generators_differ: bool = False
     inputs: InputChecksums | None = None
+    # The first rank's states of torch's generators, and of Python's and NumPy's, if the ranks differ in them.
+    torch_states: rng.States | None = None
+    python_states: rng.States | None = None
 
 
 class WeightSampler:
@@ -97,7 +101,7 @@ def check_ranks_agree(
     `describe_rank` returns the fields that must be equal, and this rank's state. It may raise `UsageError`.
     """
     if comm.size == 1:
-        return AgreedState(*describe_rank()[1])
+        return AgreedState(*describe_rank()[1][:3])
     call, named = f"the call of {name}", fingerprint.named_leaves(args, kwargs)
     passed = [x for x in named.values() if isinstance(x, nn.Module) and x not in modules.all.values()]
     tensors = [p for index in (modules, *map(ModuleIndex, passed)) for p in _resident(index)]
@@ -109,26 +113,33 @@ def check_ranks_agree(
         devices.check_own_gpu(name, comm.device, modules, list(named.values()))
         fields, rank_state = describe_rank()
         inputs = InputChecksums(list(fingerprint.readable_tensors(named).values()))
-        state = rng.checksum(comm.device)
+        state = rng.checksums(generators.of_torch(comm.device))
         own.extend([*rank_state, state])
-        # Generator states matter only for a modified model: a stock model draws no random numbers, and most programs
-        # that run one do not seed the global generator.
-        summary = json.dumps([rank_state, rank_state.non_stock_reason and state])
+        # Most programs that run a stock model do not seed the global generators, and it does not use them.
+        summary = zlib.crc32(json.dumps([rank_state, rank_state.may_draw and state]).encode())
+        of_python = hash(tuple(rng.checksums(generators.of_python_and_numpy()))) % _PYTHON_CHECKSUMS
         values = hash((inputs.digest, weights.sample_checksum(tensors, comm)))
-        return fields | fingerprint.describe_leaves(named, with_checksums=False), (zlib.crc32(summary.encode()), values)
+        described = fingerprint.describe_leaves(named, with_checksums=False)
+        return fields | described, (summary * _PYTHON_CHECKSUMS + of_python, values)
 
     def report_in_full() -> RankReport:
         fields = fingerprint.describe_leaves(named, with_checksums=True)
         return fields | {"the weights' checksum": fingerprint.full_checksum(tensors)}, ()
 
-    state_checksums, value_checksums = map(set, zip(*require_agreement(comm, call, report, SAME_INPUTS)))
-    if len(value_checksums) > 1:
+    packed, value_checksums = zip(*require_agreement(comm, call, report, SAME_INPUTS))
+    summaries, python_checksums = zip(*(divmod(number, _PYTHON_CHECKSUMS) for number in packed))
+    if _differ(value_checksums):
         require_agreement(comm, call, report_in_full, SAME_INPUTS)
         inputs.restart()
-    if len(state_checksums) == 1:
-        return AgreedState(own[0], own[1], own[2], inputs=inputs)
-    reasons, hooks, global_hooks, states = zip(*all_gather_json(comm, own))
+    reasons, hooks, global_hooks, may_draw, states = zip(*(all_gather_json(comm, own) if _differ(summaries) else [own]))
     union = {path: max(found.get(path, 0) for found in hooks) for path in sorted(set().union(*hooks))}
-    hooks_differ, generators_differ = (any(x != found[0] for x in found) for found in (hooks, states))
-    reason = next(filter(None, reasons), None)
-    return AgreedState(reason, union, any(global_hooks), hooks_differ, generators_differ, inputs)
+    agreed = AgreedState(next(filter(None, reasons), None), union, any(global_hooks), _differ(hooks), inputs)
+    if any(may_draw) and _differ(states):
+        agreed = agreed._replace(torch_states=rng.first_ranks_torch_states(comm))
+    if any(may_draw) and _differ(python_checksums):
+        agreed = agreed._replace(python_states=rng.first_ranks_python_states(comm, python_checksums[0]))
+    return agreed
+
+
+def _differ(values: Sequence[Any]) -> bool:
+    return any(value != values[0] for value in values)

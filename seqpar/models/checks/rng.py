@@ -1,54 +1,67 @@
 """Keep the ranks' random number generators in the same state, so that replicated computations give equal results."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from ...comm import Comm
+from ...comm import Comm, generators
+from ...comm.generators import GlobalGenerator
 from ...torch_private import outside_modes
 
+States = list[tuple[GlobalGenerator, Any]]
+"""Generators that differ between the ranks, each with the first rank's state."""
 
-def _generators(device: torch.device) -> list[torch.Generator]:
-    on_gpu = device.type == "cuda" and torch.cuda.is_initialized()
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index or 0]] if on_gpu else [])]
-
-
-def _checksum(state: Tensor) -> int:
-    return hash(tuple(state.view(torch.int32).tolist())) % 2**63
+# Most programs neither seed nor use Python's and NumPy's generators, so the states that were last sent stay valid.
+_last_sent: "weakref.WeakKeyDictionary[Comm, tuple[int, States]]" = weakref.WeakKeyDictionary()
 
 
-def checksum(device: torch.device) -> list[int]:
-    """Return a checksum of the state of the CPU's default generator, and of the device's if it is a GPU."""
+def checksums(found: list[GlobalGenerator]) -> list[int]:
     with outside_modes():
-        return [_checksum(generator.get_state()) for generator in _generators(device)]
+        return [generator.checksum() for generator in found]
+
+
+def first_ranks_torch_states(comm: Comm) -> States:
+    found = generators.of_torch(comm.device)
+    with outside_modes():
+        return [(x, comm.broadcast(x.get_state().to(comm.device)).cpu().clone()) for x in found]
+
+
+def first_ranks_python_states(comm: Comm, checksum: int) -> States:
+    """Return the states of Python's and NumPy's generators, which are sent only if their `checksum` is new."""
+    if comm not in _last_sent or _last_sent[comm][0] != checksum:
+        found = generators.of_python_and_numpy()
+        with outside_modes():
+            _last_sent[comm] = checksum, list(zip(found, generators.first_ranks_states(comm, found)))
+    return _last_sent[comm][1]
 
 
 @contextlib.contextmanager
-def use_first_ranks_state(comm: Comm) -> Iterator[None]:
-    """Give every rank the first rank's generator states. A generator that is not used gets its own state back."""
+def using(states: States) -> Iterator[None]:
+    """Draw from these states inside the block. A generator that the block does not use gets its own state back."""
+    found = [generator for generator, _ in states]
     with outside_modes():
-        own = {generator: generator.get_state() for generator in _generators(comm.device)}
-        for generator, state in own.items():
-            generator.set_state(comm.broadcast(state.to(comm.device)).cpu().clone())
-    before = checksum(comm.device)
+        own = [generator.get_state() for generator in found]
+        for generator, state in states:
+            generator.set_state(state)
+    before = checksums(found)
     try:
         yield
     finally:
-        for (generator, state), old, new in zip(own.items(), before, checksum(comm.device)):
+        for generator, state, old, new in zip(found, own, before, checksums(found)):
             if old == new:
                 generator.set_state(state)
 
 
 @contextlib.contextmanager
 def reseed_if_used(comm: Comm) -> Iterator[None]:
-    """Reseed each generator that the block draws from, with a seed derived from its state before the block.
+    """Reseed each of torch's generators that the block draws from, with a seed derived from its earlier state.
 
     Ranks with uneven shards draw different amounts, and this brings them back to a common state.
     """
-    before = checksum(comm.device)
+    found = generators.of_torch(comm.device)
+    before = checksums(found)
     yield
-    for generator, old, new in zip(_generators(comm.device), before, checksum(comm.device)):
+    for generator, old, new in zip(found, before, checksums(found)):
         if old != new:
-            generator.manual_seed(old)
+            generator.seed(old)

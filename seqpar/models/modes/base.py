@@ -162,9 +162,11 @@ class Mode(ABC):
         stats = CallStats(modules.all, invocation.traced_work)
         return cls(self.mesh, backend, wire, stats, sparse, self._has_builtin_plan, invocation.agreed.hooks_differ)
 
-    def _share_rng(self, invocation: Invocation, stack: contextlib.ExitStack) -> None:
-        if invocation.agreed.generators_differ:
-            stack.enter_context(rng.use_first_ranks_state(self.mesh.groups.sequence))
+    def _share_rng(self, invocation: Invocation, stack: contextlib.ExitStack, with_torch: bool = True) -> None:
+        """Make every rank draw what the first one does."""
+        for states in (invocation.agreed.torch_states if with_torch else None, invocation.agreed.python_states):
+            if states is not None:
+                stack.enter_context(rng.using(states))
 
     @contextlib.contextmanager
     def _context(self, scope: CallScope, modules: list[nn.Module]) -> Iterator[None]:

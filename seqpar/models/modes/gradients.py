@@ -22,6 +22,7 @@ class GradientAverager:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._hooks = WeakIdKeyDictionary()
+        self._is_suspended = False
         # These record which parameters a wrapper averages over all of the mesh's ranks. DDP does so only in the one
         # backward pass that follows its forward pass.
         self._by_ddp: set[int] = set()
@@ -38,6 +39,7 @@ class GradientAverager:
         full gradient, and only the gradients that a GPU sums in a nondeterministic order are averaged, so that the
         ranks' weights do not drift apart.
         """
+        self._is_suspended = False
         self._find_wrappers(modules)
         owners = [module for module in modules.values() if on_shards or isinstance(module, _UNORDERED)]
         for parameter in (p for module in owners for p in _leaves(module)):
@@ -81,7 +83,12 @@ class GradientAverager:
         hooked = torch_private.count_gradient_hooks(parameter) > (parameter in self._hooks)
         return averaged and not hooked and torch_private.is_accumulating()
 
+    def suspend(self) -> None:
+        """Leave gradients alone, since this rank runs the model by itself, until a pass over the mesh begins."""
+        self._is_suspended = True
+
     def begin_backward(self) -> None:
+        self._is_suspended = False
         # The hook of a parameter cannot tell that `autograd.grad` is about to capture its gradient, so ask here.
         if not torch_private.is_accumulating():
             self._by_ddp.clear()
@@ -98,13 +105,14 @@ class GradientAverager:
 
     def _mean(self, parameter: Callable[[], Any], grad: Tensor | None) -> Tensor | None:
         """Average a gradient. This runs before the user's hooks, which may clamp, and so must see the full gradient."""
-        if grad is None or self.is_left_to_wrapper(parameter()):
+        if grad is None or self._is_suspended or self.is_left_to_wrapper(parameter()):
             return grad
         return self._mesh.groups.sequence.sum(grad / self._mesh.size)
 
     def _mean_of_shard(self, parameter: Any) -> None:
-        shard = parameter.grad.to_local()
-        shard.copy_(self._mesh.groups.sequence.sum(shard / self._mesh.size))
+        if not self._is_suspended:
+            shard = parameter.grad.to_local()
+            shard.copy_(self._mesh.groups.sequence.sum(shard / self._mesh.size))
 
 
 def _leaves(module: nn.Module) -> Iterator[Tensor]:

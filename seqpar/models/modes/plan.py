@@ -57,6 +57,8 @@ class PlanMode(Mode):
             )
         hooks = diffusers_compat.hooks_of(modules.customized.values())
         stack.enter_context(diffusers_compat.global_cache_decision(hooks, comm))
+        # Under a user's plan, each rank draws torch's numbers for its own shard.
+        self._share_rng(invocation, stack, with_torch=not self._is_users_plan)
         if self._is_users_plan and comm.size > 1:
             stack.enter_context(rng.reseed_if_used(comm))
         return scope
