@@ -100,7 +100,7 @@ class Sharding:
             exchange = torch.compiler.disable(_exchange_lengths) if torch.compiler.is_compiling() else _exchange_lengths
             lengths = exchange(mesh, x, dim)
         dim = _check_dim(x, dim)
-        return shards.gather(x, dim, mesh.check_lengths(lengths, x.shape[dim]), mesh.groups.sequence)
+        return shards.gather_for_loss(x, dim, mesh.check_lengths(lengths, x.shape[dim]), mesh.groups.sequence)
 
 
 PLAIN_SHARDING = Sharding()

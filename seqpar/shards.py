@@ -1,6 +1,6 @@
 """Differentiable sharding and gathering of plain tensors.
 
-The gradients assume that every rank computes the same loss.
+Unless a function says otherwise, the gradient of a full tensor must be the same on every rank.
 """
 
 from collections.abc import Sequence
@@ -38,6 +38,13 @@ def gather(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm, grad_scale: 
     return _run_gather(x, dim, list(lengths), comm.key)
 
 
+def gather_for_loss(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm) -> Tensor:
+    """Like `gather`, where the ranks' gradients may differ. The backward pass is a reduce-scatter of their mean."""
+    if torch.is_grad_enabled() and x.requires_grad and comm.size > 1:
+        return _GatherForLoss.apply(x, dim, list(lengths), comm.key)
+    return gather(x, dim, lengths, comm)
+
+
 def replicated(x: Tensor, comm: Comm, grad_scale: float = 1.0) -> Tensor:
     """Mark a tensor that every rank uses for its own share of the work.
 
@@ -56,9 +63,21 @@ def _sum(x: Tensor, comm: int) -> Tensor:
     return Comm.find(comm).sum(x)
 
 
+def _scatter_mean(x: Tensor, dim: int, lengths: list[int], comm: int) -> Tensor:
+    group = Comm.find(comm)
+    own = lengths[group.rank]
+    arrived = group.all_to_all_rows(x.movedim(dim, 0), lengths, [own] * group.size)
+    mean = arrived.unflatten(0, (group.size, own)).mean(0)
+    return mean.movedim(0, dim).clone(memory_format=torch.contiguous_format)
+
+
 # torch.compile sees the transfers as opaque operators; eager calls skip the operators' overhead.
 _gather_op = torch.library.custom_op("seqpar::gather", _gather, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
 _sum_op = torch.library.custom_op("seqpar::sum", _sum, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
+_scatter_op = torch.library.custom_op("seqpar::scatter_mean", _scatter_mean, mutates_args=(), tags=OUTSIDE_CUDA_GRAPHS)
+_scatter_op.register_fake(
+    lambda x, dim, lengths, comm: x.new_empty(*x.shape[:dim], lengths[Comm.find(comm).rank], *x.shape[dim + 1 :])
+)
 _gather_op.register_fake(lambda x, dim, lengths, _: x.new_empty(*x.shape[:dim], sum(lengths), *x.shape[dim + 1 :]))
 _sum_op.register_fake(lambda x, _: x.new_empty(x.shape))
 
@@ -91,6 +110,17 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return own_slice(grad, *ctx.cut) * ctx.scale, None, None, None, None, None
+
+
+class _GatherForLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, lengths: list[int], comm: int) -> Tensor:
+        ctx.cut = dim, lengths, comm
+        return _run_gather(x, dim, lengths, comm)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (_scatter_op if _compiling() else _scatter_mean)(grad, *ctx.cut), None, None, None
 
 
 class _Replicated(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Give full tensors to users' module hooks in a followed model.
+"""Give full tensors to users' module hooks in a followed model, and let a loss use what a hook has seen.
 
 Every rank gathers wherever any rank has a hook, so a hook may be registered on one rank only.
 """
@@ -14,6 +14,8 @@ from .. import origins
 from ..follow.follower import FollowScope
 from ..modules import ModuleIndex
 from ..scope import CurrentCall
+from ..sharded import mean_gradients
+from ..sharded.containers import tensors_in
 from . import diffusers_compat
 
 INPUTS, OUTPUT_TOO = 1, 2
@@ -76,8 +78,11 @@ class _GatherHooks:
         self._copies: list[list[tuple[Tensor, Tensor]]] = []
 
     def gather_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        follower = _following(self._current)
-        return None if follower is None else _with_side_effects(self._gather_args, follower, (args, kwargs))
+        inputs = args, kwargs
+        if (follower := _following(self._current)) is not None:
+            inputs = _with_side_effects(self._gather_args, follower, inputs)
+        self._average_gradients(inputs)
+        return inputs
 
     def _gather_args(self, follower: FollowScope, inputs: Any) -> Any:
         inputs, copies = follower.gather_args(inputs, "a hook")
@@ -85,8 +90,19 @@ class _GatherHooks:
         return inputs
 
     def gather_output(self, module: nn.Module, args: Any, output: Any) -> Any:
-        follower = _following(self._current)
-        return None if follower is None else follower.gather_all(output, "a hook")
+        if (follower := _following(self._current)) is not None:
+            output = follower.gather_all(output, "a hook")
+        self._average_gradients(output)
+        return output
+
+    def _average_gradients(self, seen: Any) -> None:
+        """A hook may keep what it sees for a loss, and that loss may differ between the ranks."""
+        scope = self._current.scope
+        if scope is None or not torch.is_grad_enabled() or (isinstance(scope, FollowScope) and scope.paused):
+            return
+        for x in tensors_in(seen):
+            if x.requires_grad:
+                mean_gradients.average_gradient(x, scope.call.mesh.groups.sequence.key)
 
     def close(self, module: nn.Module, args: Any, output: Any) -> None:
         follower = _following(self._current)
@@ -117,6 +133,8 @@ class HookGatherer:
         if self._arranged == self._state(hooked, seen, slots):
             return
         self.remove()
+        if hooked:
+            mean_gradients.declare_to_dynamo()
         for path, module in hooked.items():
             for hooks in torch_private.hooks_of(module)[:2]:
                 slots += [(hooks, key) for key, hook in hooks.items() if _is_users(hook)]

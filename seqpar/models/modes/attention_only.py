@@ -11,6 +11,7 @@ from seqpar_kernels.errors import UsageError
 
 from ...mesh import Mesh
 from ...torch_private import eager, is_compiled
+from ..adapters.hooks import OUTPUT_TOO, HookGatherer
 from ..call import ModelCall
 from ..replicated_attention import attend_replicated
 from ..scope import CallScope, CurrentCall
@@ -33,10 +34,16 @@ class AttentionOnlyMode(Mode):
         super().__init__(model, mesh, settings, current, gradients)
         # In this mode the wrappers cut nothing. They only re-enter the scope when a submodule is recomputed.
         self._wrappers = SubmoduleWrappers(model, settings.plan, current, strict=settings.plan is not None)
+        self._hooks = HookGatherer(current)  # here they gather nothing, and only average gradients
         self._must_attend = settings.follow is False and settings.plan is None  # checked until one call has passed
 
     def prepare(self, invocation: Invocation, stack: contextlib.ExitStack) -> CallScope:
-        self._wrappers.attach(invocation.modules.all)
+        modules, agreed = invocation.modules, invocation.agreed
+        self._wrappers.attach(modules.all)
+        if torch.is_grad_enabled():
+            self._hooks.arrange(
+                modules, dict.fromkeys(modules.all, OUTPUT_TOO) if agreed.global_hooks else agreed.hooks
+            )
         scope = AttentionOnlyScope(self._new_call(ModelCall, invocation, wire=None, by_plan=False))
         self._share_rng(invocation, stack)
         return scope
@@ -57,6 +64,7 @@ class AttentionOnlyMode(Mode):
 
     def deactivate(self) -> None:
         self._wrappers.detach()
+        self._hooks.remove()
 
     def warning(self, stats: CallStats, reason: str | None) -> tuple[str, str] | None:
         unused = f" and wire={self.settings.wire!r} not applied" if self.settings.wire else ""

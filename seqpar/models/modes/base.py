@@ -25,9 +25,11 @@ from ..fingerprint import leaves
 from ..modules import ModuleIndex
 from ..plan import Plan
 from ..scope import CallScope, CurrentCall
+from ..sharded.mean_gradients import average_gradient
 from ..stats import ATTENTION, WARNING_THRESHOLD, CallStats, Work
 from . import builtin_plans
 from .gradients import GradientAverager
+from .kept import KeptTensors
 
 Forward = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -60,6 +62,7 @@ class Invocation:
     agreed: AgreedState
     is_function: bool = False  # whether `forward` is a function from `Handle.wrap`, and not the model's own
     traced_work: Work | None = None  # the work that earlier calls in this mode counted in compiled code
+    kept: KeptTensors = field(default_factory=KeptTensors)
 
 
 class Mode(ABC):
@@ -103,10 +106,17 @@ class Mode(ABC):
         if self.settings.sparse is not None:
             self.settings.sparse.end()
         if torch.is_grad_enabled():
-            for output in (x for _, x in leaves(result) if isinstance(x, torch.Tensor)):
+            for output in self._outputs(invocation, result):
                 # Editing a view in place takes its own node out of the graph, but not its base's.
                 if (node := torch_private.base_of(output).grad_fn or output.grad_fn) is not None:
                     node.register_prehook(lambda _: self.before_backward(scope))
+                    average_gradient(output, self.mesh.groups.sequence.key)
+
+    def _outputs(self, invocation: Invocation, result: Any) -> list[torch.Tensor]:
+        """Return the full tensors from which a loss may be computed after the call."""
+        outputs = [x for _, x in leaves(result) if isinstance(x, torch.Tensor)]
+        # What a hook on only some ranks has stored must not make those ranks communicate.
+        return outputs if invocation.agreed.hooks_differ else outputs + invocation.kept.new_tensors()
 
     def before_backward(self, scope: CallScope) -> None:
         """Called when a backward pass reaches the model's output."""
@@ -146,6 +156,8 @@ class Mode(ABC):
     def _enter(self, invocation: Invocation, stack: contextlib.ExitStack) -> CallScope:
         if torch.is_grad_enabled() and self.mesh.size > 1:
             self._gradients.watch(invocation.modules.all, on_shards=self.shards_gradients)
+            if not self.shards_gradients:
+                invocation.kept = KeptTensors(invocation.modules.all.values(), (invocation.args, invocation.kwargs))
         scope = self.prepare(invocation, stack)
         scope.context = functools.partial(self._context, scope, list(invocation.modules.customized.values()))
         stack.enter_context(self.settings.error_meter.measuring(self.mesh))

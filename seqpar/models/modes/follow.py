@@ -13,6 +13,7 @@ from ..adapters.hooks import HookGatherer
 from ..adapters.patch_attention import AttentionPatcher, calls_attention
 from ..adapters.patch_bound_apply import BoundApplyPatcher
 from ..call import ModelCall
+from ..follow.caches import is_cache
 from ..follow.follower import FollowScope
 from ..follow.mesh_shim import MeshShim
 from ..follow.weight_sums import WeightSums
@@ -48,7 +49,7 @@ class FollowMode(Mode):
 
     @eager(recursive=False)
     def run(self, scope: Any, invocation: Invocation) -> Any:
-        return self._gather_output(scope, invocation.forward(*invocation.args, **invocation.kwargs))
+        return self._gather_output(scope, invocation, invocation.forward(*invocation.args, **invocation.kwargs))
 
     def deactivate(self) -> None:
         self._hooks.remove()
@@ -61,8 +62,9 @@ class FollowMode(Mode):
         return True
 
     @eager
-    def _gather_output(self, scope: FollowScope, result: Any) -> Any:
+    def _gather_output(self, scope: FollowScope, invocation: Invocation, result: Any) -> Any:
         result = scope.gather_output(result)
+        invocation.kept.gather(lambda x: x if is_cache(x) else scope.gather_all(x, "a tensor that it keeps"))
         fields: dict[str, object] = {"the transfers made": scope.call.stats.collectives_checksum}
         require_agreement(self.mesh.groups.sequence, "a followed model", lambda: (fields, ()), SAME_BRANCHES)
         return result

@@ -123,8 +123,11 @@ class ShardedTensor(Tensor):
             if x is not None:
                 x.grad = x.grad + grad if next(passes) and x.grad is not None else grad.clone()
 
-        if not self.is_leaf and "retained" not in vars(self):
+        if not self.is_leaf and not self.is_retained():
             vars(self)["retained"] = super().register_hook(keep)
+
+    def is_retained(self) -> bool:
+        return "retained" in vars(self)
 
     # Code that asks for the tensor's memory gets that of the full tensor, and its writes take effect.
 
