@@ -16,6 +16,9 @@ _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? sinks, Tensor
 BACKWARD_SCHEMA = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse"
 _OPTIONS = "float scale, bool causal, str? kind, SymInt[] numbers, str backend, bool return_lse, bool training"
 
+OPERATOR_CONDITIONS: list[Callable[[], bool]] = []
+"""While any of these returns True, an eager call goes through the custom op too, and so is seen as one operator."""
+
 
 def _flatten(inputs: AttentionInputs, options: AttentionOptions) -> tuple[Any, ...]:
     """Convert a call's arguments to the tensors and plain values that a torch operator accepts."""
@@ -43,8 +46,8 @@ def attention_op(
     forward(inputs, options, *more) -> (out, lse), both contiguous
     backward(upstream, inputs, options, *more) -> [dq, dk, dv], and dsinks if there are sinks
 
-    Only the inputs and the result are saved. Eager calls skip the custom op, which would add host time and hide
-    the kernels and transfers from profilers and from fake-tensor traces.
+    Only the inputs and the result are saved. Eager calls usually skip the custom op, which would add host time and
+    hide the kernels and transfers from profilers and from fake-tensor traces.
     """
 
     def flat_forward(*values: Any) -> Part:
@@ -77,7 +80,7 @@ def attention_op(
             return _backward(flat_backward, ctx, *grads)
 
     def op(inputs: AttentionInputs, options: AttentionOptions, *more: Any) -> Part:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or any(holds() for holds in OPERATOR_CONDITIONS):
             return forward_op(*_flatten(inputs, options), *more)
         if options.training:
             return Eager.apply(*_flatten(inputs, options), *more)

@@ -10,6 +10,7 @@ import torch
 from seqpar_kernels.errors import UsageError
 
 from ..torch_private import unset_fake_temporarily
+from ..torch_private.selective import hidden_from_policy
 from .base import Comm
 
 RankReport = tuple[Mapping[str, object], Sequence[int]]
@@ -17,6 +18,7 @@ RankReport = tuple[Mapping[str, object], Sequence[int]]
 """
 
 
+@hidden_from_policy
 def require_agreement(comm: Comm, call: str, report: Callable[[], RankReport], hint: str = "") -> list[list[int]]:
     """Check that all ranks report the same fields, and return every rank's counts. It costs 24 bytes for each rank.
 
@@ -38,6 +40,7 @@ def require_agreement(comm: Comm, call: str, report: Callable[[], RankReport], h
     raise UsageError(_error_message(call, all_gather_json(comm, state), hint))
 
 
+@hidden_from_policy
 def all_gather_json(comm: Comm, value: Any) -> list[Any]:
     """Return every rank's `value`. It is sent as JSON, so nothing from another rank is ever unpickled."""
     text = json.dumps(value).encode()

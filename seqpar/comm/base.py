@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from ..torch_private.selective import hidden_from_policy
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -77,6 +79,7 @@ class Comm(KeyedObject, ABC):
         sizes = [len(x)] * self.size
         return self.all_to_all(x.repeat(self.size), sizes, whole, sizes)
 
+    @hidden_from_policy
     def gather(self, x: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
         """Concatenate every rank's `x` along `dim`. `lengths` gives each rank's size in that dimension."""
         if self.size == 1:
@@ -90,6 +93,7 @@ class Comm(KeyedObject, ABC):
             return padded.flatten(0, 1).movedim(0, dim).contiguous()
         return torch.cat([part[:length].movedim(0, dim) for part, length in zip(padded, lengths)], dim).contiguous()
 
+    @hidden_from_policy
     def all_to_all_rows(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Do a blocking all-to-all along dimension 0. `sent` and `received` count the rows for each rank."""
         arrived, width = rows.new_empty(sum(received), *rows.shape[1:]), rows.shape[1:].numel()

@@ -16,6 +16,7 @@ from torch import Tensor
 from seqpar_kernels.errors import UsageError
 
 from .. import torch_private
+from ..torch_private.selective import hidden_from_policy
 from .base import Comm, SingleRankComm, Transfer
 
 _NATIVE_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
@@ -62,11 +63,13 @@ class TorchComm(Comm):
     def all_gather(self, x: Tensor, whole: Tensor) -> Transfer[None]:
         return _in_flight([_all_gather(_sendable(whole), _sendable(x), group=self.group, async_op=True)], x, whole)
 
+    @hidden_from_policy
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         result = x.clone(memory_format=torch.contiguous_format)
         dist.broadcast(_sendable(result), self.world_ranks[source], group=self.group)
         return result
 
+    @hidden_from_policy
     def sum(self, x: Tensor) -> Tensor:
         total = x.to(self.device, copy=True, memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self.group)

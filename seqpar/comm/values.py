@@ -14,6 +14,7 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
+from ..torch_private.selective import hidden_from_policy
 from .agreement import RankReport, require_agreement
 from .base import Comm
 
@@ -21,6 +22,7 @@ _CALL = "mesh.broadcast"
 _SCALARS = (type(None), bool, int, float, str)
 
 
+@hidden_from_policy
 def broadcast_value(comm: Comm, value: Any) -> Any:
     """Return the first rank's `value` on every rank. If it cannot be sent, every rank raises `UsageError`."""
     if comm.size == 1:

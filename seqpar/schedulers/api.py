@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seqpar_kernels import contract, quantized
 from seqpar_kernels.api import local_attention
-from seqpar_kernels.autograd import attention_op
+from seqpar_kernels.autograd import OPERATOR_CONDITIONS, attention_op
 from seqpar_kernels.contract import AttentionInputs, AttentionOptions, BackwardInputs, Part, Pattern
 from seqpar_kernels.errors import UsageError
 from seqpar_kernels.merging import empty_part, sinks_grad, to_out_layout
@@ -19,10 +19,13 @@ from seqpar_kernels.selection import kernel_for, resolve_backend
 from ..comm.agreement import RankReport, require_agreement
 from ..mesh import Mesh, check_mesh
 from ..torch_private import is_fake
+from ..torch_private.selective import is_policy_watching
 from . import error_meter, keeping
 from .context import RankContext
 from .int8 import Int8ForwardLoop
 from .loops import BackwardLoop, ForwardLoop
+
+OPERATOR_CONDITIONS.append(is_policy_watching)  # a selective checkpoint saves or recomputes attention as a whole
 
 
 def attention(
@@ -93,8 +96,7 @@ def attention(
         out, lse = _parallel_attention(inputs, options, mesh.key, None, [q.shape[1]], [k.shape[1]])
     elif keeping.applies(mesh, inputs, options):
         contract.check_pattern_fits(inputs, options.rule, sum(q_lengths), sum(k_lengths))
-        context = RankContext(mesh, inputs, options, None, (q_lengths, k_lengths))
-        return keeping.attention(context, inputs, mesh.groups.sequence)
+        return keeping.attention(mesh, inputs, options, (q_lengths, k_lengths))
     else:
         out, lse = _parallel_attention(inputs, options, mesh.key, wire, q_lengths, k_lengths)
     return (out, lse) if return_lse else out

@@ -12,8 +12,10 @@ from torch.autograd.function import once_differentiable
 from seqpar_kernels.contract import AttentionInputs, AttentionOptions, BackwardInputs, Part
 from seqpar_kernels.merging import to_out_layout
 
-from ..comm import Comm, Transfer
+from ..comm import Transfer
+from ..comm.base import KeyedObject
 from ..mesh import Mesh
+from ..torch_private.selective import hidden_from_policy, is_policy_watching
 from .context import RankContext
 from .loops import BackwardLoop, ForwardLoop
 from .steps import Post, Return, TokenSubset
@@ -29,8 +31,34 @@ def applies(mesh: Mesh, inputs: AttentionInputs, options: AttentionOptions) -> b
     return plain and mesh.ring == 1 < mesh.ulysses and q.shape[0] * q.shape[2] > 0 and k.shape[2] % mesh.ulysses == 0
 
 
-def attention(context: RankContext, inputs: AttentionInputs, comm: Comm) -> Tensor:
-    return _Attention.apply(inputs.q, inputs.k, inputs.v, context, comm)
+Lengths = tuple[list[int], list[int]]
+
+
+def attention(mesh: Mesh, inputs: AttentionInputs, options: AttentionOptions, lengths: Lengths) -> Tensor:
+    return _Attention.apply(inputs.q, inputs.k, inputs.v, _Call(mesh, inputs, options, lengths))
+
+
+class _Call(KeyedObject):
+    """What the two passes of one call share."""
+
+    @hidden_from_policy
+    def __init__(self, mesh: Mesh, inputs: AttentionInputs, options: AttentionOptions, lengths: Lengths) -> None:
+        super().__init__()
+        self.context, self.comm = RankContext(mesh, inputs, options, None, lengths), mesh.groups.sequence
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, call_key: int) -> list[Tensor]:
+    """Return this rank's shard of the output, followed by the tensors to keep."""
+    call = _Call.find(call_key)
+    forward = _Forward(call.context, call.context.redistributed(AttentionInputs(q, k, v), call.comm))
+    forward.run(call.context.schedule.forward)
+    return [forward.shard_of_out(call.comm), *forward.kept]
+
+
+# A selective checkpoint that saves this operator saves what it keeps too, so the exchange is not repeated. It is not a
+# `custom_op`, whose results may not share memory, as the q, k and v that arrive in one buffer do.
+torch.library.define("seqpar::ulysses_attention", "(Tensor q, Tensor k, Tensor v, int call) -> Tensor[]")
+torch.library.impl("seqpar::ulysses_attention", "default", _forward)
 
 
 class _Forward(ForwardLoop):
@@ -69,25 +97,24 @@ class _Backward(BackwardLoop):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, context: RankContext, comm: Comm) -> Tensor:
-        inputs = context.redistributed(AttentionInputs(q, k, v), comm)
-        forward = _Forward(context, inputs)
-        forward.run(context.schedule.forward)
-        ctx.save_for_backward(*forward.kept)
-        ctx.context, ctx.comm, ctx.shapes = context, comm, [x.shape for x in inputs[:3]]
-        return forward.shard_of_out(comm)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+        out, *kept = (torch.ops.seqpar.ulysses_attention if is_policy_watching() else _forward)(q, k, v, call.key)
+        ctx.save_for_backward(*kept)
+        ctx.call, ctx.shapes = call, [x.shape[2:] for x in (q, k, v)]
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        context, comm = ctx.context, ctx.comm
-        queries, keys = context.schedule.queries, context.schedule.keys
+        context, comm = ctx.call.context, ctx.call.comm
+        queries, keys, rank = context.schedule.queries, context.schedule.keys, context.ulysses.comm.rank
+        lengths = [context.ulysses.q_lengths[rank], *[context.ulysses.k_lengths[rank]] * 2]
         # The loop reads only the shapes and the dtype of the shards, so these take no memory.
-        q, k, v = (dout.new_empty(()).expand(shape) for shape in ctx.shapes)
+        q, k, v = (dout.new_empty(()).expand(len(dout), n, *shape) for n, shape in zip(lengths, ctx.shapes))
         backward = _Backward(
             context, AttentionInputs(q, k, v), BackwardInputs(queries.redistribute(dout, comm), None, q, q)
         )
         backward.kept = ctx.saved_tensors
         backward.run(context.schedule.backward)
         dk, dv = (keys.restore_shard(x, comm) for x in (backward.dk, backward.dv))
-        return queries.restore_shard(backward.dq, comm), dk, dv, None, None
+        return queries.restore_shard(backward.dq, comm), dk, dv, None

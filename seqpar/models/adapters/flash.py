@@ -18,6 +18,7 @@ from seqpar_kernels.errors import UsageError
 
 from ... import torch_private
 from ...comm import Comm
+from ...torch_private.selective import hidden_from_policy
 from ..follow import attention, caches
 from ..follow.follower import FollowScope
 from ..sdpa_call import SdpaCall
@@ -157,6 +158,7 @@ def _pattern(given: Given, on: set[str]) -> tuple[bool, Pattern | None]:
     return fits, patterns.packed(ends) if fits and len(ends) > 2 else None
 
 
+@hidden_from_policy
 def _values(ends: Tensor) -> list[int]:
     version = torch_private.version(ends)
     if ends.is_cpu or ends not in _read or _read[ends][0] != version:
@@ -167,6 +169,7 @@ def _values(ends: Tensor) -> list[int]:
 _returns: dict[tuple[Any, ...], tuple[None, ...] | None] = {}
 
 
+@hidden_from_policy
 def _extras(function: Callable[..., Any], given: Given) -> tuple[None, ...] | None:
     """Return the Nones that the function returns after `out`, or None if it returns more tensors.
 

@@ -13,6 +13,7 @@ from seqpar_kernels import patterns
 from seqpar_kernels.contract import Pattern
 
 from ... import torch_private
+from ...torch_private.selective import hidden_from_policy
 from ..follow import attention, caches
 from ..follow.follower import FollowScope
 from ..replicated_attention import attend_locally, kernels_support
@@ -90,6 +91,7 @@ def _has_no_mask_mod(mask: Any) -> bool:
     return mask.mask_mod is noop_mask
 
 
+@hidden_from_policy
 def _cached(derive: Callable[..., Any], mask: Any, *args: Any) -> Any:
     """Return `derive(mask, *args)`, which is computed only once for each block mask."""
     known, key = _derived.setdefault(mask, {}), (derive, *args)

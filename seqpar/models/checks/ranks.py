@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ... import torch_private
 from ...comm import Comm, generators
 from ...comm.agreement import RankReport, all_gather_json, require_agreement
+from ...torch_private.selective import hidden_from_policy
 from .. import fingerprint
 from ..adapters import diffusers_compat
 from ..modules import ModuleIndex
@@ -87,6 +88,7 @@ def _is_streamed(module: nn.Module) -> bool:
     )
 
 
+@hidden_from_policy
 def check_ranks_agree(
     comm: Comm,
     name: str,

@@ -5,12 +5,14 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import torch_private
+from ...torch_private.selective import hidden_from_policy
 from ..sharded import differentiable
 
 # Reading a mask makes the host wait, so the answer is kept for the tensor that each block's mask is a view of.
 _answers = WeakIdKeyDictionary()
 
 
+@hidden_from_policy
 def as_bool(mask: Tensor | None) -> Tensor | None:
     """Return the bool mask of shape (batch or 1, 1, 1, keys) that equals `mask`, or `mask` if there is none."""
     if mask is None or mask.ndim != 4 or mask.requires_grad or torch_private.is_tracing():

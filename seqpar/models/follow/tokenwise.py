@@ -14,6 +14,7 @@ from ... import shards, torch_private
 from ...comm import Comm
 from ...comm.agreement import all_gather_json
 from ...torch_private import pytree
+from ...torch_private.selective import hidden_from_policy
 from ..sharded import differentiable, shard_ops, tensor
 from ..sharded.spec import TokenSplit
 from ..sharded.tensor import split_of
@@ -122,6 +123,7 @@ def _token_dims(x: Tensor, lead: Tensor, split: TokenSplit) -> list[int]:
     return sorted(dims, key=lambda dim: (dim - x.ndim != split.start - lead.ndim, dim != split.start))
 
 
+@hidden_from_policy
 @torch.no_grad()
 def _check(
     name: str, call: Call, tensors: list[Tensor], lead: Tensor, split: TokenSplit, trains: bool

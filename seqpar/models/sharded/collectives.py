@@ -14,6 +14,7 @@ from seqpar_kernels.fused.operators import OUTSIDE_CUDA_GRAPHS
 from ... import torch_private
 from ...comm import Comm
 from ...comm.agreement import require_agreement
+from ...torch_private.selective import hidden_from_policy
 from ..scope import current_scope
 from ..stats import BackwardStats
 
@@ -85,6 +86,7 @@ def _as_custom_op(name: str, run: Callable[..., Tensor], fake: Callable[..., Ten
     operator.register_fake(fake)
     ordered = torch_private.keep_in_order(operator)  # each rank compiles separately, for its own sizes
 
+    @hidden_from_policy
     def call(*args: Any) -> Tensor:
         return ordered(*args) if torch_private.is_tracing() else run(*args)
 

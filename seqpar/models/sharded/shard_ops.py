@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...comm import Comm
+from ...torch_private.selective import hidden_from_policy
 from . import collectives
 from .spec import TensorMeta, TokenSplit, dense_strides, overlay_runs
 
@@ -81,6 +82,11 @@ def with_strides(x: Tensor, stride: tuple[int, ...]) -> Tensor:
     found = x.stride()
     if found == stride or all(a == b or n == 1 for a, b, n in zip(found, stride, x.shape)):
         return x
+    return _copy_with_strides(x, stride)
+
+
+@hidden_from_policy
+def _copy_with_strides(x: Tensor, stride: tuple[int, ...]) -> Tensor:
     return x.new_empty_strided(x.shape, stride).copy_(x)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ... import torch_private
 from ...comm import Comm
 from ...torch_private import eager
+from ...torch_private.selective import hidden_from_policy
 from .. import origins
 from . import shard_ops
 from .spec import DeferredView, ShardSpec, TensorMeta, TokenSplit, dense_spec, make_spec, over_same_dims
@@ -28,6 +29,7 @@ class SharedStorage:
     exposed: Tensor | None = None
     is_cache: bool = False  # whether `shard_cache` made it
 
+    @hidden_from_policy
     def expose(self) -> Tensor:
         """Gather the values into a full storage, which holds them from now on."""
         if self.exposed is None:
@@ -38,6 +40,7 @@ class SharedStorage:
                 _without_broadcast(self._full_view()).copy_(_without_broadcast(values, tensor_meta.stride))
         return self.exposed
 
+    @hidden_from_policy
     def unexpose(self) -> None:
         """Copy this rank's values back into `local`, and drop the full storage."""
         if self.exposed is not None:
@@ -146,6 +149,7 @@ class ShardedTensor(Tensor):
         return self.materialize().__dlpack__(*args, **kwargs)
 
     @eager
+    @hidden_from_policy
     def materialize(self) -> Tensor:
         """Return a plain view of the full storage, which from now on holds the values of this tensor and its views."""
         shape, stride, offset, dtype = self.spec.tensor_meta
