@@ -18,7 +18,18 @@ LINEAR, ATTENTION = "linear", "attention"
 WARNING_THRESHOLD = 0.8  # we warn if a smaller fraction of the work than this ran on shards
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
-PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm, torch.baddbmm, torch.einsum)
+PRODUCTS = (
+    torch.matmul,
+    Tensor.matmul,
+    Tensor.__matmul__,
+    torch.bmm,
+    Tensor.bmm,
+    torch.baddbmm,
+    torch.einsum,
+    torch.mm,
+    Tensor.mm,
+    torch.addmm,
+)
 
 Work = collections.Counter[tuple[str, bool]]
 """Counts of multiplications, keyed by the kind of work and by whether it ran on shards."""
@@ -82,6 +93,8 @@ class CallStats:
         self._traced_before, self._traced = traced or Work(), Work()
         self.forward = PassStats()
         self.backward: BackwardStats | None = None
+        # For each `autograd.Function`, how often it ran both linear layers and attention on full tensors.
+        self.whole_blocks: collections.Counter[str] = collections.Counter()
         self.collectives_checksum = 0  # covers every collective so far, in order
 
     @property
@@ -93,8 +106,9 @@ class CallStats:
         if self.forward.is_open:  # afterwards, a checkpoint is repeating work that has been counted
             (self._traced if traced else self._run)[kind, spread] += multiplications
 
-    def attention_so_far(self) -> int:
-        return self._run[ATTENTION, True] + self._run[ATTENTION, False]
+    def attention_so_far(self, spread: bool = True) -> int:
+        """Return the attention work that has been counted. Without `spread`, leave out what ran on shards."""
+        return self._run[ATTENTION, False] + (self._run[ATTENTION, True] if spread else 0)
 
     def count_ulysses(self, queries: int, keys: int, bytes_per_token: int, ranks: int) -> None:
         """Add what plain Ulysses would send for one attention. `bytes_per_token` covers q, k, v and the output.
@@ -149,6 +163,14 @@ class CallStats:
         return ", ".join(
             f"{kind} work: " + ("none seen" if share is None else f"{share:.0%} on shards")
             for kind, share in shares.items()
+        )
+
+    def describe_whole_blocks(self) -> str | None:
+        if not (count := self.whole_blocks.total()):
+            return None
+        return (
+            f"ran {count} {'blocks' if count > 1 else 'block'} whole on every rank, inside the autograd.Function "
+            f"{' and '.join(self.whole_blocks)}. If that is a checkpoint, use torch.utils.checkpoint in its place"
         )
 
     def gather_sites(self) -> list[str]:

@@ -84,6 +84,8 @@ class WrappedModel:
             lines.append(f"  {stats.shares()}")
         else:
             lines.append("  its attention was compiled or cached, and such work is counted only when following")
+        if (whole_blocks := stats.describe_whole_blocks()) is not None:
+            lines.append(f"  warning: it {whole_blocks}")
         if stats.traced:
             lines.append("  compiled code counts once for each graph, as it was when compiled")
         counted_all = mode.has_counted_attention(stats) and not stats.traced

@@ -25,6 +25,7 @@ from ..sharded.containers import replace_sharded, tensors_in
 from ..sharded.tensor import ShardedTensor, is_split_by_heads, redistribute, split_of
 from ..stats import ATTENTION, CONVOLUTIONS, PRODUCTS
 from . import attention, caches, indexing, layers, tokenwise
+from .function_work import FunctionWork
 from .split_policy import SplitPolicy
 from .weight_sums import WeightSums
 
@@ -48,6 +49,7 @@ class FollowScope(CallScope):
         self.weight_sums: WeightSums | None = None  # set if DDP or FSDP averages gradients over the mesh
         self.paused = False  # true in code that was given full tensors, and that may run on some ranks only
         self.busy = False  # true while this scope is itself handling a function
+        self._function_work: FunctionWork | None = None  # set while an `autograd.Function` runs on plain tensors
         # This is passed to the functions that Dynamo does not trace, so that it recompiles when a setting changes.
         self._settings = call.compile_key()
 
@@ -70,9 +72,18 @@ class FollowScope(CallScope):
         mesh = self.call.mesh
         before, self.paused, mesh.sharding = (self.paused, mesh.sharding), True, PLAIN_SHARDING
         try:
-            yield
+            with self._counting(None):
+                yield
         finally:
             self.paused, mesh.sharding = before
+
+    @contextlib.contextmanager
+    def _counting(self, work: FunctionWork | None) -> Iterator[None]:
+        before, self._function_work = self._function_work, work
+        try:
+            yield
+        finally:
+            self._function_work = before
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -83,7 +94,10 @@ class FollowScope(CallScope):
         if not is_dynamo_compiling() and func == SET_DATA:
             return _assign_data(*args)
         if self.paused or self.busy:
-            return self.run_unchanged(func, types, args, kwargs)
+            result = self.run_unchanged(func, types, args, kwargs)
+            if not is_dynamo_compiling() and self._function_work is not None and current_scope() is self:
+                self._function_work.count(func, args, kwargs, result)
+            return result
         if func is SDPA:
             return _attention(self._settings, *SdpaCall.of(*args, **kwargs))
         if func is F.linear and args:
@@ -133,21 +147,38 @@ class FollowScope(CallScope):
             return func(*args, **kwargs)
 
     def apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.paused or cls.__module__.startswith("seqpar."):
+        if cls.__module__.startswith("seqpar.") or (self.paused and self._function_work is None):
             return apply(*args, **kwargs)
+        if self.paused:  # inside another Function, this may be flash-attn's
+            with self.counting_opaque_attention(args):
+                return apply(*args, **kwargs)
         if not cls.__module__.startswith(("torch.", "torchao.")):  # its kernels may read a tensor's memory directly
-            result = self.while_paused(tokenwise.run_on_shards, (cls, apply, args, kwargs), {})
-            if result is NotImplemented and not kwargs:
-                result = indexing.run_on_shards(cls, apply, args)
-            if result is not NotImplemented:
-                return result
-            self.count_opaque_attention(args)
-            return self.run_gathered(apply, args, kwargs, cls.__name__)
+            result = self._apply_on_shards(cls, apply, args, kwargs)
+            return self._apply_gathered(cls, apply, args, kwargs) if result is NotImplemented else result
         result = apply(*args, **kwargs)
         # Its backward pass was compiled for gradients that are split like its outputs.
         if cls.__name__ == "CompiledFunction":
             for x in tensors_in(result):
                 layers.on_shards_in_backward(x)
+        return result
+
+    def _apply_on_shards(
+        self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run a Function that is known to treat tokens independently, or return NotImplemented."""
+        counting = self._counting(FunctionWork(self.call, on_shards=True))
+        result = self.while_paused(tokenwise.run_on_shards, (cls, apply, args, kwargs, counting), {})
+        return indexing.run_on_shards(cls, apply, args) if result is NotImplemented and not kwargs else result
+
+    def _apply_gathered(
+        self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        work, attention_before = FunctionWork(self.call), self.call.stats.attention_so_far(spread=False)
+        with self.counting_opaque_attention(args):
+            with self._counting(work):
+                result = self.run_gathered(apply, args, kwargs, cls.__name__)
+            if work.has_linear and self.call.stats.attention_so_far(spread=False) > attention_before:
+                self.call.stats.whole_blocks[cls.__name__] += 1
         return result
 
     def run_gathered(

@@ -1,5 +1,6 @@
 """Run custom operators and autograd functions on shards, if they have been declared to treat tokens independently."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -63,10 +64,17 @@ def register_tokenwise(operator: Operator) -> Operator:
     return operator
 
 
-def run_on_shards(key: object, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_on_shards(
+    key: object,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    context: contextlib.AbstractContextManager[None] | None = None,
+) -> Any:
     """Call `function` on this rank's tokens, or return NotImplemented if this call must gather.
 
-    `key` is the operator's name, or the autograd function's class.
+    `key` is the operator's name, or the autograd function's class. `context` is entered for the call itself, and not
+    for the calls that check it.
     """
     if key not in _registered and key not in _BUILT_IN:
         return NotImplemented
@@ -92,14 +100,14 @@ def run_on_shards(key: object, function: Callable[..., Any], args: tuple[Any, ..
         return NotImplemented
 
     comm = Comm.find(split.comm)
-    result = call(
-        [
-            shards.replicated(differentiable.full_tensor(x, "a token-wise operator"), comm)
-            if dim is None
-            else _to_local(x, split.with_start_dim(dim))
-            for x, dim in zip(tensors, layout.inputs)
-        ]
-    )
+    local = [
+        shards.replicated(differentiable.full_tensor(x, "a token-wise operator"), comm)
+        if dim is None
+        else _to_local(x, split.with_start_dim(dim))
+        for x, dim in zip(tensors, layout.inputs)
+    ]
+    with context or contextlib.nullcontext():
+        result = call(local)
     dims, tokens = iter(layout.outputs), lead.shape[split.start]
 
     def sharded(x: Tensor) -> Tensor:

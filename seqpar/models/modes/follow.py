@@ -61,6 +61,11 @@ class FollowMode(Mode):
     def has_counted_attention(self, stats: CallStats) -> bool:
         return True
 
+    def warning(self, stats: CallStats, reason: str | None) -> tuple[str, str] | None:
+        if (whole_blocks := stats.describe_whole_blocks()) is not None:
+            return "whole blocks", f"{whole_blocks} ({stats.shares()})"
+        return super().warning(stats, reason)
+
     @eager
     def _gather_output(self, scope: FollowScope, invocation: Invocation, result: Any) -> Any:
         result = scope.gather_output(result)
