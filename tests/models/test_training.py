@@ -34,7 +34,7 @@ def _train(degrees, steps):
     runner, groups = model, init_device_mesh("cpu", (mesh.dp, mesh.size), mesh_dim_names=("dp", "sequence"))
     for step in steps.split():
         if step in ("wrap", "follow"):
-            models.wrap(runner, mesh, follow=step == "follow" or None)
+            handle = models.wrap(runner, mesh, follow=step == "follow" or None)
         elif step == "checkpoint":
             model.enable_gradient_checkpointing()
         elif step == "reentrant":
@@ -60,6 +60,7 @@ def _train(degrees, steps):
         expected = [models.backward(reference, batch(replica, width), 1 / mesh.dp) for replica in range(mesh.dp)]
         models.assert_same_grads(found, {key: grad * mesh.dp for key, grad in expected[mesh.dp_rank].items()})
     models.assert_same_grads(models.grads(model), models.grads(reference))
+    assert models.mode(handle) == ("followed" if "follow" in steps else "whole-stack"), handle.explain()
 
 
 EITHER_WAY = pytest.mark.parametrize("follow", [None, True], ids=["planned", "followed"])

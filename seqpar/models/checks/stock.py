@@ -155,7 +155,7 @@ def _quantises_per_token(weight: Any) -> bool:
     if kind.__name__ in ("Float8Tensor", "Int8Tensor"):
         quantised = weight.act_quant_kwargs
         return quantised is None or type(quantised.granularity).__name__ == "PerRow"
-    return kind.__module__.startswith(("torch.", "bitsandbytes.", "diffusers.quantizers.gguf."))
+    return f"{kind.__module__}.".startswith(("torch.", "bitsandbytes.", "diffusers.quantizers.gguf."))
 
 
 @functools.lru_cache(maxsize=1024)
