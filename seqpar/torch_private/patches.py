@@ -1,8 +1,12 @@
-"""The two patches of torch: of checkpoints, and of `autograd.Function`. Each is tried once before it is trusted."""
+"""The patches of torch: of checkpoints, `autograd.Function` and the hooks on saved tensors.
 
+Each is tried once before it is trusted.
+"""
+
+import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,6 +15,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from . import _find, _Missing, _needs
+
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+"""A function that packs a tensor that autograd saves, and one that unpacks it."""
 
 
 class _Patch:
@@ -55,6 +62,19 @@ def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     return patch.callback(cls, apply, args, kwargs)
 
 
+def _enter_saved_tensors_hooks(self: Any) -> None:
+    _saving_patch.original(self)
+    hooks = _top_hooks(True)
+    if hooks is not None and (adapted := _saving_patch.callback(hooks)) is not hooks:
+        _pop_hooks()
+        _push_hooks(*adapted)
+
+
+_OFFLOADING = "offloading a followed model's activations"
+_top_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks", _OFFLOADING)
+_push_hooks = _find("torch._C._autograd:_push_saved_tensors_default_hooks", _OFFLOADING)
+_pop_hooks = _find("torch._C._autograd:_pop_saved_tensors_default_hooks", _OFFLOADING)
+_saving_patch = _Patch(_enter_saved_tensors_hooks)
 _checkpoint_patch, _function_patch = _Patch(_init_checkpoint_frame), _Patch(classmethod(_apply_function))
 _WATCHING = "following, attention-only mode or training by a plan"
 
@@ -79,6 +99,27 @@ def patch_autograd_functions(around: Callable[..., Any]) -> Callable[[], None]:
     if (owner := _function_class_to_patch()) is None:
         _Missing("an autograd.Function whose apply can be patched", _WATCHING)()
     return _function_patch.install(owner, "apply", around)
+
+
+def patch_saved_tensor_hooks(adapt: Callable[[SavedTensorHooks], SavedTensorHooks]) -> Callable[[], None]:
+    """Pass each pair of hooks that is entered from now on through `adapt`, and return how to undo that.
+
+    The patch only saves memory, so it is left out on a release of torch where it does not work.
+    """
+    if not _saving_patch_works():
+        return lambda: None
+    return _saving_patch.install(torch.autograd.graph.saved_tensors_hooks, "__enter__", adapt)
+
+
+@contextlib.contextmanager
+def adapting_current_hooks(adapt: Callable[[SavedTensorHooks], SavedTensorHooks]) -> Iterator[None]:
+    """Inside the block, pass the saved-tensor hooks that are already in force, if any, through `adapt`."""
+    hooks = _top_hooks(True) if _saving_patch_works() else None
+    if hooks is None or (adapted := adapt(hooks)) is hooks:
+        yield
+        return
+    with torch.autograd.graph.saved_tensors_hooks(*adapted):
+        yield
 
 
 def class_of_bound_apply(value: object) -> type | None:
@@ -157,3 +198,18 @@ def _checkpoint_patch_works() -> bool:
         return events == ["end", "again", "end"]
 
     return _holds(recomputes_to_the_end)
+
+
+@functools.cache
+def _saving_patch_works() -> bool:
+    def reaches_autograd() -> bool:
+        hooks, x = torch.autograd.graph.saved_tensors_hooks, torch.ones((), device="cpu", requires_grad=True)
+        undo = _saving_patch.install(hooks, "__enter__", lambda given: (given[0], torch.neg))
+        try:
+            with hooks(Tensor.detach, Tensor.detach):
+                result = x.sin()
+        finally:
+            undo()
+        return result.grad_fn._saved_self.item() == -1 and _top_hooks(True) is None  # type: ignore[union-attr]
+
+    return _holds(reaches_autograd)

@@ -1,6 +1,6 @@
-"""Show checkpoints and `autograd.Function`s to the current scope, which torch's function modes do not do.
+"""Show checkpoints, `autograd.Function`s and saved-tensor hooks to the current scope, as function modes do not.
 
-The two patches of torch are in place only while a wrapped model's call, or a recomputed part of one, is running on
+The patches of torch are in place only while a wrapped model's call, or a recomputed part of one, is running on
 some thread. On any other thread they change nothing.
 """
 
@@ -14,6 +14,7 @@ import torch
 from ... import torch_private
 from ...torch_private import patches
 from ..scope import current_scope
+from ..sharded import saving
 
 _lock = threading.RLock()  # the garbage collector may end a block that a failed backward pass left open
 _undo: list[Callable[[], None]] = []
@@ -30,6 +31,7 @@ def patched() -> Iterator[None]:
             if _users == 1:
                 _undo.append(patches.patch_checkpoints(_adapt_checkpoint))
                 _undo.append(patches.patch_autograd_functions(_apply_function))
+                _undo.append(patches.patch_saved_tensor_hooks(_adapt_saved_tensor_hooks))
         yield
     finally:
         with _lock:
@@ -44,6 +46,11 @@ def _adapt_checkpoint(recompute: Callable[..., Any]) -> tuple[Callable[..., Any]
     if scope is None or torch_private.is_tracing():
         return recompute, True
     return scope.for_recomputation(recompute), not scope.call.hooks_differ
+
+
+def _adapt_saved_tensor_hooks(hooks: patches.SavedTensorHooks) -> patches.SavedTensorHooks:
+    scope = current_scope()
+    return saving.for_shards(hooks) if scope is not None and scope.follows and not torch_private.is_tracing() else hooks
 
 
 def _apply_function(cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

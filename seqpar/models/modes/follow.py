@@ -8,7 +8,7 @@ from torch import nn
 
 from ...comm.agreement import require_agreement
 from ...mesh import Mesh
-from ...torch_private import eager
+from ...torch_private import eager, patches
 from ..adapters.hooks import HookGatherer
 from ..adapters.patch_attention import AttentionPatcher, calls_attention
 from ..adapters.patch_bound_apply import BoundApplyPatcher
@@ -18,6 +18,7 @@ from ..follow.follower import FollowScope
 from ..follow.mesh_shim import MeshShim
 from ..follow.weight_sums import WeightSums
 from ..scope import CallScope, CurrentCall
+from ..sharded import saving
 from ..sharded.collectives import SAME_BRANCHES
 from ..stats import CallStats
 from .base import Invocation, Mode, Settings
@@ -43,6 +44,7 @@ class FollowMode(Mode):
         if self._gradients.has_wrapper():
             scope.weight_sums = WeightSums(self.mesh.groups.sequence, self._gradients)
         self._share_rng(invocation, stack)
+        stack.enter_context(patches.adapting_current_hooks(saving.for_shards))
         self._attention_patcher.patch(invocation.modules.all.values())
         self._apply_patcher.patch(invocation.modules.all.values())
         return scope
