@@ -24,7 +24,7 @@ from ..sharded import differentiable
 from ..sharded.containers import replace_sharded, tensors_in
 from ..sharded.tensor import ShardedTensor, is_split_by_heads, redistribute, split_of
 from ..stats import ATTENTION, CONVOLUTIONS, PRODUCTS
-from . import attention, caches, indexing, layers, tokenwise
+from . import attention, caches, indexing, layers, libraries, tokenwise
 from .function_work import FunctionWork
 from .split_policy import SplitPolicy
 from .weight_sums import WeightSums
@@ -168,7 +168,10 @@ class FollowScope(CallScope):
         """Run a Function that is known to treat tokens independently, or return NotImplemented."""
         counting = self._counting(FunctionWork(self.call, on_shards=True))
         result = self.while_paused(tokenwise.run_on_shards, (cls, apply, args, kwargs, counting), {})
-        return indexing.run_on_shards(cls, apply, args) if result is NotImplemented and not kwargs else result
+        if result is not NotImplemented or kwargs:
+            return result
+        result = self.while_paused(libraries.run_on_shards, (cls, apply, args), {})
+        return indexing.run_on_shards(cls, apply, args) if result is NotImplemented else result
 
     def _apply_gathered(
         self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -78,6 +78,22 @@ def run_on_shards(
     """
     if key not in _registered and key not in _BUILT_IN:
         return NotImplemented
+    return _run(key, function, args, kwargs, context or contextlib.nullcontext(), last_may_be_tokens=True)
+
+
+def run_library_function(cls: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Like `run_on_shards`, for a library's function whose tensors all have their features in the last dimension."""
+    return _run(cls, apply, args, {}, contextlib.nullcontext(), last_may_be_tokens=False)
+
+
+def _run(
+    key: object,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    context: contextlib.AbstractContextManager[None],
+    last_may_be_tokens: bool,
+) -> Any:
     values, structure = pytree.tree_flatten((args, kwargs))
     tensors = [x for x in values if isinstance(x, Tensor)]
     lead = max((x for x in tensors if split_of(x) and not tensor.is_split_by_heads(x)), key=Tensor.numel, default=None)
@@ -93,9 +109,7 @@ def run_on_shards(
     described = ((x.shape, x.dtype, split_of(x), needs_grad(x)) for x in tensors)
     signature = key, *described, *(x for x in values if isinstance(x, int | str | None))
     if signature not in _checked:
-        _checked[signature] = _check(
-            getattr(key, "__name__", str(key)), call, tensors, lead, split, needs_grad(*tensors)
-        )
+        _checked[signature] = _check(key, call, tensors, lead, split, needs_grad(*tensors), last_may_be_tokens)
     if (layout := _checked[signature]) is None:
         return NotImplemented
 
@@ -106,7 +120,7 @@ def run_on_shards(
         else _to_local(x, split.with_start_dim(dim))
         for x, dim in zip(tensors, layout.inputs)
     ]
-    with context or contextlib.nullcontext():
+    with context:
         result = call(local)
     dims, tokens = iter(layout.outputs), lead.shape[split.start]
 
@@ -134,21 +148,31 @@ def _token_dims(x: Tensor, lead: Tensor, split: TokenSplit) -> list[int]:
 @hidden_from_policy
 @torch.no_grad()
 def _check(
-    name: str, call: Call, tensors: list[Tensor], lead: Tensor, split: TokenSplit, trains: bool
+    key: object,
+    call: Call,
+    tensors: list[Tensor],
+    lead: Tensor,
+    split: TokenSplit,
+    trains: bool,
+    last_may_be_tokens: bool,
 ) -> _Layout | None:
     """Find the way to shard the arguments that gives the result of the full tensors, or raise on every rank."""
+
+    def token_dims(x: Tensor) -> list[int]:
+        return [dim for dim in _token_dims(x, lead, split) if last_may_be_tokens or dim < x.ndim - 1]
+
     full = [tensor.full_tensor(x, _CHECKING) for x in tensors]
     after = [x.clone() for x in full]
     expected = [x for x in pytree.tree_leaves(call(after)) if isinstance(x, Tensor)]
     written = [index for index, (x, y) in enumerate(zip(full, after)) if not _is_close(x, y, exactly=True)]
-    places = [_token_dims(x, lead, split) for x in expected]
+    places = [token_dims(x) for x in expected]
     # A write reaches a tensor only through its own shard, where autograd does not see it.
     if not all(places) or (written and trains) or not (expected or written):
         return None
     if any((own := split_of(tensors[index])) is None or own.with_start_dim(split.start) != split for index in written):
         return None
     outputs = [dims[0] for dims in places]
-    choices = [[*_token_dims(x, lead, split), *([] if x is lead else [None])] for x in tensors]
+    choices = [[*token_dims(x), *([] if x is lead else [None])] for x in tensors]
     for inputs in itertools.islice(itertools.product(*choices), _MAX_GUESSES):
         local = [
             (x if dim is None else shard_ops.local_shard(x, split.with_start_dim(dim))).clone()
@@ -165,8 +189,9 @@ def _check(
             same = False
         if all(all_gather_json(Comm.find(split.comm), same)):
             return _Layout(inputs, outputs)
-    if name in _BUILT_IN:  # the user has claimed nothing, and these accept tables that are longer than the sequence
+    if key not in _registered:  # the user has claimed nothing, and some accept tables that are longer than the sequence
         return None
+    name = getattr(key, "__name__", str(key))
     raise UsageError(
         f"{name} is registered as token-wise, but its result on a shard of the tokens differs from its result on all "
         "of them. Do not pass it to register_tokenwise, and it gets full tensors"
