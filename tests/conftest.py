@@ -33,7 +33,7 @@ def pytest_collection_modifyitems(items):
         fixtures = set(getattr(item, "fixturenames", ()))
         if "on_gpus" in fixtures and not torch.cuda.is_available():
             item.add_marker(pytest.mark.exhaustive)
-        if {"on_ranks", "on_gpus", "started"} & fixtures or item.get_closest_marker("exhaustive"):
+        if {"on_ranks", "on_own_ranks", "on_gpus", "started"} & fixtures or item.get_closest_marker("exhaustive"):
             item.add_marker(pytest.mark.slow)
 
 
@@ -48,6 +48,14 @@ def pytest_sessionfinish():
 @pytest.fixture(scope="session")
 def on_ranks():
     """`on_ranks(n, function, *args)`: the results from n real processes, which tests of one world size share."""
+    pools = Pools()
+    yield pools.run
+    pools.close()
+
+
+@pytest.fixture(scope="module")
+def on_own_ranks():
+    """Like `on_ranks`, for a library that changes its process for good. Only the tests of one module share these."""
     pools = Pools()
     yield pools.run
     pools.close()

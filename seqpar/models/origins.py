@@ -5,7 +5,17 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-_LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "torchao", "bitsandbytes", "seqpar")
+_LIBRARIES = (
+    "torch",
+    "diffusers",
+    "transformers",
+    "accelerate",
+    "peft",
+    "torchao",
+    "bitsandbytes",
+    "deepspeed",
+    "seqpar",
+)
 
 
 def modules_of(function: Any) -> Iterator[str]:

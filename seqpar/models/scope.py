@@ -18,7 +18,7 @@ from .stats import ATTENTION, CONVOLUTIONS, PRODUCTS, opaque_attention_work
 
 _thread = threading.local()
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_INTERCEPTED = {SET_DATA, SDPA, F.linear, F.multi_head_attention_forward, *CONVOLUTIONS, *PRODUCTS}
+_INTERCEPTED = {SET_DATA, SDPA, torch_private.linear, F.multi_head_attention_forward, *CONVOLUTIONS, *PRODUCTS}
 
 
 def may_be_intercepted(func: Any) -> bool:

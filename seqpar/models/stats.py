@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import torch_private
@@ -197,7 +196,7 @@ def work_of(func: Any, args: Sequence[Any], result: Any) -> tuple[str, int] | No
     """
     if not isinstance(result, Tensor) or len(args) < 2:
         return None
-    if func is F.linear or func in CONVOLUTIONS:
+    if func is torch_private.linear or func in CONVOLUTIONS:
         return LINEAR, math.prod(result.shape) * math.prod(args[1].shape[1:])
     if func not in PRODUCTS or not (isinstance(args[-2], Tensor) and isinstance(args[-1], Tensor)):
         return None

@@ -64,7 +64,8 @@ FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", "a dry run of a p
 unset_fake_temporarily = _find("torch._subclasses.fake_tensor:unset_fake_temporarily", _RANK_CHECKS)
 no_torch_function = _find("torch._C:_disabled_torch_function_impl", _FOLLOWING)
 
-# The function itself, whatever has since been assigned to its public name.
+# The functions themselves, whatever has since been assigned to their public names. ZeRO-3 replaces `linear`.
+linear = _find("torch._C:_nn.linear", _WRAPPING)
 scaled_dot_product_attention = _find("torch._C:_nn.scaled_dot_product_attention", _WRAPPING)
 
 OPERATOR_TYPES = frozenset(_find(f"torch._ops:{name}", _WRAPPING) for name in ("OpOverload", "OpOverloadPacket"))
@@ -318,8 +319,10 @@ def own_parameters(module: nn.Module) -> list[Tensor]:
 
 
 @_needs(_TRAINING, "torch:Tensor._backward_hooks", "torch:Tensor._post_accumulate_grad_hooks")
-def count_gradient_hooks(x: Tensor) -> int:
-    return len(x._backward_hooks or ()) + len(x._post_accumulate_grad_hooks or ())
+def count_gradient_hooks(x: Tensor, counts: Callable[[Any], bool] = callable) -> int:
+    """Return how many hooks see the gradient of `x`, among those for which `counts` is true."""
+    kinds = x._backward_hooks, x._post_accumulate_grad_hooks
+    return sum(counts(hook) for hooks in kinds for hook in (hooks or {}).values())
 
 
 @_needs(_TRAINING, "torch:Tensor._backward_hooks")

@@ -91,3 +91,11 @@ class Pools:
         for size in list(self._pools):
             self._stop(size)
         self._folder.cleanup()
+
+
+def torchruns_variables():
+    """Return what torchrun would set for this rank of a pool. Other libraries find their ranks from these."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}  # the ranks are already joined
+    return {name: str(value) for name, value in variables.items()}

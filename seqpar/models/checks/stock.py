@@ -21,7 +21,7 @@ from ..modules import ModuleIndex, plain_path
 from ..sdpa_call import SDPA
 
 # Hooks from these packages treat tokens independently, as does any hook that has `tokenwise = True`.
-_HOOKS = ("torch.distributed.fsdp", "torch.utils", "peft", "seqpar")
+_HOOKS = ("torch.distributed.fsdp", "torch.utils", "torch._dynamo.eval_frame", "peft", "deepspeed", "seqpar")
 _HARMLESS = (nn.Linear, nn.Identity, nn.Dropout, nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
 # These Python modules define wrappers, and layers that treat tokens independently.
 _TOKENWISE_MODULES = (

@@ -24,7 +24,7 @@ from ..sharded import differentiable
 from ..sharded.containers import replace_sharded, tensors_in
 from ..sharded.tensor import ShardedTensor, is_split_by_heads, redistribute, split_of
 from ..stats import ATTENTION, CONVOLUTIONS, PRODUCTS
-from . import attention, caches, indexing, layers, libraries, tokenwise
+from . import attention, caches, indexing, layers, libraries, tokenwise, zero3
 from .function_work import FunctionWork
 from .split_policy import SplitPolicy
 from .weight_sums import WeightSums
@@ -46,7 +46,7 @@ class FollowScope(CallScope):
         self._calls_attention = calls_attention
         _declare_to_dynamo()
         self.split_policy = SplitPolicy(call.mesh.groups.sequence)
-        self.weight_sums: WeightSums | None = None  # set if DDP or FSDP averages gradients over the mesh
+        self.weight_sums: WeightSums | None = None  # set if a wrapper such as DDP averages gradients over the mesh
         self.paused = False  # true in code that was given full tensors, and that may run on some ranks only
         self.busy = False  # true while this scope is itself handling a function
         self._function_work: FunctionWork | None = None  # set while an `autograd.Function` runs on plain tensors
@@ -100,7 +100,7 @@ class FollowScope(CallScope):
             return result
         if func is SDPA:
             return _attention(self._settings, *SdpaCall.of(*args, **kwargs))
-        if func is F.linear and args:
+        if func is torch_private.linear and args:
             return _linear(self._settings, *args, **kwargs)
         if func in _QUANTIZED_LINEARS:
             return _quantized_linear(self._settings, _QUANTIZED_LINEARS.index(func), *args)
@@ -128,7 +128,7 @@ class FollowScope(CallScope):
         if str(func).startswith("seqpar."):
             result = func(*args, **kwargs)
             if "linear_gelu" in str(func):
-                _count(self, stats.work_of(F.linear, args, result), result)
+                _count(self, stats.work_of(torch_private.linear, args, result), result)
             return result
         result = self.while_paused(tokenwise.run_on_shards, (torch_private.operator_name(func), func, args, kwargs), {})
         if result is not NotImplemented:
@@ -152,6 +152,10 @@ class FollowScope(CallScope):
         if self.paused:  # inside another Function, this may be flash-attn's
             with self.counting_opaque_attention(args):
                 return apply(*args, **kwargs)
+        if zero3.is_marker(cls):
+            return apply(*args, **kwargs)
+        if zero3.is_linear(cls) and not kwargs:
+            return self._zero3_linear(apply, *args)
         if not cls.__module__.startswith(("torch.", "torchao.")):  # its kernels may read a tensor's memory directly
             result = self._apply_on_shards(cls, apply, args, kwargs)
             return self._apply_gathered(cls, apply, args, kwargs) if result is NotImplemented else result
@@ -160,6 +164,13 @@ class FollowScope(CallScope):
         if cls.__name__ == "CompiledFunction":
             for x in tensors_in(result):
                 layers.on_shards_in_backward(x)
+        return result
+
+    def _zero3_linear(self, apply: Callable[..., Any], x: Tensor, *weights: Any) -> Tensor:
+        x = layers.rows_on_shards(x, self.split_policy)
+        weights = tuple(None if w is None else differentiable.full_tensor(w, "linear") for w in weights)
+        result = self.while_paused(zero3.linear, (apply, x, weights, self.weight_sums), {})
+        _count(self, stats.work_of(torch_private.linear, (x, weights[0]), result), result)
         return result
 
     def _apply_on_shards(
@@ -334,7 +345,7 @@ def _linear(settings: str, x: Tensor, weight: Tensor, bias: Tensor | None = None
         if bias is not None and bias.ndim > 1 and needs_grad(bias):
             bias = _with_plain_gradient(bias)
     result = layers.linear(x, weight, bias, follower.weight_sums)
-    _count(follower, stats.work_of(F.linear, (x, weight), result), result)
+    _count(follower, stats.work_of(torch_private.linear, (x, weight), result), result)
     return layers.on_shards_in_backward(result)
 
 
@@ -343,7 +354,7 @@ def _quantized_linear(settings: str, kind: int, x: Tensor, weight: Tensor, *args
     follower = _follower()
     x = layers.rows_on_shards(x, follower.split_policy)
     result = _QUANTIZED_LINEARS[kind](x, weight, *args)
-    _count(follower, stats.work_of(F.linear, (x, weight), result), result)
+    _count(follower, stats.work_of(torch_private.linear, (x, weight), result), result)
     return result
 
 

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from seqpar_kernels.contract import needs_grad
@@ -31,15 +30,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, weight_sums: WeightSu
     """Compute `F.linear`. In inference this is one operator on the local shard, where torch would dispatch three."""
     split, plain = split_of(x), type(weight) in _PLAIN and (bias is None or (type(bias) in _PLAIN and bias.ndim == 1))
     if split is None or split.stop == x.ndim or not plain or weight.ndim != 2:
-        return F.linear(x, weight, bias)
+        return torch_private.linear(x, weight, bias)
     assert isinstance(x, ShardedTensor)
     shape = (*x.spec.tensor_meta.shape[:-1], int(weight.shape[0]))
     if not needs_grad(x, weight, bias):
-        return from_local(F.linear(x.local, weight, bias), shape, split)
+        return from_local(torch_private.linear(x.local, weight, bias), shape, split)
     if weight_sums is None or not needs_grad(weight, bias) or torch_private.is_tracing():
-        return F.linear(x, weight, bias)
+        return torch_private.linear(x, weight, bias)
     weight, bias = weight_sums.on_shards(weight), None if bias is None else weight_sums.on_shards(bias)
-    return differentiable.from_local(F.linear(differentiable.to_local(x, split, "linear"), weight, bias), shape, split)
+    return differentiable.from_local(
+        torch_private.linear(differentiable.to_local(x, split, "linear"), weight, bias), shape, split
+    )
 
 
 def on_shards_in_backward(result: Tensor) -> Tensor:
@@ -90,5 +91,5 @@ def patch_embedding(
         )
         x = x.permute(0, *range(2, x.ndim, 2), 1, *range(3, x.ndim, 2))
         patches = differentiable.redistribute(x.reshape(batch, math.prod(grid), -1), split, "convolution")
-    result = on_shards_in_backward(F.linear(patches, weight.flatten(1), bias))
+    result = on_shards_in_backward(torch_private.linear(patches, weight.flatten(1), bias))
     return result.transpose(1, 2).unflatten(2, grid).contiguous()

@@ -1,4 +1,4 @@
-"""Leave the sum of a linear layer's weight gradient over the ranks to DDP or FSDP, where one of them averages it.
+"""Leave the sum of a linear layer's weight gradient over the ranks to DDP, FSDP or DeepSpeed, if one averages it.
 
 A rank then passes on its own share of the gradient times the number of ranks. The average of those is the sum, and
 any full gradient that another use of the same weight adds on every rank is unchanged by it.
@@ -32,15 +32,17 @@ class WeightSums:
 
     def on_shards(self, weight: Tensor) -> Tensor:
         """Return `weight`, for use on this rank's tokens alone."""
-        if not weight.requires_grad:
-            return weight
+        return _OnShards.apply(weight, self, self.register(weight)) if weight.requires_grad else weight
+
+    def register(self, weight: Tensor) -> int | None:
+        """Note that a trainable weight is used on shards, and return the key with which to `reduce` its gradient."""
         base = torch_private.base_of(weight)
         parameter = base if torch_private.is_flat_parameter(base) else weight
         if not parameter.is_leaf:
-            return _OnShards.apply(weight, self, None)
+            return None
         self._parameters[id(parameter)] = parameter
         self._wrappers.note_use(parameter)
-        return _OnShards.apply(weight, self, id(parameter))
+        return id(parameter)
 
     def reduce(self, grad: Tensor, key: int | None) -> Tensor:
         return grad * self._comm.size if key is not None and self._is_deferred(key) else self._comm.sum(grad)

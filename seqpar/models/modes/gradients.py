@@ -1,4 +1,4 @@
-"""Average a sharded model's parameter gradients over the mesh, unless FSDP or DDP is going to."""
+"""Average a sharded model's parameter gradients over the mesh, unless FSDP, DDP or DeepSpeed is going to."""
 
 import functools
 import weakref
@@ -12,6 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ... import torch_private
 from ...mesh import Mesh
 from ...torch_private import own_parameters
+from .. import origins
+from . import deepspeed
 
 _UNORDERED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Embedding)
 
@@ -23,9 +25,9 @@ class GradientAverager:
         self._mesh = mesh
         self._hooks = WeakIdKeyDictionary()
         self._is_suspended = False
-        # These record which parameters a wrapper averages over all of the mesh's ranks. DDP does so only in the one
-        # backward pass that follows its forward pass.
-        self._by_ddp: set[int] = set()
+        # These record which parameters a wrapper averages over all of the mesh's ranks. DDP and DeepSpeed are relied on
+        # only for the one backward pass that follows their forward pass.
+        self._in_next_pass: set[int] = set()
         self._by_fsdp = WeakIdKeyDictionary()
         self._fsdp2_names: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
 
@@ -57,7 +59,11 @@ class GradientAverager:
     def _find_wrappers(self, modules: Mapping[str, nn.Module]) -> None:
         ddp = torch_private.active_ddp()
         spans = ddp is not None and self._spans(dist.get_process_group_ranks(ddp.process_group))
-        self._by_ddp = set(map(id, torch_private.averaged_by_ddp(ddp))) if spans else set()
+        self._in_next_pass = set(map(id, torch_private.averaged_by_ddp(ddp))) if spans else set()
+        if (found := deepspeed.averaged_by_engine()) is not None and self._spans(
+            dist.get_process_group_ranks(found[1])
+        ):
+            self._in_next_pass.update(map(id, found[0]))
         mesh_spans = functools.cache(lambda device_mesh: self._spans(device_mesh.mesh.flatten().tolist()))
         for module in modules.values():
             if (unit := torch_private.fsdp1_unit(module)) is not None:
@@ -68,8 +74,8 @@ class GradientAverager:
                 self._fsdp2_names[module] = [name for name, device_mesh in meshes.items() if mesh_spans(device_mesh)]
 
     def has_wrapper(self) -> bool:
-        """Return whether DDP or FSDP averages any parameter over all of the mesh's ranks."""
-        return bool(self._by_ddp) or any(self._by_fsdp.values()) or any(self._fsdp2_names.values())
+        """Return whether DDP, FSDP or DeepSpeed averages any parameter over all of the mesh's ranks."""
+        return bool(self._in_next_pass) or any(self._by_fsdp.values()) or any(self._fsdp2_names.values())
 
     def note_use(self, parameter: Tensor) -> None:
         """Call this as a layer uses a parameter. Only then does its module hold the one that FSDP2 has gathered."""
@@ -79,9 +85,11 @@ class GradientAverager:
 
     def is_left_to_wrapper(self, parameter: Tensor) -> bool:
         """Return whether, in this backward pass, a wrapper averages this gradient before a hook can see it."""
-        averaged = id(parameter) in self._by_ddp or self._by_fsdp.get(parameter, False)
-        hooked = torch_private.count_gradient_hooks(parameter) > (parameter in self._hooks)
-        return averaged and not hooked and torch_private.is_accumulating()
+        averaged = id(parameter) in self._in_next_pass or self._by_fsdp.get(parameter, False)
+        if not (averaged and torch_private.is_accumulating()):
+            return False
+        hooks = torch_private.count_gradient_hooks(parameter, lambda x: not origins.is_library(x, ("deepspeed",)))
+        return hooks <= (parameter in self._hooks)
 
     def suspend(self) -> None:
         """Leave gradients alone, since this rank runs the model by itself, until a pass over the mesh begins."""
@@ -91,9 +99,9 @@ class GradientAverager:
         self._is_suspended = False
         # The hook of a parameter cannot tell that `autograd.grad` is about to capture its gradient, so ask here.
         if not torch_private.is_accumulating():
-            self._by_ddp.clear()
-        elif self._by_ddp:
-            torch_private.after_backward(self._by_ddp.clear)
+            self._in_next_pass.clear()
+        elif self._in_next_pass:
+            torch_private.after_backward(self._in_next_pass.clear)
 
     def remove(self) -> None:
         for hook in filter(None, self._hooks.values()):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -18,7 +17,7 @@ from ..sdpa_call import SDPA
 from ..sharded.tensor import is_split_by_heads
 from ..stats import CONVOLUTIONS, PRODUCTS
 
-_COUNTED = {F.linear, *CONVOLUTIONS, *PRODUCTS}
+_COUNTED = {torch_private.linear, *CONVOLUTIONS, *PRODUCTS}
 
 
 class SdpaScope(CallScope):
@@ -34,14 +33,16 @@ class SdpaScope(CallScope):
             if not is_dynamo_compiling() and any(map(is_split_by_heads, (*args, *kwargs.values()))):
                 raise UsageError("shard_cache needs a followed model: use follow=True, and no hook on all modules")
             return self._attend(args, kwargs)
-        if func is F.linear:
+        if func is torch_private.linear:
             self._note_linear()
         result = self.run_unchanged(func, types, args, kwargs)
         if not torch.compiler.is_compiling():
             if func in _COUNTED and "out" not in kwargs:
-                self._count(stats.work_of(func, args, result), args[0] if func is F.linear and args else result)
+                self._count(
+                    stats.work_of(func, args, result), args[0] if func is torch_private.linear and args else result
+                )
             elif torch_private.is_custom_op(func) and "linear_gelu" in str(func):
-                self._count(stats.work_of(F.linear, args, result), args[0])
+                self._count(stats.work_of(torch_private.linear, args, result), args[0])
         return result
 
     def _count(self, work: tuple[str, int] | None, rows: Tensor) -> None:
