@@ -23,7 +23,7 @@ import torch.multiprocessing
 from seqpar_kernels.errors import UsageError
 
 from . import topology
-from .comm import distributed
+from .comm import distributed, environment
 from .options.spelling import OptionError, spell
 
 _GRACE_SECONDS = 5
@@ -34,29 +34,35 @@ class JobFailed(RuntimeError):
 
 
 def world_size(num_gpus: int | None, default: int = 1) -> int:
-    """Return the job's number of ranks, from torchrun's environment or from --num-gpus."""
+    """Return the job's number of ranks, from its launcher's variables or from --num-gpus."""
     if num_gpus is not None and num_gpus < 1:
         raise OptionError("num_gpus", f"must be at least 1, got {num_gpus}")
     if not already_started():
         return num_gpus or default
     size = int(os.environ["WORLD_SIZE"]) if under_torchrun() else dist.get_world_size()
     if num_gpus not in (None, size):
-        raise OptionError("num_gpus", f"is {num_gpus} but torchrun's world size is {size}; drop it or make them agree")
+        launcher = "srun" if environment.slurm_ranks_on_node() else "torchrun"
+        raise OptionError(
+            "num_gpus", f"is {num_gpus} but {launcher}'s world size is {size}; drop it or make them agree"
+        )
     return size
 
 
 def under_torchrun() -> bool:
+    """Return whether torchrun's variables are set, as they also are under srun once `already_started` has run."""
     return "WORLD_SIZE" in os.environ and "RANK" in os.environ
 
 
 def already_started() -> bool:
-    """Return whether this process is already a rank, started by torchrun or by the user's own launcher."""
-    return under_torchrun() or (dist.is_initialized() and dist.get_world_size() > 1)
+    """Return whether this process is already a rank, started by torchrun, srun or the user's own launcher."""
+    if dist.is_initialized():
+        return under_torchrun() or dist.get_world_size() > 1
+    return environment.is_launched()
 
 
 def is_rank_zero() -> bool:
     """Return whether this process is rank 0, or is the launcher that will start the ranks."""
-    return dist.get_rank() == 0 if dist.is_initialized() else not under_torchrun() or os.environ["RANK"] == "0"
+    return dist.get_rank() == 0 if dist.is_initialized() else not already_started() or os.environ["RANK"] == "0"
 
 
 def local_rank_count(ranks: int) -> int:
@@ -82,7 +88,7 @@ def choose_device(asked: str | None, ranks: int, small: bool = False) -> str:
         return "cpu"
     if asked == "cuda" and not gpus:
         raise OptionError("device", "cuda needs a GPU, and torch finds none")
-    if not gpus or (may_take_cpu and gpus < local_rank_count(ranks)):
+    if not gpus or (may_take_cpu and not distributed.has_gpu_each(local_rank_count(ranks))):
         return "cpu"
     distributed.check_gpu_count(local_rank_count(ranks))
     return "cuda"

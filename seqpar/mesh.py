@@ -15,7 +15,7 @@ from seqpar_kernels.contract import describe_value, needs_grad
 from seqpar_kernels.errors import UsageError
 
 from . import shards, topology
-from .comm import Comm, Transfer, distributed, generators
+from .comm import Comm, Transfer, distributed, environment, generators
 from .comm.agreement import RankReport, require_agreement
 from .comm.base import KeyedObject
 from .comm.duplex import DuplexComm
@@ -268,7 +268,7 @@ def init(
     overlap: bool | None = None,
     device: str | None = None,
 ) -> Mesh:
-    """Create the mesh over all ranks. If torch.distributed has not been started, start it from torchrun's environment.
+    """Create the mesh over all ranks. If torch.distributed has not been started, join torchrun's or srun's ranks.
 
     The product of the degrees must be the world size. A degree of `None` is chosen for you, with Ulysses within a node
     and the ring across nodes.
@@ -288,7 +288,7 @@ def init(
             raise UsageError(f"timeout must be a positive number of seconds, got {timeout!r}")
         topology.choose_degrees(world.size, ulysses, ring, cfg, dp)
         fields = {"ulysses": ulysses, "ring": ring, "cfg": cfg, "dp": dp, "timeout": limit, "overlap": overlap}
-        return fields, [topology.ranks_per_node() or world.size]
+        return fields, [topology.ranks_per_node() or environment.slurm_ranks_on_node() or world.size]
 
     per_node = math.gcd(*(count for (count,) in require_agreement(world, "seqpar.init", report)))
     ulysses, ring = topology.choose_degrees(world.size, ulysses, ring, cfg, dp, per_node)

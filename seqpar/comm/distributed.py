@@ -17,6 +17,7 @@ from seqpar_kernels.errors import UsageError
 
 from .. import torch_private
 from ..torch_private.selective import hidden_from_policy
+from . import environment
 from .base import Comm, SingleRankComm, Transfer
 
 _NATIVE_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8}
@@ -94,17 +95,20 @@ def _in_flight(works: list[Any], *buffers: object) -> Transfer[None]:
 
 
 def start(timeout: timedelta | None, store: dist.Store | None = None, device: str | None = None) -> None:
-    """Start torch.distributed from torchrun's environment variables, unless it is running or they are not set."""
-    if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
+    """Start torch.distributed from torchrun's or srun's variables, unless it is running or they are not set."""
+    if dist.is_initialized() or not environment.is_launched():
         return
     options: dict[str, Any] = {"timeout": timeout}
     if store is not None:
         options.update(store=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+    else:
+        environment.check_address()
     if cuda := _uses_gpu(device):
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         check_gpu_count(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
-        torch.cuda.set_device(local_rank)
-        options["device_id"] = torch.device("cuda", local_rank)
+        gpu = local_rank % torch.cuda.device_count()  # a Slurm task may see only its own
+        torch.cuda.set_device(gpu)
+        options["device_id"] = torch.device("cuda", gpu)
     dist.init_process_group("nccl" if cuda else "gloo", **options)
 
 
@@ -116,8 +120,13 @@ def _uses_gpu(device: str | None) -> bool:
     return device != "cpu" and torch.cuda.is_available()
 
 
+def has_gpu_each(ranks: int) -> bool:
+    """Return whether this many ranks on this machine can each have a GPU of their own."""
+    return (gpus := torch.cuda.device_count()) >= ranks or (gpus > 0 and environment.has_own_gpus(gpus))
+
+
 def check_gpu_count(ranks: int) -> None:
-    if 0 < (gpus := torch.cuda.device_count()) < ranks:
+    if (gpus := torch.cuda.device_count()) and not has_gpu_each(ranks):
         raise UsageError(f"{ranks} ranks on this machine need a GPU each, but it has {gpus}; start fewer")
 
 
