@@ -1,15 +1,9 @@
-"""Start the ranks of a job on this machine, and end them all together."""
+"""Where a job's ranks run: in this process, under a launcher such as torchrun, or in processes that it starts."""
 
 import contextlib
-import multiprocessing
-import multiprocessing.connection
 import os
-import signal
 import socket
 import sys
-import tempfile
-import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -18,15 +12,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 
 from seqpar_kernels.errors import UsageError
 
-from . import topology
+from . import supervisor, topology
 from .comm import distributed, environment
 from .options.spelling import OptionError, spell
-
-_GRACE_SECONDS = 5
 
 
 class JobFailed(RuntimeError):
@@ -134,67 +125,16 @@ def run(
     preload: Sequence[str] = (),
     device: str | None = None,
 ) -> None:
-    """Run `job(*args)` on `ranks` ranks, with torch.distributed started.
+    """Run `job(*args)` on `ranks` ranks, with torch.distributed started. CPU ranks share the imports of `preload`.
 
     The job runs in this process if there is only one rank, or if this process is already a rank, as under torchrun.
-
-    The ranks meet through a file and talk over loopback, so no port can collide or be reached from outside.
-    CPU ranks fork from a server that has imported `preload`, which spares each the seconds that imports take.
     """
     device = choose_device(device, ranks)
     if ranks == 1 or already_started():
         with distributed_context(timeout, device):
             job(*args)
-        return
-    method = "spawn" if device == "cuda" else "forkserver"
-    multiprocessing.set_forkserver_preload(["seqpar", *preload])
-    with tempfile.TemporaryDirectory(prefix="seqpar-") as folder:
-        before = set(multiprocessing.active_children())
-        try:
-            context = torch.multiprocessing.start_processes(
-                _rank_main, (job, args, ranks, Path(folder), timeout, device), ranks, join=False, start_method=method
-            )
-            cause = _wait(context.processes, Path(folder))
-        finally:
-            _stop([process for process in multiprocessing.active_children() if process not in before])
-    if cause is not None:
+    elif cause := supervisor.run_ranks(run_rank, [(job, args, timeout, device)] * ranks, device, ["seqpar", *preload]):
         raise JobFailed(cause)
-
-
-def _wait(processes: list[Any], folder: Path) -> str | None:
-    """Wait until all ranks finish or one fails. Return a description of the first failure, or None."""
-    while running := [process for process in processes if process.exitcode is None]:
-        if any(process.exitcode for process in processes):
-            break
-        multiprocessing.connection.wait([process.sentinel for process in running])
-    if not any(process.exitcode for process in processes):
-        return None
-    time.sleep(0.3)  # the other ranks may notice that a rank died before this process does
-    reports = sorted(folder.glob("*.error"))
-    for rank, process in enumerate(processes):
-        # A rank that failed without writing a report died first. The others' reports are only about lost connections.
-        if (code := process.exitcode) and not any(path.stem.endswith(f"-{rank}") for path in reports):
-            return f"rank {rank} {describe_exit(code)}"
-    return reports[0].read_text()
-
-
-def describe_exit(code: int) -> str:
-    """Describe how a process ended, given its exit code."""
-    if code >= 0:
-        return f"exited with code {code}"
-    hint = ", perhaps out of memory" if code == -signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-code).name}{hint}"
-
-
-def _stop(processes: list[Any]) -> None:
-    with _handling((signal.SIGINT, signal.SIGTERM), signal.SIG_IGN):  # a second Ctrl-C must not leave ranks behind
-        for process in processes:
-            process.terminate()
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for process in processes:
-            process.join(max(0.0, deadline - time.monotonic()))
-            process.kill()
-            process.join()
 
 
 def rank_environment(rank: int, ranks: int) -> dict[str, str]:
@@ -210,18 +150,19 @@ def import_path() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
-def _rank_main(
+def run_rank(
     rank: int,
-    job: Callable[..., None],
-    args: tuple[Any, ...],
     ranks: int,
     folder: Path,
+    job: Callable[..., None],
+    args: tuple[Any, ...],
     timeout: float | None,
     device: str,
 ) -> None:
-    # Ctrl-C reaches every process in the terminal, and only the launcher should handle it
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    """The work of a process that `supervisor.run_ranks` has started.
+
+    The ranks meet through a file and talk over loopback, so no port can collide or be reached from outside.
+    """
     os.environ.update(rank_environment(rank, ranks))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
@@ -230,19 +171,10 @@ def _rank_main(
         job(*args)
         distributed.finish()
     except Exception as error:
-        cause = (
-            describe_error(error) if isinstance(error, UsageError) else f"rank {rank} failed: {describe_error(error)}"
-        )
-        (folder / f"{time.time_ns()}-{rank}.error").write_text(cause)
+        prefix = "" if isinstance(error, UsageError) else f"rank {rank} failed: "
+        supervisor.report_error(folder, rank, prefix + describe_error(error))
         sys.stdout.flush()
         os._exit(1)  # exit immediately, since an orderly exit could wait for the other ranks
-
-
-def _exit_with_launcher() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
 
 
 def describe_error(error: BaseException) -> str:
@@ -250,19 +182,3 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, UsageError | JobFailed) and not os.environ.get("SEQPAR_DEBUG"):
         return str(error) if isinstance(error, JobFailed) else " ".join(str(error).split())
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"
-
-
-@contextlib.contextmanager
-def _handling(signals: Sequence[int], handler: Any) -> Iterator[None]:
-    allowed = threading.current_thread() is threading.main_thread()
-    before = [(number, signal.signal(number, handler)) for number in signals if allowed]
-    try:
-        yield
-    finally:
-        for number, old in before:
-            signal.signal(number, old)
-
-
-def exit_on_sigterm() -> contextlib.AbstractContextManager[None]:
-    """Turn SIGTERM into SystemExit inside the block, so that ranks are stopped and temporary files are removed."""
-    return _handling([signal.SIGTERM], lambda number, _: sys.exit(128 + number))

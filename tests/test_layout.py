@@ -16,7 +16,7 @@ LIBRARY = [
     *("seqpar.mesh", "seqpar.schedulers", "seqpar.models", "seqpar.wan"),
 ]
 APPLICATION = [
-    *("seqpar.extras", "seqpar.options", "seqpar.logs", "seqpar.launch", "seqpar.bench"),
+    *("seqpar.extras", "seqpar.options", "seqpar.logs", "seqpar.supervisor", "seqpar.launch", "seqpar.bench"),
     *("seqpar.media", "seqpar.weights", "seqpar.planning"),
     *("seqpar.families", "seqpar.families.generic", "seqpar.families.wan", "seqpar.families.registry"),
     *(

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from seqpar_kernels.errors import UsageError
 
-from .. import launch, logs
+from .. import launch, logs, supervisor
 from . import bench, config, doctor, generate, plan, serve, suggestions
 
 _EPILOG = "If a flag is given twice, the last value is used. The exceptions are the flags that say to repeat them."
@@ -50,7 +50,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         flags = parse(argv)
-        with launch.exit_on_sigterm():
+        with supervisor.exit_on_sigterm():
             flags.command(flags)
     except KeyboardInterrupt:
         print("seqpar: interrupted", file=sys.stderr)

@@ -194,11 +194,11 @@ def _run_forward(
         forward = ForwardLoop(context, context.redistributed(inputs, comm), want_lse or options.training, q.dtype)
     forward.run(context.schedule.forward)
     out = forward.shard_of_out(comm)
-    if forward.lse is None:  # the caller does not use lse, but the operator must still return a tensor for it
+    if (
+        lse := forward.shard_of_lse(comm)
+    ) is None:  # the caller does not use lse, but the operator must still return a tensor for it
         return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.accumulation_dtype(q.dtype))
-    lse = context.schedule.queries.restore_shard(forward.lse, comm)
-    part = out, lse.squeeze(3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
-    return part if mean is None else quantized.undo_centring(part, inputs, mean, options.scale)
+    return (out, lse) if mean is None else quantized.undo_centring((out, lse), inputs, mean, options.scale)
 
 
 def _backward(

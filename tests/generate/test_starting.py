@@ -5,13 +5,16 @@ import shutil
 import time
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import transformers
 
 from seqpar.generate import coordinator, prepare
+from seqpar.generate.workers.processes import WorkerProcesses
 from seqpar.options.declarations import LoadOptions
 from tests.generate.support import generate, output
+from tests.serve.support import until
 from tests.support import wan
 
 
@@ -103,3 +106,18 @@ def test_checking_the_headers_leaves_the_download_its_progress_bars(saved):
     transformers.utils.logging.enable_progress_bar()
     prepare.check_weights(prepare.configure(LoadOptions(str(saved / "T2V"), device="cpu"), stays_loaded=True), [])
     assert transformers.utils.logging.is_progress_bar_enabled() and logging.root.manager.disable == logging.NOTSET
+
+
+@pytest.mark.slow
+def test_the_launcher_imports_no_torch_and_the_ranks_import_theirs_before_they_are_given_a_model():
+    processes = WorkerProcesses(2, "cpu", stall_timeout=600)
+    try:
+        launcher = psutil.Process(processes._process.pid)
+
+        def with_torch():
+            return [x for x in launcher.children(recursive=True) if any("libtorch" in m.path for m in x.memory_maps())]
+
+        until(lambda: len(with_torch()) == 3)  # the server that they fork from is the third
+        assert not any("libtorch" in mapped.path for mapped in launcher.memory_maps())
+    finally:
+        processes.stop()

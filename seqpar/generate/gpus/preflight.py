@@ -24,7 +24,7 @@ import seqpar_kernels
 from seqpar_kernels.fused import operators
 from seqpar_kernels.optional import require
 
-from ... import launch
+from ... import launch, supervisor
 from ...comm import distributed
 from ...comm.agreement import all_gather_json
 from ...mesh import init
@@ -160,7 +160,9 @@ class TrialProcesses:
         while (codes := [process.poll() for process in self._processes]) != [0] * len(codes):
             for rank, code in enumerate(codes):
                 if code:
-                    raise _failure(len(codes), f"rank {rank} {launch.describe_exit(code)}. {self._last_words(rank)}")
+                    raise _failure(
+                        len(codes), f"rank {rank} {supervisor.describe_exit(code)}. {self._last_words(rank)}"
+                    )
             time.sleep(0.02)
         return Findings.of_all([json.loads((self._path / f"{rank}.json").read_text()) for rank in range(len(codes))])
 

@@ -1,4 +1,4 @@
-"""Start the launcher and its ranks (see `launcher.py`), send them jobs, and wait for the results."""
+"""Start the launcher and its ranks (see `supervisor.py` and `rank.py`), send them jobs, and wait for the results."""
 
 import contextlib
 import logging
@@ -7,18 +7,17 @@ import multiprocessing.connection
 import os
 import signal
 import subprocess
-import sys
 import threading
 import weakref
 from typing import Any
 
-from ... import launch
+from ... import launch, supervisor
 from ...families.base import LoadConfig, ProgressCallback
 from ...logs import log
 from ..job import Job
 from ..results import Made
 from ..writer import Writing
-from . import launcher
+from . import messages
 from .watchdog import Watchdog
 
 _POLL_SECONDS = 0.02
@@ -27,14 +26,13 @@ _POLL_SECONDS = 0.02
 class WorkerProcesses:
     """The processes from one start until they end. Any thread may call `stop`; the rest needs one thread at a time."""
 
-    def __init__(self, ranks: int, stall_timeout: float) -> None:
-        """Start the launcher, which starts the ranks at `load`."""
+    def __init__(self, ranks: int, device: str, stall_timeout: float) -> None:
+        """Start the launcher and the ranks, which import their libraries and then wait for `load`."""
         pipes = [multiprocessing.Pipe() for _ in range(2 + ranks)]
         heartbeats, self._launcher, *self._ranks = (ours for ours, _ in pipes)
         descriptors = [theirs.fileno() for _, theirs in pipes]
-        program = f"from {launcher.__name__} import main; main()"
         self._process = subprocess.Popen(
-            [sys.executable, "-c", program, str(os.getpid()), *map(str, descriptors)],
+            supervisor.launcher_command(f"{__package__}.rank", device, descriptors),
             env=os.environ | launch.import_path(),
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
@@ -59,10 +57,11 @@ class WorkerProcesses:
             self._finalize()
 
     def load(self, config: LoadConfig, jobs: list[Job]) -> dict[str, float]:
-        """Start the ranks, and wait until they have loaded the model. Returns the seconds of each stage of that."""
+        """Wait until the ranks have loaded the model. Returns the seconds of each stage of that."""
         try:
-            self._send(self._launcher, (config, jobs))
-            while not isinstance(message := self._receive(self._ready()), launcher.Loaded):
+            for rank in self._ranks:
+                self._send(rank, (config, jobs))
+            while not isinstance(message := self._receive(self._ready()), messages.Loaded):
                 pass
             return message.timings
         except BaseException:
@@ -93,7 +92,7 @@ class WorkerProcesses:
         while True:
             try:
                 if cancel is not None and not cancel_sent and (cancel.is_set() or interruption is not None):
-                    self._send(self._ranks[0], launcher.CANCEL)
+                    self._send(self._ranks[0], messages.CANCEL)
                     cancel_sent = True
                 ready = self._ready()
             except KeyboardInterrupt as error:
@@ -102,16 +101,16 @@ class WorkerProcesses:
                 interruption = error
                 continue
             match message := self._receive(ready):
-                case launcher.VideoStarts(shape):
+                case messages.VideoStarts(shape):
                     writing.start(shape)
-                case launcher.NextFrames(frames):
+                case messages.NextFrames(frames):
                     writing.add(frames)
                 case Made():
                     writing.finish(message)
                     return interruption
                 case Exception():
                     return interruption or message
-                case launcher.StepDone(done, steps) if interruption is None:
+                case messages.StepDone(done, steps) if interruption is None:
                     try:
                         progress(done, steps)
                     except BaseException as error:
@@ -148,9 +147,9 @@ class WorkerProcesses:
             cause = self._launcher.recv()
         except (EOFError, OSError):
             who = "rank 0" if len(self._ranks) == 1 else "the ranks' launcher"
-            ending = f"{who} {launch.describe_exit(self._process.wait())}"
+            ending = f"{who} {supervisor.describe_exit(self._process.wait())}"
             cause = launch.JobFailed(self._watchdog.stall or ending)
-        raise cause
+        raise cause if isinstance(cause, Exception) else launch.JobFailed(cause or "the ranks have ended")
 
 
 def _terminate(process: "subprocess.Popen[bytes]", caller: int) -> None:
@@ -159,7 +158,7 @@ def _terminate(process: "subprocess.Popen[bytes]", caller: int) -> None:
     try:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(launcher.GRACE_SECONDS)
+            process.wait(supervisor.GRACE_SECONDS)
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # any process that the launcher could not end

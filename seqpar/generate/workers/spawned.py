@@ -47,7 +47,7 @@ class SpawnedWorkers(Workers):
             assert self._processes is not None
             if not self._processes.alive:
                 self._processes.stop()
-                self._processes = WorkerProcesses(self.config.ranks, self._stall_timeout)
+                self._processes = WorkerProcesses(self.config.ranks, self.config.device, self._stall_timeout)
             self._has_started = True
         self.loading_timings = self._processes.load(self.config, self._jobs_to_load_for)
 
@@ -58,7 +58,7 @@ class SpawnedWorkers(Workers):
             self._processes.stop()
 
     def _start_early(self, config: LoadConfig) -> None:
-        self._processes = WorkerProcesses(config.ranks, self._stall_timeout)  # the launcher takes seconds to import
+        self._processes = WorkerProcesses(config.ranks, config.device, self._stall_timeout)
 
     def _run(self, job: Job, progress: ProgressCallback, cancel: threading.Event | None, writing: Writing) -> None:
         assert self._processes is not None

@@ -1,84 +1,40 @@
-"""The processes behind `SpawnedWorkers`: a launcher, and the ranks that it starts.
-
-The launcher is a separate program, so that multiprocessing never imports the caller's script again. It ends every
-process that it started. The launcher and each rank talk to the caller over a socket pair that nothing else can reach.
-"""
+"""A rank of `SpawnedWorkers`, which `supervisor.py` starts. It talks to the caller over a socket pair of its own."""
 
 import contextlib
 import logging
 import logging.handlers
-import os
 import pickle
-import signal
-import sys
-import threading
-import time
 from multiprocessing.connection import Connection
-from typing import NamedTuple
-
-import psutil
+from pathlib import Path
 
 from seqpar_kernels.errors import UsageError
 
 from ... import launch
 from ...families.base import LoadConfig, RequestFailed
+from ...families.generic import runner  # noqa: F401 (this imports diffusers while the caller still checks the model)
 from ...logs import log
 from ...media.values import Frames
 from ..engine import Engine
 from ..job import Job
 from ..results import Cancelled
 from . import watchdog
-
-CANCEL = "cancel"
-GRACE_SECONDS = 8
-_PRELOAD = (__name__, "seqpar.families.generic.runner")  # for CPU ranks, which fork after these are imported
+from .messages import CANCEL, Loaded, NextFrames, StepDone, VideoStarts
 
 
-class Loaded(NamedTuple):
-    timings: dict[str, float]
+def run_as_rank(rank: int, ranks: int, folder: Path, caller: Connection, heartbeats: Connection) -> None:
+    with contextlib.suppress(EOFError):  # the caller has gone
+        config, jobs = caller.recv()
+        arguments = config, jobs, caller, heartbeats
+        launch.run_rank(rank, ranks, folder, _serve, arguments, config.options.dist_timeout, config.device)
 
 
-class StepDone(NamedTuple):
-    done: int
-    steps: int
-
-
-class VideoStarts(NamedTuple):
-    shape: tuple[int, int, int, int]
-
-
-class NextFrames(NamedTuple):
-    frames: Frames
-
-
-def main() -> None:
-    """The arguments are the caller's process id, and the sockets of the heartbeats, the launcher and each rank."""
-    caller, *descriptors = map(int, sys.argv[1:])
-    connections: list[Connection] = list(map(Connection, descriptors))
-    heartbeats, own, *ranks = connections
-    threading.Thread(target=_exit_when_orphaned, args=(caller,), daemon=True).start()
+def run_alone(caller: Connection, heartbeats: Connection) -> Exception | None:
+    """As the only rank. Returns the error that ended it."""
     try:
-        with launch.exit_on_sigterm():
-            config, jobs = own.recv()
-            arguments = config, jobs, ranks, heartbeats
-            launch.run(_serve, arguments, config.ranks, config.options.dist_timeout, _PRELOAD, config.device)
+        _serve(*caller.recv(), caller, heartbeats)
     except Exception as error:
-        with contextlib.suppress(OSError):
-            own.send((UsageError if isinstance(error, UsageError) else launch.JobFailed)(launch.describe_error(error)))
-    finally:
-        helpers = psutil.Process().children(recursive=True)  # multiprocessing's, and the compiler's
-        for process in helpers:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(helpers, timeout=1)
-
-
-def _exit_when_orphaned(caller: int) -> None:
-    while os.getppid() == caller:
-        time.sleep(0.2)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)
-    os.killpg(0, signal.SIGKILL)  # our own process group, which the caller created
+        return (UsageError if isinstance(error, UsageError) else launch.JobFailed)(launch.describe_error(error))
+    return None
 
 
 class _ToCaller(logging.handlers.QueueHandler):
@@ -109,9 +65,8 @@ class _ToCaller(logging.handlers.QueueHandler):
         self.send(NextFrames(frames))
 
 
-def _serve(config: LoadConfig, jobs: list[Job], connections: list[Connection], heartbeats: Connection) -> None:
+def _serve(config: LoadConfig, jobs: list[Job], caller: Connection, heartbeats: Connection) -> None:
     """Run jobs for ever. Between them a rank sleeps on its socket, where nothing times out. Only rank 0 replies."""
-    caller = connections[int(os.environ["RANK"]) if config.ranks > 1 else 0]
     is_first = launch.is_rank_zero()
     to_caller = _ToCaller(caller)
     log.addHandler(to_caller)
