@@ -59,6 +59,7 @@ class VideoJobs:
         record |= {"prompt": request.prompt, "user": fields.get("user"), "seed": request.seed, "fps": request.fps}
         record |= _size_keys((frames, height, width), request.fps) | {"num_inference_steps": steps}
         record["settings"] = {name: value for name, value in fields.items() if name not in ("model", "user")}
+        record["inputs"] = {field: [x.name for other, x in uploads if other == field] for field, _ in uploads}
         try:
             self._store.write_request(id, stored, [upload for _, upload in uploads])
             with self._lock:
