@@ -1,5 +1,6 @@
 """Each flash-attn adapter against a stand-in for each release."""
 
+import contextlib
 import types
 from dataclasses import replace
 from unittest import mock
@@ -17,7 +18,7 @@ from seqpar_kernels.fused import operators
 from tests.backends import standins
 from tests.support import contract
 
-REFUSED = {"mask and causal", "MLA 576/512"}
+REFUSED = {"mask and causal", "MLA 576/512", "small tiles and mask", "tiles and causal"}
 
 
 @pytest.fixture(params=standins.RELEASES)
@@ -31,7 +32,8 @@ def backend(request, hopper):
 def test_the_contract(backend):
     served = {case: contract.check(backend, case, torch.float16) for case in contract.CASES}
     best = "forward" if "vllm" in backend else "both"
-    assert served == {case: "refused" if case in REFUSED else best for case in contract.CASES}
+    refused = REFUSED if backend == "fa4" else REFUSED | {"tiles"}
+    assert served == {case: "refused" if case in refused else best for case in contract.CASES}
 
 
 @pytest.mark.slow
@@ -79,8 +81,44 @@ def test_a_pattern_that_the_release_has_is_one_call(backend, case, monkeypatch):
     qkv, options = oracle.inputs(**contract.CASES[case], dtype=torch.float16)
     if case == "packed and causal":  # a sequence of one token is not cut by a diagonal, and would start a new call
         options["pattern"] = seqpar_kernels.patterns.packed([0, 5, 11, 37])
-    seqpar_kernels.attention(*qkv, **options, backend=backend)
-    assert len(calls) == (3 if case == "tiles" and backend != "fa4" else 1)
+    if case == "tiles" and backend != "fa4":  # it would be called for each head and row of tiles
+        with pytest.raises(ValueError, match="it takes no tile map"):
+            seqpar_kernels.attention(*qkv, **options, backend=backend)
+    else:
+        seqpar_kernels.attention(*qkv, **options, backend=backend)
+        assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("arch", "dense", "has_fa4", "sparse"),
+    [
+        (90, "auto", True, "fa4"),
+        (90, "auto", False, "triton"),
+        (90, "sage", True, "fa4"),
+        (90, "sdpa", False, "triton"),
+        (89, "sage", True, "triton_int8"),
+        (120, "fa4", True, "triton"),
+        (90, "triton_int8", True, "triton_int8"),
+    ],
+)
+def test_sparse_calls_take_the_fastest_kernel_that_has_tiles(arch, dense, has_fa4, sparse, hopper, monkeypatch):
+    pytest.importorskip("triton")
+    hopper(standins.RELEASES["fa4 late"][1]() if has_fa4 else {})
+    monkeypatch.setattr(self_test, "attention_is_correct", lambda *_: True)
+    monkeypatch.setattr(self_test, "_passes_on", lambda *_: True)
+    case = Case("cuda", arch, torch.float16, 128, 128, pattern="tiles", whole_tiles=True)
+    assert selection.choose(selection.backend_for_tiles(dense, case), case, 1.0).name == sparse
+    assert selection.choose("auto", case._replace(whole_tiles=False), 1.0).name == "triton"
+
+
+@pytest.mark.parametrize(("tokens", "is_served"), [(256, True), (300, False)])
+def test_fa4_is_refused_the_tiles_that_a_ring_cuts_through(tokens, is_served, hopper):
+    hopper(standins.RELEASES["fa4 late"][1]())
+    qkv, _ = oracle.inputs(tokens, batch=1, heads=1, dtype=torch.float16)
+    pattern = seqpar_kernels.patterns.tiles(torch.ones(1, 1, *[-(-tokens // 128)] * 2, dtype=torch.bool))
+    with contextlib.nullcontext() if is_served else pytest.raises(ValueError, match="that no ring cuts through"):
+        found = run_in_threads(lambda mesh: oracle.over_mesh(mesh, backend="fa4")(*qkv, pattern=pattern), 1, 2)[0]
+        oracle.assert_matches(found, oracle.exact(*qkv), torch.float16)
 
 
 @pytest.fixture

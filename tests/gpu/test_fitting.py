@@ -30,5 +30,6 @@ def test_a_loaded_model_makes_room_for_a_larger_request_and_refuses_one_that_can
     assert [re.search(r"weights (\w+)", run["plan"])[1] for run in found["requests"]] == ["resident", *2 * ["streamed"]]
     for run in found["requests"]:
         assert run["peak"] <= 43e6 and run["largest difference"] <= 1
-    assert found["requests"][2]["peak"] < 20e6  # the weights, which take 25 MB, have left the GPU
+    kept = [re.search(r"(\d+) blocks kept whole|$", run["plan"])[1] or 0 for run in found["requests"][1:]]
+    assert int(kept[0]) < int(kept[1])  # the small request has room for them again
     assert re.search(r"1024x1024 needs \S+ GB on each GPU .* pass max_gpu_memory=", found["refusal"])

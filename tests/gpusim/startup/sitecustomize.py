@@ -13,6 +13,7 @@ _INSTALLERS = {
     "torch": "tests.gpusim.device",
     "triton": "tests.gpusim.triton_driver",
     "comfy_kitchen": "tests.gpusim.kitchen",
+    "seqpar_kernels.triton_ops.conv_input": "tests.gpusim.kernels.conv_input",
 }
 
 
