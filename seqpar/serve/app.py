@@ -19,7 +19,7 @@ from .jobs.videos import VideoJobs
 from .limits import Limits
 
 _PAGE = Path(__file__).with_name("page")
-_PAGE_FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+_PAGE_FILES = {"/": "index.html"} | {f"/{x.name}": x.name for x in _PAGE.iterdir() if x.suffix in (".js", ".css")}
 _PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; media-src 'self' blob:; frame-ancestors 'none'"
 _PAGE_HEADERS = {"content-security-policy": _PAGE_POLICY, "cache-control": "no-cache"}
 # OpenAI's client keeps the first interval that it is told for the whole job, so it must suit long jobs too.
