@@ -22,7 +22,7 @@ APPLICATION = [
     *(
         "seqpar.generate",
         "seqpar.generate.workers",
-        "seqpar.generate.batch",
+        "seqpar.generate.batches",
         "seqpar.generate.generator",
         "seqpar.serve",
         "seqpar.cli",

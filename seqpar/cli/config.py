@@ -35,9 +35,8 @@ def as_flags(source: str, given: Sequence[str], arguments: argparse.Namespace) -
     path = recipe if not path.exists() and (recipe := RECIPES / f"{path.name}.yaml").exists() else path
     flags = {word.partition("=")[0] for word in given if word.startswith("--")}
     try:
-        values = (
-            _of_result(path, flags, arguments) if path.is_dir() or path.suffix.lower() in _RESULTS else _of_text(path)
-        )
+        is_result = path.is_dir() or path.suffix.lower() in _RESULTS
+        values = _of_result(path, flags, arguments) if is_result else _of_text(path, arguments)
         replaced = {name for each in flags for name in _REPLACES.get(each, ())}
         with KEYWORDS.active():
             words = {name: _words(name, value, vars(arguments)) for name, value in values.items() if value is not None}
@@ -49,16 +48,15 @@ def as_flags(source: str, given: Sequence[str], arguments: argparse.Namespace) -
     return [word for name in kept for word in words[name]]
 
 
-def _of_text(path: Path) -> dict[str, Any]:
-    import yaml
+def _of_text(path: Path, arguments: argparse.Namespace) -> dict[str, Any]:
+    from . import config_text
 
-    try:
-        values = (json.loads if path.suffix.lower() == ".json" else yaml.safe_load)(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UsageError(f"it is not valid YAML: {error}") from None
-    if not isinstance(values, dict):
-        raise UsageError("it must map the names of flags to their values, as in `num_frames: 33`")
-    return {str(name).lstrip("-").replace("-", "_"): value for name, value in values.items()}
+    def takes_text(name: str) -> bool:
+        if (option := (Request.options() | LoadOptions.options()).get(name)) is not None:
+            return option.kind not in (bool, int, float)
+        return not isinstance(getattr(arguments, name, None), int | float)
+
+    return config_text.read(path, takes_text)
 
 
 def _of_result(path: Path, flags: Collection[str], arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,13 +1,10 @@
-"""Read the user's input files: images, videos and sounds from paths or URLs, and a file of prompts or requests."""
+"""Read the user's input files: images, videos and sounds from paths or URLs."""
 
 import contextlib
 import dataclasses
 import hashlib
 import http.client
 import io
-import json
-import os
-import re
 import struct
 import time
 import urllib.parse
@@ -24,16 +21,13 @@ from seqpar_kernels.errors import UsageError
 
 from ..media.decoding import SoundFile, VideoFile
 from ..media.values import WITH_ALPHA
-from ..options.declarations import INPUT_OPTIONS, Request
+from ..options.declarations import Request
 from ..options.spelling import OptionError, Spelling
 
 MAX_FILE_BYTES = 100 * 2**20
 MAX_VIDEO_BYTES = 2**30  # of a video, a sound or a mask
 MAX_IMAGE_PIXELS = 80_000_000
 DOWNLOAD_SECONDS = 30
-_FILE_KEYS = {*INPUT_OPTIONS, "from_latents", "lora_path", "lora_path_2"}
-# An object that starts with one of our keys, or that has a prompt. Some models take other JSON as their prompt.
-_STARTS_AS_JSON = re.compile(rf"""\[?\s*\{{\s*["']({"|".join(Request.options())})["']\s*:|\{{.*"prompt"\s*:""")
 _UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")  # Pillow hands some of its other formats to outside programs
 
 
@@ -76,7 +70,7 @@ def load_input(source: Any, kind: str, option: str | None = None) -> Any:
         limit = MAX_FILE_BYTES if "image" in kind else MAX_VIDEO_BYTES
         is_url = source.lower().startswith(("http://", "https://"))
         formats = None
-        data = _download(source, option, limit) if is_url else _read(Path(source).expanduser(), option, limit)
+        data = _download(source, option, limit) if is_url else read_file(Path(source).expanduser(), option, limit)
     if kind in ("video_path", "audio_path") or (kind == "mask_path" and not _is_still_image(data)):
         return (SoundFile if kind == "audio_path" else VideoFile).read(data, option, f"{source!r} " if source else "")
     return decode_image(data, option, formats, source)
@@ -171,7 +165,7 @@ def _download(url: str, option: str, limit: int) -> bytes:
     return bytes(data)
 
 
-def _read(path: Path, option: str, limit: int) -> bytes:
+def read_file(path: Path, option: str, limit: int) -> bytes:
     try:
         _check_size(path.stat().st_size, option, str(path), limit)
         with path.open("rb") as file:
@@ -205,54 +199,3 @@ class SourcedRequest(NamedTuple):
                 yield
         except UsageError as error:
             raise UsageError(f"{self.location}{error}") from None
-
-
-def load_requests(source: str, base: Request) -> list[SourcedRequest]:
-    """A request for each line. It is `base` with the line as its prompt or, in JSON Lines, with the line's options."""
-    lines = load_lines(source)
-    # A line of JSON with a mistake in it must not pass for a prompt, so only its start is looked at.
-    is_json = source.lower().endswith((".jsonl", ".ndjson", ".json")) or any(map(_STARTS_AS_JSON.match, lines.values()))
-    requests = []
-    for number, line in lines.items():
-        location = f"--prompt-path {source!r}, line {number}: "
-        if not isinstance(values := _json(line) if is_json else {"prompt": line}, dict):
-            raise UsageError(f'{location}it must be one whole JSON object, such as {{"prompt": "a cat", "seed": 5}}')
-        sourced = SourcedRequest(base, location, tuple(values) if is_json else ())
-        with sourced.errors_located():
-            request = base.updated(values)
-            found = {
-                name: _relative_to(Path(source).parent, getattr(request, name)) for name in _FILE_KEYS & values.keys()
-            }
-            requests.append(sourced._replace(request=dataclasses.replace(request, **found)))
-    return requests
-
-
-def _relative_to(folder: Path, value: Any) -> Any:
-    """A path in a file of requests is looked for in the working directory first, and then beside that file."""
-    if isinstance(value, tuple):
-        return tuple(_relative_to(folder, each) for each in value)
-    is_beside = isinstance(value, str) and not os.path.exists(value) and os.path.exists(folder.expanduser() / value)
-    return str(folder / value) if value and is_beside else value
-
-
-def _json(line: str) -> object:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-
-
-def load_lines(source: str) -> dict[int, str]:
-    """The lines that are not blank, by line number. The file is UTF-8, UTF-16 or UTF-32."""
-    data = _read(Path(source).expanduser(), "prompt_path", MAX_FILE_BYTES)
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise OptionError("prompt_path", f"{source!r} is not UTF-8 at line {line}; save it as UTF-8") from None
-    if "\0" in text:
-        raise OptionError("prompt_path", f"{source!r} is not text; save it as UTF-8")
-    lines = (line.replace("\ufeff", "").strip(" \t\x1a").strip() for line in re.split(r"\r\n?|\n", text))
-    if not (numbered := {number: line for number, line in enumerate(lines, 1) if line}):
-        raise OptionError("prompt_path", f"{source!r} holds no prompt")
-    return numbered

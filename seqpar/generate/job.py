@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from ..families.base import CheckedRequest
-from .outputs import Output
-from .resume import ResumeEntry
+from .saving.outputs import Output
+from .saving.resume import ResumeEntry
 
 
 @dataclass(frozen=True, kw_only=True)

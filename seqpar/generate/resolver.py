@@ -20,7 +20,7 @@ from ..weights.loras import lists
 from . import inputs, settings
 from .inputs import SourcedRequest
 from .job import Job
-from .outputs import Output
+from .saving.outputs import Output
 
 LoadInput = Callable[[Any, str, str], Any]
 

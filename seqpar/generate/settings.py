@@ -15,7 +15,7 @@ from ..weights.files import WeightFiles
 from ..weights.loras.lists import Lora, LoraLists
 from . import inputs
 from .job import Job
-from .resume import digest_of
+from .saving.resume import digest_of
 
 VERSION = 1
 _OF_THE_REQUEST = {name for name, option in Request.options().items() if option.stored}

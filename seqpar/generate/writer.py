@@ -19,7 +19,7 @@ from ..options.spelling import spell
 from . import settings
 from .job import Job
 from .results import Made, Result
-from .resume import digest_of
+from .saving.resume import digest_of
 
 
 class Writer:

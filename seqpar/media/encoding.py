@@ -52,6 +52,13 @@ def write(path: Path, suffix: str, clip: Clip, fps: float, crf: int | None = Non
             write_sound(path / SOUND_NAME, clip.sound)
 
 
+def frame_rate(fps: float) -> Fraction:
+    """23.976, 29.97 and 59.94 are short for NTSC's rates, such as 24000/1001, which an editor's timeline expects."""
+    ntsc = Fraction(round(fps * 1.001) * 1000, 1001)
+    is_ntsc = fps > 10 and abs(fps - ntsc) < 0.005
+    return ntsc if is_ntsc else Fraction(fps).limit_denominator(1001)
+
+
 def write_sound(path: Path, sound: Sound) -> None:
     with av.open(str(path.absolute()), "w", format="wav") as container:
         _mux_sound(container, _add_sound_stream(container, "pcm_f32le", sound), sound)
@@ -84,7 +91,7 @@ def _write_video(path: Path, kind: _Format, clip: Clip, fps: float, crf: int, te
         if text is not None:
             container.metadata["comment"] = text
         options = kind.options | ({"crf": str(crf)} if kind.codec == "libx264" else {})
-        stream: Any = container.add_stream(kind.codec, rate=Fraction(fps).limit_denominator(1001), options=options)
+        stream: Any = container.add_stream(kind.codec, rate=frame_rate(fps), options=options)
         stream.height, stream.width, stream.pix_fmt, conversion = height, width, pixel_format, {}
         if str(pixel_format).startswith("yuv"):
             codec = stream.codec_context

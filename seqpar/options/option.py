@@ -8,9 +8,11 @@ import numbers
 import os
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
+
+from seqpar_kernels.errors import UsageError
 
 from .spelling import OptionError
 
@@ -95,6 +97,16 @@ class Option:
         least, greatest = self.limits or (None, None)
         annotated: Any = Annotated[kind, pydantic.Field(ge=least, le=greatest)]
         return pydantic.TypeAdapter(annotated)
+
+
+def without_repeated_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The pairs of a file's mapping, as a dict. JSON and YAML themselves would keep a key's last value in silence."""
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in values:
+            raise UsageError(f"{name!r:.80} is given twice")
+        values[name] = value
+    return values
 
 
 def _check_prompt(name: str, text: str) -> None:

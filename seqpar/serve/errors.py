@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from seqpar_kernels.errors import UsageError
 
-from ..generate.outputs import FolderNotWritable
+from ..generate.saving.outputs import FolderNotWritable
 from ..options.spelling import OptionError
 
 

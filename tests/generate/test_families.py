@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 
 from scripts.support import oracle
-from seqpar.generate import outputs, prepare
+from seqpar.generate import prepare
 from seqpar.generate.resolver import Resolver
+from seqpar.generate.saving import outputs
 from seqpar.media import encoding
 from seqpar.media.values import Clip
 from seqpar.options.declarations import LoadOptions, Request

@@ -60,22 +60,6 @@ def test_damaged_and_oversized_images(tmp_path):
             load_image(str(tmp_path / "image"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_prompt_files(encoding, newline, tmp_path):
-    (tmp_path / "p").write_bytes(newline.join(["a cat ", "", " \t", "一只猫, café", ""]).encode(encoding))
-    assert inputs.load_lines(str(tmp_path / "p")) == {1: "a cat", 4: "一只猫, café"}
-
-
-@pytest.mark.parametrize(
-    ("data", "message"), [(b"\n\n", "no prompt"), (b"a\ncaf\xe9", "line 2"), (b"a cat\0\0", "not text")]
-)
-def test_bad_prompt_files(data, message, tmp_path):
-    (tmp_path / "p").write_bytes(data)
-    with pytest.raises(ValueError, match=message):
-        inputs.load_lines(str(tmp_path / "p"))
-
-
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(404 if self.path == "/missing" else 200)

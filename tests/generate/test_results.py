@@ -1,7 +1,9 @@
 """A result's formats, the settings inside it, and --config."""
 
 import json
+from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -100,9 +102,37 @@ def test_a_config_gives_flags_and_the_command_line_wins(name, text, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("steps: 4", "'steps' is not a flag"), ("- a", "must map"), ("[", "YAML")]
+    ("text", "message"),
+    [
+        ("steps: 4", "'steps' is not a flag"),
+        ("- a", "must map"),
+        ("[", "YAML"),
+        ("seed: 0123", "seed must be a whole number, got '0123'"),
+        ("seed: 1\nseed: 2", "'seed' is given twice"),
+        ("num-frames: 1\nnum_frames: 5", "'num_frames' is given twice"),
+        ("pipeline_args: {a: 1, a: 2}", "'a' is given twice"),
+        pytest.param("#" * 2**21, "over 1 MiB", id="huge"),
+    ],
 )
 def test_a_bad_config_is_refused_by_its_cause(text, message, tmp_path):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         parse(["generate", f"--config={tmp_path / 'a.yaml'}"])
+
+
+def test_text_in_a_config_stays_as_it_is_written(tmp_path):
+    text = "api_key: 0123456\nnegative_prompt: no\nrevision: 1.10\nallow_unauthenticated: yes\nflow_shift: .5"
+    (tmp_path / "a.yaml").write_text(text)
+    found = parse(["serve", f"--config={tmp_path / 'a.yaml'}"])
+    assert (found.api_key, found.negative_prompt, found.revision) == ("0123456", "no", "1.10")
+    assert found.allow_unauthenticated is True and found.flow_shift == 0.5
+
+
+@pytest.mark.parametrize(
+    ("fps", "rate"),
+    [(23.976, "24000/1001"), (23.98, "24000/1001"), (29.97, "30000/1001"), (24, "24"), (12.5, "25/2"), (0.1, "1/10")],
+)
+def test_a_frame_rate_is_the_one_that_an_editor_means_by_it(fps, rate, tmp_path):
+    encoding.write(tmp_path / "a.mp4", ".mp4", Clip(np.zeros((3, 16, 16, 3), np.uint8)), fps)
+    with av.open(tmp_path / "a.mp4") as file:
+        assert file.streams.video[0].average_rate == Fraction(rate)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import seqpar
 from seqpar.cli.main import main
 from seqpar.families.generic.runner import Runner
-from seqpar.generate import batch
+from seqpar.generate.batches import run as batch
 from seqpar.generate.workers.processes import WorkerProcesses
 from seqpar.media import encoding
 from seqpar.wan.vae import frames as vae_frames

@@ -12,7 +12,7 @@ import torch
 
 import seqpar
 from seqpar.cli.main import main
-from seqpar.generate.outputs import Output
+from seqpar.generate.saving.outputs import Output
 from tests.support import wan
 
 

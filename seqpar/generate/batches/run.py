@@ -16,20 +16,22 @@ from tqdm.auto import tqdm
 
 from seqpar_kernels.errors import UsageError
 
-from .. import launch
-from ..families.base import LoadConfig, ProgressCallback, RequestFailed
-from ..logs import log
-from ..options.declarations import LoadOptions, Request
-from ..options.spelling import OptionError, spell
-from . import inputs, resume, settings
-from .coordinator import Coordinator
-from .job import Job
-from .prepare import choose_ranks
-from .resolver import Resolver
-from .results import Result
-from .workers.base import Workers
-from .workers.in_process import InProcessWorkers
-from .workers.spawned import SpawnedWorkers
+from ... import launch
+from ...families.base import LoadConfig, ProgressCallback, RequestFailed
+from ...logs import log
+from ...options.declarations import LoadOptions, Request
+from ...options.spelling import OptionError, spell
+from .. import inputs, settings
+from ..coordinator import Coordinator
+from ..job import Job
+from ..prepare import choose_ranks
+from ..resolver import Resolver
+from ..results import Result
+from ..saving import resume
+from ..workers.base import Workers
+from ..workers.in_process import InProcessWorkers
+from ..workers.spawned import SpawnedWorkers
+from . import shot_list
 
 Outcomes = list[tuple[Job, Result | str]]
 """Each job with its result, or with the reason that it failed."""
@@ -69,7 +71,7 @@ class _Batch:
             _check_writable(self.dump)
         if self.prompt_path is None:
             return resolver.jobs([inputs.SourcedRequest(self.request)], seed)
-        return resolver.jobs(inputs.load_requests(self.prompt_path, self.request), seed)
+        return resolver.jobs(shot_list.load_requests(self.prompt_path, self.request), seed)
 
     def select(self, config: LoadConfig, jobs: list[Job], coordinator: Coordinator) -> list[Job]:
         folder = Path(self.request.output_path).expanduser().absolute()

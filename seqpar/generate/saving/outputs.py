@@ -17,10 +17,10 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from ..media import encoding
-from ..media.values import Media
-from ..options.declarations import Request
-from ..options.spelling import OptionError, spell
+from ...media import encoding
+from ...media.values import Media
+from ...options.declarations import Request
+from ...options.spelling import OptionError, spell
 
 _MEDIA = (".mp4", ".gif", ".webm", ".avi", ".mov", ".mkv", ".png", ".jpg", ".jpeg", ".webp")
 _FRAME_NAME = re.compile(rf"\d{{5,}}\.png|{re.escape(encoding.SOUND_NAME)}")

@@ -1,0 +1,1 @@
+"""`seqpar generate`: requests that are all known before the model loads."""
