@@ -8,6 +8,7 @@ from seqpar_kernels.errors import UsageError
 _VIDEO = ("diffusers", "transformers", "accelerate", "av", "PIL", "psutil", "pydantic", "safetensors", "yaml")
 _EXTRAS = {
     "video": _VIDEO,
+    "ray": ("ray",),
     "int8": ("comfy_kitchen",),
     "serve": (*_VIDEO, "fastapi", "uvicorn", "python_multipart", "prometheus_client"),
 }

@@ -145,6 +145,19 @@ def rank_environment(rank: int, ranks: int) -> dict[str, str]:
     return {name: str(number) for name, number in numbers.items()} | interfaces
 
 
+def replica_environment(replica: int, replicas: int, ranks: int, device: str) -> dict[str, str]:
+    """Return the variables that give one of this machine's replicas, of `ranks` each, its share of the hardware."""
+    if replicas == 1:
+        return {}
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // (replicas * ranks)))
+    if device != "cuda":
+        return {"OMP_NUM_THREADS": threads}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    cards = visible.split(",") if visible else [str(card) for card in range(torch.cuda.device_count())]
+    own = cards[replica * ranks : (replica + 1) * ranks]
+    return {"OMP_NUM_THREADS": threads, "CUDA_VISIBLE_DEVICES": ",".join(own)}
+
+
 def import_path() -> dict[str, str]:
     """Return the variable with which a new Python process finds the modules that this one finds."""
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

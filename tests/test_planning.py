@@ -235,3 +235,13 @@ def test_it_names_flags_that_fit(gpu, gpus, flag, capsys):
 )
 def test_default_degrees_keep_ulysses_within_a_node(world, options, expected):
     assert choose_degrees(world, **options) == expected
+
+
+def test_it_says_which_split_makes_the_most_clips_an_hour(capsys):
+    assert main(["plan", "--720p", "--num-gpus=8", "--gpu=h100", "--num-inference-steps=4", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert [split["dp"] for split in plan["splits"]] == [1, 2, 4, 8]
+    for split in plan["splits"]:  # only the end of the file overlaps the next job
+        assert 1 <= split["clips_an_hour"] * split["video_seconds"] / (3600 * split["dp"]) < 1.2
+    best = max(plan["splits"], key=lambda split: split["clips_an_hour"])
+    assert f"--num-gpus 8 --dp-size {best['dp']} " in plan["most_clips"]

@@ -1,4 +1,4 @@
-"""`--config`: turn a JSON or YAML file, or the settings inside one of our results, into flags."""
+"""`--config`: turn a JSON or YAML file, or the settings of one of our results, into flags."""
 
 import argparse
 import json
@@ -64,14 +64,20 @@ def _of_result(path: Path, flags: Collection[str], arguments: argparse.Namespace
     import pydantic
 
     from ..generate import inputs, settings
+    from ..generate.saving import records
     from ..media import encoding
 
-    if (text := encoding.read_text(path)) is None or not text.startswith("{"):
-        raise UsageError("it holds no settings of seqpar; an editor or a website may have removed them")
+    record = records.find(path)
+    text = encoding.read_text(path) if record is None else json.dumps(record.origin.stored)
+    if text is None or not text.startswith("{"):
+        raise UsageError(
+            "its folder has no record of it, and it holds no settings of seqpar; they stay in the folder that a result "
+            "was saved in, unless it is made with --save-settings true"
+        )
     fields: Any = {"version": (int, ...), "settings": (dict[str, Any], ...), "files": (dict[str, list[str]], ...)}
     try:
-        stored: Any = pydantic.create_model("Stored", **fields).model_validate_json(text)
-    except pydantic.ValidationError:
+        stored: Any = pydantic.create_model("Stored", **fields).model_validate(json.loads(text))
+    except ValueError:
         raise UsageError("the settings in it are damaged, or are another program's") from None
     if stored.version != settings.VERSION:
         raise UsageError(f"its settings are of version {stored.version}, which needs a later release of seqpar")

@@ -26,7 +26,7 @@ from ..options.spelling import flag
 from ..planning.deployment import Cluster, Deployment, ModelCost, Workload
 from ..planning.fitting import PLACEMENT_OPTIONS, MemoryFlags
 from ..planning.gpus import GPUS
-from ..planning.meshes import MeshEstimate, best_first
+from ..planning.meshes import MeshEstimate, best_first, splits
 from ..wan.sparse import Sparse
 from ..weights import quantization
 from . import flags
@@ -89,11 +89,19 @@ def main(arguments: argparse.Namespace) -> None:
     cards = f"{cluster.gpus} x {arguments.gpu}"
     budget = memory.budget(rows[0].deployment)
     best = _generate_flags(rows[0], request, memory) if first.fits else None
+    divided = splits(deployment, workload, memory)
+    busiest = max(divided, key=lambda split: split.clips_an_hour, default=None)
+    most_clips = busiest and _generate_flags(busiest.best, request, memory, busiest.replicas)
     if arguments.json:
         job = {"model": arguments.model_path, "width": width, "height": height, "frames": frames, "tokens": tokens}
         job |= {"gpu": arguments.gpu, "gpus": cluster.gpus, "steps": steps, "guided": guided}
         job |= {"quantization": options.quantization, "backend": backend, "wire": wire}
         job |= {"modelled": True, "budget": int(budget), "vae_seconds": first.vae_seconds}
+        job["splits"] = [
+            {"dp": x.replicas, "video_seconds": x.best.memory.seconds, "clips_an_hour": x.clips_an_hour}
+            for x in divided
+        ]
+        job["most_clips"] = most_clips
         print(json.dumps(job | {"meshes": list(map(_as_json, rows)), "best": best}, indent=2))
         return
     print(f"{arguments.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cards}")
@@ -115,6 +123,15 @@ def main(arguments: argparse.Namespace) -> None:
         )
     print(f"\nThe first row: {first.describe()}.\nIt takes {first.describe_memory()}.")
     print(f"Its seconds: {', '.join(f'{name} {seconds:.2f}' for name, seconds in first.stage_seconds.items())}.")
+    if len(divided) > 1:
+        print("\nreplicas  GPUs each  s/video  clips an hour  host GB each")
+        for split in divided:
+            plan = split.best.memory
+            print(
+                f"{split.replicas:>8}{cluster.gpus // split.replicas:>11}{plan.seconds:>9.1f}"
+                f"{split.clips_an_hour:>15.1f}{plan.host_bytes / 1e9:>14.1f}"
+            )
+        print(f"The most clips an hour: {most_clips}")
     print(f"\nbest: {best}" if best else "\nNothing fits: use more GPUs, or a smaller video.")
 
 
@@ -175,9 +192,11 @@ def _as_json(row: MeshEstimate) -> dict[str, Any]:
     }
 
 
-def _generate_flags(row: MeshEstimate, request: Request, memory: MemoryFlags) -> str:
+def _generate_flags(row: MeshEstimate, request: Request, memory: MemoryFlags, replicas: int = 1) -> str:
     mesh = row.deployment
-    words = [f"--num-gpus {mesh.cluster.gpus} --ulysses-degree {mesh.ulysses} --ring-degree {mesh.ring}"]
+    words = [f"--num-gpus {mesh.cluster.gpus * replicas}"]
+    words += [f"--dp-size {replicas}"] if replicas > 1 else []
+    words += [f"--ulysses-degree {mesh.ulysses} --ring-degree {mesh.ring}"]
     words += ["--enable-cfg-parallel"] if mesh.cfg > 1 else []
     words += [] if request.preset is None else [f"--{request.preset}"]
     words += [f"{flag(name)} {size}" for name, size in request.given().items() if name in _SIZES]

@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--port", type=int, default=30000, help="default: 30000; 0 takes any free port")
     group.add_argument("--api-key", help="the key that every route but /health asks for (default: $SEQPAR_API_KEY)")
     flags.add_switch(group, "--allow-unauthenticated", "serve other machines although there is no key")
-    group.add_argument("--served-model-name", help="the name that clients see (default: --model-path)")
+    group.add_argument(
+        "--served-model-name", help="the name that clients see (default: the hub id, or the folder's name)"
+    )
     group.add_argument("--output-path", default="outputs", help="the folder that keeps the jobs (default: outputs)")
     group.add_argument(
         "--root-path", default="", help="the prefix under which a proxy shows the server, such as /video"

@@ -21,6 +21,7 @@ _OTHER_NAMES = {
     "--output-path": "output_directory",
     "--ulysses-degree": "ulysses_size",
     "--ring-degree": "ring_size",
+    "--dp-size": "data_parallel_degree",
     "--tp-size": "tensor_parallel_degree",
     "--enable-cfg-parallel": "use_cfg_parallel",
     "--enable-torch-compile": "use_torch_compile",
@@ -34,7 +35,6 @@ _OTHER_NAMES = {
 }
 _WITHOUT_EQUIVALENT = {
     **dict.fromkeys(("use_parallel_vae", "convert_model_dtype"), "is not needed: seqpar always does that"),
-    **dict.fromkeys(("dp_size", "data_parallel_degree"), "is not supported: start one seqpar for each replica"),
 }
 
 

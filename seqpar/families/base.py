@@ -119,7 +119,12 @@ class LoadConfig:
     memory: MemoryPolicy | None = None  # set on GPUs, once the requests are known
 
     @property
+    def replicas(self) -> int:
+        return self.options.dp_size
+
+    @property
     def ranks(self) -> int:
+        """Of one replica."""
         return self.degrees[0] * self.degrees[1] * self.degrees[2]
 
     @property

@@ -5,6 +5,7 @@ since nodes may see different files, and after each step the ranks check that th
 """
 
 import contextlib
+import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -22,6 +23,8 @@ SILENCE_SECONDS = 600.0
 
 class Coordinator:
     """For one process that prepares the model alone, and so has nothing to coordinate."""
+
+    rank = 0
 
     def run(self, step: Callable[[], T], fields: Callable[[T], Mapping[str, object]] = lambda _: {}) -> T:
         """`step()` in each process. If any raises ValueError, or the `fields` of their results differ, all raise."""
@@ -44,6 +47,7 @@ class RankCoordinator(Coordinator):
 
     def __init__(self, device: str) -> None:
         self._world = distributed.world(device)
+        self.rank = self._world.rank
         assert dist.group.WORLD is not None
         self._store = dist.PrefixStore("seqpar", dist.group.WORLD.get_group_store())
         self._closed = threading.Event()
@@ -69,6 +73,11 @@ class RankCoordinator(Coordinator):
     def all_gather(self, value: Any) -> list[Any]:
         self._barrier()
         return all_gather_json(self._world, value)
+
+    def counter(self) -> Callable[[], int]:
+        """Every rank calls this. Each call of the result, on any rank, returns the next number, starting from 0."""
+        name = self.all_gather(secrets.token_hex(8))[0]
+        return lambda: self._store.add(name, 1) - 1
 
     def close(self) -> None:
         self._closed.set()

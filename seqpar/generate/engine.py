@@ -20,9 +20,11 @@ from ..mesh import init
 from ..options.declarations import LoadOptions
 from ..options.spelling import spell
 from ..schedulers import error_meter
+from . import settings
 from .gpus.links import warm_up_links
 from .job import Job
 from .results import Cancelled, Made
+from .saving.latents import serialised
 from .to_host import FrameReader, passing_frames_to
 
 _FAILING_TOGETHER_SECONDS = 3  # how long a rank that has failed waits for the others to fail in the same way
@@ -37,17 +39,19 @@ class Engine:
         from ..families.generic.runner import Runner  # here, since the process that starts the ranks needs no diffusers
 
         self._config = config
-        self._mesh = mesh = init(*config.degrees, timeout=config.options.dist_timeout, device=config.device)
-        self._world = distributed.world(config.device)
+        world = distributed.world(config.device)
+        replicas = world.size // config.ranks  # several only under torchrun
+        self._mesh = mesh = init(*config.degrees, replicas, timeout=config.options.dist_timeout, device=config.device)
+        self.ranks = world if replicas == 1 else mesh.groups.replica
         if config.device == "cuda":
             warm_up_links(mesh, config.family.follows_tokens)
-        self.log = StageLog(self._world)
+        self.log = StageLog(self.ranks)
         self._runs_many_jobs = config.stays_loaded or len(jobs) > 1
         self._jobs_started = 0
-        self._name = all_gather_json(self._world, secrets.token_hex(8))[0]  # tells its keys in the store from another's
+        self._name = all_gather_json(self.ranks, secrets.token_hex(8))[0]  # tells its keys in the store from another's
         with config.spelling.active():
             self._log_options()
-            self._runner = Runner(config, mesh, self.log, jobs)
+            self._runner = Runner(config, mesh, self.ranks, self.log, jobs)
         if config.options.warmup and not jobs[0].request.from_latents:
             with self.log.stage("warm-up"):
                 self._runner.warm_up(jobs[0])
@@ -71,14 +75,14 @@ class Engine:
             raise RequestFailed(launch.describe_error(error)) from error
 
     def barrier(self) -> None:
-        all_gather_json(self._world, None)
+        all_gather_json(self.ranks, None)
 
     def _run(self, job: Job, should_cancel: Callable[[int, int], bool], reader: FrameReader) -> Made:
         def progress(done: int, steps: int) -> None:
             vote = int(should_cancel(done, steps))
             if done == 0 or not self._config.stays_loaded:  # a batch cannot be cancelled, and is spared the collective
                 return
-            if any(votes[0] for votes in require_agreement(self._world, "a step", lambda: ({}, [vote]))):
+            if any(votes[0] for votes in require_agreement(self.ranks, "a step", lambda: ({}, [vote]))):
                 raise Cancelled(f"cancelled after {done} of {steps} steps")
 
         log = self.log
@@ -87,13 +91,17 @@ class Engine:
         log.timings = {}
         for note in [] if job.request.from_latents else [*job.notes, f"seed: {seed}"]:
             log(note)
-        save_latents = job.output.save_recovery_latents if self._world.rank == 0 else lambda _: None
+
+        def save_latents(tensor: torch.Tensor) -> None:
+            if self.ranks.rank == 0:
+                job.output.save_recovery_latents(serialised(tensor, job.request), settings.origin(self._config, job))
+
         meter = error_meter.ErrorMeter()
         with meter.measuring(self._mesh), passing_frames_to(reader) as sink:
             media, latents = self._runner.run(job, progress, save_latents, sink)
         if (error := meter.result()) is not None:
             log(str(error))
-        peak = max(all_gather_json(self._world, self._peak_memory()))
+        peak = max(all_gather_json(self.ranks, self._peak_memory()))
         latents = None if latents is None else latents.cpu()
         return Made(media, latents, log.timings | {"total": log.now() - start}, peak)
 
@@ -108,7 +116,7 @@ class Engine:
 
         They compare through the store, because a rank that has not failed may be waiting in a collective.
         """
-        if self._world.size == 1:
+        if self.ranks.size == 1:
             return True
         assert dist.group.WORLD is not None
         store = dist.group.WORLD.get_group_store()
@@ -117,7 +125,7 @@ class Engine:
         with contextlib.suppress(RuntimeError):  # the store has gone with the rank that held it
             store.add(key, 1)
             while time.monotonic() < deadline:
-                if store.add(key, 0) == self._world.size:
+                if store.add(key, 0) == self.ranks.size:
                     return True
                 time.sleep(0.01)
         return False

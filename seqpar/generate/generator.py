@@ -3,18 +3,25 @@
 import contextlib
 import dataclasses
 import os
+import queue
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from seqpar_kernels.errors import UsageError
 
-from .. import launch, logs
+from .. import logs
 from ..extras import refuse_windows, require_extra
 from ..families.base import ProgressCallback
 from ..options.declarations import LoadOptions, Request
 from ..options.spelling import KEYWORDS
+
+if TYPE_CHECKING:
+    from .job import Job
+    from .results import Result
+
+_POLL_SECONDS = 0.05
 
 
 class Generator:
@@ -27,19 +34,24 @@ class Generator:
     def __init__(self, model_path: str | os.PathLike[str] | None = None, **options: Any) -> None:
         refuse_windows("seqpar.Generator")
         require_extra("video")
-        from .workers.in_process import InProcessWorkers
-        from .workers.spawned import SpawnedWorkers
+        from .workers.queue import ReplicaQueue
+        from .workers.replicas import Replicas
 
         logs.show_on_console()
         self._lock = threading.RLock()
-        self._closed = self._running = False
-        kind = InProcessWorkers if launch.already_started() else SpawnedWorkers
+        self._closed = False
+        self._in_progress = threading.local()  # says whether this thread is inside a caller's `progress`
+        self._queue: ReplicaQueue | None = None
         with KEYWORDS.active(), _cpu_as_default_device():
             of_requests = Request.options().keys() - LoadOptions.options().keys()
             defaults = Request().updated({name: options.pop(name) for name in list(options) if name in of_requests})
-            self._workers = kind(LoadOptions().updated({"model_path": model_path} | options), defaults)
+            self._replicas = Replicas(LoadOptions().updated({"model_path": model_path} | options), defaults)
             try:
-                self._workers.ensure_started()
+                if self._replicas.needs_queue:
+                    self._queue = ReplicaQueue(self._replicas.workers)
+                    self._queue.wait_until_started(self._replicas.expected)
+                else:
+                    self._replicas.workers[0].ensure_started()
             except BaseException:
                 self.close()
                 raise
@@ -59,36 +71,76 @@ class Generator:
         cancel: once it is set, the request ends between two steps with `seqpar.Cancelled`.
         return_frames: the result also holds the frames, and any sound, as they were before they were compressed.
         A bad request raises ValueError before any rank starts on it. If a rank fails, RuntimeError gives the cause,
-        and the next call starts the ranks again. Calls from several threads take turns.
+        and the next call starts the ranks again. Calls from several threads take turns, or with `dp_size` go to
+        the replicas that are free.
         """
         if not (progress is None or callable(progress)) or not (cancel is None or hasattr(cancel, "is_set")):
             raise UsageError("progress must be a function, and cancel a threading.Event")
 
         def after_step(done: int, steps: int) -> None:
             if progress is not None and done > 0:
-                progress(done, steps)
+                self._in_progress.is_set = True
+                try:
+                    progress(done, steps)
+                finally:
+                    self._in_progress.is_set = False
 
-        with self._lock, KEYWORDS.active(), _cpu_as_default_device():
-            if self._closed or self._running:
-                raise UsageError("this Generator is closed" if self._closed else "generate was called from `progress`")
-            jobs = self._workers.resolve({"prompt": prompt} | request)
+        if getattr(self._in_progress, "is_set", False):
+            raise UsageError("generate was called from `progress`")
+        defaults = self._replicas.defaults
+        takes_turns = self._lock if self._queue is None else contextlib.nullcontext()
+        with takes_turns, KEYWORDS.active(), _cpu_as_default_device():
+            if self._closed:
+                raise UsageError("this Generator is closed")
+            jobs = self._replicas.resolve(lambda: defaults.updated({"prompt": prompt} | request))
             jobs = [dataclasses.replace(job, returns_frames=return_frames) for job in jobs]
-            self._running = True
-            try:
-                started = [self._workers.start(job, after_step, cancel or threading.Event()) for job in jobs]
-                results = list(map(self._workers.result, started))
-            finally:
-                self._running = False
-                self._workers.wait_for_files()
+            run = self._run_in_turn if self._queue is None else self._run_queued
+            results = run(jobs, after_step, cancel or threading.Event())
         if results[0].mismatch is not None:
             raise UsageError(f"{results[0].mismatch}, and is saved in {results[0].path.parent}")
-        wants_list = request.get("num_outputs_per_prompt") or self._workers.defaults.num_outputs_per_prompt
+        wants_list = request.get("num_outputs_per_prompt") or defaults.num_outputs_per_prompt
         return results if wants_list else results[0]
 
     def close(self) -> None:
         """Free the model, and end the ranks if this Generator started them."""
         self._closed = True
-        self._workers.close()
+        if self._queue is not None:
+            self._queue.close()
+        self._replicas.close()
+
+    def _run_in_turn(self, jobs: "list[Job]", progress: ProgressCallback, cancel: threading.Event) -> "list[Result]":
+        (workers,) = self._replicas.workers
+        try:
+            started = [workers.start(job, progress, cancel) for job in jobs]
+            return list(map(workers.result, started))
+        finally:
+            workers.wait_for_files()
+
+    def _run_queued(self, jobs: "list[Job]", progress: ProgressCallback, cancel: threading.Event) -> "list[Result]":
+        """`progress` is called on the caller's own thread. Whatever ends the wait also cancels the other outputs."""
+        from .workers.queue import QueueEntry
+
+        assert self._queue is not None
+        steps: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
+
+        def entry_of(job: "Job") -> QueueEntry:
+            entry = QueueEntry(job.output.target.name, lambda: job, lambda done, total: steps.put((done, total)))
+            entry.outcome.add_done_callback(lambda _: steps.put((0, 0)))  # which wakes the loop below
+            return entry
+
+        entries = list(map(entry_of, jobs))
+        self._queue.add(entries)
+        try:
+            while not (all(entry.outcome.done() for entry in entries) and steps.empty()):
+                self._queue.check_replicas()
+                for entry in entries if cancel.is_set() else ():
+                    self._queue.cancel(entry)
+                with contextlib.suppress(queue.Empty):
+                    progress(*steps.get(timeout=_POLL_SECONDS))
+            return [entry.outcome.result() for entry in entries]
+        finally:
+            for entry in entries:
+                self._queue.cancel(entry)
 
     def __enter__(self) -> "Generator":
         return self

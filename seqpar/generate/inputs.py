@@ -5,12 +5,14 @@ import dataclasses
 import hashlib
 import http.client
 import io
+import os
 import struct
+import tempfile
 import time
 import urllib.parse
 import urllib.request
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +31,9 @@ MAX_VIDEO_BYTES = 2**30  # of a video, a sound or a mask
 MAX_IMAGE_PIXELS = 80_000_000
 DOWNLOAD_SECONDS = 30
 _UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")  # Pillow hands some of its other formats to outside programs
+
+ReadSource = Callable[[str, str, int], bytes]
+"""Given a path or a URL, the option that names it, and the most bytes that it may have."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +62,7 @@ def is_file_argument(name: str, value: Any) -> bool:
     return kind_of_argument(name) is not None and not is_switch_or_number
 
 
-def load_input(source: Any, kind: str, option: str | None = None) -> Any:
+def load_input(source: Any, kind: str, option: str | None = None, read: ReadSource | None = None) -> Any:
     """A Pillow image, a `VideoFile` or a `SoundFile`, as the option `kind` takes. Errors name `option`, if given."""
     option = option or kind
     if isinstance(source, Image.Image):
@@ -67,13 +72,32 @@ def load_input(source: Any, kind: str, option: str | None = None) -> Any:
         formats = _UPLOAD_FORMATS
         source = ""
     else:
-        limit = MAX_FILE_BYTES if "image" in kind else MAX_VIDEO_BYTES
-        is_url = source.lower().startswith(("http://", "https://"))
         formats = None
-        data = _download(source, option, limit) if is_url else read_file(Path(source).expanduser(), option, limit)
+        data = (read or _read_source)(source, option, MAX_FILE_BYTES if "image" in kind else MAX_VIDEO_BYTES)
     if kind in ("video_path", "audio_path") or (kind == "mask_path" and not _is_still_image(data)):
         return (SoundFile if kind == "audio_path" else VideoFile).read(data, option, f"{source!r} " if source else "")
     return decode_image(data, option, formats, source)
+
+
+def _read_source(source: str, option: str, limit: int) -> bytes:
+    is_url = source.lower().startswith(("http://", "https://"))
+    return _download(source, option, limit) if is_url else read_file(Path(source).expanduser(), option, limit)
+
+
+class Spool:
+    """A `ReadSource` for inputs that are read more than once. A URL or a pipe is read once, and kept on the disk."""
+
+    def __init__(self) -> None:
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def __call__(self, source: str, option: str, limit: int) -> bytes:
+        if os.path.isfile(os.path.expanduser(source)):
+            return _read_source(source, option, limit)
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="seqpar-")
+        copy = Path(self._folder.name, hashlib.sha256(os.fsencode(source)).hexdigest())
+        if not copy.exists():
+            copy.write_bytes(_read_source(source, option, limit))
+        return copy.read_bytes()
 
 
 def with_digests(value: Any) -> Any:

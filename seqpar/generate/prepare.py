@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -20,7 +19,7 @@ from ..planning.fitting import MemoryFlags
 from ..planning.hardware import Hardware
 from ..planning.policy import MemoryPolicy
 from ..wan.sparse import Sparse
-from ..weights import quantization
+from ..weights import fingerprints, quantization
 from ..weights.files import WeightFiles, check_disk_space
 from ..weights.loras import lists
 from ..weights.loras.model_loras import ModelLoras
@@ -66,7 +65,7 @@ def prepare(
     defaults: Request,
     coordinator: Coordinator,
     batch: Batch | None,
-    on_accepted: Callable[[LoadConfig], None],
+    on_accepted: Callable[[LoadConfig, list[Job]], None],
 ) -> PreparedModel:
     """With no `batch`, the model is prepared to stay loaded, for requests that add to `defaults`.
 
@@ -88,17 +87,21 @@ def prepare(
 
         if config.options.fast:  # its choices are among a job's settings
             config = adapted(config)
-        resolver = coordinator.run(lambda: Resolver(config, saves_results=launch.is_rank_zero()))
+        resolver = coordinator.run(lambda: Resolver(config, saves_results=coordinator.rank % config.ranks == 0))
         if batch is None:
             jobs = _resolve(resolver, lambda resolver, seed: [resolver.default_job(defaults, seed)], coordinator)
         else:
             jobs = batch.select(config, _resolve(resolver, batch.make_jobs, coordinator), coordinator)
-            jobs = [dataclasses.replace(job, requests_after=len(jobs) - count) for count, job in enumerate(jobs, 1)]
+            if config.replicas == 1 or len(jobs) == 1:  # otherwise no replica knows which of them it will get
+                jobs = [dataclasses.replace(job, requests_after=len(jobs) - n) for n, job in enumerate(jobs, 1)]
         if not jobs:
             return PreparedModel(config, resolver, jobs)
-        on_accepted(config)
+        on_accepted(config, jobs)
+        if options.ray_address is not None:  # each of its machines does the rest for itself
+            return PreparedModel(config, resolver, jobs)
         config = without_unused_denoisers(config, jobs)
         lora_bytes = coordinator.run(lambda: check_weights(config, jobs))
+        coordinator.run(lambda: _weights_fields(config, resolver, jobs), lambda fields: fields)
         config = adapted(config)
     # No rank downloads until all have checked the disk, where another's unfinished files would count twice.
     fitted = coordinator.run(lambda: fit(config, jobs, lora_bytes), lambda x: {"the memory plan": x.memory})
@@ -107,14 +110,19 @@ def prepare(
 
 
 def choose_ranks(options: LoadOptions) -> tuple[int, str]:
-    """How many ranks there are, and their type of device."""
-    ranks = launch.world_size(options.num_gpus)
+    """How many ranks there are in all, and their type of device. A process that hands its jobs to Ray needs no GPU."""
+    ranks = launch.world_size(options.num_gpus, default=options.dp_size)
+    if ranks % options.dp_size:
+        raise OptionError("dp_size", f"must divide the number of ranks, which is {ranks}; got {options.dp_size}")
+    if options.ray_address is not None:
+        return ranks, "cpu"
     return ranks, launch.choose_device(options.device, ranks, registry.is_built_in(options.model_path))
 
 
 def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     """Check the options against the model's configs and this machine. No weights are downloaded."""
-    ranks, device = choose_ranks(options)
+    all_ranks, device = choose_ranks(options)
+    ranks = all_ranks // options.dp_size
     left_to_fast = fast.open_options(options)
     notes = []
     if options.fast and device != "cuda":
@@ -131,6 +139,9 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     heads = checkpoint.denoiser_config.get("num_attention_heads")
     heads = heads if isinstance(heads, int) else None  # a UNet's may be a list
     per_node = topology.ranks_per_node() if launch.already_started() else ranks
+    backend = backends.our_name(options.attention_backend)
+    if options.ray_address is None:
+        backend = backends.resolve(backend, device, compute_dtype(device), checkpoint.head_dim)
     degrees = ranks, options.ulysses_degree, options.ring_degree, cfg
     return LoadConfig(
         options,
@@ -139,10 +150,10 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
         loras,
         device,
         (*topology.choose_degrees(*degrees, per_node=per_node, heads=heads), cfg),
-        backends.resolve(options.attention_backend, device, compute_dtype(device), checkpoint.head_dim),
+        backend,
         stays_loaded,
         spelling.current(),
-        Hardware.detect(launch.local_rank_count(ranks)) if device == "cuda" else None,
+        Hardware.detect(launch.local_rank_count(all_ranks)) if device == "cuda" else None,
         tuple(left_to_fast),
         tuple(notes),
     )
@@ -247,16 +258,31 @@ def _check_mesh(options: LoadOptions, ranks: int, cfg: int) -> None:
             "tp_size", f"must be 1; to divide the weights between GPUs, add {spell('use_fsdp_inference')}"
         )
     if (degree := options.sp_degree) is not None and degree * cfg != ranks:
-        raise OptionError("sp_degree", f"{degree} needs {spell('num_gpus', degree * cfg)}, got {ranks}")
+        raise OptionError(
+            "sp_degree",
+            f"{degree} needs {spell('num_gpus', degree * cfg * options.dp_size)}, got {ranks * options.dp_size}",
+        )
 
 
 def _resolve(resolver: Resolver, make_jobs: MakeJobs, coordinator: Coordinator) -> list[Job]:
     def fields(jobs: list[Job]) -> dict[str, object]:
-        every = repr([_comparable(job.request) for job in jobs]).encode()
-        return _comparable(jobs[0].request) | {"the requests' digest": hashlib.sha256(every).hexdigest()[:16]}
+        every = [(_comparable(job.request), _loras_fingerprints(job.loras or {})) for job in jobs]
+        return _comparable(jobs[0].request) | {"the requests' digest": fingerprints.digest(every)[:16]}
 
     seed = coordinator.all_gather(new_seed())[0]
     return coordinator.run(lambda: make_jobs(resolver, seed), fields)
+
+
+def _weights_fields(config: LoadConfig, resolver: Resolver, jobs: Sequence[Job]) -> dict[str, object]:
+    """Every node must have the same weights, although under most placements no two ranks ever hold the same tensor."""
+    components, loras = _needed(config, jobs)
+    needed = {part: x for (component, part), x in resolver.fingerprints.items() if component in (*components, "")}
+    needed["the LoRAs"] = fingerprints.digest(_loras_fingerprints(config.loras.in_effect()) if loras else None)
+    return {f"the fingerprint of {part}": fingerprint[:12] for part, fingerprint in needed.items()}
+
+
+def _loras_fingerprints(loras: lists.LoraLists) -> list[str]:
+    return [fingerprints.of_weights(lora.files) for each in loras.values() for lora in each]
 
 
 def _config_fields(config: LoadConfig) -> dict[str, object]:

@@ -1,12 +1,17 @@
 """The ways in which a request can end."""
 
+import errno
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ..families.base import RequestFailed
+from ..launch import JobFailed
 from ..media.values import Frames, Media, Sound
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,8 @@ class Result:
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Result":
         paths = tuple(map(Path, fields["paths"]))
-        return Result(**fields | {"path": paths[0], "paths": paths, "shape": tuple(fields["shape"])})
+        converted: dict[str, Any] = {"path": paths[0], "paths": paths, "shape": tuple(fields["shape"])}
+        return Result(**fields | converted)
 
 
 @dataclass(frozen=True)
@@ -43,3 +49,19 @@ class Made:
 
 class Cancelled(Exception):
     """The request was cancelled between two steps. The model is still loaded."""
+
+
+class NoRoom(RequestFailed):
+    """The result was made, and its folder lacks the `needed_bytes` that saving it takes."""
+
+    def __init__(self, message: str, needed_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.needed_bytes = needed_bytes
+
+
+class MachineLost(JobFailed):
+    """The machine of a replica has gone. If the job `had_begun` there, it may have been the cause."""
+
+    def __init__(self, message: str, had_begun: bool = True) -> None:
+        super().__init__(message)
+        self.had_begun = had_begun

@@ -1,4 +1,4 @@
-"""The settings that decide a result. They are stored inside it, so that `--config` can make it again."""
+"""The settings that decide a result. Its record holds them, so that `--config` can make it again."""
 
 import importlib.metadata
 import json
@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from ..families import registry
-from ..families.base import LoadConfig
+from ..families.base import CheckedRequest, LoadConfig
 from ..options.declarations import INPUT_OPTIONS, LoadOptions, Request
 from ..schedulers import error_meter
+from ..weights import fingerprints
 from ..weights.files import WeightFiles
 from ..weights.loras.lists import Lora, LoraLists
 from . import inputs
 from .job import Job
-from .saving.resume import digest_of
+from .saving import disk
+from .saving.records import Origin
 
 VERSION = 1
 _OF_THE_REQUEST = {name for name, option in Request.options().items() if option.stored}
 _OF_THE_MODEL = {name for name, option in LoadOptions.options().items() if option.stored}
+_OF_DECODING = ("fps", "output_format", "crf", "vae_precision")
 STORED_OPTIONS = (
     _OF_THE_REQUEST | _OF_THE_MODEL | {"lora_scale", "lora_scale_2", "lora_merge_mode", "attention_backend"}
 )
@@ -36,7 +39,11 @@ def file_names(request: Request) -> dict[str, list[str]]:
     return {name: list(map(_file_name, sources)) for name, sources in lists.items()}
 
 
-def describe(config: LoadConfig, job: Job) -> dict[str, Any]:
+def origin(config: LoadConfig, job: Job) -> Origin:
+    return Origin(_describe(config, job), job.key, job.drawn_seed, job.shot_list, job.is_resuming)
+
+
+def _describe(config: LoadConfig, job: Job) -> dict[str, Any]:
     """`settings` are options with their values, and `files` names what must be given with them, by option."""
     options, checkpoint = config.options, config.checkpoint
     files = dict(job.input_names)
@@ -46,28 +53,34 @@ def describe(config: LoadConfig, job: Job) -> dict[str, Any]:
     added = job.loras or config.loras.added
     for option, loras in {"base_lora_path": config.loras.base, "lora_path": added}.items():
         files |= {option + suffix: [_weights_name(x.files) for x in each] for suffix, each in _by_suffix(loras).items()}
-    arguments = {name: x for name, x in _arguments(job).items() if not inputs.is_file_argument(name, x)}
-    settings = _settings(config, job, added, arguments)
+    arguments = {name: x for name, x in sorted_arguments(job).items() if not inputs.is_file_argument(name, x)}
+    settings = of_job(config, job, added, arguments)
+    if "from_latents" in files:  # the prompt, the seed and the rest were decided when the latents were made
+        earlier = job.inherited or {"settings": {}, "files": files}
+        kept = {name: x for name, x in earlier["settings"].items() if name not in _OF_DECODING}
+        settings = kept | {name: x for name, x in settings.items() if name in _OF_DECODING}
+        files = earlier["files"]
     return {"version": VERSION, "seqpar": _seqpar_version(), "settings": settings, "files": files}
 
 
-def _arguments(job: Job) -> dict[str, Any]:
+def sorted_arguments(job: CheckedRequest) -> dict[str, Any]:
     """The pipeline's arguments by name, since the order that they were given in means nothing."""
     return dict(sorted((job.request.pipeline_args or {}).items()))
 
 
-def _settings(config: LoadConfig, job: Job, loras: LoraLists, arguments: dict[str, Any]) -> dict[str, Any]:
+def of_job(config: LoadConfig, job: CheckedRequest, loras: LoraLists, arguments: dict[str, Any]) -> dict[str, Any]:
     given = {name: x for name, x in job.request.given().items() if name in _OF_THE_REQUEST and name != "preset"}
     given.pop("pipeline_args", None)
     settings = Request().updated(given).given()  # a default of 16 is then stored as a flag's 16.0 would be
     if plain := {name: value for name, value in arguments.items() if _is_json(value)}:
         settings["pipeline_args"] = plain
-    for name, value in config.options.given().items():
-        if name in _OF_THE_MODEL or name == "lora_merge_mode":
-            settings[name] = value
-    if config.backend in error_meter.BACKENDS:
-        settings["attention_backend"] = config.backend
-    return settings | {f"lora_scale{suffix}": [x.scale for x in each] for suffix, each in _by_suffix(loras).items()}
+    scales = {f"lora_scale{suffix}": [x.scale for x in each] for suffix, each in _by_suffix(loras).items()}
+    return settings | _lossy_options(config) | scales
+
+
+def _lossy_options(config: LoadConfig) -> dict[str, Any]:
+    options = {name: x for name, x in config.options.given().items() if name in (*_OF_THE_MODEL, "lora_merge_mode")}
+    return options | ({"attention_backend": config.backend} if config.backend in error_meter.BACKENDS else {})
 
 
 def _by_suffix(loras: LoraLists) -> dict[str, tuple[Lora, ...]]:
@@ -77,28 +90,40 @@ def _by_suffix(loras: LoraLists) -> dict[str, tuple[Lora, ...]]:
     return {suffix: each for suffix, each in {"": first, "_2": () if second == first else second}.items() if each}
 
 
-def as_text(config: LoadConfig, job: Job) -> str | None:
-    return json.dumps(describe(config, job)) if job.request.save_settings else None
+def model_key(config: LoadConfig, model: fingerprints.Fingerprints, own_loras: LoraLists | None) -> str:
+    """`model` is the checkpoint's fingerprints. `--fast` counts as itself, since its choices depend on the cards."""
+    lossy = _lossy_options(config) | dict.fromkeys(config.left_to_fast, "fast")
+    loras = config.loras.in_effect(own_loras)
+    applied = {name: [(fingerprints.of_weights(x.files), x.scale) for x in each] for name, each in loras.items()}
+    return fingerprints.digest((sorted(model.items()), sorted(lossy.items()), sorted(applied.items())))
 
 
-def identity(config: LoadConfig, job: Job) -> dict[str, Any]:
-    """All that must be the same for an earlier result to stand for this job: also its name, and its files' contents."""
-    request, checkpoint = job.request, config.checkpoint
-    loras = config.loras.in_effect(job.loras)
-    weights = [checkpoint.weights(name) for name in checkpoint.components if checkpoint.has_weights(name)]
-    arguments = _arguments(job)
-    latents = request.from_latents and digest_of(Path(request.from_latents))
-    # The keys in resume files depend on this split, which goes by name. "inputs" holds every argument in any case.
-    plain = {name: value for name, value in arguments.items() if inputs.kind_of_argument(name) is None}
-    return {
-        "settings": _settings(config, job, loras, plain) | ({"seed": None} if job.has_drawn_seed else {}),
-        "inputs": inputs.with_digests(
-            [list(arguments.items()), *(getattr(request, x) for x in INPUT_OPTIONS), latents]
-        ),
-        "weights": [(str(each), each.version()) for each in weights],
-        "loras": [(name, [(str(x.files), x.version) for x in each]) for name, each in loras.items()],
-        "output": [job.output.target.name, str(job.output.folder), request.save_latents, request.save_settings],
+def fingerprints_of(config: LoadConfig) -> dict[str, str]:
+    """All that another machine must have in common with this one, under names that suit a message."""
+    parts = {name: fingerprint for (_, name), fingerprint in fingerprints.of_model(config.checkpoint).items()}
+    return parts | {
+        "the LoRAs or the lossy options": model_key(config, {}, None),
+        "seqpar's version": _seqpar_version(),
     }
+
+
+def job_key(checked: CheckedRequest, model_key: str, seed: object) -> str:
+    """All that must be the same for an earlier result to stand for a job. `seed` stands for the request's own."""
+    request = checked.request
+    given = {name: x for name, x in request.given().items() if name in _OF_THE_REQUEST}
+    numbers = Request().updated({name: x for name, x in given.items() if name not in ("preset", "pipeline_args")})
+    name = request.output_file_name and Path(request.output_file_name).name
+    output = name, request.save_latents, request.save_settings
+    settings = sorted((numbers.given() | {"seed": seed}).items())
+    return fingerprints.digest((model_key, settings, input_digests(checked), output))
+
+
+def input_digests(checked: CheckedRequest) -> list[Any]:
+    """The pipeline's arguments, the input files and any latents, with a digest in place of each file's contents."""
+    request = checked.request
+    latents = request.from_latents and disk.digest_of(Path(request.from_latents))
+    files = (getattr(request, name) for name in INPUT_OPTIONS)
+    return list(inputs.with_digests([list(sorted_arguments(checked).items()), *files, latents]))
 
 
 def _is_json(value: Any) -> bool:

@@ -5,7 +5,9 @@ A video's frames are encoded as they are decoded, and the ranks start the next j
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -18,8 +20,8 @@ from ..options import sizes
 from ..options.spelling import spell
 from . import settings
 from .job import Job
-from .results import Made, Result
-from .saving.resume import digest_of
+from .results import NO_ROOM, Made, NoRoom, Result
+from .saving import latents
 
 
 class Writer:
@@ -68,6 +70,11 @@ class Writing:
             return
         self._writer.unsaved.append(self.saved)
 
+    def finish_elsewhere(self, save: Callable[[], Result]) -> None:
+        """The ranks have finished the job on another machine, and `save` fetches and saves its files."""
+        self.saved = self._writer.thread.submit(save)
+        self._writer.unsaved.append(self.saved)
+
     def abandon(self) -> None:
         """Wait until nothing more will be written. A job that the ranks have finished is saved first."""
         if self._frames is not None:
@@ -86,16 +93,16 @@ class Writing:
                 self.saved.set_exception(self._rescue(media, error))
 
     def _write(self, media: Media) -> list[Path]:
-        output, request, entry = self._job.output, self._job.request, self._job.resume_entry
-        text = settings.as_text(self._config, self._job)
-        paths = output.write(media, request, text, lambda path: entry and entry.add(digest=digest_of(path)))
-        assert self._made is not None
-        if request.save_latents and (latents := self._made.latents) is not None:
-            log.info("seqpar: saved %s", output.write_tensors({"latents": latents}, paths[0], "latents"))
+        output, request = self._job.output, self._job.request
+        has_latents = self._made is None or self._made.latents is not None  # frames that come early have latents
+        write_latents = self._write_latents if request.save_latents and has_latents else None
+        paths = output.write(media, request, settings.origin(self._config, self._job), write_latents)
         output.remove_recovery_latents()
-        if entry is not None:
-            entry.add(is_done=True)
         return paths
+
+    def _write_latents(self, path: Path) -> None:
+        assert self._made is not None and self._made.latents is not None
+        path.write_bytes(latents.serialised(self._made.latents, self._job.request))
 
     def _result(self, media: Media, paths: list[Path]) -> Result:
         job, made = self._job, self._made
@@ -111,9 +118,12 @@ class Writing:
         mismatch = None
         if not job.request.from_latents and (unmet := sizes.unmet(job.request, shape)) is not None:
             mismatch = f"{spell(*unmet)} was not made: {paths[0].name} is {sizes.describe(shape)}"
-        returned = (_whole(frames), sound) if job.returns_frames else (None, None)
         seed = job.request.seed or 0
-        return Result(paths[0], seed, timings, tuple(paths), shape, mismatch, *returned, made.peak_memory_bytes)
+        paths = [path for path in paths if not path.name.endswith(latents.ENDING)]
+        result = Result(
+            paths[0], seed, timings, tuple(paths), shape, mismatch, peak_memory_bytes=made.peak_memory_bytes
+        )
+        return dataclasses.replace(result, frames=_whole(frames), sound=sound) if job.returns_frames else result
 
     def _rescue(self, media: Media, error: Exception) -> RequestFailed:
         """Keep the work wherever there is room. The error holds no traceback, which would keep the frames alive."""
@@ -122,14 +132,19 @@ class Writing:
         is_the_folders_fault = isinstance(error, OSError)
         message = f"{output.folder} cannot be written to: {getattr(error, 'strerror', '')}"
         message = message if is_the_folders_fault else launch.describe_error(error)
+        needed = 0
         with contextlib.suppress(Exception):  # the first error is the one to report
-            if self._config.family.decodes_latents and made.latents is not None:  # they are far smaller than the result
-                output.save_recovery_latents(made.latents)
-            elif path := output.write_to_fallback(media, self._job.request, settings.as_text(self._config, self._job)):
+            origin = settings.origin(self._config, self._job)
+            data = b"" if made.latents is None else latents.serialised(made.latents, self._job.request)
+            if self._config.family.decodes_latents and data:  # they are far smaller than the frames
+                output.save_recovery_latents(data, origin)
+            elif path := output.write_to_fallback(media, self._job.request, origin):
                 message += f"; the result is at {path}"
             if (advice := output.clean_up_after_failure()) is not None:
                 message += f"\n{advice}"
-        return RequestFailed(message)
+            if getattr(error, "errno", None) in NO_ROOM and not output.fallback_folders:  # as on a server
+                needed = output.bytes_needed(media, self._job.request) + (0 if advice else len(data))
+        return NoRoom(message, needed) if needed else RequestFailed(message)
 
 
 def _whole(frames: Frames | ArrivingFrames) -> Frames:

@@ -1,5 +1,6 @@
 """Write a clip as a video, a picture or a folder of frames, with a text that can be read back from the file."""
 
+import io
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +53,17 @@ def write(path: Path, suffix: str, clip: Clip, fps: float, crf: int | None = Non
             write_sound(path / SOUND_NAME, clip.sound)
 
 
+def size_of(suffix: str, clip: Clip, fps: float, crf: int | None) -> int:
+    """The bytes that `write` takes for the clip, which is encoded in memory."""
+    data = io.BytesIO()
+    if suffix in _FORMATS:
+        _write_video(data, _FORMATS[suffix], clip, fps, DEFAULT_CRF if crf is None else crf, None)
+        return data.getbuffer().nbytes
+    for frame in clip.frames:
+        _write_png(data, frame, None)
+    return data.getbuffer().nbytes + (0 if clip.sound is None else int(clip.sound.samples.nbytes))
+
+
 def frame_rate(fps: float) -> Fraction:
     """23.976, 29.97 and 59.94 are short for NTSC's rates, such as 24000/1001, which an editor's timeline expects."""
     ntsc = Fraction(round(fps * 1.001) * 1000, 1001)
@@ -73,21 +85,23 @@ def read_text(path: Path) -> str | None:
         return next((text for key, text in container.metadata.items() if key.lower() == "comment"), None)
 
 
-def _write_png(path: Path, pixels: Any, text: str | None) -> None:
+def _write_png(path: Path | io.BytesIO, pixels: Any, text: str | None) -> None:
     info = PngImagePlugin.PngInfo()
     if text is not None:
         info.add_text(_PNG_KEY, text)
     Image.fromarray(pixels).save(path, "PNG", pnginfo=info)
 
 
-def _write_video(path: Path, kind: _Format, clip: Clip, fps: float, crf: int, text: str | None) -> None:
+def _write_video(path: Path | io.BytesIO, kind: _Format, clip: Clip, fps: float, crf: int, text: str | None) -> None:
     """An mp4 is H.264 in yuv420p with its index first, which is what browsers play."""
     _, height, width, channels = clip.frames.shape
     pixel_format = kind.pixels_with_alpha if channels == 4 else kind.pixels
     if pixel_format == "yuv420p" and (height % 2 or width % 2):
         pixel_format = "yuv444p"  # colour at half the resolution needs even sides
     settings = {"fflags": "+bitexact"} if kind.container == "matroska" else {"movflags": "+faststart"}
-    with av.open(str(path.absolute()), "w", format=kind.container, options=settings) as container:
+    is_on_disk = isinstance(path, Path)  # to move the index, FFmpeg opens the file again by its name
+    target = str(path.absolute()) if isinstance(path, Path) else path
+    with av.open(target, "w", format=kind.container, options=settings if is_on_disk else {}) as container:
         if text is not None:
             container.metadata["comment"] = text
         options = kind.options | ({"crf": str(crf)} if kind.codec == "libx264" else {})

@@ -98,6 +98,12 @@ class LoadOptions(LoraOptions):
 
     device: Literal["cpu", "cuda"] | None = option("where the ranks run (default: on GPUs, if there are any)", "ranks")
     num_gpus: int | None = option("how many ranks to start, on GPUs or on CPU", "ranks")
+    dp_size: int = option(
+        "how many replicas share those ranks, each making other requests (default: 1)", "ranks", 1, limits=(1, 4096)
+    )
+    ray_address: str | None = option(
+        "place the replicas on this Ray cluster, each within one machine: HOST:PORT, or auto", "ranks"
+    )
     ulysses_degree: int | None = option("how many ranks share the heads, through all-to-all", "ranks")
     ring_degree: int | None = option("how many ranks pass keys and values around a ring", "ranks")
     sp_degree: int | None = option("the product of those two degrees, which is only checked", "ranks")
@@ -299,9 +305,9 @@ class Request(LoraOptions):
         for_any_model=True,
     )
     save_settings: bool = option(
-        "store the settings inside the result, for --config (default: true)",
+        "also store the settings, with the prompt, inside the result, and not only in its folder's hidden record",
         "output",
-        True,
+        False,
         server_default=True,
         for_any_model=True,
     )

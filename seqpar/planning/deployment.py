@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 from ..wan.sparse import Sparse
@@ -28,6 +28,11 @@ class Cluster:
     network: float = 25e9  # bytes/s that one GPU can send to another node
     host_memory: float = float("inf")  # bytes on each node
     free_memory: float | None = None  # bytes on each GPU, if they have been measured
+
+    def of_one_replica(self, gpus: int) -> "Cluster":
+        """The part that a replica of so many cards has. The replicas on one machine share its memory."""
+        share = min(gpus / self.per_node, 1)
+        return replace(self, gpus=gpus, per_node=min(gpus, self.per_node), host_memory=self.host_memory * share)
 
     def link(self, span: int) -> float:
         """The bytes/s that a GPU can send within a group that lies in `span` consecutive ranks."""

@@ -231,8 +231,16 @@ def _plan(
     host = max(host, text_on_host if denoises else 0)  # while it loads
     host += int(cluster.per_node * (_PROCESS_BYTES + vae - idle_vae)) + pixels
     return MemoryPlan(
-        *(placement, residency, offload_text and (denoises or keeps_text_encoder), offload_vae),
-        *(encode.bands, decode.bands, stages, needs, host, seconds),
+        placement,
+        residency,
+        offload_text_encoder=offload_text and (denoises or keeps_text_encoder),
+        offload_vae=offload_vae,
+        encode_bands=encode.bands,
+        decode_bands=decode.bands,
+        stages=stages,
+        needs=needs,
+        host_bytes=host,
+        stage_seconds=seconds,
         fits_gpu=max(needs.values()) <= flags.budget(deployment),
         fits_host=not offloaded or host <= cluster.host_memory,  # without offloading there is no leaner choice
     )

@@ -39,8 +39,10 @@ class Hardware(NamedTuple):
         return Hardware(gpu_bytes[0], names[0], min(archs), all(nvlink), min(host_bytes), max(ranks))
 
     def cluster(self, ranks: int, free_bytes: int | None = None) -> Cluster:
+        """As a replica of so many `ranks` sees it."""
         gpu = dataclasses.replace(gpu_like(self.gpu_name, self.arch, self.nvlink), memory=self.gpu_bytes)
-        return Cluster(gpu, ranks, self.ranks_per_node, host_memory=self.host_bytes, free_memory=free_bytes)
+        cluster = Cluster(gpu, ranks, self.ranks_per_node, host_memory=self.host_bytes, free_memory=free_bytes)
+        return cluster.of_one_replica(ranks)
 
 
 def _host_bytes() -> int:

@@ -37,3 +37,28 @@ def best_first(deployment: Deployment, workload: Workload, flags: MemoryFlags) -
         return not row.memory.fits, max(row.memory.seconds, tie), *simplicity, row.step.all_to_all_bytes
 
     return sorted(rows, key=order)
+
+
+class Split(NamedTuple):
+    """The GPUs divided among replicas, each on the best mesh for its share."""
+
+    replicas: int
+    best: MeshEstimate
+
+    @property
+    def clips_an_hour(self) -> float:
+        """A replica starts its next job while the last one's file is finished."""
+        plan = self.best.memory
+        return self.replicas * 3600 / (plan.seconds - plan.stage_seconds["file"])
+
+
+def splits(deployment: Deployment, workload: Workload, flags: MemoryFlags) -> list[Split]:
+    """Each way to divide the GPUs that fits, the fewest replicas first. No replica straddles nodes needlessly."""
+    cluster = deployment.cluster
+    found = []
+    for gpus in range(cluster.gpus, 0, -1):
+        fills_nodes = gpus == cluster.gpus or cluster.per_node % gpus == 0 or gpus % cluster.per_node == 0
+        if cluster.gpus % gpus == 0 and fills_nodes:
+            share = dataclasses.replace(deployment, cluster=cluster.of_one_replica(gpus))
+            found.append(Split(cluster.gpus // gpus, best_first(share, workload, flags)[0]))
+    return [split for split in found if split.best.memory.fits]

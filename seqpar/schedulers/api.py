@@ -194,11 +194,10 @@ def _run_forward(
         forward = ForwardLoop(context, context.redistributed(inputs, comm), want_lse or options.training, q.dtype)
     forward.run(context.schedule.forward)
     out = forward.shard_of_out(comm)
-    if (
-        lse := forward.shard_of_lse(comm)
-    ) is None:  # the caller does not use lse, but the operator must still return a tensor for it
+    own_lse = forward.shard_of_lse(comm)
+    if own_lse is None:  # the caller does not use lse, but the operator must still return a tensor for it
         return out, q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=contract.accumulation_dtype(q.dtype))
-    return (out, lse) if mean is None else quantized.undo_centring((out, lse), inputs, mean, options.scale)
+    return (out, own_lse) if mean is None else quantized.undo_centring((out, own_lse), inputs, mean, options.scale)
 
 
 def _backward(

@@ -53,8 +53,8 @@ def create(
 
     @app.get("/health")
     async def health() -> Response:
-        state = queue.state
-        return JSONResponse({"status": state, "queued": len(queue)}, 200 if state in ("ok", "restarting") else 503)
+        found = queue.health
+        return JSONResponse(found, 200 if found["status"] in ("ok", "restarting") else 503)
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:

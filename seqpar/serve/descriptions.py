@@ -5,7 +5,7 @@ from typing import Any
 
 from ..families.base import ModelRules
 from ..families.generic import arguments, quirks
-from ..generate.workers.base import Workers
+from ..generate.workers.replicas import Replicas
 from .field_values import Schema, is_upload, schemas_of
 from .fields import EDIT_UPLOADS, REQUEST_OPTIONS, VIDEO_UPLOADS, EditBody, Fields, VideoBody
 from .request_parser import Allowed
@@ -62,10 +62,10 @@ def most_files(model: ModelRules, option: str) -> int | None:
     return max(1, sum(arguments.option_for(name) == option for name in model.argument_defaults))
 
 
-def model_card(name: str, workers: Workers, allowed: Allowed) -> dict[str, Any]:
+def model_card(name: str, replicas: Replicas, allowed: Allowed) -> dict[str, Any]:
     """OpenAI's description of a model, with the fields that this one has and their defaults."""
-    checker = workers.checker
-    default_job = workers.jobs[0]
+    checker = replicas.checker
+    default_job = replicas.jobs[0]
     makes_video = checker.model.makes_video
     schemas = _described(VideoBody if makes_video else EditBody)
     uploads = VIDEO_UPLOADS if makes_video else EDIT_UPLOADS

@@ -1,5 +1,6 @@
 """Errors, in the form that OpenAI's client reads."""
 
+import re
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -11,6 +12,8 @@ from seqpar_kernels.errors import UsageError
 
 from ..generate.saving.outputs import FolderNotWritable
 from ..options.spelling import OptionError
+
+_FOLDERS = re.compile(r"""(?<![^\s'"(=])/(?:[^/\n'":;]*[^/\s'":;]/)*(?=[^/\s])""")
 
 
 class ApiError(Exception):
@@ -39,8 +42,13 @@ def cannot_store(reason: str | None) -> ApiError:
 
 
 def first_line(error: BaseException) -> str:
-    """A failure's cause, without the traceback and the paths that follow it."""
-    return str(error).partition("\n")[0] or type(error).__name__
+    """A failure's cause, without the traceback that follows it, and without the server's folders."""
+    return without_folders(str(error).partition("\n")[0]) or type(error).__name__
+
+
+def without_folders(text: str) -> str:
+    """The text with only the last name of each absolute path."""
+    return _FOLDERS.sub("", text)
 
 
 def install(app: FastAPI) -> None:
@@ -51,7 +59,7 @@ def install(app: FastAPI) -> None:
             error = cannot_store(error.reason)
         elif isinstance(error, UsageError):
             param = error.spelt if isinstance(error, OptionError) else None
-            error = ApiError(400, "invalid_value", str(error), param)
+            error = ApiError(400, "invalid_value", without_folders(str(error)), param)
         elif isinstance(error, HTTPException):
             error = ApiError(
                 error.status_code, "not_found" if error.status_code == 404 else "bad_request", error.detail

@@ -6,7 +6,7 @@ from typing import Any
 from ..options.option_set import OptionSet, option
 
 MAX_IMAGES_PER_REQUEST = 10
-IMAGES_KEPT = 256  # of those that were handed out by URL; the oldest are deleted first
+IMAGE_SECONDS = 3600  # for which the URL of an image lasts
 
 
 def _limit(default: int, what: str) -> Any:
@@ -19,8 +19,9 @@ def _timeout(default: int, what: str) -> Any:
 
 @dataclass(frozen=True)
 class Limits(OptionSet):
-    max_queued: int = _limit(32, "jobs that may wait, beside the one that runs")
+    max_queued: int = _limit(32, "jobs that may wait, beside those that run")
     max_kept: int = _limit(1000, "video jobs on disk, after which clients must delete some")
+    max_images: int = _limit(10_000, "images whose URLs have not expired, after which no more are handed out by URL")
     max_upload_mib: int = _limit(20, "MiB in a request's body")
     max_uploads: int = _limit(8, "requests with uploads that are received or checked at once")
     max_prompt_chars: int = _limit(4000, "characters in a prompt, or in any other text")

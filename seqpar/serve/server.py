@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,7 +13,8 @@ import uvicorn
 from seqpar_kernels.errors import UsageError
 
 from .. import launch
-from ..generate.workers.spawned import SpawnedWorkers
+from ..families.base import LoadConfig
+from ..generate.workers.replicas import Replicas
 from ..logs import log
 from ..options.declarations import LoadOptions, Request
 from . import app, descriptions
@@ -44,27 +46,32 @@ def serve(
 ) -> None:
     """Jobs are kept in `defaults.output_path`."""
     if launch.already_started():
-        raise UsageError("serve starts its own ranks, so that it can start them again; use --num-gpus, not torchrun")
-    name = name or options.model_path or "built-in"
+        raise UsageError("serve starts its own ranks, so that it can start them again; use --num-gpus, not a launcher")
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_bound_socket(address.host, address.port, access))
         folder = stack.enter_context(contextlib.closing(JobFolder(Path(defaults.output_path).expanduser().absolute())))
-        workers = stack.enter_context(
-            contextlib.closing(SpawnedWorkers(options, defaults, stall_timeout=limits.stall_timeout))
-        )
-        parser = RequestParser(workers, limits, allowed)
-        workers.ensure_started()
-        queue = stack.enter_context(contextlib.closing(JobQueue(workers, folder, limits.max_queued)))
-        jobs = VideoJobs(folder, parser, queue, limits.max_kept), ImageJobs(folder.path, parser, queue)
-        routes = app.create(
-            *jobs, queue, descriptions.model_card(name, workers, allowed), access, limits, address.root_path
-        )
+        replicas = stack.enter_context(contextlib.closing(Replicas(options, defaults, None, limits.stall_timeout)))
+        name = name or _public_name(replicas.config)
+        parser = RequestParser(replicas, limits, allowed)
+        queue = stack.enter_context(contextlib.closing(JobQueue(replicas.workers, folder, limits.max_queued)))
+        queue.wait_until_started(replicas.expected)
+        videos = VideoJobs(folder, parser, queue, limits.max_kept)
+        images = ImageJobs(folder.path, parser, queue, limits.max_images)
+        folder.chores.append(images.delete_expired)
+        card = descriptions.model_card(name, replicas, allowed)
+        routes = app.create(videos, images, queue, card, access, limits, address.root_path)
         config = uvicorn.Config(routes, log_level="warning", timeout_graceful_shutdown=_LAST_REPLIES_SECONDS)
         listener.listen()
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         log.info("seqpar: serving %s on %s/v1 and its page on %s/", name, url, url)
         _Server(config, queue.close).run([listener])
+
+
+def _public_name(config: LoadConfig) -> str:
+    """The model's hub id, or the name of its folder without the path that leads to it."""
+    given = config.options.model_path
+    return config.checkpoint.source.hub_id or (os.path.basename(os.path.abspath(given)) if given else "built-in")
 
 
 class _Server(uvicorn.Server):

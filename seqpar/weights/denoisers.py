@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..comm import Comm
 from ..options.declarations import LoadOptions
 from . import components, edits, placement, quantization, state_dicts
 from .checkpoint import Checkpoint
@@ -49,7 +50,10 @@ class Denoisers:
         device: torch.device,
         dtype: torch.dtype,
         log: Callable[[str], None],
+        ranks: Comm | None = None,
     ) -> None:
+        """Weights that are not resident are divided among `ranks`, which by default are all."""
+        self._ranks = ranks
         self._checkpoint, self._options, self._log = checkpoint, options, log
         self._device, self._dtype, self.placement = device, dtype, where
         self.models: dict[str, Any] = {}
@@ -82,11 +86,12 @@ class Denoisers:
             self._unmerged.remove()
         self._unmerged, self._applied = None, self._no_loras
         gc.collect()  # what has just been removed refers to tensors on the GPU, in cycles
+        pin_memory = self._options.pin_cpu_memory
         if where != self.placement:
-            placement.start_streaming(list(self.models.values()), self._device, self._options.pin_cpu_memory)
+            placement.start_streaming(list(self.models.values()), self._device, pin_memory, self._ranks)
             self.placement = where
         if changes:
-            self._unmerged = UnmergedLoras(changes, where, self._device, self._dtype, self._options.pin_cpu_memory)
+            self._unmerged = UnmergedLoras(changes, where, self._device, self._dtype, pin_memory, self._ranks)
         self._applied = loras
         if self._residency is not None:
             self.set_residency(self._residency)
@@ -137,7 +142,8 @@ class Denoisers:
 
         converts = self._quantization is not None or any(pending.values())
         models, pin_memory = list(self.models.values()), self._options.pin_cpu_memory
-        placement.place(models, self.placement, self._device, self._dtype, pin_memory, convert if converts else None)
+        conversion = convert if converts else None
+        placement.place(models, self.placement, self._device, self._dtype, pin_memory, conversion, self._ranks)
 
     def _convert_block(self, model: Any, path: str, block: nn.Module, changes: dict[str, ParameterEdit]) -> None:
         """Make the edits in float32 and round each weight once, to 8 bits here or to 16 when the block is cast."""

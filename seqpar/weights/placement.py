@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import diffusers_private
-from ..comm import distributed
+from ..comm import Comm, distributed
 from .quantization import QuantizedLinear
 from .streaming import BlockFetcher, BlockShard, Residency, parameters_of
 
@@ -41,12 +41,14 @@ def repeated_blocks(model: Any) -> dict[str, nn.Module]:
     return {path: x for path, x in blocks.items() if not path.startswith(inside) and any(True for _ in x.parameters())}
 
 
-def make_fetcher(placement: WeightPlacement, device: torch.device, pin_memory: bool) -> BlockFetcher | None:
-    """What gathers the denoisers' blocks. Resident weights need nothing."""
+def make_fetcher(
+    placement: WeightPlacement, device: torch.device, pin_memory: bool, ranks: Comm | None = None
+) -> BlockFetcher | None:
+    """What gathers the denoisers' blocks from `ranks`, which by default are all. Resident weights need nothing."""
     if placement == "resident":
         return None
     residency = Residency(blocks=int(placement == "parked"), blocks_per_model=1)
-    return BlockFetcher(distributed.world(device.type), placement != "sharded", pin_memory, residency)
+    return BlockFetcher(ranks or distributed.world(device.type), placement != "sharded", pin_memory, residency)
 
 
 def place(
@@ -56,19 +58,21 @@ def place(
     dtype: torch.dtype,
     pin_memory: bool = False,
     convert: Convert | None = None,
+    ranks: Comm | None = None,
 ) -> None:
     """Cast and move the weights, one block at a time. The layers outside the blocks always stay on the device.
 
     `convert` gets each block while its weights still have their files' precision. A rank that keeps only a slice of a
     block reads, converts and casts only what lies in that slice.
     """
-    streamer = make_fetcher(placement, device, pin_memory)
+    ranks = ranks or distributed.world(device.type)
+    streamer = make_fetcher(placement, device, pin_memory, ranks)
     for model in denoisers:
         model.requires_grad_(False)
         blocks, sharded = repeated_blocks(model), []
         for path, block in blocks.items():
             if convert is not None:
-                if streamer is not None and distributed.world(device.type).size > 1:
+                if streamer is not None and ranks.size > 1:
                     _drop_other_ranks_layers(streamer, model, path, dtype, convert)
                 convert(model, path, block)
             if streamer is None:
@@ -108,12 +112,12 @@ def _drop_other_ranks_layers(
                 module.register_parameter(name, _frozen(x.to("meta")))
 
 
-def start_streaming(denoisers: list[Any], device: torch.device, pin_memory: bool) -> None:
+def start_streaming(denoisers: list[Any], device: torch.device, pin_memory: bool, ranks: Comm | None = None) -> None:
     """Switch denoisers that are already loaded to streaming, which moves their blocks to the host."""
     if hasattr(denoisers[0], "streamer"):
         denoisers[0].streamer.stream_from_host()
         return
-    streamer = make_fetcher("streamed", device, pin_memory)
+    streamer = make_fetcher("streamed", device, pin_memory, ranks)
     assert streamer is not None
     for model in denoisers:
         model.streamer = streamer

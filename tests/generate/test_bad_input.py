@@ -137,7 +137,7 @@ def test_720p(height, width, image, multiple, expected):
         ("--dit_fsdp", "--use-fsdp-inference"),
         ("--use_parallel_vae", "not needed"),
         ("--lora-paths x", "did you mean --lora-path"),
-        ("--dp-size 2 --dit_fsdp", "--dp-size is not supported: .*; .*--use-fsdp-inference"),
+        ("--data_parallel_degree 2 --dit_fsdp", "--dp-size.*; .*--use-fsdp-inference"),
         ("--pp-size 2", r"argument --pp-size \(see"),
         ("stray", "argument stray"),
     ],

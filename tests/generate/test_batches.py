@@ -13,7 +13,7 @@ from seqpar.cli.main import main
 from seqpar.families.base import RequestFailed
 from seqpar.families.generic.prompts import SharedPrompts
 from seqpar.generate.engine import Engine
-from seqpar.media import encoding
+from seqpar.generate.saving import records
 from tests.generate.support import generate
 from tests.support import wan
 
@@ -27,8 +27,8 @@ def words(folder, lines, *flags):
 
 
 def clips(folder):
-    """Every file but the one that --resume keeps must be a whole clip."""
-    return {path.name: wan.frames(path) for path in folder.iterdir() if path.name != ".seqpar-resume.jsonl"}
+    """Every file but the hidden records must be a whole clip."""
+    return {path.name: wan.frames(path) for path in wan.listing(folder)}
 
 
 def assert_same(found, expected):
@@ -50,8 +50,8 @@ def test_a_batch_that_is_killed_and_resumed_leaves_what_an_uninterrupted_one_doe
 
     generate(words(folder, lines, "--resume"))
     first = next(iter(before))
-    assert first.stat().st_mtime_ns == before[first] or len(before) == 1  # the last may have been cut short
-    seed = json.loads(encoding.read_text(first))["settings"]["seed"]
+    assert first.stat().st_mtime_ns == before[first]
+    seed = records.find(first).origin.stored["settings"]["seed"]
     generate(words(tmp_path / "whole", lines, f"--seed={seed}"))
     assert_same(clips(folder), clips(tmp_path / "whole"))
 
@@ -61,7 +61,7 @@ def test_only_results_that_are_there_and_have_the_same_settings_are_skipped(tmp_
     generate(words(folder := tmp_path / "out", lines, "--resume"))
     expected = clips(folder)
     (folder / "0.mp4").unlink()
-    (folder / "1.mp4").write_bytes(b"cut short")
+    (folder / "1.mp4").write_bytes(b"")
     lines[2]["num_frames"] = 9
     generate(words(folder, lines, "--resume"))
     assert "1 of 4 results are there already" in capsys.readouterr().out
@@ -132,3 +132,30 @@ def test_json_with_a_mistake_does_not_pass_for_prompts(tmp_path):
     (tmp_path / "a.txt").write_text('{"prompt": "a cat"},\n{"prompt": "a dog"}')
     with pytest.raises(ValueError, match="line 1: it must be one whole JSON object"):
         generate(["generate", f"--prompt-path={tmp_path / 'a.txt'}"])
+
+
+def test_inputs_are_read_when_their_turn_nears_and_must_not_have_changed(tmp_path, monkeypatch, capsys):
+    for number in range(6):
+        wan.picture().save(tmp_path / f"{number}.png")
+    held = []
+
+    def run(self, job, *args, stock=Engine.run):
+        held.append([isinstance(each.request.image_path[0], str) for each in self._runner._requests].count(False))
+        wan.picture().rotate(90).save(tmp_path / "5.png")
+        return stock(self, job, *args)
+
+    monkeypatch.setattr(Engine, "run", run)
+    assert main(words(tmp_path / "out", [{"prompt": "a", "image_path": f"{n}.png"} for n in range(6)])) == 1
+    assert "line 6: image_path names a file that has changed" in capsys.readouterr().err
+    assert held == [1] * 5 and len(clips(tmp_path / "out")) == 5
+
+
+def test_a_prompt_is_refused_from_the_first_token_that_would_be_cut(tmp_path):
+    def line(count, **more):
+        return [{"prompt": "red " * count, "pipeline_args": {"max_sequence_length": 8}} | more]
+
+    generate(words(tmp_path / "out", line(7)))
+    with pytest.raises(ValueError, match="prompt has 9 tokens, and this model reads only the first 8"):
+        generate(words(tmp_path / "out", line(8)))
+    with pytest.raises(ValueError, match="negative_prompt has 10 tokens"):
+        generate(words(tmp_path / "out", line(1, negative_prompt="red " * 9)))

@@ -146,3 +146,14 @@ def test_an_image_outlives_its_folder(folder_of, tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="the result is at"):
         generate(words(folder_of("flux"), tmp_path / "out", "--height=8", "--width=8", "--num-inference-steps=1"))
     assert Image.open(next(tmp_path.glob("*.png"))).size == (8, 8)
+
+
+@pytest.mark.parametrize(
+    ("family", "limit"), [("flux", 512), ("qwen_image", 512), ("hunyuan_video", 256), ("ltx_video", 128)]
+)
+def test_a_prompt_may_be_as_long_as_the_text_encoder_that_reads_the_most(family, limit, folder_of):
+    """The limits are the pipelines' defaults. This tokenizer spends other counts on their templates than the real ones."""
+    resolver = Resolver(prepare.configure(LoadOptions(str(folder_of(family)), device="cpu")), saves_results=False)
+    assert resolver.job(Request("red " * (limit - 40)), seed=0)
+    with pytest.raises(ValueError, match=rf"--prompt has {limit + 41} tokens, and this model reads only the first"):
+        resolver.job(Request("red " * (limit + 40)), seed=0)

@@ -44,7 +44,7 @@ def test_the_reference_command_on_four_ranks(saved, tmp_path):
         assert (stream.codec_context.name, stream.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 12)
     data = (tmp_path / "out.mp4").read_bytes()
     assert data.index(b"moov") < data.index(b"mdat")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.latents.safetensors", "out.mp4"]
+    assert sorted(path.name for path in wan.listing(tmp_path)) == ["out.latents.safetensors", "out.mp4"]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_a_failed_decode_or_encode_keeps_the_latents_and_says_how_to_finish(tmp_
         failing, side_effect=MemoryError("no room"), **{"from_ndarray.side_effect": MemoryError("no room")}
     ):
         assert main(words) == 1
-    (kept,) = tmp_path.iterdir()
+    (kept,) = wan.listing(tmp_path)
     message = capsys.readouterr().err
     assert f"--from-latents {kept}" in message and "no room" in message
     assert main([*words, "--from-latents", str(kept)]) == 0 and main([*words, "--output-file-name=direct"]) == 0
@@ -239,7 +239,7 @@ def test_denoising_outlives_its_folder(mishap, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Runner, "denoise", denoise_then_mishap)
     code = main(["generate", "--num-inference-steps=1", "--num-frames=1", *output(folder)])
     if mishap == "removed":
-        assert code == 0 and sorted(path.name for path in folder.iterdir()) == ["out.latents.safetensors", "out.mp4"]
+        assert code == 0 and sorted(path.name for path in wan.listing(folder)) == ["out.latents.safetensors", "out.mp4"]
     else:
         (kept,) = re.findall(r"--from-latents '?(/.*safetensors)", capsys.readouterr().err)
         assert code == 1 and load_file(kept)["latents"].shape == (1, 4, 1, 10, 10)

@@ -59,7 +59,7 @@ def test_a_life_on_two_ranks(tmp_path):
         pictured = model.generate(wan.PROMPT, image_path=wan.picture())
         again = model.generate(wan.PROMPT, seed=5)
         assert torch.equal(latents_of(again), latents_of(first)) and pictured.seed != 5
-        assert all(process.is_running() for process in family) and len(list(tmp_path.iterdir())) == 6
+        assert all(process.is_running() for process in family) and len(list(wan.listing(tmp_path))) == 6
     assert len(family) >= 3 and not any(process.is_running() for process in family)
     with pytest.raises(ValueError, match="closed"):
         model.generate(wan.PROMPT)
@@ -86,7 +86,7 @@ def test_a_script_needs_no_main_guard_and_its_death_leaves_no_process(tmp_path):
     lines += script.communicate(timeout=30)[0].splitlines(keepends=True)  # the pipe closes once all have gone
     assert lines.count("the script runs\n") == 1
     assert all(p.status() == psutil.STATUS_ZOMBIE for p in psutil.wait_procs(family, timeout=3)[1])
-    assert [path.name for path in (tmp_path / "outputs").iterdir()] == ["x.png"]
+    assert [path.name for path in wan.listing(tmp_path / "outputs")] == ["x.png"]
 
 
 def _joined(folder):

@@ -24,7 +24,7 @@ def words(folder, *flags):
 
 
 def _in_each_format(folder):
-    with seqpar.Generator(device="cpu", output_path=folder, seed=3, **SMALL) as model:
+    with seqpar.Generator(device="cpu", output_path=folder, seed=3, save_settings=True, **SMALL) as model:
         asked = [{"output_format": name} for name in ("ffv1", "png", "prores")] + [{"crf": 0}, {"crf": 40}]
         return [model.generate(wan.PROMPT, return_frames=True, **each) for each in asked]
 
@@ -48,14 +48,19 @@ def test_a_shot_is_made_again_from_its_own_file_once_its_files_are_given(tmp_pat
     settings = *wan.flags(SMALL)[1:], "--prompt=café 猫", "--flow-shift=7", "--lora-scale=0.5"
     generate(words(private, *files, *settings, "--output-file-name=shot.mp4"))
     original = (shot := private / "shot.mp4").read_bytes()
-    assert b"private" not in original and json.loads(encoding.read_text(shot))["seqpar"]
+    (record,) = private.glob(".shot.*")
+    assert encoding.read_text(shot) is None and "private" not in record.read_text()
+    shot = shot.rename(private / "renamed.mp4")
 
     with pytest.raises(ValueError, match=r"--image-path \('first.png'\), --lora-path \('style.safetensors'\)"):
         generate(words(tmp_path, "--config", shot))
     generate(words(tmp_path, "--config", shot, *files, "--output-file-name=again.mp4"))
     assert (tmp_path / "again.mp4").read_bytes() == original
-    generate(words(tmp_path, "--config", shot, *files, "--output-file-name=bare.mp4", "--save-settings=false"))
-    assert encoding.read_text(tmp_path / "bare.mp4") is None
+    generate(words(tmp_path, "--config", shot, *files, "--output-file-name=full.mp4", "--save-settings"))
+    sent = (tmp_path / "full.mp4").rename(private / "sent.mp4")  # away from its record
+    assert parse(words(tmp_path, "--config", sent, *files)).prompt == "café 猫"
+    with pytest.raises(ValueError, match="no record of it, and it holds no settings"):
+        parse(words(tmp_path, "--config", shot.rename(tmp_path.parent / f"{tmp_path.name}.mp4")))
 
 
 def result_with(stored, path):

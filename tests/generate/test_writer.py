@@ -13,7 +13,7 @@ import torch.distributed as dist
 import seqpar
 from seqpar.cli.main import main
 from seqpar.families.generic.runner import Runner
-from seqpar.generate.batches import run as batch
+from seqpar.generate.batches import running as batch
 from seqpar.generate.workers.processes import WorkerProcesses
 from seqpar.media import encoding
 from seqpar.wan.vae import frames as vae_frames
@@ -69,7 +69,7 @@ def _overlapping(words):
 
 def test_the_second_job_of_a_batch_starts_before_the_first_ones_file_is_closed(on_ranks, tmp_path):
     assert on_ranks(2, _overlapping, two_jobs(tmp_path)) == [[True], []]
-    assert [wan.frames(path).shape for path in (tmp_path / "out").iterdir()] == [(9, 32, 32, 3)] * 2
+    assert [wan.frames(path).shape for path in wan.listing(tmp_path / "out")] == [(9, 32, 32, 3)] * 2
 
 
 @pytest.mark.slow
@@ -120,7 +120,7 @@ def test_frames_of_a_decode_that_fails_part_way_never_reach_a_file(fault, tmp_pa
 
     with mock.patch.object(vae_frames, "gather_on_rank_0", spoilt):
         assert main([*words, f"--output-path={tmp_path / 'out'}"]) == (fault == "NaN")
-    (expected,), (found,) = (tmp_path / "quiet").iterdir(), (tmp_path / "out").iterdir()
+    (expected,), (found,) = wan.listing(tmp_path / "quiet"), wan.listing(tmp_path / "out")
     if fault == "NaN":
         assert found.name.endswith(".latents.safetensors")
     else:

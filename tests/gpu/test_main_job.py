@@ -1,13 +1,12 @@
 """`seqpar generate` on GPUs."""
 
-import json
 import re
 import shlex
 
 import pytest
 from safetensors.torch import load_file
 
-from seqpar.media import encoding
+from seqpar.generate.saving import records
 from tests.generate.test_demo import seen_in
 from tests.gpu import references
 from tests.support import wan
@@ -65,7 +64,7 @@ def test_the_readmes_first_command_with_fast_follows_its_prompt(
         assert 0.001 < float(re.search(r"8-bit attention had a relative error of ([\d.]+),", finished.stdout)[1]) < 0.02
     (video,) = tmp_path.glob("outputs/*.mp4")
     assert seen_in(wan.frames(video) / 255) == ("red", "right")
-    stored = json.loads(encoding.read_text(video))["settings"]  # so that another card makes the same clip from them
+    stored = records.find(video).origin.stored["settings"]  # so that another card makes the same clip from them
     assert "fast" not in stored and stored["quantization"] == chosen.split()[1].rstrip(",")
 
 

@@ -1,7 +1,8 @@
 """Send jobs to `seqpar serve` while its ranks are killed and frozen, and it is itself killed, at random moments.
 
 No job is hit twice. Every accepted job must complete, and each clip must equal that of a quiet run, byte for byte.
-Run it as `python -m tests.serve.soak`.
+Run it as `python -m tests.serve.soak`. With `--ray` there is a replica on each of two Ray nodes, and a node is also
+removed and another added.
 """
 
 import argparse
@@ -19,9 +20,11 @@ from pathlib import Path
 
 import openai
 
+from tests.serve.ray_cluster import RayCluster
 from tests.serve.support import QUICK, Server, png
 
 FAULTS = ("kill a rank", "freeze a rank", "kill the server")
+RAY_FAULTS = (*FAULTS, "replace a node")
 IN_FLIGHT = 8
 PATIENCE_SECONDS = 180  # for any job to end
 
@@ -29,8 +32,9 @@ PATIENCE_SECONDS = 180  # for any job to end
 class Run:
     """One server's folder, and the jobs that have been accepted for it."""
 
-    def __init__(self, folder: Path, ranks: int) -> None:
-        self._folder, self._ranks = folder, ranks
+    def __init__(self, folder: Path, ranks: int, cluster: RayCluster | None) -> None:
+        """`ranks` are those of one replica."""
+        self._folder, self._ranks, self._cluster = folder, ranks, cluster
         self.server = self._start()
         self.waiting: dict[str, int] = {}  # each accepted job's seed, by its id
         self.outcomes: dict[int, str] = {}  # by seed: the clip's digest, or why there is none
@@ -56,20 +60,29 @@ class Run:
     def strike(self, fault: str, rank: int) -> None:
         if fault == "kill the server":
             self.server.process.kill()
+        elif fault == "replace a node":
+            self._cluster.remove_node(0)
+            time.sleep(5)
+            self._cluster.add_node()
         else:
-            process = self.server.ranks(self._ranks)[rank]
+            process = (self.server if self._cluster is None else self._cluster).ranks(self._ranks)[rank]
             process.kill() if fault == "kill a rank" else process.suspend()
 
     def _start(self) -> Server:
-        return Server(self._folder, f"--num-gpus={self._ranks}", "--stall-timeout=3")
+        flags = [f"--num-gpus={self._ranks}"]
+        if self._cluster is not None:
+            flags = [f"--num-gpus={2 * self._ranks}", "--dp-size=2", f"--ray-address={self._cluster.address}"]
+        return Server(self._folder, *flags, "--stall-timeout=3")
 
 
-def run_jobs(jobs: int, ranks: int, faults: list[str], rng: random.Random) -> dict[int, str]:
+def run_jobs(
+    jobs: int, ranks: int, faults: list[str], rng: random.Random, cluster: RayCluster | None
+) -> dict[int, str]:
     """The faults are spread over the run. Between two of them, all the jobs that were in flight must have ended."""
     starts = [(index + rng.random() / 4) * (jobs - IN_FLIGHT) / len(faults) for index in range(len(faults))]
     pending, timer = collections.deque(zip(starts, faults)), threading.Timer(0, list)
     with tempfile.TemporaryDirectory() as folder:
-        run, exposed, deadline = Run(Path(folder), ranks), set[str](), time.monotonic() + PATIENCE_SECONDS
+        run, exposed, deadline = Run(Path(folder), ranks, cluster), set[str](), time.monotonic() + PATIENCE_SECONDS
         try:
             while (ended := len(run.outcomes)) < jobs and time.monotonic() < deadline:
                 run.advance(jobs)
@@ -81,6 +94,8 @@ def run_jobs(jobs: int, ranks: int, faults: list[str], rng: random.Random) -> di
                     timer.start()
         finally:
             timer.cancel()
+            if timer.is_alive():
+                timer.join()
             run.server.stop()
     if pending:
         raise SystemExit(f"{len(pending)} faults were not made: the run hung, or has too few jobs for them")
@@ -93,11 +108,14 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=18)
     parser.add_argument("--num-gpus", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ray", action="store_true")
     flags = parser.parse_args()
     warnings.filterwarnings("ignore", "The Sora API")
-    rng, faults = random.Random(flags.seed), [FAULTS[index % len(FAULTS)] for index in range(flags.faults)]
+    kinds = RAY_FAULTS if flags.ray else FAULTS
+    rng, faults = random.Random(flags.seed), [kinds[index % len(kinds)] for index in range(flags.faults)]
     rng.shuffle(faults)
-    found, quiet = (run_jobs(flags.jobs, flags.num_gpus, each, rng) for each in (faults, []))
+    with contextlib.closing(RayCluster(2, flags.num_gpus)) if flags.ray else contextlib.nullcontext() as cluster:
+        found, quiet = (run_jobs(flags.jobs, flags.num_gpus, each, rng, cluster) for each in (faults, []))
     failures = {seed: outcome for seed, outcome in found.items() if outcome.startswith("failed")}
     equal = sum(seed not in failures and outcome == quiet.get(seed) for seed, outcome in found.items())
     figures = {"faults": collections.Counter(faults), "completed": len(found) - len(failures), "failures": failures}

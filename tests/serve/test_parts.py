@@ -3,9 +3,11 @@
 import contextlib
 import errno
 import multiprocessing
+import os
 import signal
 import subprocess
 import threading
+import time
 import types
 from concurrent.futures import Future
 from pathlib import Path
@@ -16,11 +18,13 @@ from starlette.datastructures import Headers
 from seqpar.families.base import RequestFailed
 from seqpar.generate.results import Result
 from seqpar.generate.workers import watchdog
+from seqpar.generate.workers.queue import QueueEntry
 from seqpar.serve.access import Access
-from seqpar.serve.errors import ApiError
+from seqpar.serve.errors import ApiError, first_line
 from seqpar.serve.jobs.folder import JobFolder
-from seqpar.serve.jobs.queue import JobQueue, QueueEntry
-from seqpar.serve.limits import Limits
+from seqpar.serve.jobs.images import ImageJobs
+from seqpar.serve.jobs.queue import JobQueue
+from seqpar.serve.limits import IMAGE_SECONDS, Limits
 from seqpar.serve.request_parser import Allowed, RequestParser
 from tests.serve.support import until
 from tests.support import wan
@@ -56,7 +60,10 @@ def test_clients_may_be_allowed_a_switch_with_a_files_name_but_never_a_path():
 class Workers:
     """Its ranks fail to start `failing_starts` times. Each job is a list of what its attempts raise or return."""
 
-    is_responsive = True
+    is_placed = True
+
+    def is_responsive(self):
+        return True
 
     def __init__(self, failing_starts=0):
         self.alive, self.starts, self.failing_starts = not failing_starts, 0, failing_starts
@@ -95,8 +102,8 @@ def folder(tmp_path):
 
 
 def test_ranks_that_do_not_start_are_tried_again_unasked_and_jobs_wait_for_them(folder, monkeypatch):
-    monkeypatch.setattr("seqpar.serve.jobs.queue._FIRST_BACKOFF_SECONDS", 0.01)
-    with contextlib.closing(JobQueue(workers := Workers(failing_starts=10**6), folder, limit=2)) as queue:
+    monkeypatch.setattr("seqpar.generate.workers.queue._FIRST_BACKOFF_SECONDS", 0.01)
+    with contextlib.closing(JobQueue([workers := Workers(failing_starts=10**6)], folder, limit=2)) as queue:
         until(lambda: workers.starts >= 3)
         queue.add([entry := entry_of(lambda: MADE)])
         assert queue.state == "down"
@@ -105,7 +112,7 @@ def test_ranks_that_do_not_start_are_tried_again_unasked_and_jobs_wait_for_them(
 
 
 def test_a_requests_own_failure_is_neither_tried_again_nor_restarts_the_ranks(folder):
-    with contextlib.closing(JobQueue(workers := Workers(), folder, limit=2)) as queue:
+    with contextlib.closing(JobQueue([workers := Workers()], folder, limit=2)) as queue:
         queue.add(entries := [entry_of(lambda: RequestFailed("NaN")), entry_of(lambda: MADE)])
         assert str(entries[0].outcome.exception(60)) == "NaN" and entries[1].outcome.result(60) is MADE
         assert workers.starts == 0
@@ -113,7 +120,7 @@ def test_a_requests_own_failure_is_neither_tried_again_nor_restarts_the_ranks(fo
 
 def test_the_next_job_starts_while_a_file_is_written(folder):
     saving, second_started = Future(), threading.Event()
-    with contextlib.closing(JobQueue(Workers(), folder, limit=2)) as queue:
+    with contextlib.closing(JobQueue([Workers()], folder, limit=2)) as queue:
         queue.add(entries := [entry_of(lambda: saving), entry_of(lambda: second_started.set() or MADE)])
         is_overlapped = second_started.wait(60) and not entries[0].outcome.done()
         saving.set_result(MADE)
@@ -129,7 +136,7 @@ def test_a_job_that_meets_a_full_disk_waits_for_room_and_loses_no_attempt(folder
         (saving := Future()).set_exception(RequestFailed("it cannot be written"))
         return saving
 
-    with contextlib.closing(JobQueue(Workers(), folder, limit=2)) as queue:
+    with contextlib.closing(JobQueue([Workers()], folder, limit=2)) as queue:
         queue.add([entry := entry_of(fill_the_disk, lambda: MADE)])
         until(lambda: queue.state == "storage_full" and len(queue) == 1)
         monkeypatch.undo()
@@ -159,3 +166,29 @@ def test_a_rank_that_waits_for_long_is_not_stalled_and_one_that_is_stopped_is():
         assert rank.wait(60) == -signal.SIGKILL and "no sign of life" in watcher.stall
     finally:
         rank.kill()
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("/srv/my jobs/out cannot be written to: Input/output error", "out cannot be written to: Input/output error"),
+        ("No such file: '/srv/a b/c.png' and /x/y.png", "No such file: 'c.png' and y.png"),
+        ("see https://example.org/a/b, 1 / 2, and/or Wan-AI/Wan2.2", None),
+    ],
+)
+def test_a_message_for_a_client_names_no_folder(text, shown):
+    assert first_line(RuntimeError(f"{text}\n  File /srv/seqpar/x.py")) == (shown or text)
+
+
+def test_an_images_url_lasts_its_time_and_a_full_store_refuses_new_ones(folder):
+    old, recent = (folder.path / f"image_{digit * 32}.png" for digit in "01")
+    for path, age in ((old, IMAGE_SECONDS + 60), (recent, IMAGE_SECONDS - 600)):
+        path.touch()
+        os.utime(path, (time.time() - age,) * 2)
+    parser = types.SimpleNamespace(with_defaults=lambda fields: fields | {"seed": 0}, image=lambda *_: None)
+    images = ImageJobs(folder.path, parser, types.SimpleNamespace(check_room=id, add=id), limit=2)
+    with pytest.raises(ApiError, match="at most 2 images by URL"):
+        images.submit({})
+    assert images.submit({"response_format": "b64_json"}) and old.exists()
+    images.delete_expired()
+    assert images.submit({}) and not old.exists() and images.content(recent.stem) == recent

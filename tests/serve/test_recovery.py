@@ -1,12 +1,17 @@
 """Real servers whose ranks are killed and frozen, and which are themselves stopped and killed."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from seqpar.cli.main import main
+from seqpar.families.wan.checkpoints import BUILT_IN
+from tests.generate.weight_files import comfy, lora, save
 from tests.serve.support import QUICK, SLOW, Server, png, until
+from tests.support import wan
 
 pytestmark = pytest.mark.slow
 LONGER = QUICK | {"num_inference_steps": 60}
@@ -65,8 +70,12 @@ def test_jobs_and_their_uploads_outlive_sigterm_and_sigkill(tmp_path):
     old = {f"video_{digit * 32}": changes for digit, changes in OLD_RECORDS.items()}
     for id, changes in old.items():
         (tmp_path / f"{id}.json").write_text(json.dumps(VERSION_1 | {"id": id} | changes))
+    path = tmp_path / f"{unfinished[1].id}.request/request.json"  # as 7cc464e wrote it
+    path.write_text(
+        json.dumps({x: json.loads(path.read_text())[x] for x in ("version", "fields", "uploads", "attempts")})
+    )
     (partial := tmp_path / f".{before.id}.0.part").touch()
-    third = Server(tmp_path)
+    third = Server(tmp_path, "--max-steps=1")
     try:
         assert [third.download(third.finished(video)) for video in (before, *unfinished)] == [content] * 3
         whole, cut_short = (x.to_dict() for x in third.client.videos.list(order="asc") if x.id in old)
@@ -74,7 +83,9 @@ def test_jobs_and_their_uploads_outlive_sigterm_and_sigkill(tmp_path):
     finally:
         third.stop()
     videos = {f"{video.id}.{end}" for video in (before, *unfinished) for end in ("mp4", "json")}
-    assert {path.name for path in tmp_path.iterdir()} == videos | {f"{id}.json" for id in old} and not partial.exists()
+    assert {path.name for path in wan.listing(tmp_path)} == videos | {
+        f"{id}.json" for id in old
+    } and not partial.exists()
 
 
 # A record as the release at 1db39fa wrote it. Then one that it left unfinished, two damaged ones and a later one.
@@ -86,3 +97,46 @@ VERSION_1 = {
 }  # fmt: skip
 OLD_RECORDS = {"0": {}, "1": {"status": "queued"}, "2": {"fps": float("nan")}, "3": {"created_at": None}}
 OLD_RECORDS |= {"4": {"version": 2}}
+
+
+def test_a_job_waits_for_room_and_is_made_as_it_was_accepted_or_kept(tmp_path):
+    """A limit on the size of the server's files stands in for a disk with room for records, and none for this clip."""
+    large = QUICK | {"crf": 0, "num_frames": 9}
+    first = Server(tmp_path, "--height=192", "--width=192", "--flow-shift=7")
+    try:
+        expected = first.download(first.finished(first.create(large, size="auto")))
+        process = psutil.Process(first.process.pid)
+        process.rlimit(psutil.RLIMIT_FSIZE, (len(expected) // 2, -1))
+        waited = first.create(large, size="auto")
+        until(lambda: first.health() == "storage_full")
+        needed = json.loads(first.fetch("/health")[1])["needed_bytes"]
+        assert len(expected) <= needed < len(expected) + 2**16 and first.post({"prompt": "a"})[0] == 507
+        process.rlimit(psutil.RLIMIT_FSIZE, (needed, -1))
+        video = first.finished(waited)
+        assert first.download(video) == expected and "denoising" not in video.timings
+
+        blocking = first.running(first.create(SLOW))
+        kept = first.create(large, size="auto")
+    finally:
+        first.stop()
+    (tmp_path / f"{blocking.id}.json").unlink()
+
+    model = shutil.copytree(BUILT_IN, tmp_path.parent / f"{tmp_path.name} models/other")
+    (model / "scheduler/notes.txt").write_text("which makes it another model")
+    second = Server(tmp_path, f"--model-path={model}")
+    try:
+        video = second.client.videos.retrieve(kept.id)
+        assert video.status == "queued" and "accepted for another model" in video.warning
+        assert [card.id for card in second.client.models.list()] == ["other"]
+    finally:
+        second.stop()
+
+    style = save(model / "style.safetensors", lora(comfy)[0])
+    third = Server(tmp_path, "--max-steps=1", "--max-pixels=10", "--guidance-scale=9", f"--lora-path={style}")
+    try:
+        assert third.download(third.finished(kept)) == expected
+        for video in third.client.videos.list():
+            third.client.videos.delete(video.id)
+        assert not list(tmp_path.iterdir())
+    finally:
+        third.stop()

@@ -67,7 +67,7 @@ def test_another_family_gets_its_video_its_mask_and_only_the_arguments_that_are_
         form, options = fields | {"pipeline_args": json.dumps(allowed)}, {"headers": MULTIPART}
         video = other.client.post("/videos", body=form, files=uploads, options=options, cast_to=Video)
         generate(["generate", "--device=cpu", f"--model-path={model}", f"--output-path={tmp_path / 'out'}", *flags])
-        assert other.download(other.finished(video)) == next((tmp_path / "out").iterdir()).read_bytes()
+        assert other.download(other.finished(video)) == wan.listing(tmp_path / "out")[0].read_bytes()
         status, answer = other.post({"prompt": "x", "pipeline_args": {"num_videos_per_prompt": 2}})
         assert (status, answer["error"]["param"]) == (400, "pipeline_args")
     finally:
@@ -126,7 +126,7 @@ def test_images_and_models(server):
 
 
 def test_every_route_but_health_and_the_page_needs_the_key(server):
-    assert server.fetch("/health") == (200, b'{"status":"ok","queued":0}')
+    assert server.fetch("/health") == (200, b'{"status":"ok","queued":0,"replicas":["ok"]}')
     for path in (
         "/v1/videos",
         "/v1/models",

@@ -114,3 +114,8 @@ def torchrun(ranks, *command, **options):
 def frames(path):
     with av.open(str(path)) as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def listing(folder):
+    """The files that a user sees in a folder, which leaves out the hidden records."""
+    return sorted(path for path in folder.iterdir() if not path.name.endswith((".seqpar.json", ".seqpar.lock")))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...comm import Comm
 from ...logs import StageLog
 from ...mesh import Mesh
 from ...planning.fitting import MemoryPlan
@@ -20,9 +21,10 @@ from .calling import intercept
 class LoadedComponents:
     """A model's components on one rank. They are kept when the pipeline is rebuilt as another class."""
 
-    def __init__(self, config: LoadConfig, mesh: Mesh) -> None:
+    def __init__(self, config: LoadConfig, mesh: Mesh, ranks: Comm) -> None:
         self._config = config
         self._mesh = mesh
+        self._ranks = ranks
         self._others: dict[str, Any] = {}  # by name: all but the denoisers
         self._encoders: list[nn.Module] = []  # those not yet streamed; each waits on the host for a memory plan
         self._offloads_vae = False
@@ -34,7 +36,14 @@ class LoadedComponents:
     def load_denoisers(self, log: StageLog) -> None:
         config, options = self._config, self._config.options
         self.denoisers = Denoisers(
-            config.checkpoint, options, config.loras, config.placement, self._mesh.device, config.dtype, log
+            config.checkpoint,
+            options,
+            config.loras,
+            config.placement,
+            self._mesh.device,
+            config.dtype,
+            log,
+            self._ranks,
         )
         if options.step_cache is not None:
             self.step_cache = StepCache(self.denoisers.models.values(), options.step_cache)

@@ -16,14 +16,16 @@ from ...options import sizes
 from ...options.declarations import INPUT_OPTIONS, Request
 from ...options.spelling import OptionError, spell
 from ...planning.traced_model import UNKNOWN
+from .. import prompt_limits
 from ..base import CheckedRequest, Guidance, LoadConfig, RequestSize, keep_at_most
 from ..flow_shift import shift_key
-from . import arguments
+from . import arguments, prompt_readers
 from .dry_run import DryRun, Outcome, Refusal, Untraceable
 from .pipeline import REQUIRED, VIDEO_FIELDS, PipelineClass
 
 _PASSED_BY_SEQPAR = ("generator", "seed", "output_type", "return_dict", "callback_on_step_end", "callback")
 _DRY_RUNS_KEPT = 256
+_FEWEST_TOKENS = 77  # that any text encoder reads by default, which is CLIP's
 
 
 class PipelineRules:
@@ -36,6 +38,7 @@ class PipelineRules:
         is_tiled = config.options.vae_tiling or kind.quirks.only_tiled_vae
         self._dry_run = DryRun(kind, config.family, config.dtype, is_tiled)
         self._outcomes: dict[str, Outcome | Refusal | Untraceable] = {}
+        self._readers: dict[str, dict[str, list[prompt_limits.Reader]]] = {}
         self._one_dry_run = threading.Lock()  # a server checks requests in several threads
         empty = self._dry_run.pipeline
         defaults = kind.defaults
@@ -82,6 +85,7 @@ class PipelineRules:
             raise UsageError(f"{self._kind.name} refuses this request: {outcome.message}{self._unused_inputs(request)}")
         if isinstance(outcome, Outcome) and (unmet := sizes.unmet(request, outcome.shape)):
             raise sizes.SizeNotMade(*unmet, self._kind.name, outcome.shape)
+        self._check_prompts(request, call)
         if "true_cfg_scale" not in self._kind.defaults:
             guidance = self._guidance(request, call, outcome)
         elif request.guidance_scale is not None and not self._embeds_guidance:
@@ -220,6 +224,21 @@ class PipelineRules:
                 if not isinstance(outcome, Refusal):  # the prompt may have been the cause
                     self._outcomes = dict([*self._outcomes.items(), (key, outcome)][-_DRY_RUNS_KEPT:])
         return outcome
+
+    def _check_prompts(self, request: Request, call: dict[str, Any]) -> None:
+        length = (self._kind.defaults | call).get("max_sequence_length")
+        length = length if isinstance(length, int) else None
+        given = {name: call[name] for name in prompt_readers.PROBES if isinstance(call.get(name), str) and call[name]}
+        if max(map(prompt_limits.most_tokens, given.values()), default=0) <= min(length or math.inf, _FEWEST_TOKENS):
+            return
+        key = repr((list(given), request.pipeline_args and _outline(list(request.pipeline_args.values())), list(call)))
+        with self._one_dry_run:
+            if key not in self._readers:
+                with prompt_readers.watching(self._dry_run.pipeline, length) as readers:
+                    self._dry_run(request, call | {name: prompt_readers.PROBES[name] for name in given})
+                self._readers = dict([*self._readers.items(), (key, readers)][-_DRY_RUNS_KEPT:])
+            for name, text in given.items():
+                prompt_limits.check(name, text, self._readers[key][name], lambda _: length is not None)
 
     def _true_guidance(self, request: Request, call: dict[str, Any]) -> Guidance | None:
         """Where a pipeline has `true_cfg_scale`, that turns the second pass on, and `guidance_scale` is embedded."""

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
-from ...comm import distributed
+from ...comm import Comm
 from ...comm.agreement import all_gather_json
 from ...logs import StageLog, suppress_warnings
 from ...media.decoding import SoundFile, VideoFile
@@ -40,15 +40,17 @@ with suppress_warnings():  # CPU ranks fork after this module is imported, so th
 
 
 class Runner:
-    def __init__(self, config: LoadConfig, mesh: Mesh, log: StageLog, requests: Sequence[CheckedRequest]) -> None:
-        """`requests` are all those of a batch, or the default request of a model that stays loaded."""
+    def __init__(
+        self, config: LoadConfig, mesh: Mesh, ranks: Comm, log: StageLog, requests: Sequence[CheckedRequest]
+    ) -> None:
+        """`ranks` are this replica's. `requests` are a batch's, or the default request of a model that stays loaded."""
         self._config = config
         self._family = config.family
         self._mesh = mesh
-        self._world = distributed.world(config.device)
+        self._world = ranks
         self._log = log
         self._requests = requests
-        self._components = LoadedComponents(config, mesh)
+        self._components = LoadedComponents(config, mesh, ranks)
         self._class_named = functools.cache(functools.partial(PipelineClass, config.checkpoint))
         self._prompts: SharedPrompts | None = None
         self._caller: PipelineCaller | None = None

@@ -1,6 +1,7 @@
 """The `ModelRules` of Wan's main pipelines. They follow from its configs and its makers' recipes, with no dry run."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from ...options.declarations import Request
 from ...options.spelling import OptionError, spell
 from ...weights.checkpoint import Checkpoint
 from ...weights.sources import Source
+from .. import prompt_limits
 from ..base import CheckedRequest, Guidance, RequestSize, keep_at_most
 from ..flow_shift import shift_key
 from .checkpoints import WanConfigs, is_built_in
@@ -32,8 +34,11 @@ _SCHEDULER_CLASSES = {"euler": "Euler", "unipc": "UniPCMultistepScheduler"}
 class WanRules:
     makes_video = True
 
-    def __init__(self, configs: WanConfigs, is_demo: bool = False) -> None:
+    def __init__(self, configs: WanConfigs, checkpoint: Checkpoint | None = None) -> None:
+        """With no `checkpoint` there is no tokenizer, so prompts are not checked."""
         self._configs = configs
+        self._checkpoint = checkpoint
+        is_demo = checkpoint is not None and is_built_in(checkpoint.folder)
         self._is_demo = is_demo
         self._recipe = _DEMO_RECIPE if is_demo else recipe_for(configs.index, configs.transformer)
         self.name = str(configs.index["_class_name"])
@@ -50,7 +55,7 @@ class WanRules:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "WanRules":
-        return WanRules(WanConfigs.of(checkpoint), is_built_in(checkpoint.folder))
+        return WanRules(WanConfigs.of(checkpoint), checkpoint)
 
     def sample(self, defaults: Request) -> CheckedRequest:
         blank = BlankImage(*self._preset(defaults))
@@ -65,6 +70,7 @@ class WanRules:
             path, saved_size = self._read_latents_header(request.from_latents)
             request = dataclasses.replace(request, from_latents=path)
         self._check_images(request)
+        self._check_prompts(request)
 
         recipe = self._recipe
         frames = recipe.frames if request.num_frames is None else request.num_frames
@@ -123,6 +129,24 @@ class WanRules:
             raise OptionError("last_image_path", "is required: this model takes a first and a last frame")
         if request.last_image_path is not None and request.num_frames == 1:
             raise OptionError("last_image_path", "needs more than one frame")
+
+    def _check_prompts(self, request: Request) -> None:
+        limit = (request.pipeline_args or {}).get("max_sequence_length", TEXT_TOKENS)
+        for option in ("prompt", "negative_prompt") if self._checkpoint is not None else ():
+            text = getattr(request, option)
+            if text and text != self._recipe.negative_prompt and prompt_limits.most_tokens(text) > limit:
+                from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+
+                reader = prompt_limits.Reader(self._tokenizer, limit)
+                prompt_limits.check(option, prompt_clean(text), [reader], lambda tokens: tokens <= TEXT_TOKENS)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        from ...weights import components
+
+        assert self._checkpoint is not None
+        self._checkpoint.fetch_small_files(["tokenizer"])
+        return components.load(self._checkpoint, "tokenizer")
 
     def _preset(self, request: Request) -> tuple[int, int]:
         if request.preset is not None:

@@ -47,7 +47,7 @@ def load_requests(source: str, base: Request) -> list[SourcedRequest]:
     """A request for each line. It is `base` with the line as its prompt, or with the line's options."""
     requests = []
     for number, line in _lines(source):
-        values = {"prompt": line} if isinstance(line, str) else line
+        values: dict[str, Any] = {"prompt": line} if isinstance(line, str) else line
         sourced = SourcedRequest(base, _location(source, number), () if isinstance(line, str) else tuple(values))
         with sourced.errors_located():
             request = base.updated(values)

@@ -20,11 +20,13 @@ def trying_the_gpus(config: LoadConfig) -> Iterator[Callable[[], Findings]]:
     assert config.hardware is not None
     libraries = dict.fromkeys(["triton", *fast.libraries_to_try(_fast_candidates(config))])
     trial = preflight.Trial(config.degrees, config.options.dist_timeout, config.family.follows_tokens, tuple(libraries))
-    if launch.already_started() or (config.ranks == 1 and not config.stays_loaded):
+    if launch.already_started() or (config.ranks * config.replicas == 1 and not config.stays_loaded):
         yield lambda: preflight.run_here(trial)
         return
-    with contextlib.closing(preflight.TrialProcesses(trial)) as processes:
-        yield processes.findings
+    with contextlib.ExitStack() as stack:
+        shares = (launch.replica_environment(n, config.replicas, config.ranks, "cuda") for n in range(config.replicas))
+        trials = [stack.enter_context(contextlib.closing(preflight.TrialProcesses(trial, each))) for each in shares]
+        yield lambda: Findings.of_all([each.findings() for each in trials])
 
 
 def adapt(config: LoadConfig, findings: Findings) -> LoadConfig:

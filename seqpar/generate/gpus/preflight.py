@@ -6,6 +6,7 @@ not keep a CUDA context, so it has short-lived processes run them, while it read
 
 import faulthandler
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -110,7 +111,8 @@ _CHECKS: dict[str, Callable[[torch.device], str | None]] = {
 
 @torch.no_grad()
 def _try_on_this_rank(trial: Trial) -> Findings:
-    mesh = init(*trial.degrees, timeout=trial.timeout, device="cuda")
+    replicas = distributed.world("cuda").size // math.prod(trial.degrees)
+    mesh = init(*trial.degrees, replicas, timeout=trial.timeout, device="cuda")
     warm_up_links(mesh, trial.follows_tokens)
     problems = {}
     for name in trial.libraries:
@@ -144,7 +146,8 @@ def run_here(trial: Trial) -> Findings:
 class TrialProcesses:
     """Runs a trial in one new process for each rank. `close` ends any that are left."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, variables: Mapping[str, str] | None = None) -> None:
+        """`variables` choose the GPUs, if they are not the first ones."""
         self._folder = tempfile.TemporaryDirectory(prefix="seqpar-")
         self._path = Path(self._folder.name)
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -152,6 +155,7 @@ class TrialProcesses:
         command = [sys.executable, "-c", _PROGRAM, str(self._path), json.dumps(trial)]
         for rank in range(ranks):
             environment = os.environ | launch.import_path() | launch.rank_environment(rank, ranks)
+            environment |= variables or {}
             with (self._path / f"{rank}.log").open("wb") as log:
                 process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             self._processes.append(process)

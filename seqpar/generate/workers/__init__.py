@@ -1,1 +1,1 @@
-"""The ranks that run the engine: processes that seqpar starts, or the one that it is called in."""
+"""The ranks that run the engine: processes that seqpar starts, the one that it is called in, or those on Ray."""

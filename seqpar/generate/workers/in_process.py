@@ -7,13 +7,11 @@ from concurrent.futures import Future
 import torch
 
 from ... import launch
-from ...comm import distributed
+from ...comm import Comm
 from ...families.base import ProgressCallback, RequestFailed
-from ...options.declarations import LoadOptions, Request
-from ..coordinator import Coordinator, RankCoordinator
+from ..coordinator import Coordinator
 from ..engine import Engine
 from ..job import Job
-from ..prepare import Batch, choose_ranks
 from ..results import Cancelled, Result
 from ..writer import Writing
 from .base import Workers
@@ -22,15 +20,21 @@ from .base import Workers
 class InProcessWorkers(Workers):
     """Under torchrun every rank makes one, and makes the same calls in the same order."""
 
-    def __init__(self, options: LoadOptions, defaults: Request, batch: Batch | None = None) -> None:
+    def __init__(self, coordinator: Coordinator) -> None:
+        super().__init__()
         self.can_restart = not launch.already_started()
+        self._coordinator = coordinator
         self._engine: Engine | None = None
-        coordinator = Coordinator()
-        if launch.already_started():
-            _, device = choose_ranks(options)
-            distributed.start(launch.duration(options.dist_timeout), device=device)
-            coordinator = RankCoordinator(device)
-        super().__init__(options, defaults, coordinator, batch)
+
+    @property
+    def alive(self) -> bool:
+        return self._engine is not None
+
+    @property
+    def ranks(self) -> Comm:
+        """Those of this replica, once they have started."""
+        assert self._engine is not None
+        return self._engine.ranks
 
     def ensure_started(self) -> None:
         if self._engine is None:
@@ -54,7 +58,6 @@ class InProcessWorkers(Workers):
 
     def _free_the_model(self) -> None:
         """torch.distributed is left running."""
-        self._coordinator.close()
         if self._engine is not None:
             self._engine = None
             gc.collect()

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from ... import launch, supervisor
@@ -26,14 +27,14 @@ _POLL_SECONDS = 0.02
 class WorkerProcesses:
     """The processes from one start until they end. Any thread may call `stop`; the rest needs one thread at a time."""
 
-    def __init__(self, ranks: int, device: str, stall_timeout: float) -> None:
+    def __init__(self, ranks: int, device: str, stall_timeout: float, variables: Mapping[str, str]) -> None:
         """Start the launcher and the ranks, which import their libraries and then wait for `load`."""
         pipes = [multiprocessing.Pipe() for _ in range(2 + ranks)]
         heartbeats, self._launcher, *self._ranks = (ours for ours, _ in pipes)
         descriptors = [theirs.fileno() for _, theirs in pipes]
         self._process = subprocess.Popen(
             supervisor.launcher_command(f"{__package__}.rank", device, descriptors),
-            env=os.environ | launch.import_path(),
+            env=os.environ | launch.import_path() | dict(variables),
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
             start_new_session=True,  # so that Ctrl-C reaches only the caller

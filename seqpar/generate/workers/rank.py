@@ -31,7 +31,8 @@ def run_as_rank(rank: int, ranks: int, folder: Path, caller: Connection, heartbe
 def run_alone(caller: Connection, heartbeats: Connection) -> Exception | None:
     """As the only rank. Returns the error that ended it."""
     try:
-        _serve(*caller.recv(), caller, heartbeats)
+        config, jobs = caller.recv()
+        _serve(config, jobs, caller, heartbeats)
     except Exception as error:
         return (UsageError if isinstance(error, UsageError) else launch.JobFailed)(launch.describe_error(error))
     return None

@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 from seqpar_kernels.errors import UsageError
 
@@ -25,7 +26,8 @@ class JobFolder:
         self._checking = threading.Lock()
         self._descriptor: int | None = None
         self.problem: str | None = None
-        self.when_writable: Callable[[], object] = lambda: None  # the thread calls it after each check that passes
+        self.needs: dict[object, int] = {}  # the bytes that each job waits for, if an attempt has lacked them
+        self.chores: list[Callable[[], object]] = []  # the thread calls each before each check
         with contextlib.suppress(OSError):  # the check will say what is wrong
             path.mkdir(parents=True, exist_ok=True)
         if not self.check() or not path.is_dir():
@@ -34,6 +36,10 @@ class JobFolder:
                 f"--output-path {str(path)!r} is not a writable folder: {self.problem or 'it cannot be made'}"
             )
         threading.Thread(target=self._keep_checking, daemon=True).start()
+
+    @property
+    def needed_bytes(self) -> int:
+        return max(self.needs.copy().values(), default=0)
 
     def check(self) -> bool:
         with self._checking:
@@ -44,6 +50,7 @@ class JobFolder:
                     self._lock()
                 with tempfile.TemporaryFile(dir=nearest, buffering=0, prefix=".") as file:
                     file.write(bytes(4096))
+                    _reserve(file, self.needed_bytes)
                 self.problem = None
             except BlockingIOError:
                 self.problem = "it is in use by another seqpar serve"
@@ -76,5 +83,15 @@ class JobFolder:
 
     def _keep_checking(self) -> None:
         while not self._closed.wait(_CHECK_SECONDS):
-            if self.check():
-                self.when_writable()
+            for chore in self.chores:
+                chore()
+            self.check()
+
+
+def _reserve(file: IO[bytes], size: int) -> None:
+    """Only taking the room shows that it is there, since a quota may allow less than is free."""
+    if size and hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+    elif size:
+        with open(file.fileno(), "wb", closefd=False) as buffered:
+            buffered.write(bytes(size))

@@ -9,7 +9,10 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.queued = Gauge("seqpar_queued_jobs", "Jobs that wait.", registry=registry)
-        self.running = Gauge("seqpar_running_jobs", "1 while a job runs.", registry=registry)
+        self.running = Gauge(
+            "seqpar_running_jobs", "Jobs that run, or whose files are being written.", registry=registry
+        )
+        self.replicas = Gauge("seqpar_ready_replicas", "Replicas that can run a job.", registry=registry)
         self.healthy = Gauge("seqpar_healthy", "1 while /health says ok.", registry=registry)
         self.jobs = Counter("seqpar_jobs", "Jobs that have ended.", ["outcome"], registry=registry)
         self.stage_seconds = Histogram(

@@ -7,7 +7,6 @@ run it after a restart: request.json, and the uploads.
 import contextlib
 import json
 import logging
-import os
 import re
 import secrets
 import shutil
@@ -20,10 +19,12 @@ from typing import Any, Literal
 import pydantic
 
 from ...generate.inputs import Upload
+from ...generate.saving import disk
 
 log = logging.getLogger("seqpar")
 VERSION = 1
 ID = re.compile(r"video_[0-9a-f]{32}")
+STOPPED = "the server stopped before this job was done"
 Record = dict[str, Any]
 
 
@@ -55,6 +56,9 @@ class StoredRequest(pydantic.BaseModel):
     fields: dict[str, Any]  # all but the uploads
     uploads: list[tuple[str, str]]  # each one's field and name. Its file is named by its position in this list
     attempts: int = 0  # how often it has been started, not counting runs that SIGTERM ended
+    # Earlier releases stored neither of these.
+    options: dict[str, Any] | None = None  # the request's options, with the server's defaults and LoRAs
+    model_key: str | None = None  # of the model that it was accepted for
 
 
 class RecordStore:
@@ -108,22 +112,14 @@ class RecordStore:
     def remove_request(self, id: str) -> None:
         shutil.rmtree(self.folder / f"{id}.request", ignore_errors=True)
 
-    def remove(self, id: str, pattern: str = "*") -> None:
+    def latents(self, id: str) -> list[Path]:
+        """Those that the job's earlier attempts have left."""
+        return sorted(self.folder.glob(f"{id}.*.latents.safetensors"))
+
+    def remove(self, id: str) -> None:
         """Delete the job's files: the record first, and then the video and anything else that it has."""
-        for path in sorted(self.folder.glob(f"{id}.{pattern}"), key=lambda path: path.suffix != ".json"):
+        for path in [self.folder / f"{id}.json", *self.folder.glob(f"{id}.*"), *self.folder.glob(f".{id}.*")]:
             shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
     def _write(self, id: str, name: str, data: bytes) -> None:
-        partial = self.folder / f".{id}.{secrets.token_hex(4)}.part"
-        path = self.folder / name
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())  # so that a power cut cannot leave an empty file under the final name
-            partial.replace(path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                partial.unlink()
-            raise
+        disk.write_atomically(self.folder / name, data, self.folder / f".{id}.{secrets.token_hex(4)}.part")

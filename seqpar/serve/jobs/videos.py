@@ -10,15 +10,19 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from seqpar_kernels.errors import UsageError
+
 from ...generate.inputs import Upload
 from ...generate.job import Job
 from ...generate.results import Result
-from ..errors import ApiError, cannot_store, first_line, invalid
+from ...generate.saving.outputs import FolderNotWritable, remove_latents
+from ...generate.workers.queue import MAX_ATTEMPTS, QueueClosed, QueueEntry
+from ..errors import ApiError, cannot_store, first_line, invalid, without_folders
 from ..fields import VIDEO_UPLOADS
 from ..request_parser import RequestParser
 from .folder import JobFolder
-from .queue import MAX_ATTEMPTS, JobQueue, QueueEntry, ServerStopped
-from .records import ID, VERSION, IdGenerator, Record, RecordStore, StoredRequest
+from .queue import JobQueue
+from .records import ID, STOPPED, VERSION, IdGenerator, Record, RecordStore, StoredRequest
 
 log = logging.getLogger("seqpar")
 
@@ -34,10 +38,10 @@ class VideoJobs:
         self._store = RecordStore(folder.path)
         self._ids = IdGenerator("video")
         self._lock = threading.RLock()
-        self._records = self._store.read_all()
+        self._records = {id: _without_paths(record) for id, record in self._store.read_all().items()}
         self._entries: dict[str, QueueEntry] = {}
         self._unsaved: set[str] = set()  # the jobs whose last record has not reached the disk
-        folder.when_writable = self._save_records
+        folder.chores.append(self._save_records)
         with self._lock:
             entries = [self._recover(id) for id in list(self._records)]
             queue.add([entry for entry in entries if entry is not None], were_accepted=True)
@@ -46,11 +50,12 @@ class VideoJobs:
         self._check_room()  # before the work of decoding an upload, and again after it
         id = self._ids.new()
         fields = self._parser.with_defaults(fields)
-        job = self._parser.video(fields, self._store.video(id))
+        job, options = self._parser.video(fields, self._store.video(id))
         uploads: list[tuple[str, Upload]] = [
             (field, x) for field in VIDEO_UPLOADS.values() for x in fields.pop(field, ())
         ]
-        stored = StoredRequest(fields=fields, uploads=[(field, upload.name) for field, upload in uploads])
+        names = [(field, upload.name) for field, upload in uploads]
+        stored = StoredRequest(fields=fields, uploads=names, options=options, model_key=job.model_key)
         request = job.request
         height, width, frames, steps = job.size
         record = {"version": VERSION, "id": id, "object": "video", "model": fields.get("model", served_name)}
@@ -112,22 +117,47 @@ class VideoJobs:
         if self._records[id]["status"] not in ("queued", "in_progress"):
             self._store.remove_request(id)
         elif self._store.video(id).exists():  # that server was killed just after saving it
-            self._store.remove(id, _LATENTS)
+            for path in self._store.latents(id):
+                remove_latents(path)
             self._record_end(id, _COMPLETED)
         elif (stored := self._store.read_request(id)) is None:
-            self._record_end(id, _failed(ServerStopped()))
+            self._record_end(id, _failed(QueueClosed()))
         elif stored.attempts >= MAX_ATTEMPTS:
             self._record_end(
                 id, _failed(RuntimeError("it was cut short twice, the second time when the server was killed"))
             )
+        elif (obstacle := self._obstacle(id, stored)) is not None:
+            warning = f"this server cannot make it, and keeps it for one that can: {obstacle}"
+            log.warning("seqpar: %s: %s", id, warning)
+            self._records[id] = self._records[id] | {"warning": warning}
         else:
             self._entries[id] = self._entry(id, stored)
         return self._entries.get(id)
 
+    def _obstacle(self, id: str, stored: StoredRequest) -> str | None:
+        """Why this server's model cannot make a job that an earlier server has accepted, if it cannot."""
+        try:
+            self._job(id, stored)
+        except (UsageError, ApiError) as error:
+            return None if isinstance(error, FolderNotWritable) else first_line(error)
+        except OSError:  # an upload has gone, which its attempt will report
+            pass
+        return None
+
+    def _job(self, id: str, stored: StoredRequest) -> Job:
+        fields, target = self._store.read_fields(id, stored), self._store.video(id)
+        if stored.options is not None and stored.model_key is not None:
+            return self._parser.accepted_video(stored.options, stored.model_key, fields, target)
+        # An earlier release stored only the fields. The record has the size that they were accepted with.
+        record = self._records[id]
+        size = {name: record[name] for name in ("size", "num_frames") if name in record}
+        return self._parser.video(fields | size, target, is_limited=False).job
+
     def _entry(self, id: str, stored: StoredRequest) -> QueueEntry:
         def make_job() -> Job:
-            self._store.remove(id, _LATENTS)  # of an earlier attempt
-            return self._parser.video(self._store.read_fields(id, stored), self._store.video(id))
+            job = self._job(id, stored)
+            earlier = self._store.latents(id)
+            return job.finishing_from(earlier[0]) if earlier else job
 
         def save_attempts(attempts: int) -> None:
             with self._lock, contextlib.suppress(OSError):  # then it may get one more try than it should
@@ -152,7 +182,7 @@ class VideoJobs:
                 result = outcome.result()
                 made = _size_keys(result.shape, self._records[id].get("fps")) | {"timings": result.timings}
                 self._record_end(id, _COMPLETED | made | ({"warning": result.mismatch} if result.mismatch else {}))
-            elif not isinstance(error, ServerStopped):  # if it is, the record on disk says queued, and stays so
+            elif not isinstance(error, QueueClosed):  # if it is, the record on disk says queued, and stays so
                 self._record_end(id, _COMPLETED if self._store.video(id).exists() else _failed(error))
 
     def _record_end(self, id: str, changes: Record) -> None:
@@ -172,7 +202,6 @@ class VideoJobs:
 
 
 _COMPLETED: Record = {"status": "completed", "progress": 100}
-_LATENTS = "*.latents.safetensors"
 
 
 def _size_keys(shape: tuple[int, int, int], fps: float | None) -> Record:
@@ -181,5 +210,15 @@ def _size_keys(shape: tuple[int, int, int], fps: float | None) -> Record:
 
 
 def _failed(error: BaseException) -> Record:
-    code = "server_stopped" if isinstance(error, ServerStopped) else "generation_failed"
-    return {"status": "failed", "error": {"code": code, "message": first_line(error)}}
+    if isinstance(error, QueueClosed):
+        return {"status": "failed", "error": {"code": "server_stopped", "message": STOPPED}}
+    return {"status": "failed", "error": {"code": "generation_failed", "message": first_line(error)}}
+
+
+def _without_paths(record: Record) -> Record:
+    """Earlier releases put the model's path in a record, and paths in its error. The file itself is left as it is."""
+    if isinstance(model := record.get("model"), str):
+        record = record | {"model": without_folders(model.rstrip("/")) if model.startswith("/") else model}
+    if isinstance(error := record.get("error"), dict) and isinstance(error.get("message"), str):
+        record = record | {"error": error | {"message": without_folders(error["message"])}}
+    return record

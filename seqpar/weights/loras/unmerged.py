@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from seqpar_kernels.fused.linear import Fp8Input
 
+from ...comm import Comm
 from .. import placement
 from ..edits import LowRankDelta, ParameterEdit
 from ..quantization import QuantizedLinear
@@ -75,9 +76,10 @@ class UnmergedLoras:
         device: torch.device,
         dtype: torch.dtype,
         pin_memory: bool,
+        ranks: Comm | None = None,
     ) -> None:
         self._device, self._dtype, self._undo = device, dtype, contextlib.ExitStack()
-        self._fetcher = placement.make_fetcher(where, device, pin_memory)
+        self._fetcher = placement.make_fetcher(where, device, pin_memory, ranks)
         for model, own in edits.items():
             blocks, remaining, shards = placement.repeated_blocks(model), dict(own), list[Any]()
             for path, block in blocks.items() if self._fetcher is not None else ():

@@ -1,0 +1,46 @@
+"""A real Ray cluster on loopback, with no dashboard and no usage statistics. Its head takes no replica."""
+
+import os
+from unittest import mock
+
+import psutil
+
+from seqpar import launch
+
+VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # with which Ray takes 127.0.0.1 as the machine's address
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_worker_prestart": "0",
+}
+_NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20, "include_dashboard": False}
+
+
+class RayCluster:
+    def __init__(self, nodes, cpus=1):
+        self._cpus = cpus
+        self._environment = mock.patch.dict(os.environ, VARIABLES | launch.import_path())
+        self._environment.start()
+        from ray.cluster_utils import Cluster
+
+        self._cluster = Cluster(initialize_head=True, head_node_args=_NODE | {"num_cpus": 0})
+        self.address = self._cluster.address
+        self.nodes = []
+        for _ in range(nodes):
+            self.add_node()
+
+    def add_node(self):
+        self.nodes.append(self._cluster.add_node(num_cpus=self._cpus, **_NODE))
+
+    def remove_node(self, index):
+        self._cluster.remove_node(self.nodes.pop(index), allow_graceful=False)
+
+    def ranks(self, count):
+        """Those of the replica on the oldest node."""
+        raylet = psutil.Process(self.nodes[0].all_processes["raylet"][0].process.pid)
+        (actor,) = (child for child in raylet.children() if child.name().startswith("ray::Replica"))
+        return sorted(actor.children(recursive=True), key=lambda process: (process.create_time(), process.pid))[-count:]
+
+    def close(self):
+        self._cluster.shutdown()
+        self._environment.stop()
