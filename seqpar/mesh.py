@@ -16,6 +16,7 @@ from seqpar_kernels.errors import UsageError
 
 from . import shards, topology
 from .comm import Comm, Transfer, distributed, environment, generators
+from .comm import accelerator as accelerate
 from .comm.agreement import RankReport, require_agreement
 from .comm.base import KeyedObject
 from .comm.duplex import DuplexComm
@@ -267,6 +268,7 @@ def init(
     timeout: float | timedelta | None = None,
     overlap: bool | None = None,
     device: str | None = None,
+    accelerator: Any = None,
 ) -> Mesh:
     """Create the mesh over all ranks. If torch.distributed has not been started, join torchrun's or srun's ranks.
 
@@ -276,7 +278,11 @@ def init(
     timeout: the seconds after which a stalled transfer ends the job. The default is torch's.
     overlap: pipeline Ulysses over chunks of heads. By default this is on unless its ranks are joined by NVLink.
     device: "cpu" or "cuda". The default is a GPU for each rank, or the CPU on a machine that has no GPU.
+    accelerator: an `accelerate.Accelerator`, which from now on treats each replica as one process.
     """
+    if accelerator is not None:
+        accelerate.check(accelerator)
+        device = device or ("cpu" if accelerator.device.type == "cpu" else None)
     if isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf:
         timeout = timedelta(seconds=float(timeout))
     limit = timeout if isinstance(timeout, timedelta) else None
@@ -287,7 +293,17 @@ def init(
         if timeout is not limit:
             raise UsageError(f"timeout must be a positive number of seconds, got {timeout!r}")
         topology.choose_degrees(world.size, ulysses, ring, cfg, dp)
-        fields = {"ulysses": ulysses, "ring": ring, "cfg": cfg, "dp": dp, "timeout": limit, "overlap": overlap}
+        if accelerator is not None:
+            accelerate.check_world(world)
+        fields: dict[str, object] = {
+            "ulysses": ulysses,
+            "ring": ring,
+            "cfg": cfg,
+            "dp": dp,
+            "timeout": limit,
+            "overlap": overlap,
+        }
+        fields["accelerator"] = "absent" if accelerator is None else "given"
         return fields, [topology.ranks_per_node() or environment.slurm_ranks_on_node() or world.size]
 
     per_node = math.gcd(*(count for (count,) in require_agreement(world, "seqpar.init", report)))
@@ -296,7 +312,11 @@ def init(
         ranks = torch.arange(world.size, device="cpu").view(dp, cfg, ring, ulysses)
         # within one node, a duplex link only adds cost
         duplex = world.device.type == "cpu" and not _within_nodes(ranks, per_node)
-        return _connect(ranks, world, limit, overlap, duplex)
+        mesh = _connect(ranks, world, limit, overlap, duplex)
+    if accelerator is not None:
+        replica = accelerate.Replica(mesh.groups.replica, mesh.dp_rank, mesh.dp, lambda: mesh.pauses > 0)
+        accelerate.treat_as_one_process(accelerator, replica)
+    return mesh
 
 
 def _within_nodes(ranks: Tensor, per_node: int) -> bool:

@@ -2,11 +2,7 @@
 
 import functools
 import math
-import os
-import re
-from unittest import mock
 
-import accelerate
 import peft
 import pytest
 import torch
@@ -18,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from scripts import model_zoo
 from seqpar.models.modes.builtin_plans import PLANS
-from tests.support import models, wan
+from tests.support import models
 from tests.support.models import WAN
 from tests.support.ranks import mesh_of
 
@@ -254,35 +250,3 @@ def _higher_derivatives(way):
 @pytest.mark.parametrize("way", WAYS)
 def test_jvp_and_second_derivatives_are_refused_by_name(on_ranks, way):
     on_ranks(2, _higher_derivatives, way)
-
-
-def _accelerate_recipe():
-    (code,) = re.findall(r"## With accelerate.*?```python\n(.*?)```", (wan.ROOT / "docs/training.md").read_text(), re.S)
-    rank, scope = torch.distributed.get_rank(), {}
-    launched = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4, "ACCELERATE_USE_CPU": "true"}
-    os.chdir(wan.ROOT)
-    accelerate.state.AcceleratorState._reset_state(True)
-    with mock.patch.dict(os.environ, {name: str(x) for name, x in launched.items()}):
-        exec(code, scope)
-        accelerator, model, data = scope["accelerator"], scope["model"], scope["data"]
-        assert isinstance(model, DistributedDataParallel) and scope["mesh"].dp == 2
-        latents, _, text = next(iter(accelerator.prepare(torch.utils.data.DataLoader(data))))
-        with pytest.raises(ValueError, match=r"Shard a dataloader by mesh\.dp_rank"), torch.no_grad():
-            model.module(latents, torch.ones(1), text)
-    accelerate.state.AcceleratorState._reset_state(True)
-
-    reference = type(model.module).from_pretrained(wan.BUILT_IN / "transformer")
-    optimiser = torch.optim.SGD(reference.parameters(), lr=0.1)
-    for latents, target, text in torch.utils.data.DataLoader(data, batch_size=2):  # a sample for each replica
-        (reference(latents, torch.full((2,), 500.0), text).sample - target).square().mean().backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    start = type(reference).from_pretrained(wan.BUILT_IN / "transformer")
-    found, expected = (
-        torch.cat([(p - q).flatten() for p, q in zip(m.parameters(), start.parameters())]) for m in (model, reference)
-    )
-    assert (found - expected).norm() < 1e-3 * expected.norm()
-
-
-def test_the_manuals_accelerate_recipe_trains_as_one_device_would(on_ranks):
-    on_ranks(4, _accelerate_recipe)

@@ -4,11 +4,12 @@ import os
 import sys
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
 
 from scripts import model_zoo
-from tests.support import models
+from tests.support import models, trainers
 from tests.support.ranks import mesh_of, torchruns_variables
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the dev extra has DeepSpeed only on Linux")
@@ -73,3 +74,28 @@ def test_zero(on_own_ranks, stage, follow):
 
 def test_zero_3_over_two_replicas(on_own_ranks):
     on_own_ranks(4, _train, 3, True, 2)
+
+
+def _through_accelerate(add_lines, folder):
+    import_deepspeed()
+    config = config_of(2) | {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}
+    with trainers.fresh_accelerate(ACCELERATE_USE_CPU="false", ACCELERATE_USE_DEEPSPEED="true"):
+        accelerate.PartialState(cpu=True)  # on CPUs, Accelerate would otherwise join no ranks for DeepSpeed
+        accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=config))
+        add_lines(accelerator, model := models.HandWritten())
+        accelerate.utils.set_seed(0, device_specific=True)
+        loader, seen = torch.utils.data.DataLoader(trainers.clips(6)), []
+        engine, _, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.05), loader)
+        assert type(engine).__name__ == "DeepSpeedEngine"
+        for epoch in range(3):
+            for clean in loader:
+                accelerator.backward(value := trainers.flow_loss(engine, clean))
+                seen.append(value.item())
+            (accelerator.load_state if epoch else accelerator.save_state)(folder)
+    return seen
+
+
+def test_accelerates_deepspeed_over_two_replicas(on_own_ranks, tmp_path):
+    expected = on_own_ranks(2, _through_accelerate, trainers.no_lines, tmp_path / "plain")
+    found = on_own_ranks(4, _through_accelerate, trainers.seqpars_lines, tmp_path / "replicas")
+    assert found == [pytest.approx(x, rel=1e-3) for x in expected for _ in range(2)]

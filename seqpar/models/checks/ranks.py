@@ -25,7 +25,8 @@ _PYTHON_CHECKSUMS = 2**31  # that of Python's and NumPy's generators shares one 
 
 SAME_INPUTS = (
     "Every rank must hold the same weights and pass the same whole tensors: seed the model and the noise alike, "
-    "or use mesh.broadcast(batch) and mesh.sync_rng(). Shard a dataloader by mesh.dp_rank, not over all ranks"
+    "or use mesh.broadcast(batch) and mesh.sync_rng(). Shard a dataloader by mesh.dp_rank, not over all ranks: "
+    "with Accelerate, pass accelerator= to seqpar.init"
 )
 
 
