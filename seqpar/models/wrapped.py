@@ -1,5 +1,6 @@
 """A wrapped model: each of its calls is checked across the ranks, and then handed to one of the three modes."""
 
+import contextlib
 import dataclasses
 import logging
 from typing import Any
@@ -21,6 +22,7 @@ from .checks import ranks
 from .checks.bypass import BYPASSED, BypassWatch
 from .checks.stock import StockChecker
 from .follow.follower import FollowScope
+from .follow.mesh_shim import Alone
 from .guidance import CfgParallel
 from .modes import builtin_plans
 from .modes.attention_only import AttentionOnlyMode
@@ -98,8 +100,7 @@ class WrappedModel:
         if self._running:
             return forward(*args, **kwargs)
         if not self.enabled:
-            self._prepare_to_run_alone()
-            return forward(*args, **kwargs)
+            return self._run_alone(forward, args, kwargs)
         return self._dispatch(forward, args, kwargs)
 
     def call_function(self, function: Forward, args: Args, kwargs: Kwargs) -> Any:
@@ -107,14 +108,21 @@ class WrappedModel:
         if self._running:
             return function(*args, **kwargs)
         if not self.enabled:
-            self._prepare_to_run_alone()
-            return function(*args, **kwargs)
+            return self._run_alone(function, args, kwargs)
         return self._dispatch(function, args, kwargs, is_function=True)
 
+    @eager(recursive=False)
+    def _run_alone(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        with contextlib.ExitStack() as stack:
+            self._prepare_to_run_alone(stack)
+            return forward(*args, **kwargs)
+
     @eager
-    def _prepare_to_run_alone(self) -> None:
+    def _prepare_to_run_alone(self, stack: contextlib.ExitStack) -> None:
         self._bypass.stop()
         self._gradients.suspend()
+        if self.mesh.pauses:
+            stack.enter_context(Alone(self.mesh).installed())
 
     @eager(recursive=False)
     def _dispatch(self, forward: Forward, args: Args, kwargs: Kwargs, is_function: bool = False) -> Any:

@@ -18,7 +18,7 @@ from transformers import BatchEncoding
 import seqpar
 from scripts import model_zoo
 from tests.support import models, wan
-from tests.support.one_attention import tokens
+from tests.support.one_attention import OneAttention, tokens
 from tests.support.ranks import mesh_of
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -163,6 +163,20 @@ def _paused(follow):
 @pytest.mark.parametrize("follow", [None, True, False])
 def test_a_paused_rank_runs_forward_and_backward_alone(on_ranks, follow):
     on_ranks(2, _paused, follow)
+
+
+def _paused_with_calls_of_the_mesh():
+    mesh = mesh_of(2, 1)
+    model = OneAttention(lambda *qkv: mesh.gather(seqpar.attention(*map(mesh.shard, qkv), mesh=mesh)))
+    handle = models.wrap(model, mesh)
+    if mesh.rank == 1:
+        with handle.paused():
+            torch.testing.assert_close(model(tokens()), OneAttention()(tokens()))
+    torch.testing.assert_close(model(tokens()), OneAttention()(tokens()))
+
+
+def test_a_paused_model_that_calls_the_mesh_waits_for_no_other_rank(on_ranks):
+    on_ranks(2, _paused_with_calls_of_the_mesh)
 
 
 def _paused_pipeline():

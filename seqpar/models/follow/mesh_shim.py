@@ -1,7 +1,7 @@
 """`mesh.shard`, `mesh.gather` and `seqpar.attention`, when they are called inside a followed model or its hooks.
 
 Such code was written for local shards, but under following its tensors report their full shape. So these functions
-behave as they would on a mesh of one rank, while attention is still spread.
+behave as they would on a mesh of one rank, while attention is still spread. They do so in a paused model too.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ... import schedulers
 from ...comm.agreement import all_gather_json
+from ...comm.base import SingleRankComm
 from ...mesh import Mesh, Sharding
 from ...torch_private import eager
 from .. import fingerprint, stats
@@ -24,11 +25,11 @@ from ..sharded.tensor import ShardedTensor, split_of
 from .follower import FollowScope
 
 
-class MeshShim(Sharding):
-    """Takes the place of `mesh.sharding` during a followed call."""
+class _OnFullTensors(Sharding):
+    """Takes the place of `mesh.sharding` while a model runs on tensors that have their full shape."""
 
-    def __init__(self, follower: FollowScope) -> None:
-        self._follower, self._mesh = follower, follower.call.mesh
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -40,6 +41,31 @@ class MeshShim(Sharding):
 
     def shard(self, mesh: Mesh, x: Tensor, dim: int) -> Tensor:
         return x
+
+
+class Alone(_OnFullTensors):
+    """For a call that this rank makes by itself."""
+
+    def gather(self, mesh: Mesh, x: Tensor, dim: int, lengths: Sequence[int] | None) -> Tensor:
+        return x
+
+    @eager
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        mesh = _mesh_of_one(self._mesh.device)
+        return schedulers.attention(q, k, v, mesh=mesh, **options | {"lengths": None, "key_lengths": None})
+
+
+@functools.cache
+def _mesh_of_one(device: torch.device) -> Mesh:
+    return Mesh(torch.zeros(1, 1, 1, 1, dtype=torch.int64, device="cpu"), 0, lambda *_: SingleRankComm(device))
+
+
+class MeshShim(_OnFullTensors):
+    """For a followed call."""
+
+    def __init__(self, follower: FollowScope) -> None:
+        super().__init__(follower.call.mesh)
+        self._follower = follower
 
     def gather(self, mesh: Mesh, x: Tensor, dim: int, lengths: Sequence[int] | None) -> Tensor:
         if torch.compiler.is_compiling() or self._is_whole(x):
@@ -104,7 +130,7 @@ class MeshShim(Sharding):
 
 @functools.wraps(schedulers.attention, assigned=("__doc__", "__annotations__"))
 def attention(q: Tensor, k: Tensor, v: Tensor, *, mesh: Mesh, **options: Any) -> Any:
-    # This is `seqpar.attention`. Outside a followed call it is exactly the schedulers' function.
-    if isinstance(mesh, Mesh) and isinstance(mesh.sharding, MeshShim):
+    # This is `seqpar.attention`. Outside a followed or paused call it is exactly the schedulers' function.
+    if isinstance(mesh, Mesh) and isinstance(mesh.sharding, (MeshShim, Alone)):
         return mesh.sharding.attention(q, k, v, **options)
     return schedulers.attention(q, k, v, mesh=mesh, **options)
