@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...torch_private import base_of
 from ..sharded.tensor import ShardedTensor
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
@@ -22,16 +23,20 @@ class KeptTensors:
         self._before = {id(x): x for _, _, x in self._slots()}
 
     def new_tensors(self) -> list[Tensor]:
-        return [x for _, _, x in self._slots() if x.grad_fn is not None and id(x) not in self._before]
+        return [x for _, _, x in self._slots() if self._is_new(x)]
 
     def gather(self, gather: Callable[[Tensor], Tensor]) -> None:
         """Replace each new sharded tensor by the full one, whose gradient can be averaged over the ranks."""
         for holder, key, x in list(self._slots()):
-            if not isinstance(x, ShardedTensor) or x.grad_fn is None or id(x) in self._before:
+            if not (isinstance(x, ShardedTensor) and self._is_new(x)):
                 continue
             # One that retains its gradient is kept for that gradient, which a copy would not receive.
             if not x.is_retained() and not isinstance(holder, tuple):
                 holder[key] = gather(x)
+
+    def _is_new(self, x: Tensor) -> bool:
+        """A view of a parameter is no activation. FSDP1 puts new ones on its modules in each call."""
+        return id(x) not in self._before and base_of(x).grad_fn is not None
 
     def _slots(self) -> Iterator[tuple[Any, Any, Tensor]]:
         """Yield each tensor with its container and its key, in an order that the ranks share."""
