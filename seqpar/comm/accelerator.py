@@ -43,7 +43,8 @@ class Replica:
 
 def check(accelerator: Any) -> None:
     """Raise unless this is an accelerator that has yet to prepare anything that depends on the number of processes."""
-    if not isinstance(accelerator, getattr(sys.modules.get("accelerate"), "Accelerator", ())):
+    library: Any = sys.modules.get("accelerate")
+    if library is None or not isinstance(accelerator, library.Accelerator):
         raise UsageError(f"accelerator must be an accelerate.Accelerator, got {describe_value(accelerator)}")
     if accelerator._dataloaders or accelerator._schedulers:
         raise UsageError("accelerator has already prepared a loader or a scheduler. Call seqpar.init before prepare")
@@ -265,7 +266,7 @@ def _save_state(replica: Replica, original: Callable[..., Any], *args: Any, **kw
 
 def _load_state(replica: Replica, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Every rank reads its replica's file. That has a state for each GPU, of which the first rank used only its own."""
-    gpus = [] if replica.first_gpu is None else [replica.first_gpu, replica.comm.device]
+    gpus: list[Any] = [] if replica.first_gpu is None else [replica.first_gpu, replica.comm.device]
     before = [torch.cuda.get_rng_state(gpu) for gpu in gpus]
     with _naming_state(replica, str(replica.index)):
         result = original(*args, **kwargs)

@@ -15,8 +15,6 @@ from tests.support import models
 from tests.support.one_attention import TOKENS, WIDTH, OneAttention, assert_gathers_nothing, sdpa, spread, tokens
 from tests.support.ranks import mesh_of
 
-pytestmark = pytest.mark.on_each_torch
-
 
 class Recompute(torch.autograd.Function):
     @staticmethod
@@ -53,6 +51,7 @@ def _whole_blocks(whole, linear, attention):
     assert len(warnings) == (whole > 0 == dist.get_rank()) and all(f"ran {whole} block" in x for x in warnings)
 
 
+@pytest.mark.on_each_torch
 @pytest.mark.parametrize(("whole", "linear", "attention"), [(0, 100, 100), (1, 90, 90), (10, 1, 0)])
 def test_blocks_inside_a_function_count_as_whole_and_warn(on_ranks, whole, linear, attention):
     on_ranks(2, _whole_blocks, whole, linear, attention)
@@ -139,6 +138,7 @@ def _rotary(rows, offset, inplace):
     assert_stays_on_shards(OneAttention(attend))
 
 
+@pytest.mark.on_each_torch
 @pytest.mark.parametrize(("rows", "offset", "inplace"), [(TOKENS, 0, False), (512, 7, False), (512, 0, True)])
 def test_flash_attns_rotary_embedding_stays_on_shards(on_ranks, rows, offset, inplace):
     on_ranks(2, _rotary, rows, offset, inplace)

@@ -51,8 +51,8 @@ class Alone(_OnFullTensors):
 
     @eager
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-        mesh = _mesh_of_one(self._mesh.device)
-        return schedulers.attention(q, k, v, mesh=mesh, **options | {"lengths": None, "key_lengths": None})
+        options.update(lengths=None, key_lengths=None)  # they count the tokens of every rank of the real mesh
+        return schedulers.attention(q, k, v, mesh=_mesh_of_one(self._mesh.device), **options)
 
 
 @functools.cache
