@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from seqpar_kernels.contract import AttentionInputs, AttentionOptions, BackwardInputs, Part
+from seqpar_kernels.fused.operators import OUTSIDE_CUDA_GRAPHS
 from seqpar_kernels.merging import to_out_layout
 
 from ..comm import Transfer
@@ -57,7 +58,9 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, call_key: int) -> list[Tensor]:
 
 # A selective checkpoint that saves this operator saves what it keeps too, so the exchange is not repeated. It is not a
 # `custom_op`, whose results may not share memory, as the q, k and v that arrive in one buffer do.
-torch.library.define("seqpar::ulysses_attention", "(Tensor q, Tensor k, Tensor v, int call) -> Tensor[]")
+torch.library.define(
+    "seqpar::ulysses_attention", "(Tensor q, Tensor k, Tensor v, int call) -> Tensor[]", tags=OUTSIDE_CUDA_GRAPHS
+)
 torch.library.impl("seqpar::ulysses_attention", "default", _forward)
 
 
