@@ -31,17 +31,20 @@ def shard(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm) -> Tensor:
     return own_slice(x, dim, lengths, comm.rank)
 
 
-def gather(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm, grad_scale: int = 1) -> Tensor:
-    """Concatenate all ranks' slices. The backward pass keeps this rank's slice of the gradient, times `grad_scale`."""
+def gather(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm) -> Tensor:
+    """Concatenate all ranks' slices. The backward pass keeps this rank's slice of the gradient."""
     if torch.is_grad_enabled() and x.requires_grad:
-        return _Gather.apply(x, dim, list(lengths), comm.key, comm.rank, grad_scale)
+        return _Gather.apply(x, dim, list(lengths), comm.key, comm.rank)
     return _run_gather(x, dim, list(lengths), comm.key)
 
 
-def gather_for_loss(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm) -> Tensor:
-    """Like `gather`, where the ranks' gradients may differ. The backward pass is a reduce-scatter of their mean."""
+def gather_for_loss(x: Tensor, dim: int, lengths: Sequence[int], comm: Comm, grad_scale: int = 1) -> Tensor:
+    """Like `gather`, where the ranks' gradients may differ.
+
+    The backward pass is a reduce-scatter, which gives this rank its slice of their mean, times `grad_scale`.
+    """
     if torch.is_grad_enabled() and x.requires_grad and comm.size > 1:
-        return _GatherForLoss.apply(x, dim, list(lengths), comm.key)
+        return _GatherForLoss.apply(x, dim, list(lengths), comm.key, grad_scale)
     return gather(x, dim, lengths, comm)
 
 
@@ -103,24 +106,24 @@ class _Shard(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, lengths: list[int], comm: int, rank: int, scale: int) -> Tensor:
-        ctx.cut, ctx.scale = (dim, lengths, rank), scale
+    def forward(ctx: Any, x: Tensor, dim: int, lengths: list[int], comm: int, rank: int) -> Tensor:
+        ctx.cut = dim, lengths, rank
         return _run_gather(x, dim, lengths, comm)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return own_slice(grad, *ctx.cut) * ctx.scale, None, None, None, None, None
+        return own_slice(grad, *ctx.cut).clone(), None, None, None, None  # a view would keep the whole gradient alive
 
 
 class _GatherForLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, lengths: list[int], comm: int) -> Tensor:
-        ctx.cut = dim, lengths, comm
+    def forward(ctx: Any, x: Tensor, dim: int, lengths: list[int], comm: int, scale: int) -> Tensor:
+        ctx.cut, ctx.scale = (dim, lengths, comm), scale
         return _run_gather(x, dim, lengths, comm)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (_scatter_op if _compiling() else _scatter_mean)(grad, *ctx.cut), None, None, None
+        return (_scatter_op if _compiling() else _scatter_mean)(grad, *ctx.cut) * ctx.scale, None, None, None, None
 
 
 class _Replicated(torch.autograd.Function):

@@ -62,6 +62,26 @@ def test_losses_after_a_built_in_plan(on_ranks):
     on_ranks(2, _built_in_plan)
 
 
+class WithFeatures(models.HandWritten):
+    def forward(self, x):
+        features = self.layers[0](self.embed(x))
+        return self.head(self.layers[1](features)), features
+
+
+def _unjoined_output():
+    model, reference, rank = WithFeatures(), WithFeatures(), dist.get_rank()
+    models.wrap(model, mesh_of(2, 1), plan=models.PLAN)
+    out, own_features = model(tokens())
+    (loss_of(rank, out) + own_features.square().mean()).backward()
+    out, features = reference(tokens())
+    ((loss_of(0, out) + loss_of(1, out)) / 2 + features.square().mean()).backward()
+    models.assert_same_grads(models.grads(model), models.grads(reference))
+
+
+def test_a_loss_on_a_shard_that_a_plan_does_not_join(on_ranks):
+    on_ranks(2, _unjoined_output)
+
+
 class Keeping(models.HandWritten):
     def forward(self, x, features):
         self.layers[0].kept = x = self.layers[0](self.embed(x))

@@ -110,10 +110,11 @@ class Mode(ABC):
                 # Editing a view in place takes its own node out of the graph, but not its base's.
                 if (node := torch_private.base_of(output).grad_fn or output.grad_fn) is not None:
                     node.register_prehook(lambda _: self.before_backward(scope))
-                    average_gradient(output, self.mesh.groups.sequence.key)
+                    if not self.shards_gradients:  # a plan's joins average, and an output without one is a shard
+                        average_gradient(output, self.mesh.groups.sequence.key)
 
     def _outputs(self, invocation: Invocation, result: Any) -> list[torch.Tensor]:
-        """Return the full tensors from which a loss may be computed after the call."""
+        """Return the tensors from which a loss may be computed after the call."""
         outputs = [x for _, x in leaves(result) if isinstance(x, torch.Tensor)]
         # What a hook on only some ranks has stored must not make those ranks communicate.
         return outputs if invocation.agreed.hooks_differ else outputs + invocation.kept.new_tensors()

@@ -106,7 +106,7 @@ class PlannedCall(ModelCall):
             raise UsageError(f"{rule} found {value.shape[dim]} tokens, where this rank's are {lengths[self.mesh.rank]}")
         # With this scale, each rank's gradients are `size` times its share, so their mean over the ranks is the full
         # gradient.
-        whole = shards.gather(value, dim, lengths, self.mesh.groups.sequence, grad_scale=self.mesh.size)
+        whole = shards.gather_for_loss(value, dim, lengths, self.mesh.groups.sequence, grad_scale=self.mesh.size)
         self.record_gather(f"the join after {rule.module or 'it'}", whole)
         return whole
 
