@@ -152,7 +152,7 @@ def test_an_image_outlives_its_folder(folder_of, tmp_path, monkeypatch):
     ("family", "limit"), [("flux", 512), ("qwen_image", 512), ("hunyuan_video", 256), ("ltx_video", 128)]
 )
 def test_a_prompt_may_be_as_long_as_the_text_encoder_that_reads_the_most(family, limit, folder_of):
-    """The limits are the pipelines' defaults. This tokenizer spends other counts on their templates than the real ones."""
+    """The limits are the pipelines' defaults. The margin allows for their templates."""
     resolver = Resolver(prepare.configure(LoadOptions(str(folder_of(family)), device="cpu")), saves_results=False)
     assert resolver.job(Request("red " * (limit - 40)), seed=0)
     with pytest.raises(ValueError, match=rf"--prompt has {limit + 41} tokens, and this model reads only the first"):
