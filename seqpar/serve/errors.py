@@ -13,7 +13,7 @@ from seqpar_kernels.errors import UsageError
 from ..generate.saving.outputs import FolderNotWritable
 from ..options.spelling import OptionError
 
-_FOLDERS = re.compile(r"""(?<![^\s'"(=])/(?:[^/\n'":;]*[^/\s'":;]/)*(?=[^/\s])""")
+_FOLDERS = re.compile(r"""(?<![^\s'"(=])/(?!\s)(?:[^/\n'":;]*[^/\s'":;]/)*(?=[^/\s])""")
 
 
 class ApiError(Exception):

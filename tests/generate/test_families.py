@@ -114,7 +114,7 @@ def test_a_pipelines_own_check_speaks_before_any_rank_starts(folder_of, tmp_path
         raise ValueError("not today")
 
     monkeypatch.setattr(diffusers.LTXPipeline, "check_inputs", refuse)
-    monkeypatch.setattr("seqpar.generate.batch._run", None)
+    monkeypatch.setattr("seqpar.generate.batches.running.run_all", None)
     with pytest.raises(ValueError, match="LTXPipeline refuses this request: not today"):
         generate(words(folder_of("ltx_video"), tmp_path))
 
