@@ -90,6 +90,10 @@ def check(checkpoint: Checkpoint, name: str) -> int:
         model = empty_model(checkpoint, name)
         found = state_dicts.match(files, files.meta_tensors(), model, checkpoint.naming(name)).tensors
         compare(files, name, model.state_dict(), found)
+        is_marked = any(key.endswith(state_dicts.TIMESTEP_ZERO_MARKER) for key in files.header().tensors)
+        if is_marked and "Edit" in str(checkpoint.pipeline_name) and not model.config.get("zero_cond_t"):
+            needs = f"a {spell('model_path')} whose transformer has zero_cond_t, such as Qwen-Image-Edit-2511"
+            raise files.error(f"it has {state_dicts.TIMESTEP_ZERO_MARKER}, so it needs {needs}")
         return int(model.num_parameters())
     # Only transformers knows which keys it renames, ties or ignores, so we have it load the meta tensors.
     found = _tensors(checkpoint, name, files.meta_tensors(), torch.float32)

@@ -126,6 +126,9 @@ class Denoisers:
         for name in self._checkpoint.denoisers:
             model, changes = map_denoiser(self._checkpoint, name)
             self.models[name] = model
+            if unused := state_dicts.other_parts(self._checkpoint.weights(name).header().tensors):
+                parts = ", ".join(f"{prefix}*" for prefix in unused)
+                self._log(f"{name}: its file also holds {parts}, which are not used; the model's own take their place")
             self._shapes[name] = {key: x.to("meta") for key, x in model.state_dict().items()}
             if name in self._checkpoint.single_files:
                 self._log(f"{name}: weights from {self._checkpoint.weights(name)}")

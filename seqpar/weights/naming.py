@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 # What trainers and front ends put before a parameter's name.
 _PREFIX = re.compile(
-    r"(base_model|model|diffusion_model|transformer|unet|pipe|dit|module|_orig_mod)\.|lora_(unet|transformer)_+"
+    r"(base_model|model|diffusion_model|transformer|unet|pipe|dit|module|_orig_mod|text_model)\.|lora_(unet|transformer)_+"
 )
 
 

@@ -1,7 +1,7 @@
 """Turn the tensors of a weights file, in 16 bits or scaled fp8 and under any known names, into a state dict."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,8 +12,16 @@ from . import converters
 from .files import WeightFiles
 from .naming import KeyNaming, ParameterIndex, without_prefix
 
+TIMESTEP_ZERO_MARKER = "__index_timestep_zero__"
+"""ComfyUI's sign that a Qwen-Image model gives its reference pictures a timestep of zero."""
+
 # These hold no weights. ComfyUI keeps a copy of the tokenizer in `spiece_model`, and we use the model's own.
-_FORMAT_MARKER = re.compile(r"scaled_fp8|model_type\..*|.*\.comfy_quant|spiece_model")
+_FORMAT_MARKER = re.compile(
+    rf"scaled_fp8|model_type\..*|.*\.comfy_quant|spiece_model|embeddings\.position_ids|{TIMESTEP_ZERO_MARKER}"
+)
+# An all-in-one checkpoint of ComfyUI has its denoiser under the first prefix, and its other parts under these.
+_DENOISER = "model.diffusion_model."
+_OTHER_PARTS = ("vae.", "first_stage_model.", "text_encoders.", "conditioner.", "audio_vae.", "vocoder.")
 _WEIGHT_SCALE = re.compile(r"(.*)\.(scale_weight|weight_scale)")
 # Some runtimes divide a layer's input by this scale, round it to fp8 and multiply back. Unrounded, it cancels.
 _INPUT_SCALE = re.compile(r"(.*)\.(scale_input|input_scale)")
@@ -24,9 +32,18 @@ class StateDict(NamedTuple):
     scales: dict[str, Tensor]  # for those that are in scaled fp8: one scale, or one for each row
 
 
+def other_parts(keys: Iterable[str]) -> list[str]:
+    """The prefixes of the parts that an all-in-one checkpoint has beside its denoiser."""
+    keys = list(keys)
+    has_denoiser = any(key.startswith(_DENOISER) for key in keys)
+    return [prefix for prefix in _OTHER_PARTS if has_denoiser and any(key.startswith(prefix) for key in keys)]
+
+
 def match(files: WeightFiles, tensors: Mapping[str, Tensor], model: Any, naming: KeyNaming) -> StateDict:
     """Every tensor gets a place in `model`, or an error names it. Meta tensors will do."""
     index = ParameterIndex(model.state_dict(), naming)
+    unused = tuple(other_parts(tensors))
+    tensors = {key: x for key, x in tensors.items() if not key.startswith(unused)}
     weights, scales = _split_off_scales(files, tensors, index)
     diffusers_private.rename_old_keys(model, weights)
     weights = {key: x for key, x in weights.items() if not diffusers_private.is_ignorable(model, key)}

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from seqpar.cli.main import main
-from seqpar.generate import batch
+from seqpar.generate.workers import replicas
 from seqpar.options import sizes
 
 REFUSALS = {
@@ -62,7 +62,7 @@ REFUSALS = {
 @pytest.fixture
 def refusal(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(batch, "_run", lambda *_, **__: pytest.fail("the job was started"))
+    monkeypatch.setattr(replicas, "_run", lambda *_, **__: pytest.fail("the job was started"))
 
     def run(*words):
         assert main(["generate", "--device=cpu", *words]) == 2

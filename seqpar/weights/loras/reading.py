@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import pydantic
+import torch
 from torch import Tensor
 
 from ...options.spelling import spell
@@ -16,7 +17,8 @@ from .. import converters, libraries
 from ..checkpoint import Checkpoint
 from ..edits import DenseDelta, LowRankDelta, ParameterEdit
 from ..files import WeightFiles
-from ..naming import KeyNaming, ParameterIndex, without_prefix
+from ..naming import DIFFUSERS_NAMES, KeyNaming, ParameterIndex, without_prefix
+from . import layouts
 from .lists import Lora
 
 # The end of a key, after the layer's name, says what role its tensor has. PEFT may insert its adapter's name there.
@@ -32,6 +34,8 @@ _ROLES = {
 _KEY = re.compile(rf"(?P<layer>.+?)\.(?:{'|'.join(f'(?P<{role}>{pattern})' for role, pattern in _ROLES.items())})")
 # The parameter of the layer that a role changes. A modulation table is itself a parameter, with no layer around it.
 _TARGETS = {"diff": (".weight", ""), "diff_b": (".bias",), "up_bias": (".bias",), "diff_m": (".modulation", "")}
+# Flux's Fill and Control variants take further channels after the plain model's, which its LoRAs leave as they are.
+_INPUT_LAYER = "x_embedder.weight"
 
 
 class LoraEdits(NamedTuple):
@@ -59,14 +63,44 @@ def read(
     for lora in loras:
         found.notes.append(f"{denoiser}: LoRA {lora.files}, at scale {lora.scale:g}")
         tensors, names = read_tensors(lora.files), ParameterIndex(parameters, naming)
-        is_known = naming.original_name is not None or all(_target_parameter(names, key) for key in tensors)
-        if not is_known and (converter := libraries.lora_converter(checkpoint.pipeline_name)) is not None:
-            _refuse_dora(lora.files, tensors)
-            lora.files.fetch()  # a converter reads the values too
-            tensors = converters.convert(lora.files, lora.files.map_tensors(), converter).tensors
+        if naming.original_name is None and not all(_target_parameter(names, key) for key in tensors):
+            layers = layouts.makers_layers(str(checkpoint.index[denoiser][1]), parameters)
+            tensors = _with_diffusers_names(checkpoint, lora.files, tensors, names, layers)
         if skipped := _add_edits(lora, tensors, parameters, names, naming, found.edits):
             found.notes.append(f"  skipped {len(skipped)} tensors for {naming.optional_layers}, such as {skipped[0]}")
     return found
+
+
+def _with_diffusers_names(
+    checkpoint: Checkpoint,
+    files: WeightFiles,
+    tensors: dict[str, Tensor],
+    names: ParameterIndex,
+    layers: Mapping[str, layouts.MakersLayer],
+) -> dict[str, Tensor]:
+    """Move the tensors that are for the makers' `layers`. diffusers' converter for LoRAs is given any others."""
+    _refuse_dora(files, tensors)
+    index = ParameterIndex(layers, DIFFUSERS_NAMES)
+    moved: dict[str, Tensor] = {}
+    others = []
+    for key, tensor in tensors.items():
+        layer_name, role = _layer_and_role(key) or ("", "")
+        if _target_parameter(names, key) or (name := index.find(layer_name)) is None:
+            others.append(key)
+            continue
+        layer, ending = layers[name], key.removeprefix(layer_name)
+        has_rows = role not in ("down", "alpha")
+        if has_rows and tensor.shape[:1] != (sum(layer.rows.values()),):
+            raise files.error(f"{key} is {tuple(tensor.shape)}, but that layer has {sum(layer.rows.values())} outputs")
+        for target, part in (layer.split(tensor) if has_rows else dict.fromkeys(layer.rows, tensor)).items():
+            if moved.setdefault(target + ending, part) is not part or target + ending in tensors:
+                raise files.error(f"{key} and another of its tensors are for the same place")
+    converter = libraries.lora_converter(checkpoint.pipeline_name)
+    if converter is None or all(_target_parameter(names, key) for key in others):
+        return moved | {key: tensors[key] for key in others}
+    files.fetch()  # a converter reads the values too
+    mapped = files.map_tensors()
+    return moved | converters.convert(files, {key: mapped[key] for key in others}, converter).tensors
 
 
 def _refuse_dora(files: WeightFiles, tensors: Mapping[str, Tensor]) -> None:
@@ -91,7 +125,7 @@ def _add_edits(
         if low_rank := {role: key for role, key in keys.items() if role in ("down", "up", "up_bias")}:
             if not {"down", "up"} <= low_rank.keys():
                 raise files.error(f"{min(low_rank.values())} lacks the other half of its low-rank pair")
-            down, up = _low_rank_pair(files, keys, tensors, parameters[weight])
+            down, up = _low_rank_pair(files, keys, tensors, parameters[weight], weight == _INPUT_LAYER)
             factor = lora.scale * _alpha_over_rank(files, keys, tensors, len(down), config)
             edits.setdefault(weight, ParameterEdit()).low_rank.append(LowRankDelta(down, up, factor))
         elif "alpha" in keys:
@@ -141,12 +175,14 @@ def _group_by_layer(
 
 
 def _low_rank_pair(
-    files: WeightFiles, keys: Mapping[str, str], tensors: Mapping[str, Tensor], weight: Tensor
+    files: WeightFiles, keys: Mapping[str, str], tensors: Mapping[str, Tensor], weight: Tensor, may_be_wider: bool
 ) -> tuple[Tensor, Tensor]:
     """The down and up matrices, as (rank, inputs) and (outputs, rank)."""
     down, up = tensors[keys["down"]], tensors[keys["up"]]
     if min(down.ndim, up.ndim, weight.ndim) > 1 and len(down):
         down, up = down.flatten(1), up.flatten(1)
+        if may_be_wider and down.shape[1] < weight.shape[1]:
+            down = torch.nn.functional.pad(down, (0, weight.shape[1] - down.shape[1]))
         if (len(up), down.shape[1]) == weight.flatten(1).shape and up.shape[1] == len(down):
             return down, up
     shapes = " and ".join(f"{keys[role]} is {tuple(tensors[keys[role]].shape)}" for role in ("down", "up"))
