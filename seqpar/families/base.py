@@ -49,6 +49,14 @@ class Guidance(NamedTuple):
     has_two_passes: bool  # some pipelines also need a negative prompt for that
 
 
+class InputFit(NamedTuple):
+    """What the inputs that line up with a result are fitted to. Where a field is None, they stay as they are."""
+
+    size: tuple[int, int] | None  # the height and the width
+    fps: float | None = None
+    frames: int | None = None  # the most that a video gives
+
+
 class Prompt(NamedTuple):
     text: str
     tokens: int  # it is cut or padded to this length
@@ -69,6 +77,7 @@ class CheckedRequest:
     denoisers_used: frozenset[str] | None = None  # if that is known
     total_steps: int | None = None  # if that is known; a pipeline may skip steps, or denoise several chunks
     guidance: Guidance | None = None  # if that is known
+    input_fit: InputFit | None = None
     requests_after: int | None = None  # in a batch, how many of its requests follow this one
 
     @property

@@ -1,16 +1,19 @@
 """Turn on diffusers' first-block cache for each denoiser, and record the steps that it skips."""
 
 import contextlib
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import diffusers
 from diffusers.hooks import HookRegistry
+from torch import Tensor
 
 from .. import diffusers_private
 from ..comm import Comm
 from ..comm.agreement import all_gather_json
 from ..options.spelling import OptionError
+from ..torch_private import eager
 from ..weights.placement import repeated_blocks
 from ..weights.streaming import ActionHook
 
@@ -35,6 +38,35 @@ def enable(model: Any, threshold: float) -> Any:
     return next(hook for hook in hooks if hasattr(hook, "threshold"))
 
 
+class _InputsHook(ActionHook):
+    """It also gives the action the call's arguments."""
+
+    @eager
+    def __call__(self, *given: Any) -> None:
+        self._action(*given[1:])
+
+
+class _Window:
+    """A long video is denoised in windows or chunks, and what is cached for one must not serve the next."""
+
+    def __init__(self) -> None:
+        self._level: float | None = None
+        self._shape: object = None
+        self._rises: bool | None = None  # whether this model's timesteps count up or down
+
+    def is_new(self, timestep: object, latents: object) -> bool:
+        """Call it at each step. A window ends where the latents change their shape, or the timesteps start again."""
+        level = float(timestep.float().mean()) if isinstance(timestep, Tensor) else None
+        shape = getattr(latents, "shape", None)
+        is_new = shape != self._shape
+        if level is not None and self._level is not None and not is_new:
+            if self._rises is None and level != self._level:
+                self._rises = level > self._level
+            is_new = level == self._level or (level > self._level) != self._rises
+        self._level, self._shape = level, shape
+        return is_new
+
+
 class StepCache:
     """Each guidance pass has a cache of its own. A pipeline that does not name its passes has them counted instead."""
 
@@ -45,10 +77,11 @@ class StepCache:
         self._running = ""
         self._context = contextlib.ExitStack()
         self._step = self._calls = 0
+        self._window = _Window()
         for model in denoisers:
             self._states.append(states := enable(model, threshold).state_manager)
             model.cache_context = self._naming_pass
-            model.register_forward_pre_hook(ActionHook(self._start_pass, model))
+            model.register_forward_pre_hook(_InputsHook(self._start_pass, model), with_kwargs=True)
             model.register_forward_hook(ActionHook(self._record_pass, states))
             model.register_forward_hook(ActionHook(self._context.close), always_call=True)
 
@@ -57,6 +90,10 @@ class StepCache:
         self._skipped = {}
         self._step = 0
         self._calls = 0
+        self._window = _Window()
+        self._forget()
+
+    def _forget(self) -> None:
         for states in self._states:
             states.reset()
 
@@ -82,8 +119,12 @@ class StepCache:
         finally:
             self._named = None
 
-    def _start_pass(self, model: Any) -> None:
+    def _start_pass(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._calls += 1
+        if self._calls == 1:
+            given = dict(zip(inspect.signature(model.forward).parameters, args)) | kwargs
+            if self._window.is_new(given.get("timestep", given.get("t")), given.get("hidden_states")):
+                self._forget()
         self._running = self._named or ("cond" if self._calls == 1 else str(self._calls))
         self._context.enter_context(type(model).cache_context(model, self._running))
 

@@ -42,6 +42,7 @@ class Upload:
 
     name: str
     data: bytes = dataclasses.field(repr=False)
+    marks_by_hole: bool = False  # as OpenAI's masks do: what is transparent may change
 
 
 def kind_of_argument(name: str) -> str | None:
@@ -66,7 +67,8 @@ def load_input(source: Any, kind: str, option: str | None = None, read: ReadSour
     """A Pillow image, a `VideoFile` or a `SoundFile`, as the option `kind` takes. Errors name `option`, if given."""
     option = option or kind
     if isinstance(source, Image.Image):
-        return to_rgb(source)
+        return _as_mask(to_rgb(source), marks_by_hole=False) if kind == "mask_path" else to_rgb(source)
+    marks_by_hole = isinstance(source, Upload) and source.marks_by_hole
     if isinstance(source, Upload):
         data = source.data
         formats = _UPLOAD_FORMATS
@@ -76,7 +78,18 @@ def load_input(source: Any, kind: str, option: str | None = None, read: ReadSour
         data = (read or _read_source)(source, option, MAX_FILE_BYTES if "image" in kind else MAX_VIDEO_BYTES)
     if kind in ("video_path", "audio_path") or (kind == "mask_path" and not _is_still_image(data)):
         return (SoundFile if kind == "audio_path" else VideoFile).read(data, option, f"{source!r} " if source else "")
-    return decode_image(data, option, formats, source)
+    image = decode_image(data, option, formats, source)
+    return _as_mask(image, marks_by_hole) if kind == "mask_path" else image
+
+
+def _as_mask(image: Image.Image, marks_by_hole: bool) -> Image.Image:
+    """White where the result may change. With transparency it is a hole in a picture, or a layer of strokes."""
+    if WITH_ALPHA not in image.info:
+        return image
+    alpha = image.info[WITH_ALPHA].getchannel("A")
+    if alpha.getextrema()[0] == 255:  # an editor has saved a plain mask with an alpha channel that it does not use
+        return image
+    return (ImageOps.invert(alpha) if marks_by_hole else alpha).convert("RGB")
 
 
 def _read_source(source: str, option: str, limit: int) -> bytes:

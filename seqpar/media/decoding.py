@@ -1,33 +1,45 @@
 """Read a user's video or sound. It is checked whole once, and stays compressed until a rank needs its contents."""
 
+import bisect
 import contextlib
+import dataclasses
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import av
 import numpy as np
+from av.video.reformatter import Colorspace, Interpolation
 from PIL import Image
 
 from ..options.sizes import MAX_SIDE, MAX_VIDEO_PIXELS
 from ..options.spelling import OptionError
+from . import fitting
 from .values import Sound
 
 MAX_SOUND_SECONDS = 600
 # Other formats, such as playlists, can make FFmpeg open further files or URLs.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,gif,apng,wav,flac,mp3,ogg,aac,aiff"
+_UNSPECIFIED = 2  # among FFmpeg's colour matrices
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}  # FFmpeg's numbers for them
 
 
 @dataclass(frozen=True, eq=False)
 class VideoFile:
+    """A video as a player shows it. A copy with another size or other `picks` gives its frames fitted to those."""
+
     data: bytes = field(repr=False)
-    length: int  # in frames
-    height: int  # once it is upright
+    height: int
     width: int
     fps: float  # the average, if it varies
+    picks: tuple[int, ...] = field(repr=False)  # for each frame that it gives, that frame's position in the file
+    times: tuple[float, ...] = field(repr=False)  # when each of the file's frames appears, in seconds from the first
+
+    @property
+    def length(self) -> int:
+        return len(self.picks)
 
     @staticmethod
     def read(data: bytes, option: str, subject: str = "") -> "VideoFile":
@@ -35,24 +47,44 @@ class VideoFile:
         with _opened(data, "video", option, subject) as (container, stream):
             if (transfer := _HDR_TRANSFERS.get(stream.codec_context.color_trc)) is not None:
                 raise OptionError(option, f"{subject}is HDR ({transfer}), and models take SDR; export it as SDR")
-            length, shape = 0, (0, 0)
+            fps = float(stream.average_rate or stream.guessed_rate or 24)
+            times: list[float] = []
+            shape = (0, 0)
             for length, frame in enumerate(container.decode(stream), 1):
-                shape = _upright_size(frame) if length == 1 else shape
-                if _upright_size(frame) != shape:
+                shape = _shown_size(frame, stream) if length == 1 else shape
+                if _shown_size(frame, stream) != shape:
                     raise OptionError(option, f"{subject}changes its size at frame {length}")
                 if max(shape) > MAX_SIDE or length * shape[0] * shape[1] > MAX_VIDEO_PIXELS:
                     limits = f"{MAX_SIDE} pixels a side and {MAX_VIDEO_PIXELS:,} in all its frames"
                     raise OptionError(option, f"{subject}is over the limits of {limits}; trim it, or scale it down")
+                times.append(length / fps if frame.time is None else frame.time)
             # An edit list may hide frames, but only a file that is cut short has packets that lie past its end.
-            if not length or any(entry.pos + entry.size > len(data) for entry in stream.index_entries):
-                raise OptionError(option, f"{subject}is cut short, after {length} frames")
-            return VideoFile(data, length, *shape, float(stream.average_rate or stream.guessed_rate or 24))
+            if not times or any(entry.pos + entry.size > len(data) for entry in stream.index_entries):
+                raise OptionError(option, f"{subject}is cut short, after {len(times)} frames")
+            return VideoFile(data, *shape, fps, tuple(range(len(times))), tuple(x - times[0] for x in sorted(times)))
+
+    def cut(self, length: int) -> "VideoFile":
+        return dataclasses.replace(self, picks=self.picks[:length])
+
+    def at_rate(self, fps: float) -> "VideoFile":
+        """The whole file at a steady `fps` and at its own speed, for which frames are dropped or repeated."""
+        count = max(1, round(len(self.times) * fps / self.fps))
+        allowance = 0.5 / max(fps, self.fps)  # for times that the container has rounded
+        picks = tuple(max(bisect.bisect(self.times, n / fps + allowance) - 1, 0) for n in range(count))
+        return dataclasses.replace(self, fps=fps, picks=picks)
 
     def frames(self) -> list[Image.Image]:
-        """The first `length` frames, each of them once, upright and in 8-bit RGB."""
+        """In 8-bit RGB."""
+        wanted = set(self.picks)
         with _opened(self.data, "video") as (container, stream):
-            decoded = itertools.islice(container.decode(stream), self.length)
-            return [Image.fromarray(np.rot90(x.to_ndarray(format="rgb24"), _quarter_turns(x))) for x in decoded]
+            decoded = enumerate(itertools.islice(container.decode(stream), max(wanted) + 1))
+            fitted = {n: self._fitted(frame, stream) for n, frame in decoded if n in wanted}
+        return [fitted[n] for n in self.picks]
+
+    def _fitted(self, frame: Any, stream: Any) -> Image.Image:
+        picture = Image.fromarray(_upright(_rgb(frame), frame))
+        height, width = _shown_size(frame, stream)
+        return fitting.cover(picture.resize((width, height), Image.Resampling.LANCZOS), self.height, self.width)
 
     def sound(self) -> Sound | None:
         with _opened(self.data, "video") as (container, _):
@@ -80,11 +112,22 @@ class SoundFile:
         """In stereo or mono, and by default at its own rate."""
         with _opened(self.data, "audio") as (container, stream):
             rate = rate or stream.rate
-            resampler = av.AudioResampler("fltp", "mono" if mono or stream.channels == 1 else "stereo", rate)
-            frames = itertools.chain(container.decode(stream), [None])  # None flushes the resampler
-            return Sound(
-                np.concatenate([x.to_ndarray() for frame in frames for x in resampler.resample(frame)], 1), rate
-            )
+            layout = "mono" if mono or stream.channels == 1 else "stereo"
+            samples = _resampled(container.decode(stream), layout, rate)
+            return Sound(samples / _gain_of_mixing(stream.layout, layout), rate)
+
+
+def _resampled(frames: Iterable[Any], layout: str, rate: int) -> Any:
+    resampler = av.AudioResampler("fltp", layout, rate)
+    flushed = itertools.chain(frames, [None])
+    return np.concatenate([x.to_ndarray() for frame in flushed for x in resampler.resample(frame)], 1)
+
+
+def _gain_of_mixing(source: Any, target: str) -> float:
+    """In floating point, FFmpeg adds channels up without scaling the sum back, so loud ones would clip."""
+    ones = av.AudioFrame.from_ndarray(np.ones((1, 64 * source.nb_channels), np.float32), format="flt", layout=source)
+    ones.sample_rate = 48000
+    return max(1.0, float(_resampled([ones], target, 48000).max()))
 
 
 @contextlib.contextmanager
@@ -103,10 +146,34 @@ def _opened(data: bytes, kind: str, option: str = "", subject: str = "") -> Iter
         ) from None
 
 
-def _quarter_turns(frame: Any) -> int:
-    """Counterclockwise. A phone stores its sensor's pixels, and says how a player must turn them."""
-    return int(round(frame.rotation / 90) % 4)
+def _rgb(frame: Any) -> Any:
+    """Players take untagged HD for BT.709. FFmpeg's fastest conversion would also darken each frame by a level."""
+    is_untagged_hd = frame.colorspace == _UNSPECIFIED and (frame.width >= 1280 or frame.height > 576)
+    matrix = Colorspace.ITU709 if is_untagged_hd and not frame.format.is_rgb else None
+    exact = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+    return frame.to_ndarray(format="rgb24", src_colorspace=matrix, interpolation=exact)
 
 
-def _upright_size(frame: Any) -> tuple[int, int]:
-    return (frame.width, frame.height) if _quarter_turns(frame) % 2 else (frame.height, frame.width)
+def _display_matrix(frame: Any) -> tuple[int, int, int, int]:
+    """A phone stores its sensor's pixels, and says how a player must turn or mirror them.
+
+    The pixel at (x, y) is shown at (a x + c y, b x + d y). Returns a, b, c and d, of which only the signs are used.
+    """
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1, 0, 0, 1
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    return a, b, c, d
+
+
+def _upright(pixels: Any, frame: Any) -> Any:
+    a, b, c, d = _display_matrix(frame)
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
+def _shown_size(frame: Any, stream: Any) -> tuple[int, int]:
+    """The height and the width in square pixels."""
+    a, b, _, _ = _display_matrix(frame)
+    width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
+    return (width, frame.height) if abs(b) > abs(a) else (frame.height, width)

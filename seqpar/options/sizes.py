@@ -69,3 +69,13 @@ def unmet(request: Request, shape: tuple[int, ...]) -> tuple[str, int] | None:
 def describe(shape: tuple[int, ...]) -> str:
     frames, height, width = shape[:3]
     return f"{width}x{height}" + (f", {frames} frames" if frames > 1 else "")
+
+
+def describe_crop(source: tuple[int, int], result: tuple[int, int]) -> str | None:
+    """What a picture loses to cover a result, or None if that is less than a pixel. Both are (height, width)."""
+    scale = max(result[0] / source[0], result[1] / source[1])
+    rows, columns = (round((side - kept / scale) / 2) for side, kept in zip(source, result))
+    if not (rows or columns):
+        return None
+    cut = f"{rows} pixels from its top and its bottom" if rows else f"{columns} pixels from each side"
+    return f"is {source[1]}x{source[0]}, so it loses {cut} to cover {result[1]}x{result[0]}"

@@ -88,6 +88,7 @@ class RequestParser:
             return accept(fields)
         fps = fields.get("fps") or checker.fps
         step = checker.frames_per_token
+        fields = {**fields, "fps": fps} if "video" in fields else fields  # or it would take that video's rate
         try:
             return accept({"num_frames": round(fields["seconds"] * fps / step) * step + 1, **fields})
         except SizeNotMade as error:
@@ -96,7 +97,10 @@ class RequestParser:
     def image(self, fields: Mapping[str, Any], target: Path) -> Job:
         """A video model makes an image as a video of one frame."""
         still = {"num_frames": 1} if self._replicas.checker.model.makes_video else {}
-        return self._accept({**fields, **still}, EDIT_UPLOADS, target, is_limited=True).job
+        holes = (
+            {"mask": [dataclasses.replace(x, marks_by_hole=True) for x in fields["mask"]]} if "mask" in fields else {}
+        )
+        return self._accept({**fields, **still, **holes}, EDIT_UPLOADS, target, is_limited=True).job
 
     def accepted_video(
         self, options: Mapping[str, Any], model_key: str, fields: Mapping[str, Any], target: Path

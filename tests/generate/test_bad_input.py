@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from seqpar.cli.main import main
-from seqpar.generate.workers import replicas
+from seqpar.generate.batches import running
 from seqpar.options import sizes
 
 REFUSALS = {
@@ -62,7 +62,7 @@ REFUSALS = {
 @pytest.fixture
 def refusal(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(replicas, "_run", lambda *_, **__: pytest.fail("the job was started"))
+    monkeypatch.setattr(running, "run_all", lambda *_, **__: pytest.fail("the job was started"))
 
     def run(*words):
         assert main(["generate", "--device=cpu", *words]) == 2

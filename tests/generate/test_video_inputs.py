@@ -19,12 +19,24 @@ def moving_corner(height, width, count=6):
     return frames
 
 
-def encoded(frames, container="mp4", codec="libx264", pixels="yuv420p", times=None, rotation=0, transfer=None):
+def encoded(
+    frames,
+    container="mp4",
+    codec="libx264",
+    pixels="yuv420p",
+    times=None,
+    rotation=0,
+    transfer=None,
+    mirrored=False,
+    pixel_shape=None,
+):
     with av.open(data := io.BytesIO(), "w", format=container) as file:
         stream = file.add_stream(codec, rate=30)
         stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
+        if pixel_shape:
+            stream.codec_context.sample_aspect_ratio = pixel_shape
         if transfer:
             stream.codec_context.color_trc = transfer
         for time, pixels in zip(times or range(len(frames)), frames):
@@ -45,6 +57,12 @@ SAVED = {
     "plain": (UPRIGHT, lambda: encoded(UPRIGHT)),
     "rotated": (UPRIGHT, lambda: encoded(np.rot90(UPRIGHT, 1, (1, 2)), "mov", rotation=-90)),
     "upside down": (UPRIGHT, lambda: encoded(np.rot90(UPRIGHT, 2, (1, 2)), "mov", rotation=180)),
+    "mirrored": (UPRIGHT, lambda: encoded(UPRIGHT[:, :, ::-1], "mov", mirrored=True)),
+    "turned and mirrored": (
+        UPRIGHT,
+        lambda: encoded(np.rot90(UPRIGHT[:, :, ::-1], 1, (1, 2)), "mov", rotation=-90, mirrored=True),
+    ),
+    "wide pixels": (UPRIGHT, lambda: encoded(UPRIGHT[:, :, ::2], "mov", pixel_shape=Fraction(2))),
     "10-bit": (UPRIGHT, lambda: encoded(UPRIGHT, "mov", "prores_ks", "yuv422p10le")),
     "a variable rate": (UPRIGHT, lambda: encoded(UPRIGHT, times=[0, 1, 2, 9, 10, 30])),
     "an odd size": (ODD, lambda: encoded(ODD, "webm", "libvpx-vp9")),
@@ -85,3 +103,38 @@ def test_a_sound_is_resampled_and_mixed_as_a_pipeline_needs(tmp_path):
     assert np.array_equal(file.sound().samples[1], tone(44100))
     (mono,), rate = file.sound(16000, mono=True)
     assert rate == len(mono) == 16000 and np.corrcoef(mono, tone(16000))[0, 1] > 0.999
+
+
+@pytest.mark.parametrize("layout", ["stereo", "5.1"])
+@pytest.mark.parametrize("mono", [False, True])
+def test_channels_are_mixed_down_without_clipping(layout, mono):
+    with av.open(data := io.BytesIO(), "w", format="wav") as file:
+        stream = file.add_stream("pcm_f32le", rate=8000, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.full((stream.channels, 800), 0.8, np.float32), "fltp", layout)
+        frame.sample_rate = 8000
+        file.mux(stream.encode(frame))
+    samples = decoding.SoundFile.read(data.getvalue(), "audio_path").sound(mono=mono).samples
+    assert samples.shape == (2 - mono, 800) and np.allclose(samples, 0.8, atol=1e-3)
+
+
+@pytest.mark.parametrize(("width", "red", "blue"), [(1280, 0.2126, 0.0722), (640, 0.299, 0.114)])
+def test_an_untagged_video_has_the_colours_that_a_player_shows(width, red, blue):
+    y, u, v = 100, 110, 170
+    light, r, b = (y - 16) * 255 / 219, 2 * (1 - red) * (v - 128) * 255 / 224, 2 * (1 - blue) * (u - 128) * 255 / 224
+    expected = light + r, light - (red * r + blue * b) / (1 - red - blue), light + b
+    with av.open(data := io.BytesIO(), "w", format="mp4") as file:
+        stream = file.add_stream("libx264", rate=16, options={"qp": "0"})
+        stream.height, stream.width = 16, width
+        planes = np.repeat([y, u, v], (16 * width, 4 * width, 4 * width)).astype(np.uint8).reshape(24, width)
+        file.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")))
+        file.mux(stream.encode())
+    (frame,) = decoding.VideoFile.read(data.getvalue(), "video_path").frames()
+    assert np.abs(np.asarray(frame) - expected).max() <= 0.6
+
+
+def test_a_video_keeps_its_speed_at_another_rate(tmp_path):
+    steady = load(encoded(UPRIGHT), tmp_path)
+    assert [steady.at_rate(fps).picks for fps in (30, 15, 10)] == [(0, 1, 2, 3, 4, 5), (0, 2, 4), (0, 3)]
+    assert steady.at_rate(60).picks == tuple(n // 2 for n in range(12))
+    uneven = load(encoded(UPRIGHT, times=[0, 1, 2, 9, 10, 11]), tmp_path)
+    assert uneven.at_rate(30).picks[:10] == (0, 1, 2, 2, 2, 2, 2, 2, 2, 3)

@@ -9,6 +9,9 @@ from typing import Any
 class Quirks:
     needs: tuple[str, ...] = ()  # arguments that it cannot do without, if it has them, though they default to None
     several_images: bool = False  # a list of images is one request's inputs; for other pipelines it would be a batch
+    image_is_reference: bool = False  # its `image` keeps its own shape, and does not line up with the result
+    enlarges_its_input: bool = False  # so that input is not scaled to the result's size
+    follows_video: bool = False  # each frame of its result belongs to one frame of its video, which it does not extend
     takes_alpha: bool = False  # its images are RGBA
     fps: float = 24  # if its call takes no frame rate
     video_mask: bool = False  # its mask is a list of frames
@@ -29,6 +32,10 @@ _TABLE: dict[str, dict[str, Any]] = {
     r"Control": {"needs": ("control_image", "control_video"), "changes_tokens_between_blocks": True},
     r"WanAnimate": {"needs": ("pose_video", "face_video", "driving_video"), "changes_tokens_between_blocks": True},
     r"Flux[23]|EditPlus|QwenImage21|GlmImage|OmniGen|ZImageOmni|VACE": {"several_images": True},
+    r"(?<!Chrono)Edit(?!Inpaint)|Kontext(?!Inpaint)|Flux[23](?!.*Inpaint)|QwenImage21|GlmImage|Omni|Animate(?!d)|Fibo|"
+    r"Kandinsky5I2I|Layered": {"image_is_reference": True},
+    r"SR(Pipeline|Modular)|Upscale|Upsample|Refiner": {"enlarges_its_input": True, "follows_video": True},
+    r"VACE|Control|(?<!Forcing)VideoToVideo|LucyEdit|WanAnimate|Inpaint": {"follows_video": True},
     r"VACE": {"video_mask": True, "changes_tokens_between_blocks": True},
     r"^Wan|LucyEdit|ChronoEdit": {"fps": 16},
     r"WanAnimatePipeline": {"fps": 30},

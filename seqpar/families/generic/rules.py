@@ -17,9 +17,9 @@ from ...options.declarations import INPUT_OPTIONS, Request
 from ...options.spelling import OptionError, spell
 from ...planning.traced_model import UNKNOWN
 from .. import prompt_limits
-from ..base import CheckedRequest, Guidance, LoadConfig, RequestSize, keep_at_most
+from ..base import CheckedRequest, Guidance, InputFit, LoadConfig, RequestSize, keep_at_most
 from ..flow_shift import shift_key
-from . import arguments, prompt_readers
+from . import arguments, input_fitting, prompt_readers
 from .dry_run import DryRun, Outcome, Refusal, Untraceable
 from .pipeline import REQUIRED, VIDEO_FIELDS, PipelineClass
 
@@ -54,7 +54,9 @@ class PipelineRules:
         self.frames_per_token = _first_int(empty, "vae_scale_factor_temporal", "vae_temporal_compression_ratio")
         latent = _first_int(empty, "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
         processor = getattr(empty, "video_processor", None) or getattr(empty, "image_processor", None)
-        patch = _first_int(getattr(empty, config.checkpoint.denoisers[0]).config, "patch_size")
+        patch = getattr(empty, config.checkpoint.denoisers[0]).config.get("patch_size")
+        patch = patch[-1] if isinstance(patch, list | tuple) else patch  # a video's patch ends with its width
+        patch = patch if isinstance(patch, int) else 1
         self._side_multiple = math.lcm(
             latent * patch, _first_int(getattr(processor, "config", None), "vae_scale_factor")
         )
@@ -74,11 +76,14 @@ class PipelineRules:
     def complete(self, request: Request) -> CheckedRequest:
         self._check_pipeline_args(request)
         request, notes = self._completed(request)
-        call = arguments.assign(self._kind, request)
-        self._check_needs(call)
-        size = self._nominal_size(request, call)
-        guidance = self._true_guidance(request, call)
-        outcome = self._outcome(request, call)
+        given = arguments.assign(self._kind, request)
+        self._check_needs(given)
+        request, fit = self._fit_in_time(request, given)
+        given = arguments.assign(self._kind, request)
+        size = self._nominal_size(request, given)
+        guidance = self._true_guidance(request, given)
+        fit, call, outcome = self._fit_in_space(request, given, fit)
+        notes += input_fitting.notes(input_fitting.lining_up(self._kind.quirks, given), fit)
         if not (isinstance(outcome, Outcome) and not sizes.unmet(request, outcome.shape)):
             self._check_multiples(request, size)  # if that is the cause, this gives the clearer message
         if isinstance(outcome, Refusal):
@@ -90,7 +95,7 @@ class PipelineRules:
             guidance = self._guidance(request, call, outcome)
         elif request.guidance_scale is not None and not self._embeds_guidance:
             notes.append(f"{spell('guidance_scale')}: no effect, as this model does not embed it")
-        return self._checked(request, size, notes, outcome, guidance)
+        return dataclasses.replace(self._checked(request, size, notes, outcome, guidance), input_fit=fit)
 
     def sample(self, defaults: Request) -> CheckedRequest:
         """A default size that does not suit the model, or a needed video, is no fault of the defaults."""
@@ -161,24 +166,63 @@ class PipelineRules:
             if not (option == "image_path" and kind.quirks.several_images):
                 request, more = keep_at_most(len(free), option, request, kind.name)
                 notes += more
-        if request.num_frames is not None and not arguments.names_for(kind, "num_frames"):
-            if not request.video_path:
-                raise OptionError("num_frames", f"cuts the {spell('video_path')} of {kind.name}, and none is given")
-            cut = tuple(_first_frames(video, request.num_frames) for video in request.video_path)
-            request = dataclasses.replace(
-                request, video_path=cut, mask_path=_first_frames(request.mask_path, request.num_frames)
-            )
+        if request.num_frames is not None and not arguments.names_for(kind, "num_frames") and not request.video_path:
+            raise OptionError("num_frames", f"cuts the {spell('video_path')} of {kind.name}, and none is given")
         if request.preset is not None:
             first: Any = next(iter((*request.video_path, *request.image_path)), None)
             shape = first and (first.height, first.width)
             preset = sizes.PRESETS[request.preset]
             height, width = sizes.video_size(request.height, request.width, preset, shape, self._side_multiple)
             request = dataclasses.replace(request, height=height, width=width)
-        if self.makes_video:
-            request = dataclasses.replace(request, fps=request.fps or self.fps)
+        if self.makes_video:  # a result takes the rate of the video that it is made from, so that each frame is used
+            video = input_fitting.main_video(arguments.assign(kind, request))
+            own_rate = self.fps if video is None else min(max(video.fps, 0.1), 240)
+            request = dataclasses.replace(request, fps=request.fps or own_rate)
         videos: Any = request.video_path
         notes += [f"input video: {x.width}x{x.height}, {x.length} frames at {x.fps:.4g} fps" for x in videos]
         return request, notes
+
+    def _fit_in_time(self, request: Request, call: dict[str, Any]) -> tuple[Request, InputFit]:
+        """A video keeps its speed. If the result follows it, and no length is given, it sets a shorter one."""
+        if (video := input_fitting.main_video(call)) is None or request.fps is None:
+            return request, InputFit(None)
+        length_names = arguments.names_for(self._kind, "num_frames")
+        if length_names and not self._kind.quirks.follows_video:
+            return request, InputFit(None, request.fps)
+        available = video.at_rate(request.fps).length
+        if request.num_frames is not None and request.num_frames > available:
+            has = f"{available} frames at {request.fps:.4g} fps"
+            raise OptionError("num_frames", f"is {request.num_frames}, and the input video has only {has}")
+        frames = request.num_frames
+        if frames is None and length_names and isinstance(usual := self._kind.defaults[length_names[0]], int):
+            frames = min(usual, (available - 1) // self.frames_per_token * self.frames_per_token + 1)
+            request = dataclasses.replace(request, num_frames=frames) if frames < usual else request
+        return request, InputFit(None, request.fps, frames)
+
+    def _fit_in_space(
+        self, request: Request, given: dict[str, Any], fit: InputFit
+    ) -> tuple[InputFit, dict[str, Any], Outcome | Refusal | Untraceable]:
+        """The fit with its size, the call with its inputs fitted, and what a dry run makes of that call.
+
+        Where the request and the defaults leave the size to the pipeline, a first dry run shows which it chooses.
+        """
+        quirks = self._kind.quirks
+        call = input_fitting.fitted(quirks, given, fit)
+        if not input_fitting.lining_up(quirks, call):
+            return fit, call, self._outcome(request, call)
+        height, width = ((self._kind.defaults | call).get(name) for name in ("height", "width"))
+        if not (type(height) is int and type(width) is int):
+            if not isinstance(outcome := self._outcome(request, call), Outcome):
+                return fit, call, outcome
+            _, height, width = outcome.shape
+        fit = fit._replace(size=(height, width))
+        call = input_fitting.fitted(quirks, given, fit)
+        outcome = self._outcome(request, call)
+        if isinstance(outcome, Outcome) and outcome.shape[1:] != fit.size and not sizes.unmet(request, outcome.shape):
+            fit = fit._replace(size=outcome.shape[1:])  # the pipeline has rounded the size
+            call = input_fitting.fitted(quirks, given, fit)
+            outcome = self._outcome(request, call)
+        return fit, call, outcome
 
     def _missing(self, call: dict[str, Any]) -> list[str]:
         needs, defaults = self._kind.quirks.needs, self._kind.defaults
@@ -261,18 +305,12 @@ class PipelineRules:
         return Guidance("guidance_scale", is_on, is_on)
 
 
-def _first_frames(video: Any, count: int) -> Any:
-    if not isinstance(video, VideoFile):
-        return video
-    if count > video.length:
-        raise OptionError("num_frames", f"is {count}, and the input video has only {video.length} frames")
-    return dataclasses.replace(video, length=count)
-
-
 def _outline(value: Any) -> Any:
     """An argument without the contents of its images."""
     if isinstance(value, list):
         return list(map(_outline, value))
+    if isinstance(value, VideoFile):
+        return value.length, value.height, value.width, value.fps
     return value.size if isinstance(value, Image.Image) else value
 
 

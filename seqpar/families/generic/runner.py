@@ -21,7 +21,7 @@ from ...comm import Comm
 from ...comm.agreement import all_gather_json
 from ...logs import StageLog, suppress_warnings
 from ...media.decoding import SoundFile, VideoFile
-from ...media.values import Media
+from ...media.values import Media, Sound
 from ...mesh import Mesh
 from ...models import parallelize
 from ...models.api import Handle
@@ -29,7 +29,7 @@ from ...options.declarations import Request
 from ...wan.sparse import Sparse
 from ...wan.vae.frames import FrameSink
 from ..base import PROMPTS_AHEAD, CheckedRequest, LoadConfig, ProgressCallback, RequestFailed
-from . import arguments, results
+from . import arguments, input_fitting, results
 from .calling import PipelineCaller, Returned
 from .loaded import LoadedComponents
 from .pipeline import PipelineClass
@@ -246,15 +246,27 @@ class Runner:
         media, notes = results.to_media(fields, self._pipeline)  # on every rank, so that all raise if it holds NaN
         for note in notes:
             self._log(note)
-        sound: object = checked.request.audio_path
-        if isinstance(sound, SoundFile) and checked.is_video and media.clips[0].sound is None:  # the video follows it
-            media = dataclasses.replace(media, clips=[clip._replace(sound=sound.sound()) for clip in media.clips])
+        if checked.is_video and media.clips[0].sound is None and self._world.rank == 0:
+            sound = self._given_sound(checked.request, frames=media.clips[0].frames.shape[0])
+            media = dataclasses.replace(media, clips=[clip._replace(sound=sound) for clip in media.clips])
         return media if self._world.rank == 0 else None, latents
+
+    def _given_sound(self, request: Request, frames: int) -> Sound | None:
+        """For a pipeline that makes none: the sound that the result follows, or that of the video which it follows."""
+        file: object = request.audio_path
+        if isinstance(file, SoundFile):
+            return file.sound()
+        kind = self._class_for(request)
+        video = input_fitting.main_video(arguments.assign(kind, request)) if kind.quirks.follows_video else None
+        if video is None or (sound := video.sound()) is None:
+            return None
+        return sound._replace(samples=sound.samples[:, : round(frames / (request.fps or video.fps) * sound.rate)])
 
     def _call(self, checked: CheckedRequest, progress: ProgressCallback) -> Returned:
         assert self._caller is not None and self._handle is not None
         kind, step_cache = self._caller.kind, self._components.step_cache
-        call = arguments.decoded(kind, arguments.assign(kind, checked.request), VideoFile.frames)
+        given = input_fitting.fitted(kind.quirks, arguments.assign(kind, checked.request), checked.input_fit)
+        call = arguments.decoded(kind, given, VideoFile.frames)
         total = checked.total_steps or checked.size.steps
         done = 0
 

@@ -14,7 +14,7 @@ from ...options.spelling import OptionError, spell
 from ...weights.checkpoint import Checkpoint
 from ...weights.sources import Source
 from .. import prompt_limits
-from ..base import CheckedRequest, Guidance, RequestSize, keep_at_most
+from ..base import CheckedRequest, Guidance, InputFit, RequestSize, keep_at_most
 from ..flow_shift import shift_key
 from .checkpoints import WanConfigs, is_built_in
 from .model_sizes import TEXT_TOKENS
@@ -85,7 +85,11 @@ class WanRules:
         size = RequestSize(*(saved_size if request.from_latents else (height, width, frames)), steps)
         is_guided = request.negative_prompt is not None
         guidance = Guidance("guidance_scale", is_guided, is_guided)
-        return CheckedRequest(request, size, notes + self._describe(request), total_steps=steps, guidance=guidance)
+        fit = InputFit((height, width))
+        pictures = {"image": next(iter(request.image_path), None), "last image": request.last_image_path}
+        crops = {name: x and sizes.describe_crop((x.height, x.width), (height, width)) for name, x in pictures.items()}
+        notes += self._describe(request) + [f"the {name} {crop}" for name, crop in crops.items() if crop]
+        return CheckedRequest(request, size, notes, total_steps=steps, guidance=guidance, input_fit=fit)
 
     def _refusals(self) -> dict[str, str]:
         configs = self._configs
