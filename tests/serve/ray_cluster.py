@@ -1,6 +1,7 @@
 """A real Ray cluster on loopback, with no dashboard and no usage statistics. Its head takes no replica."""
 
 import os
+import signal
 from unittest import mock
 
 import psutil
@@ -19,6 +20,7 @@ _NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20, "inc
 class RayCluster:
     def __init__(self, nodes, cpus=1):
         self._cpus = cpus
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)  # which Ray replaces
         self._environment = mock.patch.dict(os.environ, VARIABLES | launch.import_path())
         self._environment.start()
         from ray.cluster_utils import Cluster
@@ -44,3 +46,4 @@ class RayCluster:
     def close(self):
         self._cluster.shutdown()
         self._environment.stop()
+        signal.signal(signal.SIGTERM, self._on_sigterm)

@@ -13,7 +13,6 @@ import json
 import random
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from pathlib import Path
@@ -80,22 +79,20 @@ def run_jobs(
 ) -> dict[int, str]:
     """The faults are spread over the run. Between two of them, all the jobs that were in flight must have ended."""
     starts = [(index + rng.random() / 4) * (jobs - IN_FLIGHT) / len(faults) for index in range(len(faults))]
-    pending, timer = collections.deque(zip(starts, faults)), threading.Timer(0, list)
+    pending, due = collections.deque(zip(starts, faults)), None
     with tempfile.TemporaryDirectory() as folder:
         run, exposed, deadline = Run(Path(folder), ranks, cluster), set[str](), time.monotonic() + PATIENCE_SECONDS
         try:
             while (ended := len(run.outcomes)) < jobs and time.monotonic() < deadline:
                 run.advance(jobs)
                 deadline = deadline if len(run.outcomes) == ended else time.monotonic() + PATIENCE_SECONDS
-                if pending and ended >= pending[0][0] and not (timer.is_alive() or exposed & run.waiting.keys()):
+                if due is None and pending and ended >= pending[0][0] and not exposed & run.waiting.keys():
+                    due = time.monotonic() + rng.random() / 2
+                if due is not None and time.monotonic() >= due:
                     print(f"after {ended} jobs: {pending[0][1]}", file=sys.stderr, flush=True)
-                    timer = threading.Timer(rng.random() / 2, run.strike, (pending.popleft()[1], rng.randrange(ranks)))
-                    exposed = set(run.waiting)
-                    timer.start()
+                    exposed, due = set(run.waiting), None
+                    run.strike(pending.popleft()[1], rng.randrange(ranks))
         finally:
-            timer.cancel()
-            if timer.is_alive():
-                timer.join()
             run.server.stop()
     if pending:
         raise SystemExit(f"{len(pending)} faults were not made: the run hung, or has too few jobs for them")
