@@ -69,7 +69,7 @@ def test_two_ranks_equal_stock_diffusers(name, flags, on_ranks, tmp_path):
     [("FluxInpaint", "--image-path"), ("WanVideoToVideo", "--video-path"), ("FluxControl", "--image-path")],
 )
 def test_an_input_that_is_needed_is_asked_for_before_loading(name, flag, folder_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("seqpar.generate.batch._run", None)
+    monkeypatch.setattr("seqpar.generate.batches.running.run_all", None)
     with pytest.raises(ValueError, match=f"{flag} is required by {name}Pipeline"):
         generate(words(folder_of(name), tmp_path))
 

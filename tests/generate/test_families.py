@@ -53,7 +53,7 @@ def test_two_ranks_equal_stock_diffusers_with_its_defaults(family, folder_of, on
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in call.items()]
     if family == "ltx_from_an_image":
         call, flags = (
-            call | {"image": wan.picture()},
+            wan.with_pictures_cropped(call | {"image": wan.picture()}),
             [*flags, f"--image-path={saved / 'first frame.png'}", "--enable-cfg-parallel"],
         )
     on_ranks(2, generate, words(folder_of(family), tmp_path, *flags, "--seed=7", "--save-latents"))

@@ -213,7 +213,7 @@ def test_the_manuals_four_step_command_equals_stock_diffusers_with_that_schedule
 def test_a_lora_that_holds_nan_is_refused_before_any_step(tmp_path, monkeypatch):
     tensors, _ = lora(comfy)
     tensors[key := min(tensors)][0] = torch.nan
-    monkeypatch.setattr("seqpar.generate.batch._run", None)
+    monkeypatch.setattr("seqpar.generate.batches.running.run_all", None)
     with pytest.raises(ValueError, match=f"{key} holds NaN"):
         generate(words(tmp_path, "--lora-path", save(tmp_path / "a.safetensors", tensors)))
 

@@ -35,7 +35,7 @@ def test_each_recipe_equals_stock_diffusers_set_up_alike(
     official, tmp_path, capsys, variant, shift, guidance, steps, fps
 ):
     call = {"prompt": wan.PROMPT, "height": 32, "width": 32, "num_frames": 5}
-    call |= {"image": wan.picture()} if variant == "I2V" else {}
+    call = wan.with_pictures_cropped(call | ({"image": wan.picture()} if variant == "I2V" else {}))
     generate(command(official, variant, tmp_path, call))
 
     pipe, passes = diffusers.DiffusionPipeline.from_pretrained(official / variant), []

@@ -75,8 +75,7 @@ def _download_slowly_on_rank_1(words, folder):
     with (
         mock.patch.object(prepare, "download", download),
         mock.patch.object(coordinator.RankCoordinator, "_heartbeat_counts", announce_waiting),
-        mock.patch("seqpar.generate.batch._run", return_value="not run"),
-        mock.patch("seqpar.generate.batch._raise_for_failures"),
+        mock.patch("seqpar.generate.batches.running.run_all", return_value=[]),
     ):
         generate(words)
     return downloaded
@@ -110,7 +109,7 @@ def test_checking_the_headers_leaves_the_download_its_progress_bars(saved):
 
 @pytest.mark.slow
 def test_the_launcher_imports_no_torch_and_the_ranks_import_theirs_before_they_are_given_a_model():
-    processes = WorkerProcesses(2, "cpu", stall_timeout=600)
+    processes = WorkerProcesses(2, "cpu", stall_timeout=600, variables={})
     try:
         launcher = psutil.Process(processes._process.pid)
 

@@ -99,7 +99,7 @@ def test_json_seconds_and_paging_and_a_prompt_stays_text(server):
         f'attachment; filename="{ids[0]}.mp4"',
     )
     kept = {f"{id}.{end}" for id in ids for end in ("json", "mp4")}
-    until(lambda: {path.name for path in server.folder.glob("*video*")} == kept)
+    until(lambda: {path.name for path in wan.listing(server.folder) if "video" in path.name} == kept)
     assert server.metric('seqpar_jobs_total{outcome="completed"}') >= 3 and server.metric("seqpar_queued_jobs") == 0
     assert server.metric('seqpar_stage_seconds_sum{stage="denoising"}') > 0
 

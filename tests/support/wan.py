@@ -10,7 +10,7 @@ import diffusers
 import numpy as np
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 from scripts.model_zoo import randomise
 from seqpar.families.wan.checkpoints import BUILT_IN
@@ -72,7 +72,13 @@ def arguments(variant, **overrides):
     call = {"prompt": PROMPT, "height": 3 * unit, "width": 5 * unit, "num_frames": 9, "num_inference_steps": 4}
     call |= {"guidance_scale": 3.5, "generator": torch.Generator().manual_seed(7), "output_type": "latent"}
     call |= {} if variant == "TI2V" else {"guidance_scale_2": 2.0}
-    return call | ({"image": picture()} if variant == "I2V" else {}) | overrides
+    return with_pictures_cropped(call | ({"image": picture()} if variant == "I2V" else {}) | overrides)
+
+
+def with_pictures_cropped(call):
+    """Stock diffusers would stretch a picture of another shape than the result, where seqpar crops it."""
+    names = [name for name in ("image", "last_image") if isinstance(call.get(name), Image.Image)]
+    return call | {x: ImageOps.fit(call[x], (call["width"], call["height"]), Image.Resampling.LANCZOS) for x in names}
 
 
 def flags(call):
