@@ -147,7 +147,7 @@ def test_inputs_are_read_when_their_turn_nears_and_must_not_have_changed(tmp_pat
     monkeypatch.setattr(Engine, "run", run)
     assert main(words(tmp_path / "out", [{"prompt": "a", "image_path": f"{n}.png"} for n in range(6)])) == 1
     assert "line 6: image_path names a file that has changed" in capsys.readouterr().err
-    assert held == [1] * 5 and len(clips(tmp_path / "out")) == 5
+    assert held == [0] * 5 and len(clips(tmp_path / "out")) == 5
 
 
 def test_a_prompt_is_refused_from_the_first_token_that_would_be_cut(tmp_path):

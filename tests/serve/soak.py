@@ -20,7 +20,7 @@ from pathlib import Path
 import openai
 
 from tests.serve.ray_cluster import RayCluster
-from tests.serve.support import QUICK, Server, png
+from tests.serve.support import QUICK, Server, png, until
 
 FAULTS = ("kill a rank", "freeze a rank", "kill the server")
 RAY_FAULTS = (*FAULTS, "replace a node")
@@ -56,6 +56,9 @@ class Run:
                 self.outcomes[self.waiting.pop(video.id)] = f"failed: {video.error.message}"
         time.sleep(0.05)
 
+    def has_every_replica(self) -> bool:
+        return set(json.loads(self.server.fetch("/health")[1])["replicas"]) == {"ok"}
+
     def strike(self, fault: str, rank: int) -> None:
         if fault == "kill the server":
             self.server.process.kill()
@@ -87,6 +90,7 @@ def run_jobs(
                 run.advance(jobs)
                 deadline = deadline if len(run.outcomes) == ended else time.monotonic() + PATIENCE_SECONDS
                 if due is None and pending and ended >= pending[0][0] and not exposed & run.waiting.keys():
+                    until(run.has_every_replica)
                     due = time.monotonic() + rng.random() / 2
                 if due is not None and time.monotonic() >= due:
                     print(f"after {ended} jobs: {pending[0][1]}", file=sys.stderr, flush=True)

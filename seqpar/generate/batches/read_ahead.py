@@ -7,7 +7,7 @@ from ...options.declarations import Request
 from ..job import Job
 from ..resolver import Resolver
 
-_JOBS_AHEAD = 2
+_JOBS_AHEAD = 1  # a photograph takes 50 MB once it is decoded
 
 
 class ReadAhead:
@@ -19,7 +19,7 @@ class ReadAhead:
         self._lock = threading.Lock()
 
     def job(self, index: int) -> Job:
-        """The job with its inputs. Those of the next few are read while it runs."""
+        """The job with its inputs. The next job's are read while it runs."""
         with self._lock:
             wanted = range(index, min(index + 1 + _JOBS_AHEAD, len(self._jobs)))
             self._reading = {n: self._reading.get(n) or self._start_reading(n) for n in wanted}

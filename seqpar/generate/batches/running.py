@@ -51,6 +51,7 @@ def _in_turn(replicas: Replicas, reader: ReadAhead) -> list[Result | str]:
             started.append(_failed(error))
             continue
         started.append(_start(replicas.workers[0], job, is_alone))
+        del job  # so that its inputs are freed before the next ones are checked
     return [_outcome(each, is_alone) for each in started]
 
 

@@ -24,7 +24,7 @@ class Workers(abc.ABC):
         self.loading_timings: dict[str, float] = {}  # of the stages of the latest start
 
     def assign(self, config: LoadConfig, jobs: list[Job]) -> None:
-        """`jobs` are a batch's, or the default job of a model that stays loaded. The first must have its inputs."""
+        """`jobs` are a batch's, or the default job of a model that stays loaded. A warm-up uses the first."""
         self.config = config
         self._jobs = self._jobs_to_load_for = jobs
 
@@ -36,7 +36,7 @@ class Workers(abc.ABC):
         """
         self.ensure_started()
         if job.requests_after is not None:
-            self._jobs_to_load_for = [job, *self._jobs[len(self._jobs) - job.requests_after :]]
+            self._jobs_to_load_for = [self._jobs[0], *self._jobs[len(self._jobs) - job.requests_after :]]
         if cancel is not None and cancel.is_set() and self.can_restart:  # under torchrun, only a step's vote cancels
             raise Cancelled("cancelled before the first step")
         self._writer.wait(leaving=1)  # if files take longer than jobs, results must not pile up in memory

@@ -42,7 +42,7 @@ class Replicas:
             self._model = prepare(options, defaults, self.coordinator, batch, self._make_workers)
             self.config, self.resolver, self.jobs = self._model.config, self._model.resolver, self._model.jobs
             self.checker = self.resolver.checker
-            if self.jobs:
+            if self.jobs and options.warmup:  # which runs the first job's request
                 first = self.coordinator.run(lambda: self.resolver.read_inputs(self.jobs[0]))
                 self.jobs[0] = self.coordinator.run(lambda: self.resolver.with_inputs_read(self.jobs[0], first))
             for workers in self.workers:
