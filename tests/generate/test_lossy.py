@@ -6,7 +6,6 @@ import re
 from unittest import mock
 
 import diffusers
-import numpy as np
 import pytest
 import torch
 
@@ -78,7 +77,11 @@ def test_sparse_attention_gives_one_result_on_any_mesh_and_logs_each_videos_loss
     expected = pipe(**call, generator=torch.manual_seed(7)).frames
     assert oracle.max_error(expected, dense) > 1e-2
 
-    with mock.patch.object(Runner, "decode", lambda *_: np.zeros((25, 160, 160, 3), np.uint8)):  # it is slow
+    def blank(self, latents, sink):
+        sink.start((25, 160, 160, 3))
+        sink.add(torch.zeros(25, 160, 160, 3, dtype=torch.uint8))
+
+    with mock.patch.object(Runner, "decode", blank):  # the real one is slow
         logs = [_logged([*words, "--warmup"])]
         assert oracle.max_error(latents(tmp_path), expected) < 1e-4
     logs.append(on_ranks(2, _logged, [*words, "--ring-degree=2"])[0])
