@@ -1,4 +1,7 @@
-"""A real Ray cluster on loopback, with no dashboard and no usage statistics. Its head takes no replica."""
+"""A real Ray cluster on loopback, with no dashboard and no usage statistics (see `__init__.py`).
+
+Its head takes no replica.
+"""
 
 import os
 import signal
@@ -8,12 +11,6 @@ import psutil
 
 from seqpar import launch
 
-VARIABLES = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # with which Ray takes 127.0.0.1 as the machine's address
-    "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_enable_worker_prestart": "0",
-}
 _NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20, "include_dashboard": False}
 
 
@@ -21,7 +18,7 @@ class RayCluster:
     def __init__(self, nodes, cpus=1):
         self._cpus = cpus
         self._on_sigterm = signal.getsignal(signal.SIGTERM)  # which Ray replaces
-        self._environment = mock.patch.dict(os.environ, VARIABLES | launch.import_path())
+        self._environment = mock.patch.dict(os.environ, launch.import_path())
         self._environment.start()
         from ray.cluster_utils import Cluster
 

@@ -5,6 +5,7 @@ import json
 import socket
 import types
 
+import numpy as np
 import pytest
 
 from seqpar.cli.main import main
@@ -12,8 +13,10 @@ from seqpar.generate.saving import records
 from seqpar.generate.workers import ray_actor
 from seqpar.options.declarations import LoadOptions, Request
 from seqpar.options.spelling import FLAGS
+from tests.generate.weight_files import comfy, lora, save
 from tests.serve.ray_cluster import RayCluster
 from tests.serve.support import QUICK, Server, png, until
+from tests.support import wan
 
 pytestmark = pytest.mark.slow
 LONGER = QUICK | {"num_inference_steps": 80}
@@ -56,3 +59,24 @@ def test_an_address_that_does_not_answer_is_refused(tmp_path, capsys):
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         assert main(["generate", f"--ray-address={address}", f"--output-path={tmp_path}"]) == 2
     assert f"--ray-address '{address}' cannot be reached" in capsys.readouterr().err
+
+
+@pytest.mark.exhaustive
+def test_a_batch_on_ray_leaves_the_files_that_a_local_one_does(tmp_path):
+    wan.picture().save(tmp_path / "a.png")
+    style = save(tmp_path / "style.safetensors", lora(comfy)[0])
+    lines = [{"image_path": "a.png", "save_latents": True}, {"output_format": "png", "lora_path": str(style)}]
+    (tmp_path / "shots.jsonl").write_text("\n".join(json.dumps({"prompt": "a"} | line) for line in lines))
+
+    def made(name, *flags):
+        words = ["generate", "--device=cpu", "--height=32", "--width=32", "--num-frames=5", "--seed=1", *flags]
+        assert main([*words, f"--output-path={tmp_path / name}"]) == 0
+        return [(path.name, records.find(path).origin.stored) for path in wan.listing(tmp_path / name)]
+
+    batch = f"--prompt-path={tmp_path / 'shots.jsonl'}", "--resume"
+    with contextlib.closing(RayCluster(nodes=2)) as cluster:
+        assert made("ray", *batch, f"--ray-address={cluster.address}", "--dp-size=2") == made("local", *batch)
+        latents = f"--from-latents={tmp_path / 'ray/a_001.latents.safetensors'}"
+        assert made("decoded", latents, f"--ray-address={cluster.address}")[0][1]["settings"]["prompt"] == "a"
+    clips = [wan.frames(tmp_path / x).astype(int) for x in ("ray/a_001.mp4", "local/a_001.mp4", "decoded/video.mp4")]
+    assert np.array_equal(clips[0], clips[2]) and np.abs(clips[0] - clips[1]).mean() < 1
