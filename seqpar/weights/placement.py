@@ -65,14 +65,13 @@ def place(
     `convert` gets each block while its weights still have their files' precision. A rank that keeps only a slice of a
     block reads, converts and casts only what lies in that slice.
     """
-    ranks = ranks or distributed.world(device.type)
     streamer = make_fetcher(placement, device, pin_memory, ranks)
     for model in denoisers:
         model.requires_grad_(False)
         blocks, sharded = repeated_blocks(model), []
         for path, block in blocks.items():
             if convert is not None:
-                if streamer is not None and ranks.size > 1:
+                if streamer is not None and (ranks or distributed.world(device.type)).size > 1:
                     _drop_other_ranks_layers(streamer, model, path, dtype, convert)
                 convert(model, path, block)
             if streamer is None:

@@ -25,9 +25,16 @@ def still(vae, frames, rows=1):
 @torch.no_grad()
 def encoded(vae, video):
     """The latents, and the arithmetic of the causal convolutions."""
-    with mock.patch.object(F, "conv3d", wraps=F.conv3d) as conv:
+    products, conv3d = [], F.conv3d
+
+    def counting(x, weight, *rest, **options):
+        out = conv3d(x, weight, *rest, **options)
+        products.append(out.numel() * weight[0].numel())
+        return out
+
+    with mock.patch.object(F, "conv3d", counting):
         latents = vae.encode(video).latent_dist.parameters
-    return latents, sum(call.args[0][:, 0, 2:].numel() * call.args[1].numel() for call in conv.call_args_list)
+    return latents, sum(products)
 
 
 @pytest.mark.parametrize(
