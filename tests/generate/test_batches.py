@@ -141,7 +141,8 @@ def test_inputs_are_read_when_their_turn_nears_and_must_not_have_changed(tmp_pat
 
     def run(self, job, *args, stock=Engine.run):
         held.append([isinstance(each.request.image_path[0], str) for each in self._runner._requests].count(False))
-        wan.picture().rotate(90).save(tmp_path / "5.png")
+        if len(held) == 1:
+            wan.picture().rotate(90).save(tmp_path / "5.png")
         return stock(self, job, *args)
 
     monkeypatch.setattr(Engine, "run", run)

@@ -265,3 +265,15 @@ def test_an_earlier_releases_batch_resumes_in_a_folder_that_has_moved(instant, t
 
 OLD_SETTINGS = """{"prompt": "x", "seed": 77, "height": 32, "width": 32, "num_frames": 5, "fps": 16.0,
 "num_inference_steps": 1, "negative_prompt": "", "guidance_scale": 3.0}"""
+
+
+def test_a_clip_with_no_record_is_known_by_the_settings_inside_it(instant, tmp_path):
+    """An earlier release's batch that had no --resume kept its resume file on the machine that it ran on."""
+    generate(words(folder := tmp_path / "out", named(2), "--save-settings"))
+    for path in records.read_all(folder):
+        path.unlink()
+    before, lines = files(folder), named(2)
+    lines[1]["prompt"] = "edited"
+    with pytest.raises(ValueError, match=r"^[^;]*line 2: .*1.mp4 has no record"):
+        generate(words(folder, lines, "--resume"))
+    assert files(folder) == before

@@ -11,6 +11,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import av
+
 from ...families.base import LoadConfig
 from ...media import encoding
 from .. import inputs, settings
@@ -24,19 +26,19 @@ from .takes import Takes
 def migrate(config: LoadConfig, jobs: list[Job], root: Path, takes: dict[Path, Takes]) -> dict[int, int]:
     """Add the records to `takes` and to the disk. Returns the seeds that were drawn, by the index of their job."""
     entries = _read(root)
-    if not entries:
-        return {}
-    digests = {entry.get("digest") for entry in entries.values()}
-    own_entries = [next((entries[key] for key in _keys(config, job) if key in entries), None) for job in jobs]
+    digests = {entry.get("digest") for entry in entries.values()} - {None}
+    own_entries = [_entry_of(config, job, entries) for job in jobs]
     # The keys hold the folder's path and the weights' times. If none is found, those may be all that has changed.
     has_moved = not any(own_entries)
+    suffixes = {job.output.suffix for job in jobs} | ({".mkv", ".png"} if entries else set())  # see `Output._suited_to`
     unrecorded = {
         path: folder.digest_of(path)
         for folder in takes.values()
         for path in folder.files
-        if folder.digest_of(path) in digests and folder.record_of(path) is None
+        if path.suffix in suffixes and folder.record_of(path) is None
     }
     stored = {path: _stored_in(path) for path in unrecorded}
+    unrecorded = {path: digest for path, digest in unrecorded.items() if stored[path] or digest in digests}
     seeds = {}
     for index, (job, entry) in enumerate(zip(jobs, own_entries)):
         origin = settings.origin(config, job)
@@ -54,7 +56,7 @@ def migrate(config: LoadConfig, jobs: list[Job], root: Path, takes: dict[Path, T
                 del unrecorded[path]
                 break
     for job in jobs:  # what is left under a line's own name is that line's take from before it was edited
-        if job.output.overwrites and stored.get(job.output.target) and job.output.target in unrecorded:
+        if job.output.overwrites and stored.get(job.output.target) and unrecorded.get(job.output.target) in digests:
             _add(takes, job, job.output.target, Origin(stored[job.output.target], "", shot_list=job.shot_list))
     return seeds
 
@@ -79,6 +81,10 @@ def _read(root: Path) -> dict[str, dict[str, Any]]:
     return entries
 
 
+def _entry_of(config: LoadConfig, job: Job, entries: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
+    return next((entries[key] for key in _keys(config, job) if key in entries), None) if entries else None
+
+
 def _keys(config: LoadConfig, job: Job) -> list[str]:
     """The keys that the job had, with `save_settings` at either value, since its default has changed."""
     checkpoint = config.checkpoint
@@ -97,7 +103,7 @@ def _keys(config: LoadConfig, job: Job) -> list[str]:
 
 
 def _stored_in(path: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, KeyError):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, av.FFmpegError):
         return dict(json.loads(encoding.read_text(path) or "{}"))
     return {}
 
