@@ -1,5 +1,6 @@
 """Whether a VAE is still as diffusers built it, so that seqpar may run its layers itself, or skip them."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -19,8 +20,10 @@ def stock_class(vae: Any) -> Any:
 
 def without_data(vae: Any) -> Any:
     """A VAE with the same config and dtypes, as diffusers builds it, on the meta device."""
+    cls = stock_class(vae)
+    arguments = inspect.signature(cls.__init__).parameters  # a published config has others, which diffusers warns of
     with torch.device("meta"):
-        empty = stock_class(vae).from_config(vae.config).eval()
+        empty = cls(**{name: value for name, value in vae.config.items() if name in arguments}).eval()
     for name, module in empty.named_children():
         module.to(next(getattr(vae, name).parameters(), torch.empty(0)).dtype)
     return empty
