@@ -25,6 +25,11 @@ class Job(CheckedRequest):
     is_resuming: bool = False
     returns_frames: bool = False
 
+    @property
+    def seed_offset(self) -> int:
+        """What the job adds to its drawn seed, as one of several outputs. With no drawn seed, it is the seed itself."""
+        return (self.request.seed or 0) - (self.drawn_seed or 0)
+
     def finishing_from(self, latents: Path) -> "Job":
         """The same job, which only decodes the latents that an earlier attempt has left."""
         request = replace(self.request, from_latents=str(latents))

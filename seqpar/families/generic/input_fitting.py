@@ -47,12 +47,13 @@ def fitted(quirks: Quirks, call: Mapping[str, Any], fit: InputFit | None) -> dic
                 # One that has as many frames as the main video belongs to it frame by frame, whatever rate it states.
                 own = picks if video.length == main.length else video.at_rate(fit.fps).picks
                 result[name] = dataclasses.replace(video, fps=fit.fps, picks=own).cut(fit.frames or len(own))
-    for name, value in lining_up(quirks, result).items() if fit.size is not None else ():
-        height, width = fit.size or (0, 0)
-        is_video = isinstance(value, VideoFile)
-        result[name] = (
-            dataclasses.replace(value, height=height, width=width) if is_video else fitting.cover(value, height, width)
-        )
+    if fit.size is not None:
+        height, width = fit.size
+        for name, value in lining_up(quirks, result).items():
+            if isinstance(value, VideoFile):
+                result[name] = dataclasses.replace(value, height=height, width=width)
+            else:
+                result[name] = fitting.cover(value, height, width)
     return result
 
 

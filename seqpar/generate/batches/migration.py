@@ -42,16 +42,15 @@ def migrate(config: LoadConfig, jobs: list[Job], root: Path, takes: dict[Path, T
     seeds = {}
     for index, (job, entry) in enumerate(zip(jobs, own_entries)):
         origin = settings.origin(config, job)
-        offset = (job.request.seed or 0) - (job.drawn_seed or 0)
         if entry is not None and job.drawn_seed is not None and isinstance(entry.get("seed"), int):
-            seeds[index] = entry["seed"] - offset
+            seeds[index] = entry["seed"] - job.seed_offset
         for path, digest in unrecorded.items():
             if path.parent != job.output.folder or not job.output.may_be_named(path.name):
                 continue
             if digest == (entry or {}).get("digest") or (has_moved and _has_settings_of(stored[path], origin)):
                 seed = stored[path].get("settings", {}).get("seed", (entry or {}).get("seed", job.request.seed))
                 described = origin.stored | {"settings": origin.stored["settings"] | {"seed": seed}}
-                drawn_seed = None if job.drawn_seed is None else seed - offset
+                drawn_seed = None if job.drawn_seed is None else seed - job.seed_offset
                 _add(takes, job, path, dataclasses.replace(origin, stored=described, drawn_seed=drawn_seed))
                 del unrecorded[path]
                 break

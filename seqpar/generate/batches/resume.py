@@ -81,13 +81,9 @@ def _started(job: Job, start: Start) -> Job:
     output = dataclasses.replace(job.output, only_replaces=() if start.replaces is None else (start.replaces,))
     job = dataclasses.replace(job, output=output, is_resuming=True)
     if job.drawn_seed is not None and start.drawn_seed is not None and not job.request.from_latents:
-        request = dataclasses.replace(job.request, seed=start.drawn_seed + _seed_offset(job))
+        request = dataclasses.replace(job.request, seed=start.drawn_seed + job.seed_offset)
         job = dataclasses.replace(job, request=request, drawn_seed=start.drawn_seed)
     return job if start.latents is None else job.finishing_from(Path(start.latents))
-
-
-def _seed_offset(job: Job) -> int:
-    return (job.request.seed or 0) - (job.drawn_seed or 0)
 
 
 def _starts(config: LoadConfig, jobs: list[Job], root: Path) -> list[Start | None]:
@@ -162,5 +158,5 @@ def _with_latents(job: Job, start: Start, paths: list[Path]) -> Start:
         path = paths.pop()
         with contextlib.suppress(ValueError):  # the file is damaged
             if (seed := latents.saved_options(path).seed) is not None:
-                return start._replace(latents=str(path), drawn_seed=seed - _seed_offset(job))
+                return start._replace(latents=str(path), drawn_seed=seed - job.seed_offset)
     return start
