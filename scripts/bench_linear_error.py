@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from seqpar.weights import edits, quantization
-from seqpar.weights.quantization import Quantization
+from seqpar.weights.quantization import RoundedLinear
 
 CPU, SIDE = torch.device("cpu"), 224
 
@@ -42,7 +42,7 @@ def relative_error(found: Tensor, exact: Tensor) -> float:
     return ((found - exact).norm() / exact.norm()).item()
 
 
-def surviving_share(layers: list[nn.Linear], quantized: Quantization) -> float:
+def surviving_share(layers: list[nn.Linear], quantized: type[RoundedLinear]) -> float:
     torch.manual_seed(0)
     kept = total = 0.0
     for layer in layers:

@@ -160,6 +160,16 @@ def single_file_converter(model: Any) -> Callable[[dict[str, Tensor]], Any] | No
     return lambda tensors: entry["checkpoint_mapping_fn"](checkpoint=tensors, config=model.config)
 
 
+def gguf_dequantizer(type_name: str) -> Callable[..., Tensor] | None:
+    """diffusers' function that expands blocks of one of GGUF's types on any device, if it has one.
+
+    It takes the blocks, the values and the bytes in each, and the dtype to compute in.
+    """
+    from diffusers.quantizers.gguf.utils import dequantize_functions
+
+    return next((function for kind, function in dequantize_functions.items() if kind.name == type_name), None)
+
+
 def running_on(pipeline_class: type, device: torch.device) -> type:
     """A subclass that computes on `device`. diffusers would infer it from the weights, which may be on the host."""
     return type(pipeline_class.__name__, (pipeline_class,), {"_execution_device": device, "device": device})

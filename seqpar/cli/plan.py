@@ -22,13 +22,16 @@ from ..families.wan.sizing import OFFICIAL_SIZES
 from ..generate.gpus import fast
 from ..options import backends
 from ..options.declarations import GROUPS, INPUT_OPTIONS, LoadOptions, Request
-from ..options.spelling import flag
+from ..options.spelling import OptionError, flag
 from ..planning.deployment import Cluster, Deployment, ModelCost, Workload
 from ..planning.fitting import PLACEMENT_OPTIONS, MemoryFlags
 from ..planning.gpus import GPUS
 from ..planning.meshes import MeshEstimate, best_first, splits
 from ..wan.sparse import Sparse
 from ..weights import quantization
+from ..weights.files import WeightFiles
+from ..weights.quantization.packed import PackedCost
+from ..weights.quantization.reading import cost_of_largest
 from . import flags
 
 _OF_THE_REQUEST = (
@@ -37,6 +40,7 @@ _OF_THE_REQUEST = (
 )
 _SIZES = ("height", "width", "num_frames")
 _OF_THE_MODEL = ("fast", "quantization", "attention_backend", "wire", "sparse_attention", "vae_precision", "vae_tiling")
+_WEIGHTS_FILES = ("transformer_weights_path", "transformer_weights_path_2")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-path", default="I2V-A14B", help=f"{', '.join(OFFICIAL_SIZES)}, a hub id or a folder")
     for name in _OF_THE_REQUEST:
         flags.add(parser, declared[name])
-    for name in _OF_THE_MODEL:
+    for name in (*_OF_THE_MODEL, *_WEIGHTS_FILES):
         flags.add(parser, declared[name])
     parser.add_argument("--num-inference-steps", type=flags.positive, help="default: the same as in generate")
     parser.add_argument("--num-gpus", type=flags.positive, default=4)
@@ -63,7 +67,7 @@ def main(arguments: argparse.Namespace) -> None:
     for name, value in (("--network-gbps", arguments.network_gbps), ("--max-gpu-memory", arguments.max_gpu_memory)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"{name} must be positive, got {value}")
-    options = _read(arguments, LoadOptions, ("model_path", *_OF_THE_MODEL))
+    options = _read(arguments, LoadOptions, ("model_path", *_OF_THE_MODEL, *_WEIGHTS_FILES))
     request = _read(arguments, Request, (*_OF_THE_REQUEST, "num_inference_steps"))
     family, model, workload = _check(options, request)
     frames, height, width, steps, guided, *_ = workload
@@ -71,8 +75,11 @@ def main(arguments: argparse.Namespace) -> None:
     per_node = min(arguments.gpus_per_node, arguments.num_gpus)
     cluster = Cluster(GPUS[arguments.gpu], arguments.num_gpus, per_node, arguments.network_gbps * 1e9 / 8)
     memory = MemoryFlags.of(arguments)
+    packed = _packed_cost(options, model.experts)
+    if packed is not None and options.quantization is None:  # `--fast` leaves such a file as it is
+        options = dataclasses.replace(options, quantization="none")
     options, fast_notes = _with_fast_choices(options, family, model, workload, cluster)
-    layer = quantization.by_name(options.quantization)
+    layer = quantization.by_name(options.quantization) or packed
     backend = backends.our_name(options.attention_backend)
     wire = options.wire
     if backend == "sage" and cluster.gpu.sage_speedup is None:
@@ -107,7 +114,7 @@ def main(arguments: argparse.Namespace) -> None:
     print(f"{arguments.model_path}, {width}x{height}, {frames} frames: {tokens:,} tokens on {cards}")
     for note in fast_notes:
         print(f"{note}.")
-    kind = f"{'guided' if guided else 'unguided'} step in {options.quantization or 'bf16'}"
+    kind = f"{'guided' if guided else 'unguided'} step in {'bf16' if layer is None else layer.name}"
     print(f"All figures are modelled. Traffic is what one GPU sends in one {kind}.")
     print(f"A video is a whole request of {steps} steps, from its prompt to its file, once the model is loaded.")
     print(f"Memory is the peak of a whole request, and the budget is {budget / 1e9:.3g} GB on each GPU.\n")
@@ -139,6 +146,19 @@ def _read(arguments: argparse.Namespace, option_set: type[flags.S], names: Seque
     """As `flags.read`, with only argparse's checks, so that planning needs none of the `video` extra's packages."""
     values = {name: getattr(arguments, name) for name in names}
     return option_set(**{name: tuple(x) if isinstance(x, list) else x for name, x in values.items() if x is not None})
+
+
+def _packed_cost(options: LoadOptions, experts: int) -> PackedCost | None:
+    """The size of the blocks in the files that replace the denoisers, if they stay quantised. Only headers are read."""
+    given = {name: path for name in _WEIGHTS_FILES if (path := getattr(options, name)) is not None}
+    if not given:
+        return None
+    require_extra("video")
+    if experts == 1 and _WEIGHTS_FILES[1] in given:
+        raise OptionError(_WEIGHTS_FILES[1], "is for a second expert, and this model has only one")
+    files = [WeightFiles.locate(name, path) for name, path in given.items()]
+    cost = cost_of_largest(files, may_use_matmul=options.quantization != "none")
+    return cost if cost is None or len(files) >= experts else cost._replace(bytes_per_value=2)
 
 
 def _with_fast_choices(
@@ -201,7 +221,9 @@ def _generate_flags(row: MeshEstimate, request: Request, memory: MemoryFlags, re
     words += [] if request.preset is None else [f"--{request.preset}"]
     words += [f"{flag(name)} {size}" for name, size in request.given().items() if name in _SIZES]
     words += [flag(switch)] if (switch := PLACEMENT_OPTIONS.get(row.memory.placement)) else []
-    words += [] if mesh.quantization is None else [f"--quantization {mesh.quantization.name}"]
+    words += [
+        f"--quantization {name}" for name, layer in quantization.QUANTIZATIONS.items() if layer is mesh.quantization
+    ]
     words += [] if mesh.backend == "auto" else [f"--attention-backend {mesh.backend}"]
     words += [] if mesh.wire is None else [f"--wire {mesh.wire}"]
     words += [] if mesh.sparse is None else [f"--sparse-attention {mesh.sparse.keep:g}"]

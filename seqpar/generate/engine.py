@@ -142,7 +142,7 @@ class Engine:
             log(f"{spell('attention_backend', 'fa')}: {found}")
         given = options.given()
         declared = LoadOptions.options()
-        lossy = {name: x for name, x in given.items() if declared[name].lossy and x != "fp32"}
+        lossy = {name: x for name, x in given.items() if declared[name].lossy and x not in ("fp32", "none")}
         lossy |= {"lora_merge_mode": "merge"} if options.lora_merge_mode == "merge" else {}
         lossy |= {"attention_backend": config.backend} if config.backend in error_meter.BACKENDS else {}
         if lossy:

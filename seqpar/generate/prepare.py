@@ -124,6 +124,7 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     all_ranks, device = choose_ranks(options)
     ranks = all_ranks // options.dp_size
     left_to_fast = fast.open_options(options)
+    keeps_inputs_exact = options.quantization == "none"
     notes = []
     if options.fast and device != "cuda":
         notes.append(f"{spell('fast')}: no effect on CPU")
@@ -135,6 +136,9 @@ def configure(options: LoadOptions, stays_loaded: bool = False) -> LoadConfig:
     if (layer := quantization.by_name(options.quantization)) is not None and layer.extra is not None:
         require_extra(layer.extra)
     checkpoint = checkpoint.with_single_files(options)
+    if checkpoint.packed_cost(checkpoint.denoisers) is not None:  # its format is the user's choice already
+        left_to_fast = [name for name in left_to_fast if name != "quantization"]
+        options = dataclasses.replace(options, quantization="none") if keeps_inputs_exact else options
     loras = ModelLoras.locate(options, checkpoint)
     heads = checkpoint.denoiser_config.get("num_attention_heads")
     heads = heads if isinstance(heads, int) else None  # a UNet's may be a list
@@ -232,11 +236,12 @@ def without_unused_denoisers(config: LoadConfig, requests: Sequence[CheckedReque
 
 def _choose_memory(config: LoadConfig, hardware: Hardware, jobs: Sequence[Job], lora_bytes: int) -> MemoryPolicy:
     options = config.options
+    packed = config.checkpoint.packed_cost(config.checkpoint.denoisers, may_use_matmul=options.quantization != "none")
     deployment = Deployment(
         preparing.model_cost(config.family, config.checkpoint),
         hardware.cluster(config.ranks, config.free_bytes),
         *config.degrees,
-        quantization=quantization.by_name(options.quantization),
+        quantization=quantization.by_name(options.quantization) or packed,
         fused=hardware.arch >= 80 and options.fuse_norms is not False,
         compiled=options.enable_torch_compile,
         step_cache=options.step_cache is not None,

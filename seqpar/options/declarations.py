@@ -71,15 +71,17 @@ class LoadOptions(LoraOptions):
     )
     revision: str | None = option("the branch, tag or commit of a hub id", "weights")
     transformer_weights_path: str | None = option(
-        "a safetensors file that replaces the transformer, or the high-noise expert if there are two",
+        "a safetensors or GGUF file that replaces the transformer, or the high-noise expert if there are two",
         "weights",
         is_path=True,
     )
     transformer_weights_path_2: str | None = option(
-        "a safetensors file that replaces the low-noise expert", "weights", is_path=True
+        "a safetensors or GGUF file that replaces the low-noise expert", "weights", is_path=True
     )
     vae_path: str | None = option("a safetensors file that replaces the VAE", "weights", is_path=True)
-    text_encoder_path: str | None = option("a safetensors file that replaces the text encoder", "weights", is_path=True)
+    text_encoder_path: str | None = option(
+        "a safetensors or GGUF file that replaces the text encoder", "weights", is_path=True
+    )
 
     base_lora_path: tuple[str, ...] | None = option(
         "a LoRA that is part of the model, as a recipe's is: --lora-path and a request's LoRAs add to it",
@@ -143,7 +145,7 @@ class LoadOptions(LoraOptions):
     )
     quantization: Literal["fp8", "int8", "none"] | None = option(
         "run the blocks' linear layers in 8 bits, which halves their memory: int8 suits GeForce and Ampere cards, and "
-        "fp8 Hopper and Blackwell",
+        "fp8 Hopper and Blackwell; none also keeps a quantised file's matmuls from rounding their inputs",
         "lossy speed-ups",
         stored=True,
         lossy=True,
@@ -179,7 +181,7 @@ class LoadOptions(LoraOptions):
     )
 
     def without_none(self) -> "LoadOptions":
-        """A copy with None in place of "none", which serves only to keep `fast` from choosing that option."""
+        """A copy with None in place of "none", which keeps `fast` from choosing that option."""
         quantization = None if self.quantization == "none" else self.quantization
         return replace(self, quantization=quantization, wire=None if self.wire == "none" else self.wire)
 

@@ -42,6 +42,7 @@ class TracedModel:
     is_text_encoder_mapped: bool  # its files are in the dtype that it runs in, so the ranks share their pages
     vae_bytes: int
     banded_vae: VaeCost | None = None  # if the VAE is one that runs over ranks and in bands
+    text_encoder_scratch_bytes: int = 0  # to expand one of its layers, if they stay quantised
     frees_components_after_use: bool = False
     streams_frames: bool = False
 
@@ -53,7 +54,8 @@ class TracedModel:
         return max(sizes) if largest else sum(sizes) // (self.experts * self.layers)
 
     def text_peak_bytes(self, workload: Workload, offloaded: bool) -> int:
-        return _trace(workload).text_bytes + (self.text_encoder_block_bytes if offloaded else self.text_encoder_bytes)
+        weights = self.text_encoder_block_bytes if offloaded else self.text_encoder_bytes
+        return _trace(workload).text_bytes + self.text_encoder_scratch_bytes + weights
 
     def vae_cost(self, workload: Workload) -> VaeCost:
         return _TracedVae(self.vae_bytes, _trace(workload), self.banded_vae)

@@ -1,14 +1,17 @@
 """A pipeline in diffusers' folder format: where its parts are, and what its configs say. No weights are read here."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..options.declarations import LoadOptions
 from ..options.spelling import OptionError, spell
-from .files import INDEX, WeightFiles, refuse_gguf
-from .naming import DIFFUSERS_NAMES, KeyNaming
+from .files import INDEX, SUFFIXES, WeightFiles
+from .naming import DIFFUSERS_NAMES, ENCODER_NAMES, KeyNaming
+from .quantization.packed import PackedCost
+from .quantization.reading import cost_of_largest
 from .sources import Source
 
 INDEX_FILES = ("model_index.json", "modular_model_index.json")
@@ -92,10 +95,11 @@ class Checkpoint:
         return location.source.read_json(location.path(name))
 
     def naming(self, component: str) -> KeyNaming:
-        return self.namings.get(component, DIFFUSERS_NAMES)
+        is_encoder = self.index[component][0] == "transformers"
+        return self.namings.get(component, ENCODER_NAMES if is_encoder else DIFFUSERS_NAMES)
 
     def weights(self, component: str) -> WeightFiles:
-        """The component's safetensors files. Pickled weights are never used."""
+        """The component's files. Pickled weights are never used."""
         if component in self.single_files:
             return self.single_files[component]
         location = self.locations[component]
@@ -135,6 +139,12 @@ class Checkpoint:
                 files[components[option]] = WeightFiles.locate(option, given)
         return dataclasses.replace(self, single_files=files)
 
+    def packed_cost(self, components: Sequence[str], may_use_matmul: bool = False) -> PackedCost | None:
+        """The size of these components' blocks, if the user has given a file for one whose weights stay quantised."""
+        if not self.single_files.keys() & components:
+            return None
+        return cost_of_largest(map(self.weights, components), may_use_matmul)
+
     def without(self, components: tuple[str, ...]) -> "Checkpoint":
         locations = {name: location for name, location in self.locations.items() if name not in components}
         return dataclasses.replace(self, locations=locations)
@@ -147,8 +157,7 @@ def find_source(model_path: str, revision: str | None) -> Source:
         if revision is not None:
             raise OptionError("revision", f"is for a hub id, and the model is the folder {folder}")
         return Source("model_path", folder.resolve())
-    refuse_gguf("model_path", model_path)
-    if folder.exists() or model_path.endswith(".safetensors"):
+    if folder.exists() or model_path.endswith(SUFFIXES):
         raise OptionError(
             "model_path",
             f"{model_path!r} must be a folder in diffusers' format, or a hub id; "
@@ -167,9 +176,11 @@ def _index_file(source: Source) -> str:
         return found[0] if name in dir(diffusers) and "Modular" not in name else found[1]
     if found:
         return found[0]
-    for name in source.names() if source.hub_id else (file.name for file in source.folder.glob("*.gguf")):
-        refuse_gguf("model_path", name)
-    raise OptionError("model_path", f"must be in diffusers' format, but there is no {source.folder / INDEX_FILES[0]}")
+    raise OptionError(
+        "model_path",
+        f"must be in diffusers' format, but there is no {source.folder / INDEX_FILES[0]}; "
+        f"a transformer in one safetensors or GGUF file goes in {spell('transformer_weights_path')}",
+    )
 
 
 def _modular_entry(source: Source, name: str, entry: list[Any]) -> tuple[list[Any], Location | None]:

@@ -16,8 +16,12 @@ from ..options.spelling import spell
 from . import libraries, placement, state_dicts
 from .checkpoint import Checkpoint
 from .files import WeightFiles
+from .quantization.packed import PackedLinear, PackedWeight, can_stay_packed
+from .state_dicts import StateDict
 
 _CLASSES_WITHOUT_WEIGHTS = re.compile("Tokenizer|Processor|FeatureExtractor|Scheduler|Guidance")
+# The parts of a text encoder that a text alone never reaches. llama.cpp keeps the first three in a file of their own.
+_BEYOND_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)(?=\.)|lm_head(?=\.)")
 
 
 def class_of(checkpoint: Checkpoint, name: str) -> Any:
@@ -59,7 +63,7 @@ def compare(files: WeightFiles, name: str, expected: Mapping[str, Tensor], found
     """Refuse the tensors `found` in the files unless their names and shapes are those that the component expects."""
     for key in sorted(found.keys() & expected.keys()):
         if expected[key].is_floating_point() and not found[key].is_floating_point():
-            raise files.error(f"{key} is quantised in a way that is not read; pass weights in 16 bits or scaled fp8")
+            raise files.error(f"{key} is quantised in a way that is not read; the manual lists the formats")
         if found[key].shape != expected[key].shape:
             shapes = tuple(found[key].shape), tuple(expected[key].shape)
             raise files.error(f"{key} is {shapes[0]}, but the {name} of {spell('model_path')} needs {shapes[1]}")
@@ -96,7 +100,7 @@ def check(checkpoint: Checkpoint, name: str) -> int:
             raise files.error(f"it has {state_dicts.TIMESTEP_ZERO_MARKER}, so it needs {needs}")
         return int(model.num_parameters())
     # Only transformers knows which keys it renames, ties or ignores, so we have it load the meta tensors.
-    found = _tensors(checkpoint, name, files.meta_tensors(), torch.float32)
+    found = _tensors(checkpoint, name, files.meta_tensors(), torch.float32).tensors
     with suppress_warnings():
         options = {"device_map": "meta", "output_loading_info": True, "ignore_mismatched_sizes": True}
         model, report = _from_tensors(checkpoint, name, found, **options)
@@ -117,15 +121,15 @@ def load(checkpoint: Checkpoint, name: str, dtype: torch.dtype = torch.float32) 
     if not checkpoint.has_weights(name):
         return _load_without_weights(checkpoint, name)
     if is_from_transformers(checkpoint, name):
-        tensors = _tensors(checkpoint, name, checkpoint.weights(name).map_tensors(), dtype)
-        return _from_tensors(checkpoint, name, tensors, dtype=dtype).requires_grad_(False)
+        return _load_encoder(checkpoint, name, dtype)
     if name not in checkpoint.single_files:
         folder = checkpoint.locations[name].folder
         with suppress_warnings():  # published configs have keys that diffusers never reads, such as `clip_output`
             model = class_of(checkpoint, name).from_pretrained(folder, use_safetensors=True, torch_dtype=dtype)
         return model.requires_grad_(False)
     model = empty_model(checkpoint, name)
-    model.load_state_dict(_tensors(checkpoint, name, checkpoint.weights(name).map_tensors(), dtype), assign=True)
+    tensors, packed = _tensors(checkpoint, name, checkpoint.weights(name).map_tensors(), dtype)
+    model.load_state_dict(tensors | _expanded(tensors, packed, dtype), assign=True)
     placement.cast_and_move(model, torch.device("cpu"), dtype)
     return model
 
@@ -167,13 +171,60 @@ def _load_without_weights(checkpoint: Checkpoint, name: str) -> Any:
     return component
 
 
-def _tensors(checkpoint: Checkpoint, name: str, found: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    """The tensors of a file that the user gave get the model's names, and those in fp8 are expanded to `dtype`."""
+def _load_encoder(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
+    """The linear layers of its blocks stay quantised if the file has them so. Their inputs are never rounded."""
+    tensors, packed = _tensors(checkpoint, name, checkpoint.weights(name).map_tensors(), dtype)
+    kept = {}
+    if packed:
+        empty = empty_model(checkpoint, name)
+        blocks = placement.repeated_blocks(empty).items()
+        layers = {f"{path}.weight": x for start, block in blocks for path, x in block.named_modules(prefix=start)}
+        kept = {key: x for key, x in packed.items() if key in layers and can_stay_packed(layers[key], x)}
+    tensors |= _expanded(tensors, {key: x for key, x in packed.items() if key not in kept}, dtype)
+    model = _from_tensors(checkpoint, name, tensors, dtype=dtype).requires_grad_(False)
+    for key, weight in kept.items():
+        path = key.removesuffix(".weight")
+        model.set_submodule(path, PackedLinear(weight, model.get_submodule(path).bias, dtype, uses_matmul=False))
+    absent = {
+        key for key, x in tensors.items() if key not in packed and _BEYOND_TEXT.match(key) and not any(x.stride())
+    }
+    for path in {match[0] for match in map(_BEYOND_TEXT.match, absent) if match}:
+        _leave_out(model, path, checkpoint.weights(name))
+    return model
+
+
+def _leave_out(model: Any, path: str, files: WeightFiles) -> None:
+    """Free a part for which the file has no weights, and make any use of it an error."""
+
+    def refuse(*_: object) -> None:
+        raise files.error(f"this request needs the encoder's {path}, which is not in the file; pass one that has it")
+
+    part = model.get_submodule(path)
+    for parameter in part.parameters():
+        parameter.data = parameter.new_empty(0)
+    part.register_forward_pre_hook(refuse)
+
+
+def _expanded(
+    tensors: Mapping[str, Tensor], packed: Mapping[str, PackedWeight], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    return {key: weight.expand(tensors[key].shape, dtype) for key, weight in packed.items()}
+
+
+def _tensors(checkpoint: Checkpoint, name: str, found: dict[str, Tensor], dtype: torch.dtype) -> StateDict:
+    """The tensors of a file that the user gave get the model's names.
+
+    Where a GGUF file has only the language model, the other parts get stand-ins, whose strides are all zero.
+    """
     if name not in checkpoint.single_files:
-        return found
-    model = empty_model(checkpoint, name)
-    tensors, scales = state_dicts.match(checkpoint.weights(name), found, model, checkpoint.naming(name))
-    return tensors | {key: state_dicts.dequantised(tensors[key], scale).to(dtype) for key, scale in scales.items()}
+        return StateDict(found, {})
+    model, files = empty_model(checkpoint, name), checkpoint.weights(name)
+    state = state_dicts.match(files, found, model, checkpoint.naming(name), dtype)
+    device = "meta" if any(x.is_meta for x in found.values()) else "cpu"
+    for key, parameter in model.named_parameters():
+        if files.is_gguf and _BEYOND_TEXT.match(key):
+            state.tensors.setdefault(key, torch.zeros((), dtype=dtype, device=device).expand(parameter.shape))
+    return state
 
 
 def _from_tensors(checkpoint: Checkpoint, name: str, tensors: dict[str, Tensor], **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Load a pipeline's denoisers one block at a time, in 16 bits or quantised, and change their LoRAs afterwards."""
+"""Load a pipeline's denoisers one block at a time, plain or quantised, and change their LoRAs afterwards."""
 
 import gc
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..comm import Comm
 from ..options.declarations import LoadOptions
+from ..options.spelling import spell
 from . import components, edits, placement, quantization, state_dicts
 from .checkpoint import Checkpoint
 from .edits import ParameterEdit
@@ -17,16 +18,17 @@ from .loras import reading
 from .loras.lists import LoraLists
 from .loras.model_loras import ModelLoras
 from .loras.unmerged import UnmergedLoras
+from .quantization.packed import PackedLinear, PackedWeight, Packing, can_stay_packed
 from .streaming import Residency
 
 
 def map_denoiser(checkpoint: Checkpoint, name: str) -> tuple[Any, dict[str, ParameterEdit]]:
-    """The denoiser with its files' mapped tensors as parameters, and the edits that apply the scales of fp8 files."""
+    """The denoiser with its files' mapped tensors as parameters, and the edits that hold those that are quantised."""
     model, files = components.empty_model(checkpoint, name), checkpoint.weights(name)
-    tensors, scales = state_dicts.match(files, files.map_tensors(), model, checkpoint.naming(name))
+    tensors, packed = state_dicts.match(files, files.map_tensors(), model, checkpoint.naming(name))
     components.compare(files, name, model.state_dict(), tensors)
     model.load_state_dict(tensors, assign=True)
-    return model, {key: ParameterEdit(scale) for key, scale in scales.items()}
+    return model, {key: ParameterEdit(weight) for key, weight in packed.items()}
 
 
 def check_loras(checkpoint: Checkpoint, loras: LoraLists) -> int:
@@ -132,8 +134,10 @@ class Denoisers:
             self._shapes[name] = {key: x.to("meta") for key, x in model.state_dict().items()}
             if name in self._checkpoint.single_files:
                 self._log(f"{name}: weights from {self._checkpoint.weights(name)}")
+            self._log_packed_weights(name, [edit.packed.packing for edit in changes.values() if edit.packed])
             for key, edit in self._read_loras(name, merged_loras).items():
-                edit.scale, changes[key] = changes.get(key, edit).scale, edit
+                edit.packed = changes.get(key, edit).packed
+                changes[key] = edit
             for path, block in placement.repeated_blocks(model).items():
                 inside = [key for key in changes if key.startswith(f"{path}.")]
                 pending[block] = {key.removeprefix(f"{path}."): changes.pop(key) for key in inside}
@@ -149,7 +153,10 @@ class Denoisers:
         placement.place(models, self.placement, self._device, self._dtype, pin_memory, conversion, self._ranks)
 
     def _convert_block(self, model: Any, path: str, block: nn.Module, changes: dict[str, ParameterEdit]) -> None:
-        """Make the edits in float32 and round each weight once, to 8 bits here or to 16 when the block is cast."""
+        """Make the edits in float32 and round each weight once, to 8 bits here or to 16 when the block is cast.
+
+        Without the `quantization` option, a linear layer that the file stores quantised stays as it is.
+        """
         device = self._device
         if self._quantization is not None:
             for name, layer in quantization.eligible_layers(block).items():
@@ -160,4 +167,27 @@ class Denoisers:
                 dtype = placement.parameter_dtype(model, f"{path}.{name}.weight", self._dtype)
                 uses_matmul = self._quantization.matmul_works(device, dtype)
                 block.set_submodule(name, self._quantization(weight, bias, dtype, uses_matmul))
+        for key, edit in list(changes.items()):
+            name = key.removesuffix(".weight")
+            if name != key and edit.packed is not None and can_stay_packed(block.get_submodule(name), edit.packed):
+                dtype = placement.parameter_dtype(model, f"{path}.{key}", self._dtype)
+                block.set_submodule(name, self._packed_layer(block.get_submodule(name), edit.packed, dtype))
+                del changes[key]
         edits.merge(block, changes, device)
+
+    def _packed_layer(self, layer: Any, weight: PackedWeight, dtype: torch.dtype) -> PackedLinear:
+        """Its parts stay mapped from the file until they are placed."""
+        weight = weight.to("meta") if layer.weight.is_meta else weight
+        return PackedLinear(weight, layer.bias, dtype, self._uses_matmul(weight.packing, dtype))
+
+    def _uses_matmul(self, packing: Packing, dtype: torch.dtype) -> bool:
+        return self._options.quantization != "none" and packing.matmul_works(self._device, dtype)
+
+    def _log_packed_weights(self, denoiser: str, packings: list[Packing]) -> None:
+        kept = [packing for packing in packings if packing.stays_packed and self._quantization is None]
+        if rounding := sorted({x.name for x in kept if self._uses_matmul(x, self._dtype)}):
+            lossy = f"which is lossy: they round the inputs too, unless you pass {spell('quantization', 'none')}"
+            self._log(f"{denoiser}: its blocks use the file's {' and '.join(rounding)} matmuls, {lossy}")
+        elif kept:
+            names = " and ".join(sorted({x.name for x in kept}))
+            self._log(f"{denoiser}: its blocks stay in {names}, and each layer is expanded as it runs")

@@ -1,4 +1,4 @@
-"""The changes that a LoRA, or an fp8 file's scales, make to a denoiser's parameters."""
+"""The changes that a LoRA, or the expansion of a quantised file, makes to a denoiser's parameters."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .state_dicts import dequantised
+from .quantization.packed import PackedWeight
 
 
 class DenseDelta(NamedTuple):
@@ -29,7 +29,7 @@ class LowRankDelta(NamedTuple):
 class ParameterEdit:
     """All the changes to one parameter. The tensors are still memory-mapped from their files."""
 
-    scale: Tensor | None = None  # one for the whole tensor, or one for each row
+    packed: PackedWeight | None = None  # its value in the file, for which the parameter only stands in
     dense: list[DenseDelta] = field(default_factory=list)
     low_rank: list[LowRankDelta] = field(default_factory=list)
 
@@ -48,14 +48,17 @@ def edited(parameter: Tensor, edit: ParameterEdit | None, device: torch.device) 
     A parameter on the meta device stays there, and nothing of its edit is read.
     """
     device = parameter.device if parameter.is_meta else device
-    value = parameter.detach().to(device)
+    if edit is None or edit.packed is None:
+        value = parameter.detach().to(device).float()
+    else:
+        value = edit.packed.to(device).expand(parameter.shape, torch.float32)
     if edit is None:
-        return value.float()
+        return value
     addends = edit.dense_addends(device)
     if edit.low_rank:
         down, up = edit.low_rank_pair(device)
         addends.append((up @ down).view_as(value))
-    return sum(addends, value.float() if edit.scale is None else dequantised(value, edit.scale))
+    return sum(addends, value)
 
 
 def merge(module: nn.Module, edits: Mapping[str, ParameterEdit], device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""One set of weights as the user names it: a safetensors file or its shards, here or on the hub."""
+"""One set of weights as the user names it: a safetensors file, its shards or a GGUF file, here or on the hub."""
 
 import collections
 import filecmp
@@ -13,11 +13,13 @@ from torch import Tensor
 
 from seqpar_kernels.errors import UsageError
 
-from ..options.spelling import OptionError, spell
-from .mapping import DTYPES, map_tensors
+from ..options.spelling import OptionError
+from .formats import gguf_header
+from .formats.mapping import DTYPES, Entry, map_tensors, safetensors_entries
 from .sources import Header, Source
 
 INDEX = ".safetensors.index.json"
+SUFFIXES = (".safetensors", gguf_header.SUFFIX)
 
 
 @dataclass(frozen=True)
@@ -30,23 +32,18 @@ class WeightFiles:
         """`given` is a file, a folder, or a hub id with an optional path after it. `name` is a path inside `given`."""
         if not given:
             raise OptionError(option, "is empty")
-        refuse_gguf(option, name or given)
         path, (owner, _, rest) = Path(given).expanduser(), given.partition("/")
         repository, _, inside = rest.partition("/")
         if path.is_dir():
             source, inside = Source(option, path.absolute()), ""
-        elif path.exists() or (given.endswith(".safetensors") and (not inside or Path(owner).expanduser().is_dir())):
+        elif path.exists() or (given.endswith(SUFFIXES) and (not inside or Path(owner).expanduser().is_dir())):
             if name not in (None, path.name):
                 raise OptionError(option, f"{given!r} is a file already, so {name!r} cannot be looked for in it")
             return WeightFiles(Source(option, path.absolute().parent), (path.name,))
         else:
             source = Source.on_hub(option, f"{owner}/{repository}" if owner and rest else given, None, [])
         inside = posixpath.join(inside, name or "").strip("/")
-        return (
-            WeightFiles(source, (inside,))
-            if inside.endswith(".safetensors")
-            else _only_weights_in(source, inside, given)
-        )
+        return WeightFiles(source, (inside,)) if inside.endswith(SUFFIXES) else _only_weights_in(source, inside, given)
 
     @staticmethod
     def from_index(source: Source, index: str) -> "WeightFiles":
@@ -82,8 +79,12 @@ class WeightFiles:
         other.fetch()
         return all(filecmp.cmp(a, b, shallow=False) for a, b in zip(ours, theirs))
 
+    @property
+    def is_gguf(self) -> bool:
+        return self.names[0].endswith(gguf_header.SUFFIX)
+
     def is_quantized(self) -> bool:
-        """Whether it stores matrices in 8 bits."""
+        """Whether it stores matrices in 8 bits or fewer."""
         return any(x.ndim == 2 and x.itemsize == 1 for x in self.meta_tensors().values())
 
     def header(self) -> Header:
@@ -98,9 +99,10 @@ class WeightFiles:
 
     def meta_tensors(self) -> dict[str, Tensor]:
         """Its tensors on the meta device, from the headers. A dtype that is not read comes as int8."""
+        stored = {key: _as_stored(*info) for key, info in self.header().tensors.items()}
         return {
             key: torch.empty(shape, dtype=DTYPES.get(dtype, torch.int8), device="meta")
-            for key, (dtype, shape) in self.header().tensors.items()
+            for key, (dtype, shape) in stored.items()
         }
 
     def map_tensors(self) -> dict[str, Tensor]:
@@ -109,7 +111,21 @@ class WeightFiles:
         Each tensor has a mapping of its own, which ends once the tensor has been cast, moved or sharded.
         """
         self.header()  # refuses a file that is damaged
-        return {key: x for name in self.names for key, x in map_tensors(self.source.folder / name).items()}
+        tensors: dict[str, Tensor] = {}
+        for path in (self.source.folder / name for name in self.names):
+            entries = entries_of(path).items()
+            tensors |= map_tensors(path, {key: Entry(*_as_stored(x.dtype, x.shape), *x[2:]) for key, x in entries})
+        return tensors
+
+
+def entries_of(path: Path) -> dict[str, Entry]:
+    return gguf_header.read(path).entries if path.suffix == gguf_header.SUFFIX else safetensors_entries(path)
+
+
+def _as_stored(dtype: str, shape: Sequence[int]) -> tuple[str, list[int]]:
+    """A tensor in one of GGUF's quantised types comes as its bytes."""
+    in_bytes = gguf_header.shape_in_bytes(dtype, tuple(shape))
+    return (dtype, list(shape)) if in_bytes is None else ("U8", list(in_bytes))
 
 
 def check_disk_space(files: Sequence[WeightFiles]) -> None:
@@ -136,15 +152,6 @@ def check_disk_space(files: Sequence[WeightFiles]) -> None:
         )
 
 
-def refuse_gguf(option: str, name: str) -> None:
-    if name.lower().endswith(".gguf"):
-        raise OptionError(
-            option,
-            f": GGUF is not read ({name}); pass a safetensors file in 16 bits or scaled fp8 as "
-            f"{spell('transformer_weights_path')}, and add {spell('quantization', 'fp8')} to save memory",
-        )
-
-
 def _only_weights_in(source: Source, folder: str, given: str) -> WeightFiles:
     """The one set of weights in `folder` of the source, or else beneath it. None, or several, is an error."""
     below = [name for name in source.names() if not folder or name.startswith(f"{folder}/")]
@@ -152,12 +159,10 @@ def _only_weights_in(source: Source, folder: str, given: str) -> WeightFiles:
     if len(indexes := [name for name in beside if name.endswith(INDEX)]) == 1:
         source.fetch(indexes)
         return WeightFiles.from_index(source, indexes[0])
-    nearest, every = ([name for name in names if name.endswith(".safetensors")] for names in (beside, below))
+    nearest, every = ([name for name in names if name.endswith(SUFFIXES)] for names in (beside, below))
     if len(found := nearest or every) == 1:
         return WeightFiles(source, (found[0],))
     if not found:
-        for name in below:
-            refuse_gguf(source.option, name)
-        raise OptionError(source.option, f"{given!r} holds no safetensors file{f' in {folder}' if folder else ''}")
+        raise OptionError(source.option, f"{given!r} holds no safetensors or GGUF file{folder and f' in {folder}'}")
     listing = ", ".join(every[:8]) + (", ..." if len(every) > 8 else "")
-    raise OptionError(source.option, f"{given!r} holds {len(every)} safetensors files; add one to the path: {listing}")
+    raise OptionError(source.option, f"{given!r} holds {len(every)} weights files; add one to the path: {listing}")

@@ -6,16 +6,14 @@ tell any two trainings apart, but would miss a change to a few values.
 
 import functools
 import hashlib
-import json
 import os
 from pathlib import Path
 
 from .checkpoint import Checkpoint, Location
-from .files import INDEX, WeightFiles
+from .files import INDEX, WeightFiles, entries_of
 
 _SAMPLES = 4
 _SAMPLE_BYTES = 4096
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 
 Fingerprints = dict[tuple[str, str], str]
@@ -59,14 +57,10 @@ def _of_small_files(location: Location) -> str:
 def _tensors(path: Path, version: str) -> list[tuple[str, str]]:
     """Each tensor's name and digest. `version` makes the cache forget a file that has been saved again."""
     with path.open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
-        header.pop("__metadata__", None)
-        data_start = file.tell()
         tensors = []
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
+        for name, (dtype, shape, start, end) in entries_of(path).items():
             length = min(_SAMPLE_BYTES, end - start)
             offsets = sorted({start + (end - start - length) * n // (_SAMPLES - 1) for n in range(_SAMPLES)})
-            samples = b"".join(os.pread(file.fileno(), length, data_start + offset) for offset in offsets)
-            tensors.append((name, digest((entry["dtype"], entry["shape"], hashlib.sha256(samples).digest()))))
+            samples = b"".join(os.pread(file.fileno(), length, offset) for offset in offsets)
+            tensors.append((name, digest((dtype, shape, hashlib.sha256(samples).digest()))))
     return tensors

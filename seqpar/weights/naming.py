@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 # What trainers and front ends put before a parameter's name.
 _PREFIX = re.compile(
-    r"(base_model|model|diffusion_model|transformer|unet|pipe|dit|module|_orig_mod|text_model)\.|lora_(unet|transformer)_+"
+    r"(base_model|model|diffusion_model|transformer|unet|pipe|dit|module|_orig_mod)\."
+    r"|(text_model|language_model)[._]|lora_(unet|transformer)_+|lycoris_"
 )
 
 
@@ -29,7 +30,13 @@ class KeyNaming:
     optional_layers: str = ""  # describes those layers, for the log
 
 
+def _published_encoder_name(name: str) -> str:
+    """transformers 5 nests the parts of a model more deeply than the files that were published before it."""
+    return re.sub(r"^vision_tower\.(vision_model\.)?", "vision_model.", without_prefix(name))
+
+
 DIFFUSERS_NAMES = KeyNaming()
+ENCODER_NAMES = KeyNaming(_published_encoder_name)
 
 
 class ParameterIndex:

@@ -5,6 +5,7 @@ import functools
 import glob
 import json
 import re
+import tempfile
 import urllib.parse
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,17 +17,19 @@ from seqpar_kernels.errors import UsageError
 from ..logs import suppress_warnings
 from ..options.spelling import OptionError
 from . import hub
+from .formats import gguf_header
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_GGUF_HEADER_BYTES = 2**24  # its size is stated nowhere, and with a vocabulary it takes up to about 10 MB
 
 
 class TensorInfo(NamedTuple):
-    dtype: str  # as safetensors spells it
+    dtype: str  # as safetensors or GGUF spells it
     shape: tuple[int, ...]
 
 
 class Header(NamedTuple):
-    """What the start of a safetensors file says about its contents."""
+    """What the start of a weights file says about its contents."""
 
     tensors: dict[str, TensorInfo]
     metadata: dict[str, str]
@@ -79,14 +82,19 @@ class Source:
             _download(self.option, self.hub_id, self.commit, [*map(glob.escape, names), *patterns])
 
     def header(self, name: str) -> Header:
-        """The header of a safetensors file, whether or not the file has been downloaded."""
+        """The header of a weights file, whether or not the file has been downloaded."""
         import safetensors
 
         path = self.folder / name
         if self.hub_id is not None and not path.exists():
             return self._header_on_hub(self.hub_id, name)
         if not path.is_file():
-            raise self.error(f"there is no {path}; only safetensors weights are loaded")
+            raise self.error(f"there is no {path}; only safetensors and GGUF weights are loaded")
+        if name.endswith(gguf_header.SUFFIX):
+            try:
+                return _as_header(gguf_header.read(path))
+            except (OSError, ValueError) as error:
+                raise self.error(f"{path} is damaged, or is not a GGUF file: {error}") from None
         try:
             # For "pt" it would map the whole file as writable, which Linux refuses if the host has less memory.
             with safetensors.safe_open(path, "numpy") as file:
@@ -106,8 +114,12 @@ class Source:
             with huggingface_hub.utils.WeakFileLock(cached.with_suffix(".lock")):
                 with contextlib.suppress(FileNotFoundError, ValueError):  # a run that was killed may leave half of it
                     return json.loads(cached.read_bytes())
-                found = huggingface_hub.parse_safetensors_file_metadata(hub_id, name, revision=self.commit)
-                header = {key: (x.dtype, x.shape) for key, x in found.tensors.items()}, found.metadata or {}
+                if name.endswith(gguf_header.SUFFIX):
+                    header = _gguf_header_on_hub(huggingface_hub.hf_hub_url(hub_id, name, revision=self.commit))
+                else:
+                    found = huggingface_hub.parse_safetensors_file_metadata(hub_id, name, revision=self.commit)
+                    tensors = {key: TensorInfo(x.dtype, tuple(x.shape)) for key, x in found.tensors.items()}
+                    header = Header(tensors, found.metadata or {})
                 cached.write_text(json.dumps(header))
                 return header
 
@@ -128,6 +140,27 @@ class Source:
     def _cache(self) -> Path:
         """The repository's folder in the hub's cache, which holds `snapshots` and `blobs`."""
         return self.folder.parents[1]
+
+
+def _as_header(found: gguf_header.GgufHeader) -> Header:
+    return Header({key: TensorInfo(x.dtype, tuple(x.shape)) for key, x in found.entries.items()}, found.metadata)
+
+
+def _gguf_header_on_hub(url: str) -> Header:
+    """The `gguf` package reads only whole files, so it gets the file's start, followed by a hole of the right size."""
+    from huggingface_hub import utils
+
+    wanted = {"range": f"bytes=0-{_GGUF_HEADER_BYTES - 1}"}
+    response = utils.get_session().get(url, headers=utils.build_hf_headers() | wanted, timeout=60)
+    utils.hf_raise_for_status(response)
+    size = response.headers.get("content-range", "").rpartition("/")[2] or len(response.content)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(response.content)
+        file.truncate(int(size))
+        found = gguf_header.read(Path(file.name))
+    if found.size > len(response.content):
+        raise ValueError("its header is too long to be read there; download the file, and pass its path")
+    return _as_header(found)
 
 
 def _download(option: str, hub_id: str, revision: str | None, patterns: list[str]) -> Path:

@@ -101,7 +101,7 @@ Q = "blocks.0.self_attn.q"
         (f"{Q}.weight_scale", None, f"{Q}.weight is in fp8, but lacks its scale"),
         (f"{Q}.weight_scale", torch.ones(2, 2), f"{Q}.weight_scale is (2, 2)"),
         (f"{Q}.weight_scale_2", torch.ones(()), f"{Q}.weight_scale_2 has no place"),
-        (f"{Q}.weight", torch.ones(64, 32).byte(), "to_q.weight is quantised"),
+        (f"{Q}.weight", torch.ones(64, 32).byte(), f"{Q}.weight is quantised"),
         ("blocks.0.attn1.to_q.bias", torch.ones(64), "same place"),
         ("blocks.0.cross_attn.k_img.weight", torch.ones(64, 64), "k_img.weight has no place"),
         ("patch_embedding.weight", torch.ones(64, 36, 1, 2, 2), "patch_embedding.weight is (64, 36, 1, 2, 2)"),
@@ -171,9 +171,10 @@ def test_an_early_releases_names_for_a_vaes_attention_are_known():
         ("--model-path", "", ["high_noise_model/config.json"], "A14B-Diffusers"),
         ("--model-path", "", ["Wan2.2_VAE.pth"], "A14B-Diffusers"),
         ("--model-path", "x.safetensors", ["x.safetensors"], "--transformer-weights-path"),
-        ("--model-path", "x.gguf", ["x.gguf"], "GGUF is not read"),
-        ("--transformer-weights-path", "x.gguf", ["x.gguf"], "GGUF is not read.*scaled fp8"),
-        ("--transformer-weights-path", "", ["HighNoise/x.gguf"], "GGUF is not read"),
+        ("--model-path", "x.gguf", ["x.gguf"], "--transformer-weights-path"),
+        ("--model-path", "", ["HighNoise/x.gguf"], "GGUF file goes in --transformer-weights-path"),
+        ("--transformer-weights-path", "x.gguf", ["x.gguf"], "is not a GGUF file"),
+        ("--transformer-weights-path", "", ["HighNoise/x.gguf"], "HighNoise/x.gguf is damaged"),
     ],
 )
 def test_other_layouts_are_told_what_to_pass(flag, given, files, advice, tmp_path):

@@ -135,7 +135,7 @@ def test_only_the_named_files_of_a_repository_are_fetched(hub, tmp_path):
     for seed, name in enumerate(("v1/high", "v1/low", "v2/high")):
         tensors, deltas[name] = lora(comfy, seed=seed)
         save(folder / f"{name}.safetensors", tensors)
-    with pytest.raises(ValueError, match=r"holds 3 safetensors files.*v1/high.safetensors"):
+    with pytest.raises(ValueError, match=r"holds 3 weights files.*v1/high.safetensors"):
         generate(words(tmp_path, "--lora-path=some/loras"))
     assert not hub.fetched
     named = "--lora-path=some/loras", "--lora-weight-name=v1/high.safetensors"

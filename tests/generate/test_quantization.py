@@ -40,7 +40,7 @@ def _placed(placement, words):
 def _with_matmuls(has_them, run, *arguments):
     """The inputs are rounded by the plain operations, since Triton's interpreter would take minutes."""
     with (
-        mock.patch.object(quantization.QuantizedLinear, "matmul_works", lambda *_: has_them),
+        mock.patch.object(quantization.RoundedLinear, "matmul_works", lambda *_: has_them),
         mock.patch.object(linear_ops, "fused_round_to_fp8", linear_ops.round_to_fp8),
     ):
         return run(*arguments)

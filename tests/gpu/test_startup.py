@@ -14,7 +14,7 @@ ONLY_LAUNCH_KERNELS = {
     *("pack_heads", "merge_into", "triton_attention", "triton_attention_backward"),
     *("gated_residual", "layer_norm_modulate", "linear_gelu", "residual_norm", "rms_norm_rope"),
     *("layer_norm_modulate_fp8", "residual_norm_fp8", "round_to_fp8", "fp8_linear", "int8_linear"),
-    *("average_tiles", "attend_to_means", "conv_input"),
+    *("average_tiles", "attend_to_means", "conv_input", "mxfp8_linear", "nvfp4_linear"),
 }
 
 

@@ -85,18 +85,21 @@ def hadamard_group(width: int) -> int:
     return next(group for group in (256, 64, 16, 4, 1) if width % group == 0)
 
 
-def hadamard_turn(x: Tensor) -> Tensor:
-    """Multiply each group of columns by a Hadamard matrix, which spreads an outlier over its group.
+def hadamard_turn(x: Tensor, group: int) -> Tensor:
+    """Multiply each `group` columns by a Hadamard matrix, which spreads an outlier over its group.
 
     The matrix is comfy-kitchen's: a Kronecker power of the regular one of order 4. It is its own inverse.
     """
-    group = hadamard_group(x.shape[-1])
+    if group == 1:
+        return x
     order_4 = (1 - 2 * torch.eye(4, device=x.device, dtype=x.dtype).flip(0)) / 2
     matrix = functools.reduce(torch.kron, [order_4] * (group.bit_length() // 2))
     return (x.unflatten(-1, (-1, group)) @ matrix).flatten(-2)
 
 
-def _int8_linear(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+def _int8_linear(
+    x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, gelu: bool, group: int
+) -> Tensor:
     """`weight` has been turned and rounded. One kernel of the library applies GELU to `x`, turns it and rounds it."""
     shape = (*x.shape[:-1], len(weight))
     if not x.numel():  # this rank's shard is empty
@@ -108,15 +111,15 @@ def _int8_linear(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor 
             weight_scales.view(-1),
             bias,
             x.dtype,
-            convrot=True,
-            convrot_groupsize=hadamard_group(x.shape[-1]),
+            convrot=group > 1,
+            convrot_groupsize=group,
             input_act="gelu_tanh" if gelu else None,
         )
     return result.contiguous().view(shape)
 
 
 int8_linear = define_op(
-    "int8_linear(Tensor x, Tensor weight, Tensor weight_scales, Tensor? bias, bool gelu) -> Tensor",
+    "int8_linear(Tensor x, Tensor weight, Tensor weight_scales, Tensor? bias, bool gelu, int group) -> Tensor",
     _int8_linear,
     lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)),
 )

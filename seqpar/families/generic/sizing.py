@@ -13,7 +13,7 @@ from ...weights.streaming import ALIGNMENT
 
 
 def traced_model(checkpoint: Checkpoint, vae_dtype: torch.dtype, banded_vae: VaeCost | None) -> TracedModel:
-    fixed = vae = 0
+    fixed = vae = encoder_scratch = 0
     blocks = []
     block_counts = [1]
     encoder_blocks = [0]
@@ -27,7 +27,12 @@ def traced_model(checkpoint: Checkpoint, vae_dtype: torch.dtype, banded_vae: Vae
         each = [sum(sizes[parameter] for parameter in block.parameters()) for block in movable]
         rest = sum(sizes.values()) - sum(each) + sum(buffer.nbytes for buffer in model.buffers())
         vae, fixed = (vae + rest, fixed) if name == "vae" else (vae, fixed + rest)
-        if is_encoder:
+        if is_encoder and (packed := checkpoint.packed_cost([name])) is not None:
+            encoder = [BlockSize(size, _quantizable_shapes(block)) for size, block in zip(each, movable)]
+            encoder_blocks += [block.quantized_bytes(packed) for block in encoder]
+            largest = max((outputs * inputs for block in encoder for outputs, inputs in block.linears), default=0)
+            encoder_scratch = packed.packing.expansion_bytes(largest)
+        elif is_encoder:
             encoder_blocks += each
             is_mapped &= all(
                 x.dtype == "BF16" for x in checkpoint.weights(name).header().tensors.values() if len(x.shape) > 1
@@ -45,6 +50,7 @@ def traced_model(checkpoint: Checkpoint, vae_dtype: torch.dtype, banded_vae: Vae
     return TracedModel(
         *(len(checkpoint.denoisers), max(block_counts), tuple(blocks), widest, fixed),
         *(sum(encoder_blocks), max(encoder_blocks), is_mapped, vae, banded_vae),
+        text_encoder_scratch_bytes=encoder_scratch,
     )
 
 

@@ -27,18 +27,20 @@ class TextEncoderSizes:
     def from_config(config: Mapping[str, Any]) -> "TextEncoderSizes":
         return TextEncoderSizes(**{name: config[name] for name in vars(TextEncoderSizes()) if config.get(name)})
 
-    @property
-    def weight_bytes(self) -> int:
-        layer = 4 * self.num_heads * self.d_kv + 3 * self.d_ff
-        return 2 * self.d_model * (self.vocab_size + self.num_layers * layer)
+    def weight_bytes(self, packed: Quantization | None) -> int:
+        rows = self.num_layers * (4 * self.num_heads * self.d_kv + 3 * self.d_ff)
+        blocks = 2 * rows * self.d_model if packed is None else packed.weight_bytes(rows, self.d_model)
+        return 2 * self.d_model * self.vocab_size + blocks
 
-    def peak_bytes(self, offloaded: bool) -> int:
+    def peak_bytes(self, offloaded: bool, packed: Quantization | None = None) -> int:
         """The weights and activations on the GPU while a prompt is encoded. Offloaded, one layer is there at a time."""
         hidden = 2 * TEXT_TOKENS * self.d_model
         attention = TEXT_TOKENS**2 * (14 * self.num_heads + 26)  # scores, and the int64 relative positions
         activations = 6 * hidden + max(attention, 8 * TEXT_TOKENS * self.d_ff)
+        if packed is not None:
+            activations += packed.scratch_bytes(TEXT_TOKENS, self.d_ff, self.d_model * self.d_ff, arch=0)
         if not offloaded:
-            return self.weight_bytes + activations
+            return self.weight_bytes(packed) + activations
         return max(2 * self.d_model * self.vocab_size + hidden, 2 * self.d_model * self.d_ff + activations)
 
 
@@ -61,6 +63,7 @@ class ModelSizes:
     image_dim: int = 0  # Wan2.1's I2V also attends to an embedding of the image, which has this width
     image_encoder_bytes: int = 0
     text_encoder: TextEncoderSizes = field(default_factory=TextEncoderSizes)
+    packed_text_encoder: Quantization | None = None  # if its blocks stay as a quantised file has them
     frees_components_after_use: bool = True
     streams_frames: bool = True
 
@@ -111,16 +114,16 @@ class ModelSizes:
 
     @property
     def text_encoder_bytes(self) -> int:
-        return self.text_encoder.weight_bytes
+        return self.text_encoder.weight_bytes(self.packed_text_encoder)
 
     def text_encoder_host_bytes(self, ranks_per_node: int) -> int:
-        return self.text_encoder.weight_bytes  # only rank 0 has it
+        return self.text_encoder_bytes  # only rank 0 has it
 
     def block_bytes(self, quantization: Quantization | None, largest: bool = False) -> int:
         return _padded_bytes(self.block_shapes(quantization))
 
     def text_peak_bytes(self, workload: Workload, offloaded: bool) -> int:
-        return self.text_encoder.peak_bytes(offloaded)
+        return self.text_encoder.peak_bytes(offloaded, self.packed_text_encoder)
 
     def vae_cost(self, workload: Workload) -> VaeCost:
         return self.vae

@@ -66,4 +66,5 @@ def model_sizes(checkpoint: Checkpoint) -> ModelSizes:
         image_encoder_bytes=4 * layers * width * (4 * width + 2 * inner),  # Wan2.1's CLIP, in float32
         vae=WanVaeCost(checkpoint.config("vae")),
         text_encoder=TextEncoderSizes.from_config(checkpoint.config("text_encoder")),
+        packed_text_encoder=checkpoint.packed_cost(["text_encoder"]),
     )

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from seqpar_kernels.contract import needs_grad
 from seqpar_kernels.errors import UsageError
+from seqpar_kernels.fused.block_scaled import mxfp8_linear, nvfp4_linear
 from seqpar_kernels.fused.linear import fp8_linear, int8_linear
 
 from ... import torch_private
@@ -23,14 +24,14 @@ from ..sdpa_call import SDPA, SdpaCall
 from ..sharded import differentiable
 from ..sharded.containers import replace_sharded, tensors_in
 from ..sharded.tensor import ShardedTensor, is_split_by_heads, redistribute, split_of
-from ..stats import ATTENTION, CONVOLUTIONS, PRODUCTS
+from ..stats import ATTENTION, CONVOLUTIONS, LINEAR, PRODUCTS
 from . import attention, caches, indexing, layers, libraries, tokenwise, zero3
 from .function_work import FunctionWork
 from .split_policy import SplitPolicy
 from .weight_sums import WeightSums
 
 _NO_MEMORY = "Cannot access data pointer"  # in torch's error when C++ code asks for a sharded tensor's address
-_QUANTIZED_LINEARS = (fp8_linear, int8_linear)
+_QUANTIZED_LINEARS = (fp8_linear, int8_linear, mxfp8_linear, nvfp4_linear)
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _TAKE_TENSORS_AS_THEY_ARE = (F.multi_head_attention_forward, torch.autograd.grad, torch.autograd.backward)
 
@@ -354,7 +355,7 @@ def _quantized_linear(settings: str, kind: int, x: Tensor, weight: Tensor, *args
     follower = _follower()
     x = layers.rows_on_shards(x, follower.split_policy)
     result = _QUANTIZED_LINEARS[kind](x, weight, *args)
-    _count(follower, stats.work_of(torch_private.linear, (x, weight), result), result)
+    _count(follower, (LINEAR, result.numel() * x.shape[-1]), result)  # a byte of the weight may hold two values
     return result
 
 

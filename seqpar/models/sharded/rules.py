@@ -150,7 +150,7 @@ def _fused(a: Arguments) -> ShardingRule:
 
 
 def _by_row(a: Arguments) -> ShardingRule:
-    """The rule for seqpar's 8-bit linear layers, which mix only the last dimension of their input."""
+    """The rule for seqpar's quantised linear layers, which mix only the last dimension of their input."""
 
     def of_input(name: str, x: Tensor) -> Labels:
         return _from_last(x, [-1]) if name in ("x", "codes", "scales") else [None] * x.ndim
@@ -208,6 +208,8 @@ _RULES = _table(
     "seqpar::round_to_fp8": _by_row,
     "seqpar::fp8_linear": _by_row,
     "seqpar::int8_linear": _by_row,
+    "seqpar::mxfp8_linear": _by_row,
+    "seqpar::nvfp4_linear": _by_row,
 }
 
 

@@ -7,22 +7,27 @@ from dataclasses import dataclass
 from ...options.declarations import LoadOptions, LoraOptions
 from ...options.spelling import OptionError, spell
 from ..checkpoint import Checkpoint
+from ..files import WeightFiles
+from ..quantization import by_name
+from ..quantization.reading import cost_of
 from . import lists
 from .lists import Lora, LoraLists
 
 BASE_OPTIONS = ("base_lora_path", "base_lora_path_2")
 
 
-def merges_base(options: LoadOptions, is_file_quantized: bool) -> bool:
-    """Merging costs no accuracy where seqpar rounds the sum once, from float32, as it quantises the weights."""
-    if options.quantization is not None and options.lora_merge_mode == "auto":
-        return not is_file_quantized
-    return _merges_added(options, is_file_quantized)
+def merges_base(options: LoadOptions, is_rounded: bool) -> bool:
+    """Merging costs no accuracy where seqpar rounds the sum once, from float32, as it quantises the weights.
+
+    `is_rounded` says that the weights come quantised from their file, and will run quantised too. They then lie on a
+    grid already, so rounding them again would undo a small change.
+    """
+    is_free = by_name(options.quantization) is not None and options.lora_merge_mode == "auto"
+    return (is_free or options.lora_merge_mode == "merge") and not is_rounded
 
 
-def _merges_added(options: LoadOptions, is_file_quantized: bool) -> bool:
-    """The weights of a quantised file lie on the grid already, so rounding them again would undo a small change."""
-    return options.lora_merge_mode == "merge" and not (is_file_quantized and options.quantization is not None)
+def _is_rounded(options: LoadOptions, files: WeightFiles) -> bool:
+    return files.is_quantized() and (by_name(options.quantization) is not None or cost_of(files) is not None)
 
 
 @dataclass(frozen=True)
@@ -45,9 +50,10 @@ class ModelLoras:
     def for_options(self, options: LoadOptions, checkpoint: Checkpoint) -> "ModelLoras":
         """The same LoRAs, merged as these options say."""
         with_loras = [name for name in self.base if self.base[name] or self.added[name]]
-        is_quantized = {name: checkpoint.weights(name).is_quantized() for name in with_loras}
-        merged_base = (name for name in with_loras if merges_base(options, is_quantized[name]))
-        merged_added = (name for name in with_loras if self.added[name] and _merges_added(options, is_quantized[name]))
+        merged_base = [
+            name for name in with_loras if merges_base(options, _is_rounded(options, checkpoint.weights(name)))
+        ]
+        merged_added = (name for name in merged_base if self.added[name] and options.lora_merge_mode == "merge")
         return ModelLoras(self.base, self.added, frozenset(merged_base), frozenset(merged_added))
 
     def of_request(self, request: LoraOptions, loaded: LoadOptions, checkpoint: Checkpoint) -> LoraLists | None:

@@ -6,10 +6,10 @@ from torch import Tensor
 from seqpar_kernels.fused import linear
 from seqpar_kernels.fused.linear import Fp8Input
 
-from .base import QuantizedLinear
+from .base import RoundedLinear
 
 
-class Fp8Linear(QuantizedLinear):
+class Fp8Linear(RoundedLinear):
     name = "fp8"
     code_dtype = linear.FP8
     matmul_error = 0.04
