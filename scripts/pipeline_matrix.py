@@ -30,8 +30,10 @@ from seqpar.media import encoding
 from seqpar.media.values import Clip
 
 from . import pipeline_zoo
+from .pipeline_zoo import other_shape
 
 SEED = 7
+FPS = 24
 _FLAGS = {
     **dict.fromkeys(("image", "images", "reference_images", "cond_image", "control_image"), "image_path"),
     **dict.fromkeys(("mask_image", "mask", "control_mask"), "mask_path"),
@@ -48,7 +50,7 @@ class Verdict(NamedTuple):
     detail: str
 
 
-def flags_for(call: dict[str, Any], folder: Path) -> list[str]:
+def flags_for(call: dict[str, Any], folder: Path, fps: int = FPS) -> list[str]:
     """The flags that a user would give for a stock call. Its images and videos are saved in `folder`, with no loss."""
     words = []
     for name in sorted(call, key=lambda name: list(_FLAGS).index(name) if name in _FLAGS else -1):
@@ -59,7 +61,7 @@ def flags_for(call: dict[str, Any], folder: Path) -> list[str]:
                 each.save(each := folder / f"{name}{index}.png")
             elif isinstance(each, list) and each and isinstance(each[0], Image.Image):
                 clip, each = Clip(np.stack(each)), folder / f"{name}.mkv"
-                encoding.write(each, ".mkv", clip, fps=24)
+                encoding.write(each, ".mkv", clip, fps=fps)
             flag = _FLAGS.get(name, "").replace("_", "-")
             text = str(each) if flag or isinstance(each, Path) else json.dumps(each)
             words.append(f"--{flag}={text}" if flag else f"--pipeline-arg={name}={text}")
@@ -85,8 +87,11 @@ def _number(path: Path) -> int:
     return int(re.sub(r"\D", "", path.stem) or 1)
 
 
-def compare(name: str, folder: Path, flags: tuple[str, ...] = ()) -> Verdict:
-    """Every rank calls it with the same empty folder. Rank 0's verdict is the one that counts."""
+def compare(name: str, folder: Path, flags: tuple[str, ...] = (), is_reshaped: bool = False) -> Verdict:
+    """Every rank calls it with the same empty folder. Rank 0's verdict is the one that counts.
+
+    If it `is_reshaped`, seqpar gets inputs that are twice as wide as the set-up's, and videos at twice the rate.
+    """
     world, model, call = distributed.world("cpu"), folder / "model", pipeline_zoo.SETUPS[name].call
     (inputs := folder / f"inputs of rank {world.rank}").mkdir(parents=True)
     if world.rank == 0:
@@ -94,16 +99,22 @@ def compare(name: str, folder: Path, flags: tuple[str, ...] = ()) -> Verdict:
             pipeline_zoo.save(name, model)
             pixels, sound = vars(pipeline_zoo.run_stock(name, model, SEED)).values()
     is_video = all_gather_json(world, world.rank == 0 and pixels.ndim == 5 and "Layered" not in name)[0]
-    words = ["generate", "--device=cpu", f"--model-path={model}", f"--seed={SEED}", *flags_for(call, inputs), *flags]
+    wide = other_shape.widened(call) if is_reshaped else {}
+    given = flags_for(call | other_shape.at_twice_the_rate(wide), inputs, 2 * FPS if wide else FPS)
+    if any(other_shape.is_video(*argument) for argument in wide.items()):
+        given.append(f"--fps={FPS}")
+    words = ["generate", "--device=cpu", f"--model-path={model}", f"--seed={SEED}", *given, *flags]
     words += [f"--output-path={folder / 'results'}", f"--output-file-name=out.{'mkv' if is_video else 'png'}"]
     with contextlib.redirect_stdout(said := io.StringIO()), contextlib.redirect_stderr(said):
         code = seqpar_command(words)
     if code or world.rank > 0:
         return Verdict("refused" if code == 2 else "traceback", said.getvalue().partition("error: ")[2].strip())
-    expected, (frames, found_sound) = (
-        (pixels * 255).round().reshape(-1, *pixels.shape[-3:]),
-        read_results(folder / "results"),
-    )
+    frames, found_sound = read_results(folder / "results")
+    if wide:
+        fitted = other_shape.for_stock(name, wide, *frames.shape[1:3])
+        with contextlib.redirect_stderr(io.StringIO()):
+            pixels, sound = vars(pipeline_zoo.run_stock(name, model, SEED, **fitted)).values()
+    expected = (pixels * 255).round().reshape(-1, *pixels.shape[-3:])
     if frames.shape != expected.shape:
         return Verdict("wrong", f"{frames.shape} in place of {expected.shape}")
     if (error := np.abs(frames - expected).max()) > 1:
@@ -113,12 +124,12 @@ def compare(name: str, folder: Path, flags: tuple[str, ...] = ()) -> Verdict:
     return Verdict("equal", "with no dry run" * ("cannot run without weights" in said.getvalue()))
 
 
-def run(names: list[str], flags: tuple[str, ...], scratch: Path) -> None:
+def run(names: list[str], flags: tuple[str, ...], scratch: Path, is_reshaped: bool) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     for name in names:
-        verdict = compare(name, scratch / name, flags)
+        verdict = compare(name, scratch / name, flags, is_reshaped)
         if launch.is_rank_zero():
             print(f"{name}: {verdict.outcome} {verdict.detail}", file=sys.stderr, flush=True)
             (scratch / name / "verdict.json").write_text(json.dumps(verdict))
@@ -128,10 +139,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flags are passed to `seqpar generate`.")
     parser.add_argument("--only", default="", help="a regular expression for the pipelines' class names")
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--other-shape", action="store_true", help="give inputs of another shape and rate")
     arguments, flags = parser.parse_known_args()
     names = sorted(name for name in pipeline_zoo.SETUPS if re.search(arguments.only, name))
     with tempfile.TemporaryDirectory() as scratch:
-        launch.run(run, (names, tuple(flags), Path(scratch)), arguments.ranks, device="cpu")
+        launch.run(run, (names, tuple(flags), Path(scratch), arguments.other_shape), arguments.ranks, device="cpu")
         verdicts = {name: Verdict(*json.loads(Path(scratch, name, "verdict.json").read_text())) for name in names}
     print("| outcome | count | pipelines |\n|---|---|---|")
     for verdict in sorted(set(verdicts.values())):

@@ -241,7 +241,8 @@ SETUPS = (
         z_image,
         SHORT,
         ZImagePipeline={},
-        ZImageOmniPipeline={},  # It encodes a picture only in bfloat16.
+        # It encodes a picture only in bfloat16, and its template alone fills 16 tokens of the tiny tokenizer.
+        ZImageOmniPipeline={"max_sequence_length": 64},
         ZImageImg2ImgPipeline=REDRAW,
         ZImageInpaintPipeline=INPAINT,
         ZImageControlNetPipeline=CONTROL,

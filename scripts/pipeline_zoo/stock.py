@@ -36,8 +36,10 @@ def save(name: str, folder: str | Path) -> Path:
     return folder
 
 
-def run_stock(name: str, folder: str | Path, seed: int, device: Any = "cpu", dtype: Any = torch.float32) -> Made:
-    """Load a saved folder with stock diffusers, and make the set-up's call."""
+def run_stock(
+    name: str, folder: str | Path, seed: int, device: Any = "cpu", dtype: Any = torch.float32, **changes: Any
+) -> Made:
+    """Load a saved folder with stock diffusers, and make the set-up's call with these changes."""
     modular = (Path(folder) / "modular_model_index.json").exists()
     if modular:
         pipe = diffusers.ModularPipeline.from_pretrained(str(folder))
@@ -53,7 +55,7 @@ def run_stock(name: str, folder: str | Path, seed: int, device: Any = "cpu", dty
     call = {name: value for name, value in {"output_type": "np", "seed": seed}.items() if name in taken}
     call["generator"] = torch.Generator().manual_seed(seed)
     torch.manual_seed(seed)
-    result = pipe(**call | SETUPS[name].call)
+    result = pipe(**call | SETUPS[name].call | changes)
     fields = result.values if modular else vars(result)
     field = next(key for key in _PIXEL_FIELDS if fields.get(key) is not None)
     pixels = np.asarray(fields[field])

@@ -32,9 +32,9 @@ _TABLE: dict[str, dict[str, Any]] = {
     r"Control": {"needs": ("control_image", "control_video"), "changes_tokens_between_blocks": True},
     r"WanAnimate": {"needs": ("pose_video", "face_video", "driving_video"), "changes_tokens_between_blocks": True},
     r"Flux[23]|EditPlus|QwenImage21|GlmImage|OmniGen|ZImageOmni|VACE": {"several_images": True},
-    r"(?<!Chrono)Edit(?!Inpaint)|Kontext(?!Inpaint)|Flux[23](?!.*Inpaint)|QwenImage21|GlmImage|Omni|Animate(?!d)|Fibo|"
-    r"Kandinsky5I2I|Layered": {"image_is_reference": True},
-    r"SR(Pipeline|Modular)|Upscale|Upsample|Refiner": {"enlarges_its_input": True, "follows_video": True},
+    r"(?<!Chrono)Edit(?!Inpaint)|Kontext(?!Inpaint)|Flux[23](?!.*Inpaint)|QwenImage21|GlmImage|Omni|Fibo|Layered|"
+    r"Animate(?![d2])": {"image_is_reference": True},
+    r"SR(Pipeline|Modular)|Upscale|Upsample": {"enlarges_its_input": True, "follows_video": True},
     r"VACE|Control|(?<!Forcing)VideoToVideo|LucyEdit|WanAnimate|Inpaint": {"follows_video": True},
     r"VACE": {"video_mask": True, "changes_tokens_between_blocks": True},
     r"^Wan|LucyEdit|ChronoEdit": {"fps": 16},
