@@ -76,8 +76,11 @@ def load_input(source: Any, kind: str, option: str | None = None, read: ReadSour
     else:
         formats = None
         data = (read or _read_source)(source, option, MAX_FILE_BYTES if "image" in kind else MAX_VIDEO_BYTES)
-    if kind in ("video_path", "audio_path") or (kind == "mask_path" and not _is_still_image(data)):
-        return (SoundFile if kind == "audio_path" else VideoFile).read(data, option, f"{source!r} " if source else "")
+    subject = f"{source!r} " if source else ""
+    if kind in ("video_path", "audio_path"):
+        return (SoundFile if kind == "audio_path" else VideoFile).read(data, option, subject)
+    if kind == "mask_path" and not _is_still_image(data):
+        return VideoFile.read(data, option, subject).as_mask()
     image = decode_image(data, option, formats, source)
     return _as_mask(image, marks_by_hole) if kind == "mask_path" else image
 

@@ -23,6 +23,7 @@ MAX_SOUND_SECONDS = 600
 # Other formats, such as playlists, can make FFmpeg open further files or URLs.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,gif,apng,wav,flac,mp3,ogg,aac,aiff"
 _UNSPECIFIED = 2  # among FFmpeg's colour matrices
+_VPX_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}  # FFmpeg's numbers for them
 
 
@@ -36,6 +37,7 @@ class VideoFile:
     fps: float  # the average, if it varies
     picks: tuple[int, ...] = field(repr=False)  # for each frame that it gives, that frame's position in the file
     times: tuple[float, ...] = field(repr=False)  # when each of the file's frames appears, in seconds from the first
+    is_paint_layer: bool = False  # its frames are then its alpha channel, in grey
 
     @property
     def length(self) -> int:
@@ -63,6 +65,13 @@ class VideoFile:
                 raise OptionError(option, f"{subject}is cut short, after {len(times)} frames")
             return VideoFile(data, *shape, fps, tuple(range(len(times))), tuple(x - times[0] for x in sorted(times)))
 
+    def as_mask(self) -> "VideoFile":
+        """White where the result may change. If the video has transparency, those are the parts that are opaque."""
+        with _opened(self.data, "video") as (container, stream):
+            frames = itertools.takewhile(_may_have_alpha, _decoded_with_alpha(container, stream))
+            is_paint_layer = any(_alpha(frame).min() < 255 for frame in frames)
+        return dataclasses.replace(self, is_paint_layer=is_paint_layer)
+
     def cut(self, length: int) -> "VideoFile":
         return dataclasses.replace(self, picks=self.picks[:length])
 
@@ -77,12 +86,14 @@ class VideoFile:
         """In 8-bit RGB."""
         wanted = set(self.picks)
         with _opened(self.data, "video") as (container, stream):
-            decoded = enumerate(itertools.islice(container.decode(stream), max(wanted) + 1))
+            frames = _decoded_with_alpha(container, stream) if self.is_paint_layer else container.decode(stream)
+            decoded = enumerate(itertools.islice(frames, max(wanted) + 1))
             fitted = {n: self._fitted(frame, stream) for n, frame in decoded if n in wanted}
         return [fitted[n] for n in self.picks]
 
     def _fitted(self, frame: Any, stream: Any) -> Image.Image:
-        picture = Image.fromarray(_upright(_rgb(frame), frame))
+        pixels = _alpha(frame) if self.is_paint_layer else _rgb(frame)
+        picture = Image.fromarray(_upright(pixels, frame)).convert("RGB")
         height, width = _shown_size(frame, stream)
         return fitting.cover(picture.resize((width, height), Image.Resampling.LANCZOS), self.height, self.width)
 
@@ -152,6 +163,23 @@ def _rgb(frame: Any) -> Any:
     matrix = Colorspace.ITU709 if is_untagged_hd and not frame.format.is_rgb else None
     exact = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
     return frame.to_ndarray(format="rgb24", src_colorspace=matrix, interpolation=exact)
+
+
+def _decoded_with_alpha(container: Any, stream: Any) -> Iterator[Any]:
+    """WebM keeps alpha beside each frame, where FFmpeg's own decoders ignore it, and only libvpx reads it."""
+    library = _VPX_DECODERS.get(stream.codec_context.name)
+    if library is None or "alpha_mode" not in map(str.lower, stream.metadata):
+        return iter(container.decode(stream))
+    decoder: Any = av.CodecContext.create(library, "r")
+    return (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
+
+
+def _may_have_alpha(frame: Any) -> bool:
+    return bool(frame.format.has_palette or any(component.is_alpha for component in frame.format.components))
+
+
+def _alpha(frame: Any) -> Any:
+    return frame.to_ndarray(format="rgba")[..., 3]
 
 
 def _display_matrix(frame: Any) -> tuple[int, int, int, int]:

@@ -138,3 +138,23 @@ def test_a_video_keeps_its_speed_at_another_rate(tmp_path):
     assert steady.at_rate(60).picks == tuple(n // 2 for n in range(12))
     uneven = load(encoded(UPRIGHT, times=[0, 1, 2, 9, 10, 11]), tmp_path)
     assert uneven.at_rate(30).picks[:10] == (0, 1, 2, 2, 2, 2, 2, 2, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "pixels"),
+    [("mov", "qtrle", "argb"), ("mov", "prores_ks", "yuva444p10le"), ("webm", "libvpx-vp9", "yuva420p")],
+)
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_a_mask_video_with_transparency_is_a_paint_layer(container, codec, pixels, is_opaque, tmp_path):
+    """The strokes are black, on the left. Without transparency it is a plain mask, which is white on the right."""
+    frame = np.zeros((32, 32, 4), np.uint8)
+    frame[:, :16, 3] = 255
+    frame[:, 16:] = 255, 255, 255, 255 * is_opaque
+    with av.open(data := io.BytesIO(), "w", format=container) as file:
+        stream = file.add_stream(codec, rate=30)
+        stream.height, stream.width, stream.pix_fmt = 32, 32, pixels
+        for each in (*(av.VideoFrame.from_ndarray(frame, format="rgba") for _ in range(3)), None):
+            file.mux(stream.encode(each))
+    frames = np.stack(load(data.getvalue(), tmp_path, "mask_path").frames())
+    left, right = frames[:, :, :12] > 127, frames[:, :, 20:] > 127
+    assert len(frames) == 3 and (left != is_opaque).all() and (right == is_opaque).all()
