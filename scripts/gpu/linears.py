@@ -9,7 +9,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqpar
 from seqpar.weights import quantization
-from seqpar.weights.loras.unmerged import LoraLayer
+from seqpar.weights.loras.layers import LoraLayer
 from seqpar_kernels.fused import operators
 
 from . import DEVICE, GPU

@@ -1,5 +1,6 @@
 """Load a pipeline's denoisers one block at a time, plain or quantised, and change their LoRAs afterwards."""
 
+import functools
 import gc
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from .files import WeightFiles
 from .loras import reading
 from .loras.lists import LoraLists
 from .loras.model_loras import ModelLoras
+from .loras.other_parts import OtherParts
 from .loras.unmerged import UnmergedLoras
 from .quantization.packed import PackedLinear, PackedWeight, Packing, can_stay_packed
 from .streaming import Residency
@@ -33,6 +35,7 @@ def map_denoiser(checkpoint: Checkpoint, name: str) -> tuple[Any, dict[str, Para
 
 def check_loras(checkpoint: Checkpoint, loras: LoraLists) -> int:
     """Check the LoRAs from their headers, and return the bytes of the largest denoiser's list if it is not merged."""
+    OtherParts(checkpoint).check(loras)
     sizes = [0]
     for name in filter(loras.get, loras):
         parameters = components.empty_model(checkpoint, name).state_dict()
@@ -93,7 +96,7 @@ class Denoisers:
             placement.start_streaming(list(self.models.values()), self._device, pin_memory, self._ranks)
             self.placement = where
         if changes:
-            self._unmerged = UnmergedLoras(changes, where, self._device, self._dtype, pin_memory, self._ranks)
+            self._unmerged = UnmergedLoras(changes, where, self._device, pin_memory, self._ranks)
         self._applied = loras
         if self._residency is not None:
             self.set_residency(self._residency)
@@ -117,7 +120,13 @@ class Denoisers:
                 module.compile(dynamic=False)
 
     def _read_loras(self, name: str, loras: LoraLists) -> dict[str, ParameterEdit]:
-        changes, notes = reading.read(self._checkpoint, name, loras[name], self._shapes[name])
+        mapped = functools.cache(lambda: map_denoiser(self._checkpoint, name))
+
+        def weight_of(key: str) -> Tensor:
+            model, packed = mapped()
+            return edits.edited(model.get_parameter(key), packed.get(key), self._device)
+
+        changes, notes = reading.read(self._checkpoint, name, loras[name], self._shapes[name], weight_of=weight_of)
         for note in notes:
             self._log(note)
         return changes
@@ -169,7 +178,8 @@ class Denoisers:
                 block.set_submodule(name, self._quantization(weight, bias, dtype, uses_matmul))
         for key, edit in list(changes.items()):
             name = key.removesuffix(".weight")
-            if name != key and edit.packed is not None and can_stay_packed(block.get_submodule(name), edit.packed):
+            is_unchanged = name != key and not edit.deltas
+            if is_unchanged and edit.packed is not None and can_stay_packed(block.get_submodule(name), edit.packed):
                 dtype = placement.parameter_dtype(model, f"{path}.{key}", self._dtype)
                 block.set_submodule(name, self._packed_layer(block.get_submodule(name), edit.packed, dtype))
                 del changes[key]

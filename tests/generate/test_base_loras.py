@@ -14,7 +14,7 @@ from seqpar.cli.main import parse
 from seqpar.generate import prepare
 from seqpar.options.declarations import LoadOptions
 from seqpar.weights.denoisers import Denoisers
-from seqpar.weights.loras.unmerged import LoraLayer
+from seqpar.weights.loras.layers import LoraLayer
 from tests.generate.support import generate, latents
 from tests.generate.test_expert_files import expert_file
 from tests.generate.weight_files import PARAMETERS, comfy, lora, save, stock, words

@@ -20,7 +20,7 @@ from seqpar.families import registry
 from seqpar.families.wan.checkpoints import BUILT_IN
 from seqpar.weights import hub as client
 from seqpar.weights.files import WeightFiles, check_disk_space
-from seqpar.weights.mapping import DTYPES
+from seqpar.weights.formats.mapping import DTYPES
 
 EXPERT = "transformer/diffusion_pytorch_model.safetensors"
 HEADER = "parse_safetensors_file_metadata"

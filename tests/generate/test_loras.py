@@ -122,7 +122,7 @@ def test_apart_from_16_bit_weights_a_small_change_survives_and_merged_it_is_roun
             edits.merge(model, changes, torch.device("cpu"))
             model.bfloat16()
         else:
-            UnmergedLoras({model: changes}, "resident", torch.device("cpu"), torch.bfloat16, False)
+            UnmergedLoras({model: changes}, "resident", torch.device("cpu"), False)
         expected = x @ (up @ down * change.factor).T
         errors.append(((model.float()(x) - x @ weight.T - expected).norm() / expected.norm()).item())
         layer.bfloat16()
@@ -150,9 +150,12 @@ Q = f"diffusion_model.{LAYERS['blocks.0.attn1.to_q']}"
 @pytest.mark.parametrize(
     ("key", "tensor", "reason"),
     [
-        (f"{Q}.dora_scale", torch.ones(64), "DoRA"),
-        (f"{Q}.lora_magnitude_vector.weight", torch.ones(64), "DoRA"),
-        (f"{Q}.lokr_w1", torch.ones(2, 2), "no part of a LoRA"),
+        (f"{Q}.dora_scale", torch.ones(63), "does not fit"),
+        (f"{Q}.lora_mid.weight", torch.ones(2, 2), "no part of a LoRA"),
+        (f"{Q}.lokr_w1", torch.ones(2, 2), "two kinds"),
+        ("diffusion_model.blocks.2.self_attn.q.lokr_w1", torch.ones(2, 2), "other half"),
+        ("diffusion_model.blocks.2.self_attn.q.hada_w2_a", torch.ones(64, 2), "other half"),
+        ("diffusion_model.blocks.2.self_attn.q.dora_scale", torch.ones(64), "no low-rank pair"),
         (f"{Q}.weight", torch.ones(64, 64), "--transformer-weights-path"),
         (f"{Q}.lora_B.weight", None, "other half"),
         (f"{Q}.lora_B.weight", torch.ones(64, 7), "do not fit"),
@@ -162,7 +165,8 @@ Q = f"diffusion_model.{LAYERS['blocks.0.attn1.to_q']}"
         (f"{Q}.diff", torch.ones(64, 32), "blocks.0.attn1.to_q.weight is"),
         ("diffusion_model.blocks.2.self_attn.q.alpha", torch.ones(()), "no low-rank pair"),
         ("diffusion_model.blocks.4.self_attn.q.diff_b", torch.ones(64), "lacks"),
-        ("lora_te_encoder_block_0_layer_0_SelfAttention_q.lora_down.weight", torch.ones(2, 32), "lacks"),
+        ("lora_te_encoder_block_9_layer_0_SelfAttention_q.lora_down.weight", torch.ones(2, 32), "model lacks"),
+        ("lora_te_encoder_block_0_layer_0_SelfAttention_q.lora_down.weight", torch.ones(2, 32), "other half"),
     ],
 )
 def test_a_tensor_that_cannot_be_applied_is_named_before_the_download(key, tensor, reason, hub, tmp_path):

@@ -13,7 +13,7 @@ from scripts.model_zoo import randomise
 from scripts.support import oracle
 from seqpar.families.base import LoadConfig
 from seqpar.weights import quantization
-from seqpar.weights.loras.unmerged import LoraLayer
+from seqpar.weights.loras.layers import LoraLayer
 from seqpar.weights.quantization import QUANTIZATIONS, Fp8Linear, Int8Linear
 from seqpar_kernels.fused import linear as linear_ops
 from seqpar_kernels.fused import operators

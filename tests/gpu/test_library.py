@@ -29,3 +29,7 @@ def test_launch_counts(run_inside, simulated_only):
 
 def test_other_pipelines_with_streamed_weights(run_inside, up_to):
     run_inside("any_pipeline", ranks=up_to(2), arch=90)
+
+
+def test_quantised_files_and_other_kinds_of_lora(run_inside):
+    run_inside("files", arch=89)

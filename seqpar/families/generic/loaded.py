@@ -12,6 +12,8 @@ from ...mesh import Mesh
 from ...planning.fitting import MemoryPlan
 from ...weights import components, libraries
 from ...weights.denoisers import Denoisers
+from ...weights.loras.lists import LoraLists
+from ...weights.loras.other_parts import OtherParts
 from ..base import BandedVae, LoadConfig
 from ..step_cache import StepCache
 from . import prompts
@@ -27,6 +29,8 @@ class LoadedComponents:
         self._ranks = ranks
         self._others: dict[str, Any] = {}  # by name: all but the denoisers
         self._encoders: list[nn.Module] = []  # those not yet streamed; each waits on the host for a memory plan
+        self._other_parts = OtherParts(config.checkpoint)
+        self._other_loras: LoraLists = {}  # of the text encoders and the connectors
         self._offloads_vae = False
         self._loads_vae_late = config.family.decodes_latents  # such a pipeline only ever calls the VAE's `encode`
         self.denoisers: Denoisers | None = None
@@ -60,6 +64,15 @@ class LoadedComponents:
             self._others[name] = self._load(name)
         return self._others[name]
 
+    def set_other_loras(self, own: LoraLists | None) -> bool:
+        """Take a request's LoRAs for the text encoders. It is true if one must be loaded again, for a new pipeline."""
+        before, self._other_loras = self._other_loras, self._other_parts.lists(self._config.loras.in_effect(own))
+        outdated = [name for name in self._others if before.get(name) != self._other_loras.get(name)]
+        for name in outdated:
+            model = self._others.pop(name)
+            self._encoders = [encoder for encoder in self._encoders if encoder is not model]
+        return bool(outdated)
+
     def make_room(self, plan: MemoryPlan) -> None:
         """Move to the host whatever the plan offloads. The denoisers are placed after this."""
         self._offloads_vae = plan.offload_vae
@@ -84,6 +97,7 @@ class LoadedComponents:
     def _load(self, name: str) -> Any:
         config, checkpoint = self._config, self._config.checkpoint
         component = components.load(checkpoint, name, config.family.dtype_of(name, config.dtype))
+        self._other_parts.attach(name, component, self._other_loras.get(name, ()))
         if checkpoint.has_weights(name) and components.is_from_transformers(checkpoint, name):
             self._encoders.append(component)
         elif checkpoint.has_weights(name) and not (name == "vae" and self._loads_vae_late):

@@ -62,7 +62,7 @@ class Runner:
         with log.stage("loading"):
             if to_denoise:
                 self._components.load_denoisers(log)
-                self._build_pipeline(to_denoise[0].request)
+                self._build_pipeline(to_denoise[0])
             else:
                 self._components.get("vae")
 
@@ -123,7 +123,7 @@ class Runner:
         checked = dataclasses.replace(checked, request=checked.request.updated(settings))
         self._prepare(checked, logs_plan=False)
         if self._prompts is not None:
-            self._prompts.give_to(self._pipeline, checked.request)
+            self._prompts.give_to(self._pipeline, checked)
 
         def stop_after_two(done: int, steps: int) -> None:
             if done == 2:
@@ -155,11 +155,13 @@ class Runner:
         config = self._config
         encodes_now = not config.stays_loaded and len(requests) <= PROMPTS_AHEAD
         with self._log.stage("text encoding" if encodes_now else "loading the text encoder"):
-            self._prompts = SharedPrompts(config, self._world, self._class_for(requests[0].request).defaults)
+            self._prompts = SharedPrompts(
+                config, self._world, self._class_for(requests[0].request).defaults, requests[0]
+            )
             if encodes_now:
                 plan = None if config.memory is None else config.memory.plan(requests[0].workload)
                 self._prompts.place_encoder(offload=plan is not None and plan.offload_text_encoder)
-                self._prompts.encode_all([each.request for each in requests])
+                self._prompts.encode_all(requests)
 
     def _encode_prompts(self, checked: CheckedRequest) -> None:
         """Near the end of a long batch, the remaining prompts are encoded too, and the encoder is freed."""
@@ -169,8 +171,8 @@ class Runner:
         with contextlib.nullcontext() if prompts.has_encoded_all else self._log.stage("text encoding"):
             later = self._to_denoise_after(checked)
             if not prompts.has_encoded_all and later is not None and len(later) < PROMPTS_AHEAD:
-                prompts.encode_all([each.request for each in (checked, *later)])
-            prompts.give_to(self._pipeline, checked.request)
+                prompts.encode_all([checked, *later])
+            prompts.give_to(self._pipeline, checked)
 
     def _prepare(self, checked: CheckedRequest, logs_plan: bool) -> None:
         """Make room for the request, give the denoisers its LoRAs, and wrap its pipeline. There is no plan on CPU."""
@@ -178,7 +180,7 @@ class Runner:
         placement = None if denoisers is None else denoisers.placement
         is_denoised = not checked.request.from_latents
         if is_denoised:
-            self._build_pipeline(checked.request)
+            self._build_pipeline(checked)
         plan = None
         if self._config.memory is not None:
             is_last = denoisers is None or (is_denoised and self._is_last_to_denoise(checked))
@@ -199,8 +201,11 @@ class Runner:
         if is_denoised and self._handle is None:
             self._handle = self._parallelize()
 
-    def _build_pipeline(self, request: Request) -> None:
-        kind = self._class_for(request)
+    def _build_pipeline(self, checked: CheckedRequest) -> None:
+        kind = self._class_for(checked.request)
+        if self._components.set_other_loras(checked.loras):
+            self._drop_pipeline()
+            gc.collect()  # so that the outdated encoder leaves the GPU before the new one comes
         if self._caller is not None and self._caller.kind is kind:
             return
         self._drop_pipeline()

@@ -1,15 +1,13 @@
-"""Move a LoRA from its model's makers' layers to diffusers', which may split such a layer or reorder its rows.
-
-A LoRA changes a layer's rows through its `up` matrix alone, so the rows of that are moved as the layer's own are.
-"""
+"""Find the parameters that a LoRA's layer stands for. diffusers may split a makers' layer, or reorder its rows."""
 
 import collections
+import itertools
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
+
+from ..naming import DIFFUSERS_NAMES, KeyNaming, ParameterIndex
 
 # Each table turns the name of one of diffusers' layers into the makers' name. Where the makers have one layer in place
 # of several, the pattern's group `part` says which rows this one has, in the order of `_PARTS`.
@@ -32,6 +30,12 @@ _FLUX = {
     _DOUBLE + r"attn\.add_(?P<part>[qkv])_proj": r"double_blocks.\1.txt_attn.qkv",
     _DOUBLE + r"attn\.to_out\.0": r"double_blocks.\1.img_attn.proj",
     _DOUBLE + r"attn\.to_add_out": r"double_blocks.\1.txt_attn.proj",
+    _DOUBLE + r"attn\.norm_q": r"double_blocks.\1.img_attn.norm.query_norm",
+    _DOUBLE + r"attn\.norm_k": r"double_blocks.\1.img_attn.norm.key_norm",
+    _DOUBLE + r"attn\.norm_added_q": r"double_blocks.\1.txt_attn.norm.query_norm",
+    _DOUBLE + r"attn\.norm_added_k": r"double_blocks.\1.txt_attn.norm.key_norm",
+    _SINGLE + r"attn\.norm_q": r"single_blocks.\1.norm.query_norm",
+    _SINGLE + r"attn\.norm_k": r"single_blocks.\1.norm.key_norm",
     _DOUBLE + r"ff\.(net\.0\.proj|linear_in)": r"double_blocks.\1.img_mlp.0",
     _DOUBLE + r"ff\.(net\.2|linear_out)": r"double_blocks.\1.img_mlp.2",
     _DOUBLE + r"ff_context\.(net\.0\.proj|linear_in)": r"double_blocks.\1.txt_mlp.0",
@@ -72,44 +76,86 @@ _HUNYUAN_VIDEO = {  # where Tencent's names are not Flux's, which ComfyUI uses f
     _DOUBLE + r"ff_context\.net\.2": r"double_blocks.\1.txt_mlp.fc2",
     _SINGLE + r"norm\.linear": r"single_blocks.\1.modulation.linear",
 }
+_HUNYUAN_VIDEO_IN_COMFYUI = {  # for the layers that Flux lacks
+    r"context_embedder\.time_text_embed\.timestep_embedder\.linear_1": "txt_in.t_embedder.in_layer",
+    r"context_embedder\.time_text_embed\.timestep_embedder\.linear_2": "txt_in.t_embedder.out_layer",
+    r"context_embedder\.time_text_embed\.text_embedder\.linear_1": "txt_in.c_embedder.in_layer",
+    r"context_embedder\.time_text_embed\.text_embedder\.linear_2": "txt_in.c_embedder.out_layer",
+    _REFINER + r"ff\.net\.0\.proj": _THEIR_REFINER + "mlp.0",
+    _REFINER + r"ff\.net\.2": _THEIR_REFINER + "mlp.2",
+}
+_QK_NORMS = {r"(.*)\.norm_([qk])": r"\1.\2_norm"}
+_LTX = {
+    r"(audio_|)proj_in": r"\1patchify_proj",
+    r"(audio_|)time_embed\.(.*)": r"\1adaln_single.\2",
+    r"(audio_|)prompt_adaln\.(.*)": r"\1prompt_adaln_single.\2",
+    r"av_cross_attn_(video|audio)_scale_shift\.(.*)": r"av_ca_\1_scale_shift_adaln_single.\2",
+    r"av_cross_attn_(video|audio)_(\w+_gate)\.(.*)": r"av_ca_\2_adaln_single.\3",
+    **_QK_NORMS,
+}
+_CONNECTOR = r"(\w+)_connector\.transformer_blocks\."
+_THEIR_CONNECTOR = r"\1_embeddings_connector.transformer_1d_blocks."
+_LTX_CONNECTORS = {
+    r"(audio_|video_|)text_proj_in": r"text_embedding_projection.\1aggregate_embed",
+    _CONNECTOR + r"(.*)\.norm_([qk])": _THEIR_CONNECTOR + r"\2.\3_norm",
+    _CONNECTOR + r"(.*)": _THEIR_CONNECTOR + r"\2",
+}
 _Z_IMAGE = {
+    **_QK_NORMS,
     r"(.*\.attention)\.to_(?P<part>[qkv])": r"\1.qkv",
     r"(.*\.attention)\.to_out\.0": r"\1.out",
     r"all_(x_embedder|final_layer)\.2-1(.*)": r"\1\2",
 }
-_TABLES = {  # by the denoiser's class. A layer has a name from each table that lists it
+_TABLES = {  # by the model's class. A layer has a name from each table that lists it
     "FluxTransformer2DModel": (_FLUX,),
     "Flux2Transformer2DModel": (_FLUX,),
-    "HunyuanVideoTransformer3DModel": (_HUNYUAN_VIDEO, _FLUX),
+    "HunyuanVideoTransformer3DModel": (_HUNYUAN_VIDEO, _HUNYUAN_VIDEO_IN_COMFYUI, _FLUX),
+    "ChromaTransformer2DModel": (_FLUX,),
+    "LTXVideoTransformer3DModel": (_LTX,),
+    "LTX2VideoTransformer3DModel": (_LTX,),
+    "LTX2TextConnectors": (_LTX_CONNECTORS,),
     "ZImageTransformer2DModel": (_Z_IMAGE,),
 }
 
 
-class MakersLayer(NamedTuple):
-    """One of the makers' layers."""
-
-    rows: dict[str, int]  # diffusers' layers that it holds, in order, each with its number of rows
-    swaps_halves: bool
-
-    def split(self, tensor: Tensor) -> dict[str, Tensor]:
-        """The parts of a tensor that has one row for each of the layer's outputs, by diffusers' layers."""
-        if self.swaps_halves:
-            tensor = torch.cat(tensor.chunk(2)[::-1])
-        return dict(zip(self.rows, tensor.split(list(self.rows.values()))))
+Target = dict[str, list[range]]
+"""The parameters that a layer of a LoRA changes, in order. Each has the rows of that layer which become its own."""
 
 
-def makers_layers(class_name: str, parameters: Mapping[str, Tensor]) -> dict[str, MakersLayer]:
-    """The layers by their makers' names. There are none for a model whose layout is not known here."""
-    layers = {name.removesuffix(".weight"): len(x) for name, x in parameters.items() if name.endswith(".weight")}
+class Layers:
+    """A model's layers, by diffusers' names and by its makers'."""
+
+    def __init__(self, class_name: str, parameters: Mapping[str, Tensor], naming: KeyNaming) -> None:
+        self.parameters = parameters
+        self.naming = naming
+        self._own = ParameterIndex(parameters, naming)
+        self._makers = makers_layers(class_name, parameters)
+        self._makers_names = ParameterIndex(self._makers, DIFFUSERS_NAMES)
+
+    def find(self, layer: str, endings: Sequence[str] = (".weight",)) -> Target | None:
+        """`endings` are what may follow the layer's name in that of the parameter."""
+        for ending in endings:
+            if (name := self._own.find(layer + ending)) is not None:
+                return {name: [range(len(self.parameters[name]) if self.parameters[name].ndim else 1)]}
+        theirs = self._makers.get(self._makers_names.find(layer) or "", {})
+        target = {name + endings[0]: rows for name, rows in theirs.items()}
+        return target if target and target.keys() <= self.parameters.keys() else None
+
+
+def makers_layers(class_name: str, parameters: Mapping[str, Tensor]) -> dict[str, Target]:
+    """diffusers' layers by their makers' names. There are none for a model whose layout is not known here."""
+    sizes = {name.removesuffix(".weight"): len(x) for name, x in parameters.items() if name.endswith(".weight")}
     found: dict[str, dict[int, str]] = collections.defaultdict(dict)
     for table in _TABLES.get(class_name, ()):
-        for layer in layers:
+        for layer in sizes:
             for pattern, name in table.items():
                 if match := re.fullmatch(pattern, layer):
                     found[match.expand(name)][_PARTS.index(match.groupdict().get("part", "q"))] = layer
-    return {
-        name: MakersLayer(
-            {parts[n]: layers[parts[n]] for n in sorted(parts)}, name == _LAST_MODULATION and "norm_out" in parts[0]
-        )
-        for name, parts in found.items()
-    }
+    targets = {}
+    for name, parts in found.items():
+        layers = [parts[n] for n in sorted(parts)]
+        bounds = itertools.pairwise(itertools.accumulate((sizes[layer] for layer in layers), initial=0))
+        targets[name] = {layer: [range(start, stop)] for layer, (start, stop) in zip(layers, bounds)}
+    if (rows := sizes.get("norm_out.linear")) is not None and _LAST_MODULATION in targets:
+        targets[_LAST_MODULATION] = {"norm_out.linear": [range(rows // 2, rows), range(rows // 2)]}
+    return targets
