@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -36,13 +37,19 @@ from seqpar.planning.meshes import estimate
 from seqpar.wan import sparse as wan_sparse
 from seqpar.wan.sparse import Sparse, Sparsifier
 from seqpar.weights import placement, quantization
-from seqpar.weights.loras.unmerged import LoraLayer
+from seqpar.weights.loras.layers import LoraLayer
 from seqpar.weights.placement import WeightPlacement
+from seqpar.weights.quantization.packed import PackedCost, PackedLinear, PackedWeight
+from seqpar.weights.quantization.packings import GgufBlocks
 from seqpar.weights.streaming import Residency
 from seqpar_kernels.backends import BUILT_IN
 
 CARDS = {16: "rtx4080", 24: "rtx4090", 32: "rtx5090", 48: "l40s", 80: "a100"}  # by their GB
 HOST_BYTES = 128e9
+GGUF = (
+    "Q4_K_M"  # as a job's quantisation. Here it has Q6_K for each layer of values and each last one, and Q4_K otherwise
+)
+_BLOCK_BYTES = {"Q4_K": 144, "Q6_K": 210}  # of 256 values
 
 
 class Job(NamedTuple):
@@ -59,6 +66,7 @@ class Job(NamedTuple):
     layers: int | None = None  # fewer than the model has, for a quicker trace
     residency: Residency | None = None
     sparse: Sparse | None = None
+    host_bytes: float = HOST_BYTES
 
 
 class Trace(NamedTuple):
@@ -67,6 +75,7 @@ class Trace(NamedTuple):
     ring_bytes: int
     weight_bytes: int
     stored_bytes: int  # of the weights that stay on the GPU between passes
+    offloaded_bytes: int  # of those that this rank keeps on the host
 
 
 def workload(name: str) -> Workload:
@@ -78,12 +87,27 @@ def workload(name: str) -> Workload:
 def deployment(job: Job) -> Deployment:
     model, ranks = OFFICIAL_SIZES[job.model], job.ulysses * job.ring
     model = dataclasses.replace(model, layers=job.layers or model.layers)
-    cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), host_memory=HOST_BYTES)
+    cluster = Cluster(GPUS[job.gpu], ranks, min(ranks, 8), host_memory=job.host_bytes)
     loras = 2 * job.lora_rank * model.layers * (18 * model.dim + 2 * model.ffn_dim)
-    layer = quantization.by_name(job.quantization)
+    layer = gguf_cost(model) if job.quantization == GGUF else quantization.by_name(job.quantization)
     return Deployment(
         model, cluster, job.ulysses, job.ring, quantization=layer, fused=job.fused, lora_bytes=loras, sparse=job.sparse
     )
+
+
+def gguf_weight(name: str, outputs: int, inputs: int) -> PackedWeight:
+    kind = "Q6_K" if name.endswith(("to_v", "net.2")) else "Q4_K"
+    packing = GgufBlocks(kind, 256, _BLOCK_BYTES[kind])
+    packing.load()
+    codes = torch.empty(outputs, inputs // 256 * _BLOCK_BYTES[kind], dtype=torch.uint8)
+    return PackedWeight(packing, (outputs, inputs), {"qweight": codes})
+
+
+def gguf_cost(model: ModelSizes) -> PackedCost:
+    with torch.device("meta"):
+        layers = quantization.eligible_layers(build(dataclasses.replace(model, layers=1)).blocks[0])
+        weights = [gguf_weight(name, *layer.weight.shape) for name, layer in layers.items()]
+    return PackedCost(weights[0].packing, sum(x.nbytes for x in weights) / sum(math.prod(x.shape) for x in weights))
 
 
 @contextlib.contextmanager
@@ -120,11 +144,14 @@ def build(model: ModelSizes) -> Any:
 
 def convert(job: Job, model: Any, path: str, block: torch.nn.Module) -> None:
     """Give a block the job's quantisation and its unmerged LoRA."""
-    quantized = quantization.by_name(job.quantization)
+    quantized = None if job.quantization == GGUF else quantization.by_name(job.quantization)
     for name, linear in quantization.eligible_layers(block).items():
         layer: torch.nn.Module = linear
         if quantized is not None:
             layer = quantized(linear.weight, linear.bias, torch.bfloat16, quantized.has_matmul(GPUS[job.gpu].arch))
+        elif job.quantization == GGUF:
+            weight = gguf_weight(name, *linear.weight.shape).to(linear.weight.device)
+            layer = PackedLinear(weight, linear.bias, torch.bfloat16, uses_matmul=False)
         if job.lora_rank:
             down = torch.empty(job.lora_rank, linear.in_features)
             layer = LoraLayer(layer, down, torch.empty(linear.out_features, job.lora_rank))
@@ -162,7 +189,8 @@ def trace(job: Job) -> Trace:
                 experts[0](latents, timestep, prompt)
                 del held
     sent = (2 * meter.sent[kind] for kind in ("all-to-all", "point-to-point", "all-gather"))
-    return Trace(meter.peak, *sent, sum(x.nbytes for x in stored))
+    offloaded = experts[0].streamer.blocks if job.weights in ("parked", "streamed") else []
+    return Trace(meter.peak, *sent, sum(x.nbytes for x in stored), sum(block.local.nbytes for block in offloaded))
 
 
 @functools.cache
@@ -211,6 +239,13 @@ def planned_request(model: str, gpus: int, card: int) -> tuple[Job, MemoryPlan]:
     return job._replace(weights=plan.placement, gpu="a100" if card == 80 else "l40s"), plan  # so that traces are shared
 
 
+def gguf_request() -> tuple[Job, MemoryPlan]:
+    """I2V-A14B from GGUF files, with a LoRA beside each layer, on one card of 16 GB and a host of 32 GB."""
+    job = Job(1, 1, "resident", CARDS[16], quantization=GGUF, lora_rank=64, host_bytes=32e9)
+    plan = estimate(deployment(job), workload(job.model), MemoryFlags()).memory
+    return job._replace(weights=plan.placement), plan
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(OFFICIAL_SIZES))
@@ -228,6 +263,14 @@ def main() -> int:
             kept = f" ({plan.residency.blocks})" if plan.placement in ("sharded", "streamed") else ""
             cells.append(f"{plan.placement}{kept} {peak / 1e9:.1f}, {plan.host_bytes / 1e9:.0f}")
         print(f"| {model} | {gpus} | {' | '.join(cells)} |", flush=True)
+    job, plan = gguf_request()
+    peak, offloaded = max(trace_request(job, plan).values()), trace(job).offloaded_bytes
+    worst = max(worst, abs(plan.gpu_bytes / peak - 1))
+    faults += [] if plan.fits and peak <= MemoryFlags().budget(deployment(job)) else [f"{GGUF} does not fit"]
+    print(
+        f"\n{GGUF} on one card of 16 GB: {plan.placement} ({plan.residency.blocks}) {peak / 1e9:.1f} GB. The host has"
+    )
+    print(f"{offloaded / 1e9:.1f} GB of weights, and is planned at {plan.host_bytes / 1e9:.1f} GB in all.")
     print(f"\nThe plan is within {worst:.1%} of each trace.", *faults, sep="\n")
     return 1 if faults else 0
 

@@ -245,3 +245,11 @@ def test_it_says_which_split_makes_the_most_clips_an_hour(capsys):
         assert 1 <= split["clips_an_hour"] * split["video_seconds"] / (3600 * split["dp"]) < 1.2
     best = max(plan["splits"], key=lambda split: split["clips_an_hour"])
     assert f"--num-gpus 8 --dp-size {best['dp']} " in plan["most_clips"]
+
+
+@pytest.mark.exhaustive
+def test_a14b_from_gguf_files_makes_720p_on_a_card_of_16_gb_with_a_host_of_32():
+    job, plan = trace_real_size.gguf_request()
+    stages = trace_real_size.trace_request(job, plan)
+    assert plan.fits and max(stages.values()) < 14e9 and plan.stages == pytest.approx(stages, rel=0.1)
+    assert 18e9 < trace_real_size.trace(job).offloaded_bytes < plan.host_bytes < 24e9

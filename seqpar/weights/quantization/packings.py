@@ -16,7 +16,7 @@ from .int8 import Int8Linear
 from .packed import Packing, Parts, take_rows
 
 _CHUNK_VALUES = 2**24  # a GGUF weight is expanded in pieces of this size, which bounds its float32 temporaries
-_TEMPORARY_BYTES = 10  # for each value of such a piece
+_TEMPORARY_BYTES = 13  # for each value of such a piece
 
 
 class GgufBlocks(Packing):
