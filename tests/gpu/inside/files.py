@@ -15,11 +15,12 @@ OFFLOADED = {"dit_layerwise_offload": True, "text_encoder_cpu_offload": True}
 
 def mixed_lora(path):
     torch.manual_seed(0)
+    outputs, inputs = wan.built_in().text_encoder.encoder.block[0].layer[0].SelfAttention.v.weight.shape
     shapes = {
         "blocks.0.self_attn.q": {"lokr_w1": (4, 4), "lokr_w2": (16, 16)},
         "blocks.1.self_attn.o": {f"hada_w{n}_{half}": x for n in "12" for half, x in (("a", (64, 2)), ("b", (2, 64)))},
         "blocks.2.cross_attn.v": {"lora_down.weight": (2, 64), "lora_up.weight": (64, 2), "dora_scale": (64, 1)},
-        "lora_te_encoder_block_0_layer_0_SelfAttention_v": {"lora_down.weight": (2, 32), "lora_up.weight": (32, 2)},
+        "lora_te_encoder_block_0_layer_0_SelfAttention_v": {"lora_A": (2, inputs), "lora_B": (outputs, 2)},
     }
     return save(path, {f"{key}.{role}": torch.rand(x) / 2 for key, each in shapes.items() for role, x in each.items()})
 
