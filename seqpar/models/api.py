@@ -33,6 +33,7 @@ def parallelize(
     fuse_norms: bool | None = None,
     follow: bool | None = None,
     sparse: SparseConfig | None = None,
+    check_weights: bool = True,
 ) -> Handle:
     """Spread a model over `mesh`, in place. It still takes and returns full tensors, the same on every rank.
 
@@ -44,6 +45,7 @@ def parallelize(
     wire: "int8" halves attention's traffic. It is lossy, and for inference only.
     fuse_norms: run Wan's norms, RoPE and modulation in Triton kernels. It is on by default for stock Wan on a GPU.
     sparse: a `seqpar.Sparse`, which makes Wan's self-attention sparse. It is lossy, and for inference only.
+    check_weights: False leaves the denoisers' weights uncompared, for ranks that keep equal ones in different forms.
     """
     target = pipeline_or_module
     check_mesh(mesh)
@@ -53,6 +55,8 @@ def parallelize(
         raise UsageError(f"plan must be a seqpar.Plan or None, got {contract.describe_value(plan)}")
     if not (follow is None or isinstance(follow, bool)):
         raise UsageError(f"follow must be True, False or None, got {contract.describe_value(follow)}")
+    if not isinstance(check_weights, bool):
+        raise UsageError(f"check_weights must be True or False, got {contract.describe_value(check_weights)}")
     if follow and plan is not None:
         raise UsageError("follow=True and a plan exclude each other")
     if follow is False and plan is None and wire:
@@ -69,15 +73,15 @@ def parallelize(
 
     guidance = CfgParallel(mesh) if mesh.cfg > 1 else None
     sparse_attention = None if sparse is None else _sparse_attention(sparse, target, modules, mesh)
-    settings = Settings(plan, follow, backend, wire, sparse_attention)
+    settings = Settings(plan, follow, backend, wire, sparse_attention, check_weights)
     components: list[Component] = []
     for module in modules:
         if (extension := extensions.for_vae(module)) is None:
             components.append(WrappedModel(module, mesh, settings, guidance))
             if fuse_norms or (fuse_norms is None and _fuses_by_default(module, mesh.device)):
                 components.append(_extension_for("fuse_norms", module).fuse_norms(module))
-        elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto"):
-            raise UsageError("plan, backend, wire and fuse_norms do not apply to a VAE")
+        elif len(modules) == 1 and (plan or wire or fuse_norms or backend != "auto" or not check_weights):
+            raise UsageError("plan, backend, wire, fuse_norms and check_weights do not apply to a VAE")
         else:
             components.append(extension.wrap_vae(module, mesh))
     for component in components:

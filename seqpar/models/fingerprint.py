@@ -124,6 +124,17 @@ def full_checksum(tensors: list[Tensor]) -> str:
     return f"{hash(tuple(checksums([x for x in tensors if _has_values(x)]))) % 2**64:016x}"
 
 
+def stored_tensors(weight: Tensor) -> list[Tensor]:
+    """Return the codes and scales inside a quantised weight, or else the weight itself."""
+    kind = type(weight)
+    # The parts of a distributed tensor differ between the ranks by design.
+    if not hasattr(kind, "__tensor_flatten__") or kind.__module__.startswith(("torch.", "seqpar.")):
+        return [weight]
+    names, _ = weight.__tensor_flatten__()  # type: ignore[attr-defined]
+    inner = (getattr(weight, name) for name in names)
+    return [x for part in inner if isinstance(part, Tensor) for x in stored_tensors(part)]
+
+
 def _as_plain(x: Tensor) -> Tensor:
     """Bypass the methods of a subclass, which may report another shape than that of its memory."""
     return x if type(x) in (Tensor, nn.Parameter) else Tensor.as_subclass(x, Tensor)

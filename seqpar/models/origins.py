@@ -37,5 +37,16 @@ def modules_of(function: Any) -> Iterator[str]:
 
 def is_library(function: Any, libraries: tuple[str, ...] = _LIBRARIES) -> bool:
     """Return whether `function`, and everything that it wraps, is defined in these packages or modules."""
-    prefixes = tuple(f"{name}." for name in (*libraries, "contextlib"))
-    return all(f"{module}.".startswith(prefixes) for module in modules_of(function))
+    return all(_is_in(module, libraries) for module in modules_of(function))
+
+
+def beneath_libraries(function: Any) -> Any:
+    """Return the function that is left once a method is unbound, and the libraries' wrappers are taken off."""
+    function = getattr(function, "__func__", function)
+    wrapped = getattr(function, "__wrapped__", None)
+    is_wrapper = wrapped is not None and _is_in(next(modules_of(function)), _LIBRARIES)
+    return beneath_libraries(wrapped) if is_wrapper else function
+
+
+def _is_in(module: str, libraries: tuple[str, ...]) -> bool:
+    return f"{module}.".startswith(tuple(f"{name}." for name in (*libraries, "contextlib")))

@@ -52,7 +52,8 @@ class WrappedModel:
         self._name = type(model).__name__
         may_use_built_in = settings.plan is None and settings.follow is None
         self._built_in = builtin_plans.built_in_for(model) if may_use_built_in else None
-        self._stock_checker, self._weights = StockChecker(model), ranks.WeightSampler()
+        self._stock_checker = StockChecker(model)
+        self._weights = ranks.WeightSampler() if settings.check_weights else None
         self._warned: set[str] = set()
         self._bypass = BypassWatch(self._name)
 
@@ -171,6 +172,7 @@ class WrappedModel:
                 "follow": settings.follow,
                 "backend": resolve_backend(settings.backend),
                 "wire": settings.wire,
+                "check_weights": settings.check_weights,
                 "sparse": settings.sparse and settings.sparse.settings,
                 "grad mode": torch.is_grad_enabled(),
                 "training": self.model.training,

@@ -318,6 +318,12 @@ def own_parameters(module: nn.Module) -> list[Tensor]:
     return [x for x in module._parameters.values() if x is not None]
 
 
+def own_buffers(module: nn.Module) -> list[Tensor]:
+    """Return those that its state dict holds."""
+    transient = module._non_persistent_buffers_set
+    return [x for name, x in module._buffers.items() if x is not None and name not in transient]
+
+
 @_needs(_TRAINING, "torch:Tensor._backward_hooks", "torch:Tensor._post_accumulate_grad_hooks")
 def count_gradient_hooks(x: Tensor, counts: Callable[[Any], bool] = callable) -> int:
     """Return how many hooks see the gradient of `x`, among those for which `counts` is true."""

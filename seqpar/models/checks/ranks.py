@@ -8,19 +8,21 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from ... import torch_private
+from ... import diffusers_private, torch_private
 from ...comm import Comm, generators
 from ...comm.agreement import RankReport, all_gather_json, require_agreement
 from ...torch_private.selective import hidden_from_policy
-from .. import fingerprint
+from .. import fingerprint, origins
 from ..adapters import diffusers_compat
 from ..modules import ModuleIndex
 from . import devices, rng
 from .inputs import InputChecksums
 
 _SAMPLED_TENSORS = 128
+_CODE_DTYPES = (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
 _PYTHON_CHECKSUMS = 2**31  # that of Python's and NumPy's generators shares one int64 with a checksum of 32 bits
 
 SAME_INPUTS = (
@@ -73,13 +75,37 @@ class WeightSampler:
 
 
 def _resident(modules: ModuleIndex) -> list[Tensor]:
-    """Return the parameters that every rank holds in full.
+    """Return the tensors of the weights that every rank holds in full.
 
     Between calls, a weight that is streamed in may hold anything, and FSDP1 keeps a different part on each rank.
     """
     streamed = tuple(f"{path}." if path else "" for path, module in modules.customized.items() if _is_streamed(module))
-    kept = (p for path, own in modules.parameters.items() if not f"{path}.".startswith(streamed) for p in own)
-    return [p for p in kept if not torch_private.is_in_fsdp1(p)]
+    kept = [p for path, own in modules.parameters.items() if not f"{path}.".startswith(streamed) for p in own]
+    for path, module in modules.all.items():
+        buffers = torch_private.own_buffers(module)
+        if any(map(_holds_codes, buffers)) and not f"{path}.".startswith(streamed):
+            kept += buffers
+    return [x for p in kept if not torch_private.is_in_fsdp1(p) for x in fingerprint.stored_tensors(p)]
+
+
+def _holds_codes(buffer: Tensor) -> bool:
+    """Some quantised layers keep their weights as buffers. Other buffers, such as running means, may differ."""
+    return buffer.ndim == 2 and buffer.dtype in _CODE_DTYPES
+
+
+def _replaced_forwards(modules: ModuleIndex) -> str:
+    """Describe the layers whose `forward` the user's code has replaced, as a LoRA that runs beside the weights may."""
+    paths = [path or "the model" for path, module in modules.customized.items() if _has_own_forward(module)]
+    if len(paths) < 2:
+        return paths[0] if paths else "none"
+    return f"{paths[0]} and {len(paths) - 1} more (checksum {zlib.crc32(' '.join(paths).encode()):08x})"
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """Offloading wraps a `forward` and does not replace it, and undoing a replacement leaves the class's own there."""
+    forward = getattr(*diffusers_private.innermost_forward(module))
+    of_the_class = origins.beneath_libraries(type(module).forward)
+    return origins.beneath_libraries(forward) is not of_the_class and not origins.is_library(forward)
 
 
 def _is_streamed(module: nn.Module) -> bool:
@@ -94,7 +120,7 @@ def check_ranks_agree(
     comm: Comm,
     name: str,
     describe_rank: Callable[[], tuple[dict[str, object], RankState]],
-    weights: WeightSampler,
+    weights: WeightSampler | None,
     modules: ModuleIndex,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -102,12 +128,14 @@ def check_ranks_agree(
     """Raise on every rank unless all have the same inputs, weights and settings, and return their combined state.
 
     `describe_rank` returns the fields that must be equal, and this rank's state. It may raise `UsageError`.
+    With no `weights`, those are not compared.
     """
     if comm.size == 1:
         return AgreedState(*describe_rank()[1][:3])
     call, named = f"the call of {name}", fingerprint.named_leaves(args, kwargs)
     passed = [x for x in named.values() if isinstance(x, nn.Module) and x not in modules.all.values()]
-    tensors = [p for index in (modules, *map(ModuleIndex, passed)) for p in _resident(index)]
+    indexes = [] if weights is None else [modules, *map(ModuleIndex, passed)]
+    tensors = [p for index in indexes for p in _resident(index)]
     own: list[Any] = []
     inputs = InputChecksums([])
 
@@ -115,13 +143,14 @@ def check_ranks_agree(
         nonlocal inputs
         devices.check_own_gpu(name, comm.device, modules, list(named.values()))
         fields, rank_state = describe_rank()
+        fields["the layers whose forward is replaced"] = _replaced_forwards(modules)
         inputs = InputChecksums(list(fingerprint.readable_tensors(named).values()))
         state = rng.checksums(generators.of_torch(comm.device))
         own.extend([*rank_state, state])
         # Most programs that run a stock model do not seed the global generators, and it does not use them.
         summary = zlib.crc32(json.dumps([rank_state, rank_state.may_draw and state]).encode())
         of_python = hash(tuple(rng.checksums(generators.of_python_and_numpy()))) % _PYTHON_CHECKSUMS
-        values = hash((inputs.digest, weights.sample_checksum(tensors, comm)))
+        values = hash((inputs.digest, 0 if weights is None else weights.sample_checksum(tensors, comm)))
         described = fingerprint.describe_leaves(named, with_checksums=False)
         return fields | described, (summary * _PYTHON_CHECKSUMS + of_python, values)
 

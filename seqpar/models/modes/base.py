@@ -48,6 +48,7 @@ class Settings:
     backend: str
     wire: str | None
     sparse: SparseAttention | None = None
+    check_weights: bool = True
     error_meter: ErrorMeter = field(default_factory=ErrorMeter, compare=False)  # for 8-bit attention
 
 
