@@ -8,8 +8,8 @@ from seqpar_kernels import patterns
 from .mesh import Mesh, init
 from .models import Cut, Join, Keys, Plan, handle_of, parallelize
 from .models.follow.caches import shard_cache
+from .models.follow.declarations import register_tokenwise
 from .models.follow.mesh_shim import attention
-from .models.follow.tokenwise import register_tokenwise
 from .wan import extension as _wan_extension  # noqa: F401 (registers itself with `parallelize`)
 from .wan.sparse import Sparse
 

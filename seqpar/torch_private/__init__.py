@@ -6,6 +6,7 @@ which name and which feature. `tests/test_private_names.py` checks that each nam
 
 import contextlib
 import pkgutil
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -184,6 +185,17 @@ def set_shape_and_strides(x: Tensor, shape: Any, stride: Any, offset: int) -> No
 def version(x: Tensor) -> int | None:
     """Return how many times `x` has been written in place, or None for an inference tensor, which has no counter."""
     return None if x.is_inference() else x._version
+
+
+@_needs(_FOLLOWING, "torch._C:_storage_Use_Count", "torch:Tensor._use_count")
+def has_no_other_alias(x: Any, view: Any) -> bool:
+    """Return whether only `x` and this view of it (or None) use its memory, and `swap_tensors` will take them."""
+    tensors = [x] if view is None else [x, view]
+    lone = torch.empty(1, device="cpu")
+    users, of_lone = (torch._C._storage_Use_Count(each.untyped_storage()._cdata) for each in (x, lone))
+    held_by_view = view is not None and view._base is x  # an inference tensor's view does not keep its base
+    is_held = x._use_count() > 1 + held_by_view or (view is not None and view._use_count() > 1)
+    return users - of_lone == len(tensors) - 1 and not is_held and not any(map(weakref.getweakrefs, tensors))
 
 
 @_needs(_TRAINING, "torch:Tensor._base")

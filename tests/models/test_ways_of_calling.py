@@ -105,7 +105,7 @@ def test_tokenwise_operators_run_on_shards_and_a_false_claim_raises(on_ranks):
 
 
 @pytest.mark.parametrize("value", [torch.add, torch.ops.aten.add, "tests::centre"])
-def test_only_operators_and_autograd_functions_can_be_registered(value):
+def test_torchs_own_operators_and_names_cannot_be_registered(value):
     with pytest.raises(ValueError, match="register_tokenwise takes"):
         seqpar.register_tokenwise(value)
 

@@ -2,7 +2,8 @@
 
 torch's function modes do not see these functions, so every name that refers to one is rebound to a wrapper. Outside a
 followed call, the wrapper just calls the function. Inside one, each rank calls it on its share of the heads or of the
-queries, so that every option keeps its meaning and its saving.
+queries, so that every option keeps its meaning and its saving. A function that has been declared token-wise is
+rebound here too.
 """
 
 import functools
@@ -17,6 +18,7 @@ import torch
 from torch import nn
 
 from ... import torch_private
+from ..follow import declarations
 from ..follow.follower import FollowScope
 from ..scope import current_scope
 from . import flash, flex
@@ -56,16 +58,20 @@ class AttentionPatcher:
     def patch(self, modules: Iterable[nn.Module]) -> None:
         """Search again only if the model has changed, or the program has imported something."""
         modules = list(modules)
-        state = len(sys.modules), [id(sys.modules.get(name)) for name in _FLASH_MODULES], list(map(id, modules))
+        imported = len(sys.modules), [id(sys.modules.get(name)) for name in _FLASH_MODULES]
+        state = imported, len(declarations.functions), list(map(id, modules))
         if self in _patchers and state == self._searched:
             return
         _patchers.add(self)
         self._searched, self._modules = state, modules
-        if not (handlers := _handlers()):
+        if not ((handlers := _handlers()) or declarations.functions):
             return
         for namespace, name, function in _functions_in([*_python_modules(), *_with_processors(modules)]):
             target = function.func if isinstance(function, functools.partial) else function
-            if not hasattr(target, "seqpar_original"):
+            if function in declarations.functions:
+                namespace[name] = declarations.functions[function]
+                _originals[namespace[name]] = function
+            elif not hasattr(target, "seqpar_original"):
                 inner = torch_private.uncompiled(target)
                 if (handler := handlers.get(getattr(inner, "seqpar_original", inner))) is not None:
                     namespace[name] = (_wrap if target is function else _wrap_partial)(function, handler)
@@ -90,7 +96,8 @@ def calls_attention(function: Any, depth: int = 2) -> bool:
     if not isinstance(function, types.FunctionType):
         return False
     names = function.__code__.co_names
-    if hasattr(function, "seqpar_original") or not _ATTENTION_NAMES.isdisjoint(names):
+    is_wrapper = hasattr(function, "seqpar_original") and function not in declarations.functions.values()
+    if is_wrapper or not _ATTENTION_NAMES.isdisjoint(names):
         return True
     return depth > 0 and any(calls_attention(function.__globals__.get(name), depth - 1) for name in names)
 

@@ -25,7 +25,7 @@ from ..sharded import differentiable
 from ..sharded.containers import replace_sharded, tensors_in
 from ..sharded.tensor import ShardedTensor, is_split_by_heads, redistribute, split_of
 from ..stats import ATTENTION, CONVOLUTIONS, LINEAR, PRODUCTS
-from . import attention, caches, indexing, layers, libraries, tokenwise, zero3
+from . import assembly, attention, caches, indexing, layers, libraries, tokenwise, zero3
 from .function_work import FunctionWork
 from .split_policy import SplitPolicy
 from .weight_sums import WeightSums
@@ -47,6 +47,7 @@ class FollowScope(CallScope):
         self._calls_attention = calls_attention
         _declare_to_dynamo()
         self.split_policy = SplitPolicy(call.mesh.groups.sequence)
+        self._assembler = assembly.Assembler(self.split_policy)
         self.weight_sums: WeightSums | None = None  # set if a wrapper such as DDP averages gradients over the mesh
         self.paused = False  # true in code that was given full tensors, and that may run on some ranks only
         self.busy = False  # true while this scope is itself handling a function
@@ -90,6 +91,16 @@ class FollowScope(CallScope):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_dynamo_compiling() or func not in assembly.WATCHED or self.paused or self.busy:
+            return self._run_function(func, types, args, kwargs)
+        if func in assembly.WRITES:
+            self._assembler.shard_target(func, args)
+            return self._run_function(func, types, args, kwargs)
+        result = self._run_function(func, types, args, kwargs)
+        self._assembler.note(func, args, kwargs, result)
+        return result
+
+    def _run_function(self, func: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (is_dynamo_compiling() or may_be_intercepted(func) or torch.is_grad_enabled()):
             return func(*args, **kwargs)
         if not is_dynamo_compiling() and func == SET_DATA:
@@ -195,6 +206,20 @@ class FollowScope(CallScope):
             if work.has_linear and self.call.stats.attention_so_far(spread=False) > attention_before:
                 self.call.stats.whole_blocks[cls.__name__] += 1
         return result
+
+    def run_tokenwise(
+        self, claim: tokenwise.Claim, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run a declared module or function on plain tensors: on this rank's tokens, or else on all of them.
+
+        Either way the ranks make the same transfers, whichever path each takes through that code.
+        """
+        counting = self._counting(FunctionWork(self.call, on_shards=True))
+        result = self.while_paused(tokenwise.run_claimed, (claim, function, args, kwargs, counting), {})
+        if result is not NotImplemented:
+            return result
+        with self._counting(FunctionWork(self.call)):
+            return self.run_gathered(function, args, kwargs, getattr(claim.key, "__name__", "a token-wise layer"))
 
     def run_gathered(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], reason: str

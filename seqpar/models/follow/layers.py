@@ -20,10 +20,18 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def rows_on_shards(x: Tensor, split_policy: SplitPolicy) -> Tensor:
     """Return the input of a linear layer, sharded by rows if it has enough of them."""
     split = split_of(x)
+    if _is_packed(x):  # slicing would unpack it, and its codes are sharded already if its values were
+        return x
     if split is not None and split.stop < x.ndim:
         split_policy.seen(split, int(math.prod(x.shape[split.start : split.stop])))
         return x
     return differentiable.redistribute(x, split_policy.of_rows([int(n) for n in x.shape[:-1]]), "linear")
+
+
+def _is_packed(x: Tensor) -> bool:
+    """Return whether this is another library's wrapper around tensors, such as an input that it has quantised."""
+    is_ours = isinstance(x, ShardedTensor) or torch_private.is_tracing_subclass(type(x))
+    return hasattr(x, "__tensor_flatten__") and not is_ours
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, weight_sums: WeightSums | None) -> Tensor:

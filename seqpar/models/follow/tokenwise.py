@@ -1,14 +1,15 @@
-"""Run custom operators and autograd functions on shards, if they have been declared to treat tokens independently."""
+"""Run code on shards if it is declared to treat tokens independently, having checked that once for each shape."""
 
 import contextlib
 import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from seqpar_kernels.contract import describe_value, needs_grad
+from seqpar_kernels.contract import needs_grad
 from seqpar_kernels.errors import UsageError
 
 from ... import shards, torch_private
@@ -16,52 +17,49 @@ from ...comm import Comm
 from ...comm.agreement import all_gather_json
 from ...torch_private import pytree
 from ...torch_private.selective import hidden_from_policy
-from ..sharded import differentiable, shard_ops, tensor
-from ..sharded.spec import TokenSplit
+from ..sharded import differentiable, dispatch, shard_ops, tensor
+from ..sharded.spec import TokenSplit, even_runs
 from ..sharded.tensor import split_of
 
-Operator = TypeVar("Operator")
 Call = Callable[[list[Tensor]], Any]
 """Calls the operator with these in place of the tensors among its arguments."""
+Dims = tuple[int | None, ...]
+"""The token dimension of each tensor argument, if it has one."""
 
 _MAX_GUESSES = 16
 _CHECKING = "the first call of a token-wise operator"
+_REFUSES_SHAPES = (RuntimeError, ValueError, IndexError, AssertionError)
+# A long sequence is first checked on so many tokens of each rank, since all of them may not fit one GPU. Few other
+# dimensions are a multiple of this prime.
+_SAMPLE_TOKENS = 37
+_LONG_SHARD = 512
 
 _KITCHEN_ROPES = itertools.product(("apply", "rms"), ("", "_split_half"), ("", "1"), ("", "_"))
 _BUILT_IN = {
     *(f"comfy_kitchen.{kind}_rope{half}{one}{in_place}" for kind, half, one, in_place in _KITCHEN_ROPES),
-    "comfy_kitchen.adaln",
-    "comfy_kitchen.rms_adaln",
+    *(f"comfy_kitchen.{name}" for name in ("adaln", "rms_adaln", "int8_linear", "quantize_fp8", "dequantize_fp8")),
 }
-_registered: set[object] = set()
+registered: set[object] = set()
+"""The names of custom operators, and the classes of autograd functions, that the user has declared."""
 
 
 class _Layout(NamedTuple):
     """Where the tokens are in a call that has been checked."""
 
-    inputs: tuple[int | None, ...]  # the token dimension of each tensor argument, if it has one
+    inputs: Dims
     outputs: list[int]
 
 
-_checked: dict[tuple[Any, ...], _Layout | None] = {}  # None means that such a call must gather
+class Claim(NamedTuple):
+    """Some code that is said to be token-wise."""
+
+    key: object  # an operator's name, a class or a function
+    is_users: bool  # a user's claim raises if it turns out false, and one of ours then gathers
+    last_may_be_tokens: bool = True  # whether a tensor's last dimension may hold them
 
 
-def register_tokenwise(operator: Operator) -> Operator:
-    """Declare that a custom operator or an `autograd.Function` treats tokens independently, and return it.
-
-    A followed model then gives it shards, and the matching part of any other tensor that has a row for each token. The
-    first call with each set of shapes is compared with a call on the full tensors, and raises ValueError if it differs.
-    """
-    if isinstance(operator, type) and issubclass(operator, torch.autograd.Function):
-        _registered.add(operator)
-    elif isinstance(operator, torch.library.CustomOpDef) or torch_private.is_custom_op(operator):
-        _registered.add(torch_private.operator_name(operator))
-    else:
-        raise UsageError(
-            "register_tokenwise takes a custom operator, such as torch.ops.namespace.name, or a subclass of "
-            f"torch.autograd.Function; got {describe_value(operator)}"
-        )
-    return operator
+# For each group, by the call's signature. None means that such a call must gather.
+_checked: "weakref.WeakKeyDictionary[Comm, dict[tuple[Any, ...], _Layout | None]]" = weakref.WeakKeyDictionary()
 
 
 def run_on_shards(
@@ -71,29 +69,38 @@ def run_on_shards(
     kwargs: dict[str, Any],
     context: contextlib.AbstractContextManager[None] | None = None,
 ) -> Any:
-    """Call `function` on this rank's tokens, or return NotImplemented if this call must gather.
-
-    `key` is the operator's name, or the autograd function's class. `context` is entered for the call itself, and not
-    for the calls that check it.
-    """
-    if key not in _registered and key not in _BUILT_IN:
+    """Like `run_claimed`, for a custom operator by its name or an autograd function by its class, if it is declared."""
+    if key not in registered and key not in _BUILT_IN:
         return NotImplemented
-    return _run(key, function, args, kwargs, context or contextlib.nullcontext(), last_may_be_tokens=True)
+    return run_claimed(Claim(key, key in registered), function, args, kwargs, context)
 
 
 def run_library_function(cls: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """Like `run_on_shards`, for a library's function whose tensors all have their features in the last dimension."""
-    return _run(cls, apply, args, {}, contextlib.nullcontext(), last_may_be_tokens=False)
+    """Like `run_claimed`, for a library's function whose tensors all have their features in the last dimension."""
+    return run_claimed(Claim(cls, cls in registered, last_may_be_tokens=False), apply, args, {})
 
 
-def _run(
-    key: object,
+def _run_dispatched(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For an operator that no function mode has seen, since it is called from a quantised weight's own dispatch."""
+    if torch_private.is_tracing() or needs_grad(*(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))):
+        return NotImplemented
+    return run_on_shards(torch_private.operator_name(operator), operator, args, kwargs)
+
+
+dispatch.run_declared_operator = _run_dispatched
+
+
+def run_claimed(
+    claim: Claim,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    context: contextlib.AbstractContextManager[None],
-    last_may_be_tokens: bool,
+    context: contextlib.AbstractContextManager[None] | None = None,
 ) -> Any:
+    """Call `function` on this rank's tokens, or return NotImplemented if this call must gather.
+
+    `context` is entered for the call itself, and not for the calls that check it.
+    """
     values, structure = pytree.tree_flatten((args, kwargs))
     tensors = [x for x in values if isinstance(x, Tensor)]
     lead = max((x for x in tensors if split_of(x) and not tensor.is_split_by_heads(x)), key=Tensor.numel, default=None)
@@ -106,21 +113,23 @@ def _run(
         args, kwargs = pytree.tree_unflatten([next(supply) if isinstance(x, Tensor) else x for x in values], structure)
         return function(*args, **kwargs)
 
+    comm = Comm.find(split.comm)
     described = ((x.shape, x.dtype, split_of(x), needs_grad(x)) for x in tensors)
-    signature = key, *described, *(x for x in values if isinstance(x, int | str | None))
-    if signature not in _checked:
-        _checked[signature] = _check(key, call, tensors, lead, split, needs_grad(*tensors), last_may_be_tokens)
-    if (layout := _checked[signature]) is None:
+    modules = (weakref.ref(x) for x in values if isinstance(x, nn.Module))
+    signature = claim.key, *described, *modules, *(x for x in values if isinstance(x, int | str | None))
+    checked = _checked.setdefault(comm, {})
+    if signature not in checked:
+        checked[signature] = _check(claim, call, tensors, lead, needs_grad(*tensors))
+    if (layout := checked[signature]) is None:
         return NotImplemented
 
-    comm = Comm.find(split.comm)
     local = [
         shards.replicated(differentiable.full_tensor(x, "a token-wise operator"), comm)
         if dim is None
         else _to_local(x, split.with_start_dim(dim))
         for x, dim in zip(tensors, layout.inputs)
     ]
-    with context:
+    with context or contextlib.nullcontext():
         result = call(local)
     dims, tokens = iter(layout.outputs), lead.shape[split.start]
 
@@ -137,43 +146,77 @@ def _to_local(x: Tensor, split: TokenSplit) -> Tensor:
     return local.contiguous() if split_of(x) is None and x.is_contiguous() else local
 
 
-def _token_dims(x: Tensor, lead: Tensor, split: TokenSplit) -> list[int]:
+def _token_dims(claim: Claim, x: Tensor, lead: Any) -> list[int]:
     """Return the dimensions of `x` that may hold the tokens. Those that line up with the tokens of `lead` are first."""
-    if (own := split_of(x)) is not None and own.stop == own.start + 1 and x.shape[own.start] == lead.shape[split.start]:
-        return [own.start]
-    dims = [dim for dim, n in enumerate(x.shape) if n == lead.shape[split.start]]
-    return sorted(dims, key=lambda dim: (dim - x.ndim != split.start - lead.ndim, dim != split.start))
+    start = lead.spec.split.start
+    if (own := split_of(x)) is not None and own.stop == own.start + 1 and x.shape[own.start] == lead.shape[start]:
+        dims = [own.start]
+    else:
+        dims = [dim for dim, n in enumerate(x.shape) if n == lead.shape[start]]
+    dims.sort(key=lambda dim: (dim - x.ndim != start - lead.ndim, dim != start))
+    return [dim for dim in dims if claim.last_may_be_tokens or dim < x.ndim - 1]
+
+
+class _Differs(Exception):
+    """No way to shard the arguments gave the result of the full tensors. It is raised on every rank."""
 
 
 @hidden_from_policy
 @torch.no_grad()
-def _check(
-    key: object,
-    call: Call,
-    tensors: list[Tensor],
-    lead: Tensor,
-    split: TokenSplit,
-    trains: bool,
-    last_may_be_tokens: bool,
-) -> _Layout | None:
+def _check(claim: Claim, call: Call, tensors: list[Tensor], lead: Any, trains: bool) -> _Layout | None:
     """Find the way to shard the arguments that gives the result of the full tensors, or raise on every rank."""
+    choices = [[*_token_dims(claim, x, lead), *([] if x is lead else [None])] for x in tensors]
+    guesses = list(itertools.islice(itertools.product(*choices), _MAX_GUESSES))
+    split = lead.spec.split
+    # A write reaches a tensor only through its own shard, where autograd does not see it.
+    splits = (split_of(x) for x in tensors)
+    writable = [not trains and own is not None and own.with_start_dim(split.start) == split for own in splits]
+    differs_on_a_sample = False
+    for inputs in guesses if min(split.lengths()) > _LONG_SHARD else ():
+        sample = [x if dim is None else _first_tokens(x, split.with_start_dim(dim)) for x, dim in zip(tensors, inputs)]
+        sample_lead = next(small for small, x in zip(sample, tensors) if x is lead)
+        try:
+            return _compare(claim, call, sample, sample_lead, [inputs], writable)
+        except _Differs:
+            differs_on_a_sample = True
+        except torch.OutOfMemoryError:
+            raise
+        except _REFUSES_SHAPES:  # every rank has made the same call
+            continue
+    with contextlib.suppress(_Differs):
+        if not differs_on_a_sample or claim.is_users:
+            return _compare(claim, call, tensors, lead, guesses, writable)
+    if not claim.is_users:  # some of a library's operators accept tables that are longer than the sequence
+        return None
+    name = getattr(claim.key, "__name__", str(claim.key))
+    raise UsageError(
+        f"{name} is registered as token-wise, but its result on a shard of the tokens differs from its result on all "
+        "of them. Do not pass it to register_tokenwise, and it gets full tensors"
+    )
 
-    def token_dims(x: Tensor) -> list[int]:
-        return [dim for dim in _token_dims(x, lead, split) if last_may_be_tokens or dim < x.ndim - 1]
 
+def _first_tokens(x: Tensor, split: TokenSplit) -> Tensor:
+    """Return a short sequence, which has the first few tokens of each rank."""
+    ranks = Comm.find(split.comm).size
+    local = _to_local(x, split).narrow(split.start, 0, _SAMPLE_TOKENS).clone()
+    shape = (*x.shape[: split.start], ranks * _SAMPLE_TOKENS, *x.shape[split.stop :])
+    return tensor.from_local(local, shape, split._replace(runs=even_runs(ranks * _SAMPLE_TOKENS, ranks)))
+
+
+def _compare(
+    claim: Claim, call: Call, tensors: list[Tensor], lead: Any, guesses: Iterable[Dims], writable: list[bool]
+) -> _Layout | None:
+    """Return the first guess that holds, or None if no result of this call could be sharded."""
+    split = lead.spec.split
     full = [tensor.full_tensor(x, _CHECKING) for x in tensors]
     after = [x.clone() for x in full]
     expected = [x for x in pytree.tree_leaves(call(after)) if isinstance(x, Tensor)]
     written = [index for index, (x, y) in enumerate(zip(full, after)) if not _is_close(x, y, exactly=True)]
-    places = [token_dims(x) for x in expected]
-    # A write reaches a tensor only through its own shard, where autograd does not see it.
-    if not all(places) or (written and trains) or not (expected or written):
-        return None
-    if any((own := split_of(tensors[index])) is None or own.with_start_dim(split.start) != split for index in written):
+    places = [_token_dims(claim, x, lead) for x in expected]
+    if not (all(places) and all(writable[index] for index in written) and (expected or written)):
         return None
     outputs = [dims[0] for dims in places]
-    choices = [[*token_dims(x), *([] if x is lead else [None])] for x in tensors]
-    for inputs in itertools.islice(itertools.product(*choices), _MAX_GUESSES):
+    for inputs in guesses:
         local = [
             (x if dim is None else shard_ops.local_shard(x, split.with_start_dim(dim))).clone()
             for x, dim in zip(full, inputs)
@@ -185,17 +228,11 @@ def _check(
                 dim is not None and _is_close(x, shard_ops.local_shard(y, split.with_start_dim(dim)))
                 for x, (y, dim) in zip(found, wanted)
             )
-        except (RuntimeError, ValueError, IndexError, AssertionError):  # it has refused these shapes
+        except _REFUSES_SHAPES:
             same = False
         if all(all_gather_json(Comm.find(split.comm), same)):
             return _Layout(inputs, outputs)
-    if key not in _registered:  # the user has claimed nothing, and some accept tables that are longer than the sequence
-        return None
-    name = getattr(key, "__name__", str(key))
-    raise UsageError(
-        f"{name} is registered as token-wise, but its result on a shard of the tokens differs from its result on all "
-        "of them. Do not pass it to register_tokenwise, and it gets full tensors"
-    )
+    raise _Differs
 
 
 def _is_close(found: Tensor, expected: Tensor, exactly: bool = False) -> bool:
@@ -204,7 +241,8 @@ def _is_close(found: Tensor, expected: Tensor, exactly: bool = False) -> bool:
         return False
     if not (expected.is_floating_point() or expected.is_complex()):
         return torch.equal(found, expected)
-    tolerance = 0.0 if exactly else max(torch.finfo(expected.dtype).eps, 1e-5)
+    is_code = expected.itemsize == 1  # in fp8, the rounding is the result, and its steps would hide a wrong one
+    tolerance = 0.0 if exactly or is_code else max(torch.finfo(expected.dtype).eps, 1e-5)
     found, expected = (x.to(torch.complex64 if x.is_complex() else torch.float32) for x in (found, expected))
     error = (found - expected).nan_to_num(0.0).norm() if torch.equal(found.isnan(), expected.isnan()) else torch.inf
     return bool(error <= tolerance * expected.nan_to_num(0.0, 0.0, 0.0).norm())

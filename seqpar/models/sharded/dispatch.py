@@ -29,6 +29,9 @@ _MAX_RUNNERS = 2**14
 _LISTS = frozenset((list, tuple, torch.Size))
 _SHAPE_INDEPENDENT = frozenset((float, complex, torch.Generator))  # their values do not affect any shape
 
+run_declared_operator: Callable[[Any, Args, Kwargs], Any] = lambda *_: NotImplemented  # noqa: E731
+"""Runs a token-wise custom operator on shards, or returns NotImplemented. It is set by `follow/tokenwise.py`."""
+
 
 @torch_private.eager
 def run(func: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
@@ -112,7 +115,7 @@ def _runner(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Runner
     )
     rule = None if rewrite or is_view else rule_for(func, arguments)
     if not (rewrite or is_view or rule):
-        return gathering
+        return functools.partial(_run_custom, func) if torch_private.is_custom_op(func) else gathering
     if rewrite:
         return lambda args, kwargs, _: rewrite(func, _by_name(func, args, kwargs))
     try:
@@ -172,6 +175,11 @@ def _prepared(x: Tensor, how: Reshard | str, reason: str) -> Tensor:
         return redistribute(x, how.split, reason).local  # type: ignore[attr-defined]
     x = full_tensor(x, reason)
     return shard_ops.local_shard(x if x.ndim == how.ndim else x[(None,) * (how.ndim - x.ndim)], how.split, how.tokens)
+
+
+def _run_custom(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
+    result = run_declared_operator(func, args, kwargs)
+    return _run_gathered(func, args, kwargs, tensors) if result is NotImplemented else result
 
 
 def _run_gathered(func: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:

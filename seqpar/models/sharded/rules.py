@@ -132,7 +132,8 @@ def _product(left: str, right: str, batch: str = "") -> Callable[[Arguments], Sh
 
 def _scaled_product(a: Arguments) -> ShardingRule | None:
     """The rule for fp8 matmul with a scale per tensor or per row. Block scales have special layouts, so they gather."""
-    if a["scale_a"].numel() > 1 and a["scale_a"].shape != (len(a["self"]), 1):
+    scales = a["scale_a"] if isinstance(a["scale_a"], list) else [a["scale_a"]]
+    if any(scale.numel() > 1 and scale.shape != (len(a["self"]), 1) for scale in scales):
         return None
     rows = {"self": ("i", None), "scale_a": ("i", None)}
     return ShardingRule(
@@ -198,6 +199,7 @@ _RULES = _table(
     "aten::bmm": _product("self", "mat2", "b"),
     "aten::baddbmm": _product("batch1", "batch2", "b"),
     "aten::_scaled_mm": _scaled_product,
+    "aten::_scaled_mm_v2": _scaled_product,
     "seqpar::rms_norm_rope": _fused,
     "seqpar::layer_norm_modulate": _fused,
     "seqpar::gated_residual": _fused,
