@@ -20,6 +20,7 @@ from .comm import accelerator as accelerate
 from .comm.agreement import RankReport, require_agreement
 from .comm.base import KeyedObject
 from .comm.duplex import DuplexComm
+from .comm.threads import ThreadRanks
 from .comm.values import broadcast_value
 from .torch_private import unset_fake_temporarily
 
@@ -57,6 +58,10 @@ class CountingComm(Comm):
     def __init__(self, inner: Comm) -> None:
         super().__init__(inner.rank, inner.size, inner.device)
         self._inner = inner
+
+    @staticmethod
+    def total() -> int:
+        return CountingComm.bytes_sent
 
     @staticmethod
     def around(inner: Comm) -> Comm:
@@ -129,6 +134,7 @@ class Mesh(KeyedObject):
         self.dp_rank, half, _, _ = (ranks == rank).nonzero()[0].tolist()
         self.overlap = overlap
         self.sharding = PLAIN_SHARDING
+        self.count_bytes_sent: Callable[[], int] = CountingComm.total  # ranks that share a process each have their own
         self.pauses = 0  # how many `Handle.paused` blocks this rank is in. In one, it must not wait for the others
         comms: dict[str, Comm] = {}
         for name, axes in _GROUPS.items():
@@ -317,6 +323,18 @@ def init(
         replica = accelerate.Replica(mesh.groups.replica, mesh.dp_rank, mesh.dp, lambda: mesh.pauses > 0)
         accelerate.treat_as_one_process(accelerator, replica)
     return mesh
+
+
+def of_threads(threads: ThreadRanks, ulysses: int) -> list[Mesh]:
+    """Return each rank's mesh, for ranks that are threads of this process. The rest of them make a ring."""
+    ranks = torch.arange(len(threads.devices), device="cpu").view(1, 1, -1, ulysses)
+
+    def mesh_of(rank: int) -> Mesh:
+        mesh = Mesh(ranks, rank, lambda name, groups: threads.comm(rank, name, next(x for x in groups if rank in x)))
+        mesh.count_bytes_sent = lambda: threads.bytes_sent[rank]
+        return mesh
+
+    return [mesh_of(rank) for rank in range(len(threads.devices))]
 
 
 def _within_nodes(ranks: Tensor, per_node: int) -> bool:

@@ -4,7 +4,7 @@ import collections
 import math
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -37,15 +37,16 @@ Work = collections.Counter[tuple[str, bool]]
 class PassStats:
     """What this rank sent in one forward or backward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, count_bytes_sent: Callable[[], int] = CountingComm.total) -> None:
+        self._count_bytes_sent = count_bytes_sent
         self.bytes_sent = 0
         self.ulysses_bytes = 0  # what plain Ulysses would send for the same attention
         self.is_open = True
-        self._bytes_before = CountingComm.bytes_sent
+        self._bytes_before = count_bytes_sent()
         self._gathers: dict[tuple[str, str], list[int]] = {}
 
     def close(self) -> None:
-        self.bytes_sent, self.is_open = CountingComm.bytes_sent - self._bytes_before, False
+        self.bytes_sent, self.is_open = self._count_bytes_sent() - self._bytes_before, False
 
     def gathered(self, place: str, operation: str, size: int) -> None:
         totals = self._gathers.setdefault((place, operation), [0, 0])
@@ -85,12 +86,12 @@ class BackwardStats(PassStats):
 class CallStats:
     """The figures behind `Handle.explain` and the warning that too little work was spread."""
 
-    def __init__(self, modules: dict[str, nn.Module], traced: Work | None = None) -> None:
+    def __init__(self, modules: dict[str, nn.Module], traced: Work | None, count_bytes_sent: Callable[[], int]) -> None:
         """`modules` maps paths to modules. `traced` is the work that earlier calls counted in compiled code."""
         self._names = dict(zip(map(id, modules.values()), modules))
         self._run: Work = collections.Counter()
         self._traced_before, self._traced = traced or Work(), Work()
-        self.forward = PassStats()
+        self.forward = PassStats(count_bytes_sent)
         self.backward: BackwardStats | None = None
         # For each `autograd.Function`, how often it ran both linear layers and attention on full tensors.
         self.whole_blocks: collections.Counter[str] = collections.Counter()

@@ -5,10 +5,11 @@ Each is tried once before it is trusted.
 
 import contextlib
 import functools
+import threading
 import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from . import _find, _Missing, _needs
 
+T = TypeVar("T")
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 """A function that packs a tensor that autograd saves, and one that unpacks it."""
 
@@ -142,6 +144,18 @@ def binds_apply_in_c() -> bool:
     return _function_class_to_patch() is torch.autograd.Function
 
 
+def _tried_once(check: Callable[[], T]) -> Callable[[], T]:
+    """A check installs and removes its patch, so a second thread must wait for its answer and not repeat it."""
+    cached, lock = functools.cache(check), threading.Lock()
+
+    @functools.wraps(check)
+    def answer() -> T:
+        with lock:
+            return cached()
+
+    return answer
+
+
 def _holds(check: Callable[[], bool]) -> bool:
     """Run a check of a patch. A new thread inherits none of the caller's modes, such as inference or fake tensors."""
     with ThreadPoolExecutor(1) as thread:
@@ -149,7 +163,7 @@ def _holds(check: Callable[[], bool]) -> bool:
     return outcome.exception() is None and outcome.result()
 
 
-@functools.cache
+@_tried_once
 def _function_class_to_patch() -> type | None:
     """Try the patch on each candidate, because a name can outlive the calls that used to pass through it."""
 
@@ -171,7 +185,7 @@ def _function_class_to_patch() -> type | None:
     return next((x for x in candidates if isinstance(x, type) and _holds(functools.partial(is_reached, x))), None)
 
 
-@functools.cache
+@_tried_once
 def _checkpoint_patch_works() -> bool:
     def recomputes_to_the_end() -> bool:
         events = []
@@ -200,7 +214,7 @@ def _checkpoint_patch_works() -> bool:
     return _holds(recomputes_to_the_end)
 
 
-@functools.cache
+@_tried_once
 def _saving_patch_works() -> bool:
     def reaches_autograd() -> bool:
         hooks, x = torch.autograd.graph.saved_tensors_hooks, torch.ones((), device="cpu", requires_grad=True)

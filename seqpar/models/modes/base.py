@@ -173,7 +173,7 @@ class Mode(ABC):
         if sparse is not None:
             given = builtin_plans.arguments_by_name(self.model, invocation.args, invocation.kwargs)
             sparse.begin(self.model, given, by_plan)
-        stats = CallStats(modules.all, invocation.traced_work)
+        stats = CallStats(modules.all, invocation.traced_work, self.mesh.count_bytes_sent)
         return cls(self.mesh, backend, wire, stats, sparse, self._has_builtin_plan, invocation.agreed.hooks_differ)
 
     def _share_rng(self, invocation: Invocation, stack: contextlib.ExitStack, with_torch: bool = True) -> None:
