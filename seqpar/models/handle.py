@@ -95,7 +95,7 @@ class Handle:
             text += f"\n{self.sparse_loss() or 'sparse attention has not yet applied'}"
         if models and (error := models[0].settings.error_meter.result()) is not None:  # the models share one meter
             text += f"\n{error}"
-        print(text)
+        print(text, flush=True)
         return text
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
