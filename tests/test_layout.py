@@ -13,7 +13,7 @@ from tests.support import wan
 LIBRARY = [
     "seqpar_kernels",
     *("seqpar.torch_private", "seqpar.diffusers_private", "seqpar.topology", "seqpar.comm", "seqpar.shards"),
-    *("seqpar.mesh", "seqpar.schedulers", "seqpar.models", "seqpar.wan"),
+    *("seqpar.mesh", "seqpar.schedulers", "seqpar.models", "seqpar.wan", "seqpar.comfyui"),
 ]
 APPLICATION = [
     *("seqpar.extras", "seqpar.options", "seqpar.logs", "seqpar.supervisor", "seqpar.launch", "seqpar.bench"),

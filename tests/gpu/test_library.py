@@ -33,3 +33,8 @@ def test_other_pipelines_with_streamed_weights(run_inside, up_to):
 
 def test_quantised_files_and_other_kinds_of_lora(run_inside):
     run_inside("files", arch=89)
+
+
+@pytest.mark.core
+def test_threads_as_ranks_and_the_comfyui_node(run_inside, up_to):
+    run_inside("threads", gpus=max(up_to(3), 2), arch=89)
