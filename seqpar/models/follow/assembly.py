@@ -73,7 +73,10 @@ class Assembler:
             torch.utils.swap_tensors(target, sliced.function(stream, *sliced.arguments))
 
     def _is_allocated(self, x: Any) -> bool:
-        return type(x) is Tensor and id(x) in self._allocated and self._allocated[id(x)] is x.untyped_storage()
+        storage = self._allocated.get(id(x))
+        if storage is None or type(x) is not Tensor or x.layout != torch.strided:
+            return False
+        return storage is x.untyped_storage()
 
 
 def _makes(sliced: _Slice, x: Tensor) -> bool:

@@ -91,7 +91,8 @@ class FollowScope(CallScope):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling() or func not in assembly.WATCHED or self.paused or self.busy:
+        is_watched = not is_dynamo_compiling() and func in assembly.WATCHED and not (self.paused or self.busy)
+        if not is_watched or torch_private.is_transformed():  # under vmap, a tensor has no storage to be known by
             return self._run_function(func, types, args, kwargs)
         if func in assembly.WRITES:
             self._assembler.shard_target(func, args)
