@@ -69,9 +69,9 @@ def _declare_quantized_layers(models: Sequence[nn.Module]) -> None:
     """Such a layer is given plain shards, so that it runs its own matmul, whichever path each card takes through it."""
     for model in models:
         for kind in {type(module) for module in model.modules() if _is_quantized(module)}:
-            declarations.declare(kind, is_users=False)
+            declarations.declare(kind, by_user=False)
     if (with_activation := getattr(hooks.find("ops"), "linear_input_act", None)) is not None:
-        declarations.declare(with_activation, is_users=False)
+        declarations.declare(with_activation, by_user=False)
 
 
 def _is_quantized(module: nn.Module) -> bool:

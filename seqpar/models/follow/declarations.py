@@ -31,21 +31,21 @@ def register_tokenwise(operator: Declared) -> Declared:
     model then gives it shards, and the matching part of any other tensor that has a row for each token. The first call
     with each set of shapes is compared with a call on the tokens of all ranks, and raises ValueError if it differs.
     """
-    return declare(operator, is_users=True)
+    return declare(operator, by_user=True)
 
 
-def declare(operator: Any, is_users: bool) -> Any:
-    """Unless it `is_users`, a module or a function that fails its check gets full tensors, and does not raise."""
+def declare(operator: Any, by_user: bool) -> Any:
+    """A declaration that fails its check raises if it was made `by_user`. One of our own gathers instead."""
     if isinstance(operator, type) and issubclass(operator, torch.autograd.Function):
         tokenwise.registered.add(operator)
     elif isinstance(operator, torch.library.CustomOpDef) or torch_private.is_custom_op(operator):
         tokenwise.registered.add(torch_private.operator_name(operator))
     elif isinstance(operator, type) and issubclass(operator, nn.Module):
         if not hasattr(operator.forward, "seqpar_original"):
-            operator.forward = _wrapped(operator.forward, Claim(operator, is_users))  # type: ignore[method-assign]
+            operator.forward = _wrapped(operator.forward, Claim(operator, by_user))  # type: ignore[method-assign]
     elif isinstance(operator, types.FunctionType):
         function = getattr(operator, "seqpar_original", operator)
-        return functions.setdefault(function, _wrapped(function, Claim(function, is_users)))
+        return functions.setdefault(function, _wrapped(function, Claim(function, by_user)))
     else:
         raise UsageError(
             "register_tokenwise takes a custom operator, such as torch.ops.namespace.name, a subclass of "

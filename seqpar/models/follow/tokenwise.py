@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,7 @@ class Claim(NamedTuple):
     """Some code that is said to be token-wise."""
 
     key: object  # an operator's name, a class or a function
-    is_users: bool  # a user's claim raises if it turns out false, and one of ours then gathers
+    by_user: bool  # a user's claim raises if it turns out false, and one of ours then gathers
     last_may_be_tokens: bool = True  # whether a tensor's last dimension may hold them
 
 
@@ -171,28 +171,41 @@ def _check(claim: Claim, call: Call, tensors: list[Tensor], lead: Any, trains: b
     # A write reaches a tensor only through its own shard, where autograd does not see it.
     splits = (split_of(x) for x in tensors)
     writable = [not trains and own is not None and own.with_start_dim(split.start) == split for own in splits]
-    differs_on_a_sample = False
-    for inputs in guesses if min(split.lengths()) > _LONG_SHARD else ():
-        sample = [x if dim is None else _first_tokens(x, split.with_start_dim(dim)) for x, dim in zip(tensors, inputs)]
-        sample_lead = next(small for small, x in zip(sample, tensors) if x is lead)
-        try:
-            return _compare(claim, call, sample, sample_lead, [inputs], writable)
-        except _Differs:
-            differs_on_a_sample = True
-        except torch.OutOfMemoryError:
-            raise
-        except _REFUSES_SHAPES:  # every rank has made the same call
-            continue
+    compare = _compare_on_a_sample if min(split.lengths()) > _LONG_SHARD else _compare
     with contextlib.suppress(_Differs):
-        if not differs_on_a_sample or claim.is_users:
-            return _compare(claim, call, tensors, lead, guesses, writable)
-    if not claim.is_users:  # some of a library's operators accept tables that are longer than the sequence
+        return compare(claim, call, tensors, lead, guesses, writable)
+    if not claim.by_user:  # some of a library's operators accept tables that are longer than the sequence
         return None
     name = getattr(claim.key, "__name__", str(claim.key))
     raise UsageError(
         f"{name} is registered as token-wise, but its result on a shard of the tokens differs from its result on all "
         "of them. Do not pass it to register_tokenwise, and it gets full tensors"
     )
+
+
+def _compare_on_a_sample(
+    claim: Claim, call: Call, tensors: list[Tensor], lead: Any, guesses: list[Dims], writable: list[bool]
+) -> _Layout | None:
+    """Like `_compare`, on a few tokens of each rank.
+
+    It falls back on all the tokens if the code refuses the sample's shapes, and before it calls a user's claim false.
+    """
+    split = lead.spec.split
+    differs = False
+    for inputs in guesses:
+        sample = [x if dim is None else _first_tokens(x, split.with_start_dim(dim)) for x, dim in zip(tensors, inputs)]
+        sample_lead = next(small for small, x in zip(sample, tensors) if x is lead)
+        try:
+            return _compare(claim, call, sample, sample_lead, [inputs], writable)
+        except _Differs:
+            differs = True
+        except torch.OutOfMemoryError:
+            raise
+        except _REFUSES_SHAPES:  # every rank has made the same call
+            continue
+    if differs and not claim.by_user:
+        raise _Differs
+    return _compare(claim, call, tensors, lead, guesses, writable)
 
 
 def _first_tokens(x: Tensor, split: TokenSplit) -> Tensor:
@@ -204,7 +217,7 @@ def _first_tokens(x: Tensor, split: TokenSplit) -> Tensor:
 
 
 def _compare(
-    claim: Claim, call: Call, tensors: list[Tensor], lead: Any, guesses: Iterable[Dims], writable: list[bool]
+    claim: Claim, call: Call, tensors: list[Tensor], lead: Any, guesses: list[Dims], writable: list[bool]
 ) -> _Layout | None:
     """Return the first guess that holds, or None if no result of this call could be sharded."""
     split = lead.spec.split
