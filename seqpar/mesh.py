@@ -326,7 +326,7 @@ def init(
 
 
 def of_threads(threads: ThreadRanks, ulysses: int) -> list[Mesh]:
-    """Return each rank's mesh, for ranks that are threads of this process. The rest of them make a ring."""
+    """Return each rank's mesh, for ranks that are threads. The ring's degree is their number divided by `ulysses`."""
     ranks = torch.arange(len(threads.devices), device="cpu").view(1, 1, -1, ulysses)
 
     def mesh_of(rank: int) -> Mesh:

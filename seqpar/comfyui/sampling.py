@@ -61,9 +61,9 @@ class _Run:
     def __init__(self, settings: Settings, patchers: list[Any]) -> None:
         self._settings = settings
         self._patchers = patchers
-        self._comparisons = twins.kept_for(patchers[0]).comparisons
+        self._comparisons = twins.cache_for(patchers[0]).comparisons
         self._comparison = ""  # the outcome that holds for the latest call
-        self._differing_settings: frozenset[object] = frozenset()
+        self._differing_attributes: frozenset[object] = frozenset()
         self._spread: SpreadModel | None = None  # made at the first call, once ComfyUI has loaded the first copy
 
     @property
@@ -92,7 +92,7 @@ class _Run:
         twins.check_alike(denoisers)
         if self._spread is None:
             self._spread = SpreadModel(denoisers, self._settings.devices, self._settings.backend)
-            self._differing_settings = twins.differing_settings(denoisers)
+            self._differing_attributes = twins.differing_attributes(denoisers)
         given: Arguments = {
             "args": [_for_the_denoiser(x) for x in args],
             "kwargs": {name: _for_the_denoiser(x) for name, x in kwargs.items()},
@@ -102,7 +102,7 @@ class _Run:
     def _call_and_compare(self, spread: SpreadModel, method: Method, given: Arguments) -> Any:
         """A model's first call is compared with one card's, and so is its first with a new patch or setting."""
         devices, backend, _ = self._settings
-        kind = devices, backend, self._differing_settings, arguments.patches_in(given)
+        kind = devices, backend, self._differing_attributes, arguments.patches_in(given)
         if kind in self._comparisons:
             result = spread.call(method, given)
         else:

@@ -14,13 +14,13 @@ from .. import torch_private
 from . import hooks
 
 _SLOT = "_seqpar_twins"
-_INSIDE = "diffusion_model"
+_DENOISER = "diffusion_model"
 _SET_BY_LOADING = ("_", "comfy_", "prev_comfy_")
 _PLAIN = (bool, int, float, str, torch.dtype, type(None))
 
 
 @dataclass
-class Kept:
+class ModelCache:
     """What lasts as long as one loaded model. It is that model's attribute, since the twins may refer back to it."""
 
     twins: dict[object, Any] = field(default_factory=dict)
@@ -28,12 +28,12 @@ class Kept:
     latest: dict[object, Any] = field(default_factory=dict)
     comparisons: dict[object, str] = field(default_factory=dict)  # the outcome for each kind of call
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Kept":
-        return Kept()
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModelCache":
+        return ModelCache()
 
 
-def kept_for(patcher: Any) -> Kept:
-    return vars(patcher.model).setdefault(_SLOT, Kept())
+def cache_for(patcher: Any) -> ModelCache:
+    return vars(patcher.model).setdefault(_SLOT, ModelCache())
 
 
 def check_mirrorable(patcher: Any) -> None:
@@ -52,21 +52,21 @@ def check_mirrorable(patcher: Any) -> None:
     if "torch.compile" in patcher.wrappers.get(hooks.find("APPLY_MODEL"), {}):
         raise hooks.refusal("TorchCompileModel compiles only one copy")
     for name, value in patcher.object_patches.items():
-        if name.partition(".")[0] == _INSIDE and not isinstance(value, _PLAIN):
+        if name.partition(".")[0] == _DENOISER and not isinstance(value, _PLAIN):
             raise hooks.refusal(f"{name} is replaced by a {type(value).__name__}, which belongs to one copy")
 
 
 def clones_for(patcher: Any, devices: Sequence[torch.device]) -> list[Any]:
     """A patcher for each device but the first, with this one's changes, on that device's copy of the model."""
-    kept = kept_for(patcher)
+    cache = cache_for(patcher)
     bare = _only_the_denoiser(patcher)
     clones = []
     for rank, device in enumerate(devices[1:], 1):
         key = device if device.type == "cuda" else rank, type(patcher)
-        if (twin := kept.twins.get(key)) is None:
-            twin = kept.twins[key] = bare.deepclone_multigpu(new_load_device=device)
+        if (twin := cache.twins.get(key)) is None:
+            twin = cache.twins[key] = bare.deepclone_multigpu(new_load_device=device)
             twin.parent, twin.patches = None, {}
-        clone = kept.latest[key] = bare.clone(model_override=twin.get_clone_model_override())
+        clone = cache.latest[key] = bare.clone(model_override=twin.get_clone_model_override())
         clone.load_device, clone.hook_backup = device, twin.hook_backup
         clone.parent = twin  # ComfyUI hands a loaded model to the parent of a patcher that is freed
         clones.append(clone)
@@ -97,7 +97,7 @@ def check_alike(models: Sequence[nn.Module]) -> None:
         raise hooks.refusal(f"{min(removed)} has been removed, from only one copy")
 
 
-def differing_settings(models: Sequence[nn.Module]) -> frozenset[object]:
+def differing_attributes(models: Sequence[nn.Module]) -> frozenset[object]:
     """The plain attributes that only the first copy has. A node may have set them, so they call for a comparison."""
     first, second = (
         {
